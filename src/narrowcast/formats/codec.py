@@ -1,0 +1,92 @@
+"""Quantize and dequantize along the last dimension, a window at a time."""
+
+import torch
+from torch import Tensor
+
+from narrowcast.formats import scale_rules
+from narrowcast.formats.catalog import Format
+from narrowcast.formats.elements import E4M3, decode, decode_e8m0, encode
+from narrowcast.formats.packing import pack, split_blocks, unpack_values
+from narrowcast.formats.parts import Parts, spread_over_rows
+from narrowcast.formats.windows import Window, codes_window, scales_window, windows
+
+
+def quantize_into(out: Parts, x: Tensor, is_static: bool, rule: str | None) -> None:
+    """With `is_static`, `out` already holds its FP8 scale or NVFP4 global scale."""
+    format = out.format
+    if format.has_row_scale and not is_static:
+        out.tensors[-1].copy_(_dynamic_scale(x, format))
+    for window in windows(out.shape, x.device, format.block_rows):
+        scaled = _scale_down(x[window].float(), out, window, rule)
+        out.codes[codes_window(window, format)] = pack(encode(scaled, format.element), format.element.bits)
+
+
+def _dynamic_scale(x: Tensor, format: Format) -> Tensor:
+    """The scale that needs a pass over whole rows before any element can be rounded."""
+    amax = x.new_zeros((*x.shape[:-1], 1) if format.reach == "row" else (), dtype=torch.float32)
+    for window in windows(x.shape, x.device):
+        magnitudes = x[window].abs()
+        if format.has_global_scale:
+            magnitudes.nan_to_num_(nan=0.0, posinf=0.0)  # a NaN spoils its own block only
+        if format.reach == "row":
+            amax[window[:-1]] = torch.maximum(amax[window[:-1]], magnitudes.amax(-1, keepdim=True))
+        else:
+            amax = torch.maximum(amax, magnitudes.amax())
+    if format.has_global_scale:
+        return scale_rules.nvfp4_global_scale(amax)
+    return scale_rules.fp8_scale(amax, format.element)
+
+
+def _scale_down(x: Tensor, parts: Parts, window: Window, rule: str | None) -> Tensor:
+    """Bring a window's values into the element's range, and store its block scales in `parts`."""
+    format = parts.format
+    if format.reach != "block":
+        return x / spread_over_rows(parts.scales, parts.shape)[window[:-1]]
+    blocks = split_blocks(x, format.block_cols)
+    amax = blocks.abs().amax(-1)
+    if format.block_rows > 1:
+        amax = split_blocks(amax.mT, format.block_rows).amax(-1).mT
+    if parts.global_scale is not None:
+        global_scale = spread_over_rows(parts.global_scale, parts.shape)[window[:-1]]
+        scales = scale_rules.nvfp4_block_scale(amax, global_scale)
+        blocks = blocks * (global_scale.reciprocal() / decode(scales, E4M3)).unsqueeze(-1)
+    else:
+        element = format.element
+        scales = scale_rules.mx_scale(amax, element, rule) if rule else scale_rules.fp8_scale(amax, element)
+        blocks = blocks / _block_factors(scales, format, x).unsqueeze(-1)
+    parts.scales[scales_window(window, format)] = scales
+    return blocks.flatten(-2)[..., : x.shape[-1]]
+
+
+def dequantize(parts: Parts, dtype: torch.dtype) -> Tensor:
+    out = parts.codes.new_empty(parts.shape, dtype=dtype)
+    dequantize_into(out, parts)
+    return out
+
+
+def dequantize_into(out: Tensor, parts: Parts) -> None:
+    """The values, computed in float32 and rounded once to the type of `out`."""
+    for window in windows(parts.shape, out.device, parts.format.block_rows):
+        out[window] = dequantize_window(parts, window)
+
+
+def dequantize_window(parts: Parts, window: Window) -> Tensor:
+    format, cols = parts.format, window[-1].stop - window[-1].start
+    values = unpack_values(parts.codes[codes_window(window, format)], format.element, cols)
+    if format.reach != "block":
+        return values.mul_(spread_over_rows(parts.scales, parts.shape)[window[:-1]])
+    factors = _block_factors(parts.scales[scales_window(window, format)], format, values)
+    if parts.global_scale is not None:
+        factors = factors * spread_over_rows(parts.global_scale, parts.shape)[window[:-1]]
+    return split_blocks(values, format.block_cols).mul_(factors.unsqueeze(-1)).flatten(-2)[..., :cols]
+
+
+def _block_factors(scales: Tensor, format: Format, values: Tensor) -> Tensor:
+    """Stored block scales as float32, with one row for each row of `values`."""
+    if format.scale_type == "e8m0":
+        return decode_e8m0(scales)
+    if format.scale_type == "e4m3":
+        return unpack_values(scales, E4M3, scales.shape[-1])
+    if format.block_rows > 1:
+        return scales.repeat_interleave(format.block_rows, -2)[..., : values.shape[-2], :]
+    return scales

@@ -1,0 +1,81 @@
+"""What a quantized tensor is made of."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowcast.formats.catalog import FORMATS, Format
+
+CANONICAL = "canonical"
+
+
+class Parts(NamedTuple):
+    """A quantized tensor as plain tensors, with blocks along the last dimension of `shape`."""
+
+    format: Format
+    shape: tuple[int, ...]
+    codes: Tensor
+    scales: Tensor
+    global_scale: Tensor | None = None
+    layout: str = CANONICAL
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.codes, self.scales] + ([] if self.global_scale is None else [self.global_scale])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def row_scales(self) -> Tensor | None:
+        """The factor that is constant along each row, as a [..., rows, 1] view, if the format has one."""
+        scale = self.global_scale if self.format.reach == "block" else self.scales
+        return None if scale is None else spread_over_rows(scale, self.shape)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Parts":
+        global_scale = None if self.global_scale is None else function(self.global_scale)
+        return Parts(self.format, self.shape, function(self.codes), function(self.scales), global_scale, self.layout)
+
+    def with_row_scales(self, scale: Tensor) -> "Parts":
+        return self._replace(global_scale=scale) if self.format.reach == "block" else self._replace(scales=scale)
+
+    def as_matrix(self) -> "Parts":
+        """The same values with all leading dimensions merged into rows."""
+        if len(self.shape) == 2:
+            return self
+        format, scales, rows = self.format, self.scales, math.prod(self.shape[:-1])
+        if format.block_rows > 1:  # each matrix may end in a partial block, so blocks cannot be merged
+            scales = scales.repeat_interleave(format.block_rows, -2)[..., : self.shape[-2], :]
+            format = FORMATS[f"fp8_{format.element.name}:1x{format.block_cols}"]
+        if format.reach == "block":
+            scales = scales.reshape(rows, scales.shape[-1])
+        matrix = Parts(format, (rows, self.shape[-1]), self.codes.reshape(rows, self.codes.shape[-1]), scales)
+        row_scales = self.row_scales
+        return matrix if row_scales is None else matrix.with_row_scales(row_scales.reshape(rows, 1))
+
+
+def empty_parts(format: Format, x: Tensor, static_scale: Tensor | None = None) -> Parts:
+    """Room for `x` quantized. A static scale is copied in, so that its owner may change it afterwards."""
+    shape = tuple(x.shape)
+    tensors = [x.new_empty(format.codes_shape(shape), dtype=torch.uint8)]
+    if format.reach == "block" or static_scale is None:
+        tensors.append(x.new_empty(format.scales_shape(shape), dtype=format.stored_scale_dtype))
+    if static_scale is not None:
+        tensors.append(static_scale.clone(memory_format=torch.contiguous_format))
+    elif format.has_global_scale:
+        tensors.append(x.new_empty((), dtype=torch.float32))
+    return Parts(format, shape, *tensors)  # type: ignore[arg-type]
+
+
+def spread_over_rows(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """View one scale a tensor, an expert or a row as [..., rows, 1]."""
+    return scale.reshape(aligned_shape(scale, len(shape))).expand(*shape[:-1], 1)
+
+
+def aligned_shape(scale: Tensor, rank: int) -> tuple[int, ...]:
+    """A scale's dimensions line up with the values' from the left: [E] is one an expert."""
+    return (1,) * rank if scale.numel() == 1 else (*scale.shape, *(1,) * (rank - scale.ndim))

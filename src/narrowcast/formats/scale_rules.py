@@ -1,0 +1,65 @@
+"""How a block's largest magnitude becomes its scale."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from narrowcast.errors import ArgumentError
+from narrowcast.formats.catalog import Format
+from narrowcast.formats.elements import E2M1, E4M3, E8M0_NAN, FLOAT32_MANTISSA_BITS, Element, encode
+
+MX_RULES = ("floor", "ceil", "even", "rceil")
+
+# The floors keep all-zero and tiny input away from 0/0.
+MIN_FP8_SCALE = 2.0**-126
+MIN_NVFP4_BLOCK_SCALE = 2.0**-6
+MIN_NVFP4_GLOBAL_SCALE = 2.0**-121  # the least for which (1 / global) / block stays finite
+
+
+def resolve_rule(format: Format, rule: str | None) -> str | None:
+    """The rule that applies: the given one, or the format's default."""
+    if format.scale_type != "e8m0":
+        if rule is not None:
+            raise ArgumentError(f"scale_rule applies to MX formats, not to {format.name}")
+        return None
+    if rule is None:
+        return "rceil" if format.element.bits == 8 else "even"
+    if rule not in MX_RULES:
+        raise ArgumentError(f"unknown scale_rule {rule!r}; the rules are {', '.join(MX_RULES)}")
+    return rule
+
+
+def mx_carry(rule: str, element: Element) -> int:
+    """What a rule adds to amax's float32 bits, so that they carry into the exponent where it rounds up."""
+    one = 1 << FLOAT32_MANTISSA_BITS
+    max_mantissa = int((element.max / 2**element.max_exponent - 1) * one)
+    return {"floor": 0, "ceil": one - 1, "even": one >> (element.mantissa_bits + 1), "rceil": one - 1 - max_mantissa}[
+        rule
+    ]
+
+
+def mx_scale(amax: Tensor, element: Element, rule: str) -> Tensor:
+    """The e8m0 byte of each block."""
+    exponent = (amax.view(torch.int32) + mx_carry(rule, element)) >> FLOAT32_MANTISSA_BITS
+    codes = (exponent - element.max_exponent).clamp_(min=0)
+    return codes.masked_fill_(amax.isnan(), E8M0_NAN).to(torch.uint8)
+
+
+def fp8_scale(amax: Tensor, element: Element) -> Tensor:
+    scale = _divide(amax, element.max).clamp_(min=MIN_FP8_SCALE)
+    return scale.masked_fill_(scale.isnan(), math.nan)  # CPUs and GPUs produce different NaN bits
+
+
+def nvfp4_global_scale(amax: Tensor) -> Tensor:
+    return _divide(amax, E2M1.max * E4M3.max).clamp_(min=MIN_NVFP4_GLOBAL_SCALE)
+
+
+def nvfp4_block_scale(amax: Tensor, global_scale: Tensor) -> Tensor:
+    """The e4m3 byte of each block."""
+    return encode((_divide(amax, E2M1.max) / global_scale).clamp_(min=MIN_NVFP4_BLOCK_SCALE), E4M3)
+
+
+def _divide(x: Tensor, divisor: float) -> Tensor:
+    # On CUDA, dividing by a Python number multiplies by its reciprocal, which rounds differently.
+    return x / x.new_full((), divisor)
