@@ -1,0 +1,1 @@
+"""The kernel table, and the kernels it names."""

@@ -1,0 +1,67 @@
+"""Run a call on the kernel that the table picks for its device."""
+
+import contextlib
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+
+from narrowcast.kernels import self_check
+from narrowcast.kernels.calls import Call
+from narrowcast.kernels.entry import Entry
+from narrowcast.kernels.runner import run_entry
+from narrowcast.kernels.selection import installed_triton, serving_entry, set_aside
+from narrowcast.kernels.table import RUN_ON
+from narrowcast.targets import Target, target_of
+
+_checked: set[tuple[object, ...]] = set()
+_recorders: list[Counter[Entry]] = []
+
+
+def run(call: Call) -> None:
+    target = target_of(call.device)
+    entry = serving_entry(call.op, call.formats, target, call.layout)
+    while not _is_trusted(entry, call, target):
+        entry = serving_entry(call.op, call.formats, target, call.layout)
+    for recorder in _recorders:
+        recorder[entry] += 1
+    run_entry(entry, call, target)
+
+
+def _is_trusted(entry: Entry, call: Call, target: Target) -> bool:
+    """Check a kernel that we have only compiled for this chip and Triton, once. Set it aside if it fails."""
+    if not entry.targets or installed_triton() in RUN_ON.get(target.name, ()):
+        return True
+    key = (entry, target.name, call.variant)
+    if key in _checked:
+        return True
+    subject = f"{entry.name} for {call.op}({', '.join(call.formats)}) on {target.name}"
+    if _is_capturing(call.device):
+        warnings.warn(f"{subject} cannot check itself inside a graph capture; call it once before", stacklevel=2)
+        return True
+    if fault := self_check.find_fault(entry, call.variant, call.device, target):
+        set_aside[entry, call.formats, target.name] = fault
+        warnings.warn(
+            f"{subject} failed its self-check and is set aside: {fault}. Please report this with `narrowcast doctor`",
+            stacklevel=2,
+        )
+        return False
+    _checked.add(key)
+    return True
+
+
+def _is_capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def record_kernels() -> Iterator[Counter[Entry]]:
+    """Count the entries that serve calls inside the block."""
+    recorder: Counter[Entry] = Counter()
+    _recorders.append(recorder)
+    try:
+        yield recorder
+    finally:
+        _recorders[:] = [other for other in _recorders if other is not recorder]

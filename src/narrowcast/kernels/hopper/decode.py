@@ -1,0 +1,107 @@
+"""From fragment order in shared memory to a wgmma operand in registers, with no data movement between threads."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def _decode_ptx(is_bf16: bool) -> str:
+    """Eight codes ($8) times the scales of their two rows ($9).
+
+    A code's bits, placed in a 16-bit float's sign and lowest exponent bits, read as its value
+    times 2^-126 (bf16) or 2^-14 (fp16), subnormal included. The scale makes up for that.
+    """
+    to_fp16 = "".join(f"mul.lo.u32 {r}, {r}, 9; and.b32 {r}, {r}, 0x8E008E00;" for r in "abcd")
+    multiply = "mul.rn.bf16x2" if is_bf16 else "mul.rn.f16x2"
+    return f"""{{
+        .reg .b32 a, b, c, d, upper, lower; .reg .b16 low, high;
+        and.b32 a, $8, 0x81C081C0;
+        shl.b32 b, $8, 3; and.b32 b, b, 0x81C081C0;
+        shl.b32 c, $8, 6; and.b32 c, c, 0x81C081C0;
+        shr.u32 d, $8, 7; and.b32 d, d, 0x00D800D8; mul.lo.u32 d, d, 0x821; and.b32 d, d, 0x81C081C0;
+        {"" if is_bf16 else to_fp16}
+        mov.b32 {{low, high}}, $9; mov.b32 upper, {{low, low}}; mov.b32 lower, {{high, high}};
+        {multiply} a, a, upper; {multiply} b, b, lower; {multiply} c, c, upper; {multiply} d, d, lower;
+        mov.b32 {{$0, $1}}, a; mov.b32 {{$2, $3}}, b; mov.b32 {{$4, $5}}, c; mov.b32 {{$6, $7}}, d;
+    }}"""
+
+
+@gluon.constexpr_function
+def _scale_ptx(is_bf16: bool, is_mx: bool, byte: int) -> str:
+    """Byte `byte` of each half of $1, as a pair of 16-bit floats."""
+    place, finish = {
+        (True, True): (7, "and.b32 $0, t, 0x7F807F80;"),
+        # An all-zero block may have any scale, which must not come out as inf.
+        (False, True): (10, "and.b32 t, t, 0x7C007C00; mov.b32 c, 0x78007800; min.f16x2 $0, t, c;"),
+        # (t & mask) | c adds the bias. Subtracting c takes byte 0 to zero and is too small to move the others.
+        (True, False): (4, "mov.b32 c, 0x70007000; lop3.b32 t, t, 0x0FF00FF0, c, 0xEA; sub.rn.bf16x2 $0, t, c;"),
+        (False, False): (7, "and.b32 $0, t, 0x7F807F80;"),
+    }[is_bf16, is_mx]
+    left = place - 8 * byte
+    shift = f"shl.b32 t, $1, {left};" if left > 0 else f"shr.u32 t, $1, {-left};"
+    return f"{{ .reg .b32 t, c; {shift} {finish} }}"
+
+
+@gluon.constexpr_function
+def _strip_bases(strips: int, warps: int) -> tuple[list[list[int]], list[list[int]]]:
+    """Strips go to warpgroups first; any left over repeat in each thread's registers."""
+    bases = [[1 << bit, 0, 0] for bit in range(strips.bit_length() - 1)]
+    groups = (warps // 4).bit_length() - 1
+    return bases[:groups], bases[groups:]
+
+
+@gluon.constexpr_function
+def _codes_layout(strips: int, warps: int) -> gl.DistributedLinearLayout:
+    in_warps, in_registers = _strip_bases(strips, warps)
+    registers = [[0, 0, 1], [0, 0, 2], *in_registers]
+    lanes = [[0, 0, 4 << bit] for bit in range(5)]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 0, 128], [0, 1, 0], *in_warps], [], [strips, 2, 256])
+
+
+@gluon.constexpr_function
+def _scales_layout(strips: int, warps: int, words: int) -> gl.DistributedLinearLayout:
+    in_warps, in_registers = _strip_bases(strips, warps)
+    registers = [[0, 0, 1]] * (words - 1) + in_registers
+    rows = [[0, 0, words << bit] for bit in range(5)]
+    lanes = [[0, 0, 0], [0, 0, 0], *rows[:3]]  # the four lanes of a row share its scales
+    return gl.DistributedLinearLayout(registers, lanes, rows[3:] + in_warps, [], [strips, 1, 32 * words])
+
+
+@gluon.jit
+def load_chunk(
+    codes: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, CHUNK: gl.constexpr
+) -> gl.tuple:
+    """This thread's code and scale words for one 64-column chunk of a pipeline slot."""
+    STRIPS: gl.constexpr = codes.shape[0]
+    WORDS: gl.constexpr = scales.shape[2] // 32
+    return (
+        codes.slice(2 * CHUNK, 2, dim=1).load(_codes_layout(STRIPS, gl.num_warps())),
+        scales.slice(CHUNK, 1, dim=1).load(_scales_layout(STRIPS, gl.num_warps(), WORDS)),
+    )
+
+
+@gluon.jit
+def _scale_pair(words: gl.tensor, IS_BF16: gl.constexpr, IS_MX: gl.constexpr, BYTE: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(_scale_ptx(IS_BF16, IS_MX, BYTE), "=r,r", [words], gl.int32, True, 1)
+
+
+@gluon.jit
+def decode_chunk(codes: gl.tensor, scales: gl.tensor, DTYPE: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
+    """The [rows, 64] operand. Its values are exact: NVFP4's times 2^-7, MXFP4's times 2 / the row's top scale."""
+    STRIPS: gl.constexpr = codes.shape[0]
+    BLOCKS: gl.constexpr = scales.shape[2] // 16
+    IS_BF16: gl.constexpr = gl.bfloat16 == DTYPE
+    IS_MX: gl.constexpr = BLOCKS == 2
+    # [strip and warp, row, lane, block, 16-column step of the block]
+    codes = codes.reshape(4 * STRIPS, 8, 4, BLOCKS, 4 // BLOCKS)
+    pairs = gl.join(_scale_pair(scales, IS_BF16, IS_MX, 0), _scale_pair(scales, IS_BF16, IS_MX, 1))
+    shared_by_lanes: gl.constexpr = gl.SliceLayout(2, gl.SliceLayout(4, codes.type.layout))
+    pairs = gl.convert_layout(pairs.reshape(4 * STRIPS, 8, BLOCKS), shared_by_lanes, assert_trivial=True)
+    pairs, codes = gl.broadcast(gl.expand_dims(gl.expand_dims(pairs, 2), 4), codes)
+    a0, a1, b0, b1, c0, c1, d0, d1 = gl.inline_asm_elementwise(
+        _decode_ptx(IS_BF16), "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [codes, pairs], (gl.int16,) * 8, True, 1
+    )
+    # The joins add [column + 1, row + 8, column + 8].
+    values = gl.join(gl.join(gl.join(a0, a1), gl.join(b0, b1)), gl.join(gl.join(c0, c1), gl.join(d0, d1)))
+    values = values.permute(0, 6, 1, 3, 4, 7, 2, 5).reshape(64 * STRIPS, 64).to(DTYPE, bitcast=True)
+    return gl.convert_layout(values, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)

@@ -1,0 +1,73 @@
+"""FP4 weights times 16-bit activations on Hopper: operands and launch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from narrowcast.formats import codec
+from narrowcast.formats.fragments import CHUNK_COLS, CHUNK_WORDS, STRIP_ROWS
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels.calls import LinearCall
+from narrowcast.kernels.entry import Entry, Tile
+from narrowcast.kernels.hopper.linear_kernel import fp4_linear
+from narrowcast.kernels.hopper.schedule import MIN_STEP, Schedule, best_schedule, best_tile
+from narrowcast.kernels.launch import Launch
+from narrowcast.targets import Target
+
+_X_LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+_WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)
+_BOX_WORDS = 256  # the most a TMA box may have along one dimension
+_COUNTER_WORDS = 1024  # room for 512 blocks' int64 counters
+
+# Weights a block pulls into L2 before its turn, and has left to load when it lets the next kernel start.
+PREFETCH_WEIGHTS = 1 << 17
+LEAD_WEIGHTS = 1 << 17
+
+
+def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
+    return best_tile(*call.out.shape, call.weight.shape[1], entry.tiles, target.processors)
+
+
+def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: Schedule | None = None) -> list[Launch]:
+    weight, bias, out = call.weight, call.bias, call.out
+    (m, n), k = out.shape, weight.shape[1]
+    x, x_scales = _widen(call.x) if isinstance(call.x, Parts) else (call.x, None)
+    if k % 8:
+        x = F.pad(x, (0, -k % 8))  # TMA wants rows on 16-byte boundaries
+    schedule = schedule or best_schedule(m, n, k, tile, target.processors)
+    partials = 2 * schedule.blocks * tile.m * tile.n if schedule.split_tiles else 0
+    scratch = x.new_empty(_COUNTER_WORDS + partials, dtype=torch.float32)
+    row_scales, step = weight.global_scale, max(tile.k, MIN_STEP)
+    assert row_scales is not None
+    args = (
+        TensorDescriptor(x, [m, k], [x.shape[1], 1], [tile.m, tile.k], _X_LAYOUT),
+        *_weight_descriptors(weight, tile),
+        *(weight.codes, weight.scales, row_scales),
+        *(out if bias is None else bias, row_scales if x_scales is None else x_scales, out, scratch),
+        *(m, n, weight.codes.shape[1], int(row_scales.numel() > 1), int(bias is not None), int(x_scales is not None)),
+        *(schedule.tiles, schedule.steps, schedule.split_tiles, schedule.share),
+        *(PREFETCH_WEIGHTS // (tile.n * step), max(1, LEAD_WEIGHTS // (tile.n * step))),
+        *(tile.stages, step // tile.k, _COUNTER_WORDS),
+    )
+    options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
+    return [Launch(fp4_linear, schedule.blocks, args, options)]
+
+
+def _weight_descriptors(weight: Parts, tile: Tile) -> tuple[TensorDescriptor, TensorDescriptor]:
+    strips, chunks, scale_words = weight.scales.shape
+    box_strips, box_chunks, boxes = tile.n // STRIP_ROWS, tile.k // CHUNK_COLS, CHUNK_WORDS // _BOX_WORDS
+    shape, strides = [strips, chunks * boxes, _BOX_WORDS], [chunks * CHUNK_WORDS, _BOX_WORDS, 1]
+    return (
+        TensorDescriptor(weight.codes, shape, strides, [box_strips, box_chunks * boxes, _BOX_WORDS], _WORD_LAYOUT),
+        TensorDescriptor.from_tensor(weight.scales, [box_strips, box_chunks, scale_words], _WORD_LAYOUT),
+    )
+
+
+def _widen(x: Parts) -> tuple[Tensor, Tensor | None]:
+    """Elements times their one-byte block scales are exact in bf16. Float32 scales wait for the epilogue."""
+    row_scales = x.row_scales
+    if row_scales is None:
+        return codec.dequantize(x, torch.bfloat16), None
+    return codec.dequantize(x.with_row_scales(row_scales.new_ones(())), torch.bfloat16), row_scales.contiguous()

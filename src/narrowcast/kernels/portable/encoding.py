@@ -1,0 +1,47 @@
+"""A format as the compile-time constants that device code specialises on."""
+
+from typing import NamedTuple
+
+from narrowcast.formats.catalog import Format
+from narrowcast.targets import Target
+
+_TRITON_FP8 = {
+    ("ocp", "e4m3"): "fp8e4nv",
+    ("ocp", "e5m2"): "fp8e5",
+    ("fnuz", "e4m3fnuz"): "fp8e4b8",
+    ("fnuz", "e5m2fnuz"): "fp8e5b16",
+}
+
+
+class Encoding(NamedTuple):
+    """The defaults describe a plain tensor."""
+
+    element: str = "plain"
+    bits: int = 0
+    mantissa_bits: int = 0
+    bias: int = 0
+    specials: str = "none"
+    hardware_type: str = ""  # Triton's name for the element, where the chip has the type
+    hardware_converts: bool = False
+    block_scale: str = "none"
+    block_rows: int = 1
+    block_cols: int = 1
+    has_row_scale: bool = False
+
+
+def encoding_of(format: Format, target: Target) -> Encoding:
+    element = format.element
+    hardware_type = _TRITON_FP8.get((target.fp8 or "", element.name), "")
+    return Encoding(
+        element.name,
+        element.bits,
+        element.mantissa_bits,
+        element.bias,
+        element.specials,
+        hardware_type,
+        bool(hardware_type) and target.converts_fp8,
+        format.scale_type if format.reach == "block" else "none",
+        format.block_rows,
+        format.block_cols,
+        format.has_row_scale,
+    )

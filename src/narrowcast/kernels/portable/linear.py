@@ -1,0 +1,76 @@
+"""Any pair of formats on any GPU: tile choice and launch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast.formats.catalog import ceil_div
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels.calls import LinearCall
+from narrowcast.kernels.entry import Entry, Tile
+from narrowcast.kernels.launch import Launch
+from narrowcast.kernels.portable.encoding import Encoding, encoding_of
+from narrowcast.kernels.portable.linear_kernel import linear
+from narrowcast.targets import Target
+
+_MAX_FLOAT32_SCALE_STEP = 128  # a step must stay inside one block
+
+
+def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
+    """The first tile that covers M, or else the largest that still gives every processor a block."""
+    m, n = call.out.shape
+    for tile, larger in zip(entry.tiles, entry.tiles[1:], strict=False):
+        starves = ceil_div(m, larger.m) * ceil_div(n, larger.n) < target.processors // 2
+        if m <= tile.m or starves:
+            return tile
+    return entry.tiles[-1]
+
+
+def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
+    x, weight, bias, out = call.x, call.weight, call.bias, call.out
+    (m, n), k = out.shape, weight.shape[1]
+    x_encoding = encoding_of(x.format, target) if isinstance(x, Parts) else Encoding()
+    w_encoding = encoding_of(weight.format, target)
+    dot, pieces = (entry.dot, 1) if entry.dot else _widened_type(call)
+    has_float32_blocks = "float32" in (x_encoding.block_scale, w_encoding.block_scale)
+    step = min(tile.k, _MAX_FLOAT32_SCALE_STEP) if has_float32_blocks else tile.k
+    if pieces > 1:
+        step = max(32, step // 4)  # every piece takes shared memory and registers
+    args = (
+        *_operand_args(_without_padding(x, k) if isinstance(x, Parts) else x),
+        *_operand_args(weight),
+        *(out if bias is None else bias, int(bias is not None), out, m, n, k),
+        *(x_encoding, w_encoding, dot, pieces, tile.m, tile.n, step),
+    )
+    blocks = ceil_div(m, tile.m) * ceil_div(n, tile.n)
+    return [Launch(linear, blocks, args, {"num_warps": tile.warps, "num_stages": tile.stages})]
+
+
+def _widened_type(call: LinearCall) -> tuple[str, int]:
+    """The type both operands widen to without loss, and how many pieces of it x takes."""
+    x_dtype = torch.bfloat16 if isinstance(call.x, Parts) else call.x.dtype
+    if x_dtype == torch.float16:
+        # MX scales reach far beyond fp16's range.
+        return ("bf16", 2) if call.weight.format.scale_type == "e8m0" else ("fp16", 1)
+    return "bf16", 3 if x_dtype == torch.float32 else 1
+
+
+def _without_padding(x: Parts, k: int) -> Parts:
+    """Zero the bits after a row's last code, which `from_parts` takes as they come, so that they add nothing."""
+    used_bits = k * x.format.element.bits
+    if used_bits == 8 * x.codes.shape[1]:
+        return x
+    codes = x.codes.clone()
+    codes[:, used_bits // 8] &= (1 << used_bits % 8) - 1
+    codes[:, used_bits // 8 + 1 :] = 0
+    return x._replace(codes=codes)
+
+
+def _operand_args(operand: Tensor | Parts) -> tuple[Any, ...]:
+    """A part that the format lacks is never read, so the data stands in for it."""
+    if not isinstance(operand, Parts):
+        return operand, operand, operand, operand.shape[1], 0, 0
+    codes, rows = operand.codes, operand.row_scales
+    scales, blocks = (operand.scales, operand.scales.shape[1]) if operand.format.reach == "block" else (codes, 0)
+    return codes, scales, codes if rows is None else rows, codes.shape[1], blocks, 0 if rows is None else rows.stride(0)

@@ -1,0 +1,1 @@
+"""Plain PyTorch kernels: they run anywhere, and every other kernel is tested against them."""

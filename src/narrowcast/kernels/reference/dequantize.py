@@ -1,0 +1,6 @@
+from narrowcast.formats import codec
+from narrowcast.kernels.calls import DequantizeCall
+
+
+def run(call: DequantizeCall) -> None:
+    codec.dequantize_into(call.out, call.source)

@@ -1,0 +1,165 @@
+"""The kernel table: the one place that says what runs where. Of the entries that fit, the first serves."""
+
+from collections.abc import Callable
+from functools import partial
+
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.formats.fragments import FRAGMENTS
+from narrowcast.kernels.entry import Defect, Entry, Tile, any_formats
+
+# Values have been checked on these chips with these Triton versions. All else is compiled only.
+RUN_ON = {"sm_90": ((3, 6),)}
+
+_TCGEN = ("sm_100", "sm_103", "sm_110")
+_RTX_BLACKWELL = ("sm_120", "sm_121")
+_NVIDIA_FROM_AMPERE = ("sm_80", "sm_86", "sm_89", "sm_90", *_TCGEN, *_RTX_BLACKWELL)
+_AMD = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+
+_NO_SM_110 = Defect("sm_110", (3, 7), "fails to compile it")  # 3.6's assembler does not know the chip
+_WIDENS_ON_SM_121 = Defect("sm_121", (3, 8), "widens the operands")
+
+
+def _both_in(*stems: str) -> Callable[[str, str], bool]:
+    return lambda x, w: x.partition(":")[0] in stems and w.partition(":")[0] in stems
+
+
+def _mixed_types(x: str, w: str) -> bool:
+    return FORMATS[x].element != FORMATS[w].element
+
+
+def _mixed_widths(x: str, w: str) -> bool:
+    return FORMATS[x].element.bits != FORMATS[w].element.bits
+
+
+def _mx_with_fp6(x: str, w: str) -> bool:
+    return x.startswith("mx") and w.startswith("mx") and "fp6" in x + w
+
+
+def _fp4_weight_times_16_bits(x: str, w: str) -> bool:
+    # Elements times one-byte block scales widen to bf16 exactly; times float32 ones they do not.
+    widens = x in FORMATS and (FORMATS[x].reach != "block" or FORMATS[x].scale_type != "float32")
+    return w in ("nvfp4", "mxfp4") and (x in ("bf16", "fp16") or widens)
+
+
+def _on_amd(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
+    """Two stages, to fit 64 KiB of shared memory."""
+    return tuple(tile._replace(stages=2) for tile in tiles)
+
+
+# An instruction is reached only from some tile sizes on: n >= 64 for FP8, n = 128 for block scales.
+_FP8_TILES = (Tile(16, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 128, 8, 3))
+_SCALED_TILES = (Tile(16, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3))
+_WIDENED_TILES = (Tile(16, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 8, 3))
+
+_portable_linear = partial(Entry, op="linear", module="portable.linear")
+_fp8 = partial(
+    _portable_linear,
+    "fp8_dot",
+    accepts=_both_in("fp8_e4m3", "fp8_e5m2"),
+    how="the FP8 matrix instruction multiplies them",
+    dot="fp8",
+    tiles=_FP8_TILES,
+)
+_scaled = partial(
+    _portable_linear,
+    "scaled_dot",
+    how="the block-scaled matrix instruction multiplies them",
+    dot="scaled",
+    tiles=_SCALED_TILES,
+)
+_widened = partial(
+    _portable_linear,
+    "widened_dot",
+    accepts=any_formats,
+    how="our kernel widens the operands to 16 bits",
+    tiles=_WIDENED_TILES,
+    defects=(_NO_SM_110,),
+)
+_MX = _both_in("mxfp8", "mxfp8_e5m2", "mxfp4")
+
+_LINEAR = (
+    _fp8(targets=("sm_90",), instruction=r"wgmma\.mma_async\S+\.f32\.{w}\.{x}"),
+    _fp8(
+        targets=("sm_89", *_RTX_BLACKWELL),
+        instruction=r"mma\.sync\S+\.col\.f32\.{w}\.{x}",
+        defects=(_WIDENS_ON_SM_121,),
+    ),
+    _fp8(targets=_TCGEN, instruction=r"tcgen05\.mma\S+kind::f8f6f4", defects=(_NO_SM_110,)),
+    _fp8(
+        targets=("gfx942",),
+        accepts=_both_in("fp8_e4m3fnuz", "fp8_e5m2fnuz"),
+        instruction=r"v_mfma_f32_\w+_{x}_{w}",
+        tiles=_on_amd(_FP8_TILES),
+        # It swaps the operands but not their types: triton-lang/triton pull request 9567.
+        defects=(Defect("gfx942", (3, 7), "picks a wrong instruction", _mixed_types),),
+    ),
+    _fp8(targets=("gfx950",), instruction=r"v_mfma_f32_\w+_f8f6f4", tiles=_on_amd(_FP8_TILES)),
+    _fp8(
+        targets=("gfx1201",),
+        instruction=r"v_wmma_f32_\w+_{x}_{w}",
+        tiles=_on_amd(_FP8_TILES),
+        defects=(Defect("gfx1201", (3, 7), "fails to compile it", _mixed_types),),
+    ),
+    _scaled(
+        targets=_TCGEN, accepts=_both_in("nvfp4"), instruction=r"tcgen05\.mma\S+kind::mxf4nvf4\.", defects=(_NO_SM_110,)
+    ),
+    _scaled(
+        targets=_TCGEN, accepts=_both_in("mxfp4"), instruction=r"tcgen05\.mma\S+kind::mxf4\.", defects=(_NO_SM_110,)
+    ),
+    _scaled(targets=_TCGEN, accepts=_MX, instruction=r"tcgen05\.mma\S+kind::mxf8f6f4\.", defects=(_NO_SM_110,)),
+    _scaled(
+        targets=_RTX_BLACKWELL,
+        accepts=_both_in("nvfp4"),
+        instruction=r"mma\.sync\S+block_scale\S+\.e2m1\.e2m1\.f32\.ue4m3",
+        defects=(Defect("sm_121", (3, 8), "fails to compile it"),),
+    ),
+    _scaled(
+        targets=_RTX_BLACKWELL,
+        accepts=_MX,
+        instruction=r"mma\.sync\S+block_scale\S+\.{w}\.{x}\.f32\.ue8m0",
+        defects=(
+            *(Defect(name, None, "widens the operands", _mixed_widths) for name in _RTX_BLACKWELL),
+            _WIDENS_ON_SM_121,
+        ),
+    ),
+    _scaled(targets=("gfx950",), accepts=_MX, instruction=r"v_mfma_scale_f32_\w+_f8f6f4", tiles=_on_amd(_SCALED_TILES)),
+    Entry(
+        "hopper_fp4",
+        "linear",
+        "hopper.linear",
+        _fp4_weight_times_16_bits,
+        "our kernel decodes the weight to 16 bits in registers",
+        targets=("sm_90",),
+        layout=FRAGMENTS,
+        tiles=(
+            Tile(16, 64, 256, warps=4, stages=4, registers=80),
+            Tile(16, 128, 128, warps=8, stages=6, registers=80),
+            Tile(64, 64, 128, warps=4, stages=5, registers=128),
+            Tile(64, 128, 128, warps=8, stages=4, registers=80),
+            Tile(128, 128, 128, warps=8, stages=5, registers=168),
+            Tile(256, 128, 64, warps=8, stages=6, registers=168),
+        ),
+    ),
+    _widened(targets=_NVIDIA_FROM_AMPERE),
+    _widened(targets=_AMD, tiles=_on_amd(_WIDENED_TILES)),
+    _widened(
+        targets=("sm_75",),
+        how="our kernel widens the operands and multiplies without tensor cores, which Triton does not use there",
+        tiles=(Tile(16, 32, 32, 4, 2), Tile(64, 64, 32, 8, 2)),
+    ),
+)
+
+TABLE = (
+    *_LINEAR,
+    *(
+        Entry("reference", op, f"reference.{op}", any_formats, "plain PyTorch runs it")
+        for op in ("linear", "quantize", "dequantize")
+    ),
+)
+
+
+def why_not_native(op: str, formats: tuple[str, ...], target: str) -> str:
+    """The cause, where the table has no native entry at all."""
+    if op == "linear" and _mx_with_fp6(*formats) and target in (*_TCGEN, *_RTX_BLACKWELL, "gfx950"):
+        return f"Triton has no type for {target}'s FP6 instruction"
+    return f"{target} has no matrix instruction for {' x '.join(formats)}"

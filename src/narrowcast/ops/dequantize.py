@@ -1,0 +1,42 @@
+"""The op behind QTensor.dequantize."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels import dispatch
+from narrowcast.kernels.calls import DequantizeCall
+from narrowcast.ops.library import register
+
+
+def _output(
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    format: str,
+    layout: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    return codes.new_empty(shape, dtype=dtype)
+
+
+def _run(
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    format: str,
+    layout: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    out = codes.new_empty(shape, dtype=dtype)
+    if out.numel():
+        dispatch.run(DequantizeCall(Parts(FORMATS[format], tuple(shape), codes, scales, global_scale, layout), out))
+    return out
+
+
+register("dequantize", _run, _output)

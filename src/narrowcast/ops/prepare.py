@@ -1,0 +1,38 @@
+"""narrowcast.prepare"""
+
+import torch
+
+from narrowcast.errors import ArgumentError, ArgumentTypeError
+from narrowcast.formats import fragments
+from narrowcast.formats.catalog import PLAIN_FORMATS, get_format
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels.selection import serving_entry
+from narrowcast.targets import target_of
+from narrowcast.tensor import QTensor, stored_parts, wrap
+
+
+def prepare(w: QTensor, activations: str | None = None) -> QTensor:
+    """The same weight, stored in the order that the fastest `linear` kernel on its device reads.
+
+    The result has the same codes, scales and size. It is `w` itself where the order is already
+    right; otherwise drop `w` to keep one copy. Layers do this themselves. It waits for the device.
+    """
+    if not isinstance(w, QTensor):
+        raise ArgumentTypeError(f"w must be a QTensor, not {type(w).__name__}")
+    if w.ndim != 2:
+        raise ArgumentError(f"w must be a matrix, but its shape is {tuple(w.shape)}")
+    x_format = PLAIN_FORMATS.get(w.dtype, "fp32") if activations is None else get_format(activations).name
+    layout = serving_entry("linear", (x_format, w.format), target_of(w.device)).layout
+    parts = stored_parts(w)
+    ordered = in_layout(parts, layout)
+    return w if ordered is parts else wrap(ordered, w.block_dim, w.dtype)
+
+
+@torch.no_grad()
+def in_layout(parts: Parts, layout: str) -> Parts:
+    """Reorder, unless that order cannot hold these values exactly: then they stay canonical."""
+    if parts.layout == layout:
+        return parts
+    if layout == fragments.FRAGMENTS and fragments.holds(parts):
+        return fragments.from_canonical(parts)
+    return fragments.to_canonical(parts)

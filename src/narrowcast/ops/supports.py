@@ -1,0 +1,125 @@
+"""narrowcast.supports"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from narrowcast.errors import ArgumentError
+from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
+from narrowcast.kernels.entry import TRITON_VERSIONS, Entry, Level, Version
+from narrowcast.kernels.selection import candidates, entries_for, installed_triton, parse_version, set_aside
+from narrowcast.kernels.table import RUN_ON, why_not_native
+from narrowcast.targets import TARGETS, Target, get_target, target_of, usable_device
+
+# The formats each op takes, in order. A default may be left out.
+SIGNATURES: dict[str, tuple[tuple[str, str | None], ...]] = {
+    "linear": (("either", "bf16"), ("narrow", None)),
+    "quantize": (("plain", "bf16"), ("narrow", None)),
+    "dequantize": (("narrow", None), ("plain", "bf16")),
+}
+# What each torch release's GPU builds bring.
+_TRITON_OF_TORCH = {(2, 11): (3, 6), (2, 12): (3, 7), (2, 13): (3, 7), (2, 14): (3, 8)}
+
+
+@dataclass(frozen=True)
+class Support:
+    """How an op runs on a chip. Falsy only if the request is meaningless."""
+
+    level: Level
+    reason: str
+    kernel: str | None = None
+    evidence: Literal["run", "compiled"] | None = None
+
+    def __bool__(self) -> bool:
+        return self.level != "unsupported"
+
+
+def supports(
+    op: str,
+    *formats: str,
+    target: str | torch.device | None = None,
+    rows: int | None = None,
+    triton: str | None = None,
+) -> Support:
+    """Say how `op` runs for these formats, with no GPU needed and nothing compiled.
+
+    `target` is a name such as "gfx942" or a device; by default the current GPU, or else the CPU.
+    `triton` is a version; by default the installed one. No level depends on `rows`, the M of a
+    matmul, since every shipped tile reaches its entry's instruction.
+    """
+    names = resolve_formats(op, formats)
+    chip = resolve_target(target)
+    if rows is not None and rows < 0:
+        raise ArgumentError(f"rows must not be negative, but is {rows}")
+    for (kind, _), name in zip(SIGNATURES[op], names, strict=True):
+        if kind == ("plain" if name in FORMATS else "narrow"):
+            return Support("unsupported", f"{op} takes a {kind} format where {name} stands")
+    version = _triton_version(triton, chip)
+    entry = next(
+        each for each in candidates(op, names, chip.name, version) if (each, names, chip.name) not in set_aside
+    )
+    return Support(entry.level, _reason(entry, names, chip, version), entry.name, _evidence(entry, chip))
+
+
+def resolve_formats(op: str, formats: tuple[str, ...]) -> tuple[str, ...]:
+    if op not in SIGNATURES:
+        raise ArgumentError(f"unknown op {op!r}; the ops are {', '.join(SIGNATURES)}")
+    if len(formats) == 1:
+        formats = tuple(default or formats[0] for _, default in SIGNATURES[op])
+    if len(formats) != len(SIGNATURES[op]):
+        raise ArgumentError(f"{op} takes one or {len(SIGNATURES[op])} formats, not {len(formats)}")
+    plain = PLAIN_FORMATS.values()
+    return tuple(
+        str(name).lower() if str(name).lower() in plain else get_format(name, also=plain).name for name in formats
+    )
+
+
+def resolve_target(target: str | torch.device | None) -> Target:
+    if isinstance(target, str) and target.partition(":")[0] not in ("cuda", "mps", "meta"):
+        return get_target(target)
+    return target_of(usable_device(target))
+
+
+def _triton_version(asked: str | None, chip: Target) -> Version | None:
+    if asked is not None:
+        return parse_version(asked)
+    if installed_triton() is None and not chip.is_present:
+        return _TRITON_OF_TORCH.get(parse_version(torch.__version__))
+    return installed_triton()
+
+
+def _evidence(entry: Entry, chip: Target) -> Literal["run", "compiled"] | None:
+    if chip.name == "cpu" or chip.name in RUN_ON:
+        return "run"
+    return "compiled" if entry.targets else None
+
+
+def _reason(entry: Entry, formats: tuple[str, ...], chip: Target, triton: Version | None) -> str:
+    best = entries_for(entry.op, formats, chip.name)[0]
+    if best is entry:
+        if entry.level == "native":
+            return f"on {chip.name} {entry.how}"
+        if entry.level == "emulated":
+            return f"{why_not_native(entry.op, formats, chip.name)}, so {entry.how}"
+        known = (
+            f"{entry.op} has no GPU kernel for {chip.name}"
+            if chip.name in TARGETS
+            else f"{chip.name} is not a listed target"
+        )
+        return f"{known}, so {entry.how}"
+    if fault := set_aside.get((best, formats, chip.name)):
+        return f"{best.name} failed its self-check on {chip.name} ({fault}), so {entry.how}"
+    if triton not in TRITON_VERSIONS:
+        found = "it is not installed" if triton is None else f"this is {_dotted(triton)}"
+        return f"GPU kernels need Triton {_dotted(TRITON_VERSIONS[0])} to {_dotted(TRITON_VERSIONS[-1])} and {found}, so {entry.how}"
+    defect = best.defect(formats, chip.name, triton)
+    assert defect is not None
+    needed = (
+        f"Triton {_dotted(defect.fixed_in)}" if defect.fixed_in else f"a Triton after {_dotted(TRITON_VERSIONS[-1])}"
+    )
+    return f"{best.name} on {chip.name} needs {needed} ({_dotted(triton)} {defect.symptom}), so {entry.how}"
+
+
+def _dotted(version: Version) -> str:
+    return ".".join(map(str, version))

@@ -1,0 +1,123 @@
+"""What torch's own functions do with a QTensor. Any other raises, rather than expand it unasked."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast.errors import ArgumentError, UnsupportedError
+from narrowcast.formats.catalog import PLAIN_FORMATS
+from narrowcast.ops.linear import linear
+from narrowcast.ops.prepare import in_layout
+from narrowcast.targets import target_of
+from narrowcast.tensor import Handler, QTensor, canonical_parts, replace_storage, stored_parts, wrap
+
+aten = torch.ops.aten
+
+
+def _handles(*functions: Any) -> Callable[[Handler], Handler]:
+    def add(handler: Handler) -> Handler:
+        QTensor._handlers.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return add
+
+
+@_handles(aten.detach.default, aten.alias.default)
+def _alias(q: QTensor, block_dim: int | None = None) -> QTensor:
+    # A view of a normal tensor must be normal, and a view of an inference tensor must not be.
+    with torch.inference_mode(q.is_inference()):
+        return wrap(stored_parts(q).map(Tensor.detach), block_dim or q._block_dim, q.dtype)
+
+
+@_handles(aten.clone.default)
+def _clone(q: QTensor, memory_format: Any = None) -> QTensor:
+    return wrap(stored_parts(q).map(Tensor.clone), q._block_dim, q.dtype)
+
+
+@_handles(aten.empty_like.default)
+def _empty_like(q: QTensor, *, dtype: Any = None, device: Any = None, **_: Any) -> QTensor:
+    parts = canonical_parts(q).map(lambda part: torch.empty_like(part, device=device))
+    return wrap(parts, q._block_dim, dtype or q.dtype)
+
+
+@_handles(aten._to_copy.default)
+def _to_copy(q: QTensor, *, dtype: Any = None, device: Any = None, non_blocking: bool = False, **_: Any) -> QTensor:
+    """A new dtype changes only what the tensor says it stands for."""
+    if dtype is not None and dtype not in PLAIN_FORMATS:
+        raise UnsupportedError(f"a QTensor stands for bfloat16, float16 or float32; for {dtype}, dequantize it first")
+    device = q.device if device is None else torch.device(device)
+    same_chip = target_of(device).name == target_of(q.device).name
+    parts = stored_parts(q) if same_chip else canonical_parts(q)
+    moved = parts.map(lambda part: part.to(device, non_blocking=non_blocking, copy=True))
+    return wrap(moved, q._block_dim, dtype or q.dtype)
+
+
+@_handles(aten.copy_.default)
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """Writes in place, so that a captured CUDA graph sees the new values."""
+    if not isinstance(target, QTensor):
+        return target.copy_(source.dequantize(target.dtype), non_blocking)  # type: ignore[attr-defined]
+    if not isinstance(source, QTensor):
+        raise UnsupportedError(f"copying plain values into {target} would round them; quantize them first")
+    if (source.format, source.shape, source.block_dim) != (target.format, target.shape, target.block_dim):
+        raise ArgumentError(f"cannot copy {source} into {target}")
+    old = stored_parts(target)
+    new = in_layout(stored_parts(source).map(lambda part: part.to(target.device)), old.layout)
+    pairs = list(zip(old.tensors, new.tensors, strict=False))
+    if new.layout == old.layout and all(a.squeeze().shape == b.squeeze().shape for a, b in pairs):
+        for part, values in pairs:
+            part.copy_(values.reshape(part.shape))
+    else:
+        warnings.warn(f"the new values of {target} need other storage: capture CUDA graphs again", stacklevel=2)
+        replace_storage(target, new.map(Tensor.clone))
+    return target
+
+
+@_handles(aten.t.default)
+def _t(q: QTensor) -> QTensor:
+    return _transpose(q, 0, -1)
+
+
+@_handles(aten.transpose.int)
+def _transpose(q: QTensor, first: int, second: int) -> QTensor:
+    """Free where the parts stay as they are: when the block dimension swaps with a neighbour."""
+    pair = {first % q.ndim - q.ndim, second % q.ndim - q.ndim}
+    if len(pair) == 1:
+        return _alias(q)
+    if q._block_dim not in pair or max(pair) - min(pair) != 1:
+        raise UnsupportedError(f"only the block dimension of {q} and a neighbour can be swapped")
+    return _alias(q, sum(pair) - q._block_dim)
+
+
+@_handles(aten.permute.default)
+def _permute(q: QTensor, order: list[int]) -> QTensor:
+    moved = [at for at, dim in enumerate(order) if dim % q.ndim != at] or [0, 0]
+    if len(moved) != 2:
+        raise UnsupportedError(f"only the block dimension of {q} and a neighbour can be swapped")
+    return _transpose(q, *moved)
+
+
+@_handles(torch.nn.functional.linear, aten.linear.default)
+def _linear(input: Tensor, weight: QTensor, bias: Tensor | None = None) -> Tensor:
+    return linear(input, weight, bias)
+
+
+@_handles(aten.mm.default)
+def _mm(x: Tensor, w: Tensor) -> Tensor:
+    if isinstance(w, QTensor) and w._block_dim == -2:
+        return linear(x, _t(w))
+    if isinstance(x, QTensor) and x._block_dim == -1 and not isinstance(w, QTensor):
+        return linear(w.t(), x).t().contiguous()
+    # Blocks across the sum: autograd's backward of the cases above.
+    return torch.mm(*(each.dequantize() if isinstance(each, QTensor) else each for each in (x, w)))
+
+
+@_handles(aten.addmm.default)
+def _addmm(bias: Tensor, x: Tensor, w: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if isinstance(w, QTensor) and w._block_dim == -2 and bias.shape == w.shape[1:] and beta == alpha == 1:
+        return linear(x, _t(w), bias)
+    product = _mm(x, w) * alpha
+    return product if beta == 0 else product + bias * beta

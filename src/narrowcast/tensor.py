@@ -1,0 +1,213 @@
+"""QTensor: a quantized tensor that torch can move, save and compile like any other."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from narrowcast.formats import fnuz, fragments
+from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
+from narrowcast.formats.parts import CANONICAL, Parts
+from narrowcast.formats.validation import checked_parts
+
+Handler = Callable[..., Any]
+
+
+class QTensor(Tensor):
+    """Packed codes and their scales. `shape` and `dtype` are those of the values they stand for.
+
+    Make one with `narrowcast.quantize` or `QTensor.from_parts`. The parts are laid out as for
+    `x.movedim(block_dim, -1)`, so blocks always run along their last dimension.
+    """
+
+    # What torch functions and ATen ops do with a QTensor; narrowcast.ops fills it.
+    _handlers: ClassVar[dict[Any, Handler]] = {}
+
+    _codes: Tensor
+    _scales: Tensor
+    _global_scale: Tensor | None
+    _format: str
+    _layout: str
+    _block_dim: int
+
+    @staticmethod
+    def __new__(
+        cls: type["QTensor"],
+        codes: Tensor,
+        scales: Tensor,
+        global_scale: Tensor | None,
+        format: str,
+        layout: str,
+        block_dim: int,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+    ) -> "QTensor":
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+        self._codes, self._scales, self._global_scale = codes, scales, global_scale
+        self._format, self._layout, self._block_dim = format, layout, block_dim
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    @staticmethod
+    def from_parts(
+        format: str,
+        codes: Tensor,
+        scales: Tensor,
+        global_scale: Tensor | float | None = None,
+        *,
+        shape: Sequence[int] | None = None,
+        dim: int = -1,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> "QTensor":
+        """Wrap canonical parts without copying them. `shape` is needed only if the last byte is part padding."""
+        check_plain_dtype("dtype", dtype)
+        stored_shape = None if shape is None else move_last(tuple(shape), block_dim_of(dim, len(shape)))
+        parts = checked_parts(get_format(format), codes, scales, global_scale, stored_shape)
+        return wrap(parts, block_dim_of(dim, len(parts.shape)), dtype)
+
+    @property
+    def format(self) -> str:
+        return self._format
+
+    @property
+    def block_dim(self) -> int:
+        """The dimension that blocks run along, counted from the end."""
+        return self._block_dim
+
+    @property
+    def codes(self) -> Tensor:
+        return canonical_parts(self).codes
+
+    @property
+    def scales(self) -> Tensor:
+        return canonical_parts(self).scales.view(FORMATS[self._format].scale_dtype)
+
+    @property
+    def global_scale(self) -> Tensor | None:
+        return self._global_scale if FORMATS[self._format].has_global_scale else None
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """Bytes of the canonical codes and scales."""
+        parts = stored_parts(self)
+        if parts.layout == CANONICAL:
+            return parts.nbytes
+        counts = (
+            torch.Size(shape(parts.shape)).numel() for shape in (parts.format.codes_shape, parts.format.scales_shape)
+        )
+        return sum(counts) + (0 if self.global_scale is None else self.global_scale.nbytes)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values, computed in float32 and rounded once to `dtype` (by default this tensor's)."""
+        if dtype == torch.float64:
+            return self.dequantize(torch.float32).double()
+        check_plain_dtype("dtype", dtype or self.dtype)
+        shape = move_last(tuple(self.shape), self._block_dim)
+        values: Tensor = torch.ops.narrowcast.dequantize(
+            self._codes, self._scales, self._global_scale, self._format, self._layout, shape, dtype or self.dtype
+        )
+        return values if self._block_dim == -1 else values.movedim(-1, self._block_dim)
+
+    def to_fnuz(self) -> "QTensor":
+        """The same values in the FNUZ type that gfx942 multiplies. For the fp8_ formats."""
+        return wrap(fnuz.to_fnuz(canonical_parts(self)), self._block_dim, self.dtype)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"QTensor({self._format}, shape={tuple(self.shape)}, dim={self._block_dim}, "
+            f"dtype={self.dtype}, device={self.device})"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        parts = canonical_parts(self)
+        tensors = (parts.codes, parts.scales, parts.global_scale)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return rebuild_v1, (self._format, *tensors, tuple(self.shape), self._block_dim, self.dtype, is_parameter)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = ["_codes", "_scales"] + ([] if self._global_scale is None else ["_global_scale"])
+        return names, (self._format, self._layout, self._block_dim, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Sequence[int], stride: Any) -> "QTensor":
+        format, layout, block_dim, dtype = context
+        tensors = (inner["_codes"], inner["_scales"], inner.get("_global_scale"))
+        return QTensor(*tensors, format, layout, block_dim, size, dtype)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear:
+            return cls._handlers[func](*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func in cls._handlers:
+            return cls._handlers[func](*args, **(kwargs or {}))
+        # Inference mode hands us composite ops whole.
+        result = func.decompose(*args, **(kwargs or {}))
+        if result is NotImplemented:
+            raise UnsupportedError(
+                f"{func} does not take a QTensor; call .dequantize() first, or skip this layer in quantize_model"
+            )
+        return result
+
+
+def rebuild_v1(
+    format: str,
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    shape: tuple[int, ...],
+    dim: int,
+    dtype: torch.dtype,
+    is_parameter: bool,
+) -> Tensor:
+    """Files written by torch.save name this function: its module, name and arguments must never change."""
+    q = QTensor.from_parts(format, codes, scales, global_scale, shape=shape, dim=dim, dtype=dtype)
+    return torch.nn.Parameter(q, requires_grad=False) if is_parameter else q
+
+
+torch.serialization.add_safe_globals([rebuild_v1])
+
+
+def wrap(parts: Parts, block_dim: int, dtype: torch.dtype) -> QTensor:
+    at = len(parts.shape) + block_dim
+    shape = (*parts.shape[:at], parts.shape[-1], *parts.shape[at:-1])
+    tensors = (parts.codes, parts.scales, parts.global_scale)
+    return QTensor(*tensors, parts.format.name, parts.layout, block_dim, shape, dtype)
+
+
+def stored_parts(q: QTensor) -> Parts:
+    shape = move_last(tuple(q.shape), q._block_dim)
+    return Parts(FORMATS[q._format], shape, q._codes, q._scales, q._global_scale, q._layout)
+
+
+def canonical_parts(q: QTensor) -> Parts:
+    return fragments.to_canonical(stored_parts(q))
+
+
+def replace_storage(q: QTensor, parts: Parts) -> None:
+    """Swap in parts of the same shape, so that everything holding `q` sees them."""
+    q._codes, q._scales, q._global_scale, q._layout = parts.codes, parts.scales, parts.global_scale, parts.layout
+
+
+def move_last(shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
+    at = len(shape) + dim
+    return (*shape[:at], *shape[at + 1 :], shape[at])
+
+
+def block_dim_of(dim: int, rank: int) -> int:
+    if not -rank <= dim < rank:
+        raise ArgumentError(f"dim {dim} is out of range for a tensor of {rank} dimensions")
+    return dim % rank - rank
+
+
+def check_plain_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in PLAIN_FORMATS:
+        raise ArgumentTypeError(f"{name} must be bfloat16, float16 or float32, not {dtype}")
