@@ -1,0 +1,1 @@
+"""Time our kernels beside their peers."""

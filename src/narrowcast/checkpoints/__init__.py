@@ -1,0 +1,1 @@
+"""Read checkpoints into plain tensors and QTensors. One file a dialect."""

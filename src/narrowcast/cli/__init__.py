@@ -1,0 +1,36 @@
+"""The `narrowcast` command."""
+
+import sys
+from typing import NoReturn
+
+import torch
+import typer
+
+from narrowcast.cli.bench import bench
+from narrowcast.cli.generate import generate
+from narrowcast.cli.terminal import note
+from narrowcast.errors import NarrowcastError
+
+app = typer.Typer(
+    help="FP8, MX and NVFP4 for PyTorch on any GPU.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (generate, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        code = app(sys.argv[1:] or ["--help"], prog_name="narrowcast", standalone_mode=False)
+    except typer.TyperException as error:
+        _fail(error.format_message(), 2)
+    except (NarrowcastError, OSError, torch.OutOfMemoryError) as error:
+        _fail(str(error), 1)
+    sys.exit(code)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    note(f"error: {message}")
+    sys.exit(code)

@@ -1,0 +1,1 @@
+"""Quantized layers, and whole models made of them."""

@@ -1,0 +1,82 @@
+"""narrowcast.quantize_model"""
+
+import warnings
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from narrowcast.errors import ArgumentError, ArgumentTypeError
+from narrowcast.formats.catalog import get_format
+from narrowcast.models.linear import adopt
+from narrowcast.ops.quantize import quantize
+from narrowcast.tensor import QTensor, check_plain_dtype
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+DEFAULT_SKIP = ("lm_head",)
+
+
+def quantize_model(
+    model: ModuleT,
+    format: str,
+    activations: str | None = None,
+    skip: Iterable[str] | None = DEFAULT_SKIP,
+    *,
+    device: torch.device | str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> ModuleT:
+    """Quantize the weight of every linear layer, in place, and return the model.
+
+    `skip` names modules to leave alone, with all inside them: by whole dotted components
+    ("lm_head", "layers.0", "mlp.gate"), with shell wildcards allowed. With `device`, each weight
+    is quantized there and the model follows, so the device never holds the dense model.
+    `progress` is called with the number of layers done and their total.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    format = get_format(format).name
+    activations = None if activations is None else get_format(activations).name
+    layers = _chosen_layers(model, [skip] if isinstance(skip, str) else list(skip or ()))
+    for name, layer in layers.items():  # before any change, so that an error leaves the model whole
+        _check_layer(name, layer, format)
+
+    owners: dict[int, nn.Module] = {}
+    sharing = {name: owners.setdefault(id(layer.weight), layer) for name, layer in layers.items()}
+    for done, (name, layer) in enumerate(layers.items(), 1):
+        weight = sharing[name].get_parameter("weight")
+        if not isinstance(weight, QTensor):
+            weight = quantize(weight.detach().to(device), format, dim=input_dim(layer) or -1)
+        adopt(layer, name, weight, activations)
+        if progress is not None:
+            progress(done, len(layers))
+    return model if device is None else model.to(device)
+
+
+def input_dim(layer: nn.Module) -> int | None:
+    """Which dimension of a linear layer's weight meets its input; None for any other module."""
+    if isinstance(layer, nn.Linear):
+        return -1
+    kind = type(layer)
+    return -2 if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") else None
+
+
+def _chosen_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    skipped: set[nn.Module] = set()
+    for pattern in skip:
+        matches = {module for name, module in modules.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not matches and pattern not in DEFAULT_SKIP:
+            warnings.warn(f"skip entry {pattern!r} matches no module", stacklevel=3)
+        skipped |= matches
+    return {name: module for name, module in model.named_modules() if input_dim(module) and module not in skipped}
+
+
+def _check_layer(name: str, layer: nn.Module, format: str) -> None:
+    weight, name = layer._parameters.get("weight"), name or "the model"
+    if weight is None or isinstance(weight, nn.UninitializedParameter):
+        raise ArgumentError(f"{name} has a computed or uninitialized weight; make it a plain parameter, or skip it")
+    if isinstance(weight, QTensor) and weight.format != format:
+        raise ArgumentError(f"{name} is already {weight.format}; going on to {format} would round it twice")
+    check_plain_dtype(f"the weight of {name}", weight.dtype)

@@ -1,0 +1,44 @@
+import logging
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+from helpers import needs_gpu
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch.compiler.reset()
+    # Those caches key on op names, so they would hide a change to our fake implementations.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command in this process."""
+    from narrowcast.cli import main
+
+    logger = logging.getLogger("narrowcast")
+    for setting in ("handlers", "propagate"):
+        monkeypatch.setattr(logger, setting, getattr(logger, setting))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["narrowcast", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return Result(stopped.value.code or 0, *capsys.readouterr())
+
+    return run
