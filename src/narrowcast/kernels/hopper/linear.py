@@ -7,6 +7,7 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from narrowcast.formats import codec
+from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.fragments import CHUNK_COLS, CHUNK_WORDS, STRIP_ROWS
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.calls import LinearCall
@@ -21,9 +22,11 @@ _WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank
 _BOX_WORDS = 256  # the most a TMA box may have along one dimension
 _COUNTER_WORDS = 1024  # room for 512 blocks' int64 counters
 
-# Weights a block pulls into L2 before its turn, and has left to load when it lets the next kernel start.
-PREFETCH_WEIGHTS = 1 << 17
-LEAD_WEIGHTS = 1 << 17
+# Weights that each processor pulls into L2 before its turn. Twice as many cost up to 1.6 us.
+_PREFETCH_WEIGHTS = 1 << 17
+# The next kernel may start when a block has this share of its steps left to load. Earlier, its prefetch
+# slows our split sums (by 2 us); later, our first blocks have left and its blocks pile up in their place.
+_LEAD_SHARE = 8
 
 
 def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
@@ -36,7 +39,8 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
     x, x_scales = _widen(call.x) if isinstance(call.x, Parts) else (call.x, None)
     if k % 8:
         x = F.pad(x, (0, -k % 8))  # TMA wants rows on 16-byte boundaries
-    schedule = schedule or best_schedule(m, n, k, tile, target.processors)
+    processors = target.processors or 1  # any count gives the same binary
+    schedule = schedule or best_schedule(m, n, k, tile, processors)
     partials = 2 * schedule.blocks * tile.m * tile.n if schedule.split_tiles else 0
     scratch = x.new_empty(_COUNTER_WORDS + partials, dtype=torch.float32)
     row_scales, step = weight.global_scale, max(tile.k, MIN_STEP)
@@ -48,7 +52,8 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
         *(out if bias is None else bias, row_scales if x_scales is None else x_scales, out, scratch),
         *(m, n, weight.codes.shape[1], int(row_scales.numel() > 1), int(bias is not None), int(x_scales is not None)),
         *(schedule.tiles, schedule.steps, schedule.split_tiles, schedule.share),
-        *(PREFETCH_WEIGHTS // (tile.n * step), max(1, LEAD_WEIGHTS // (tile.n * step))),
+        _PREFETCH_WEIGHTS // (tile.n * step * ceil_div(schedule.blocks, processors)),
+        ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE),
         *(tile.stages, step // tile.k, _COUNTER_WORDS),
     )
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
