@@ -7,7 +7,7 @@ from narrowcast.models.quantize_model import quantize_model
 from narrowcast.ops.linear import linear
 from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize
-from narrowcast.ops.supports import supports
+from narrowcast.ops.supports import is_arch, supports
 from narrowcast.tensor import QTensor
 
 __version__ = "0.1.0"
@@ -17,6 +17,7 @@ __all__ = [
     "NarrowcastError",
     "QTensor",
     "UnsupportedError",
+    "is_arch",
     "linear",
     "load",
     "prepare",

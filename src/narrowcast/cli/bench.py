@@ -13,10 +13,10 @@ from rich.table import Table
 
 from narrowcast.bench.contenders import HUMMING, OURS
 from narrowcast.bench.linear import Cell, mean_speedup, measure
-from narrowcast.cli.terminal import console, note, progress_bar
+from narrowcast.cli.terminal import console, note, plain_dtype, progress_bar
 from narrowcast.environment import describe_environment
 from narrowcast.errors import ArgumentError
-from narrowcast.formats.catalog import PLAIN_DTYPES, get_format
+from narrowcast.formats.catalog import get_format
 from narrowcast.targets import usable_device
 
 _GPU_SHAPES, _GPU_ROWS = "6144x4096,28672x4096,4096x14336,8192x28672", "1,16,64,256,4096"
@@ -37,27 +37,25 @@ def bench(
     formats = [get_format(name.strip()).name for name in format.split(",")]
     sizes = _numbers("--shapes", shapes or (_GPU_SHAPES if on_gpu else _CPU_SHAPES), "4096x14336")
     counts = [m for (m,) in _numbers("--rows", rows or (_GPU_ROWS if on_gpu else _CPU_ROWS), "16")]
-    if dtype.lower() not in PLAIN_DTYPES:
-        raise ArgumentError(f"--dtype must be one of {', '.join(PLAIN_DTYPES)}, not {dtype!r}")
+    x_dtype = plain_dtype(dtype)
     if not on_gpu:
         note("no GPU in use: timing the plain PyTorch reference")
 
     cells: list[Cell] = []
     with progress_bar("timing") as progress, torch.cuda.device(chosen) if on_gpu else contextlib.nullcontext():
         for name, (n, k) in itertools.product(formats, sizes):
-            for cell in measure(name, n, k, counts, PLAIN_DTYPES[dtype.lower()], chosen):
+            for cell in measure(name, n, k, counts, x_dtype, chosen):
                 cells.append(cell)
                 progress(len(cells), len(formats) * len(sizes) * len(counts))
-    environment = describe_environment(chosen) | {"activations": dtype.lower()}
+    chip = torch.cuda.get_device_name(chosen) if on_gpu else chosen.type
+    environment = {"device": chip, **describe_environment(), "activations": dtype.lower()}
     if as_json:
         print(json.dumps({"environment": environment, "cells": [cell._asdict() for cell in cells]}, indent=2))
         return
     print(", ".join(f"{key} {value}" for key, value in environment.items()))
     _print_tables(cells)
     if on_gpu and not any(HUMMING in cell.microseconds for cell in cells):
-        note(
-            "Humming was not timed: it needs the humming-kernels package, an NVIDIA GPU, and a format and shape it takes"
-        )
+        note("Humming was not timed: it needs humming-kernels, an NVIDIA GPU, and a format and shape that it takes")
 
 
 def _numbers(option: str, text: str, example: str) -> list[tuple[int, ...]]:

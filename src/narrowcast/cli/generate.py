@@ -1,7 +1,6 @@
 """narrowcast generate"""
 
 import math
-import sys
 import time
 from collections import Counter
 from typing import Annotated, Any
@@ -12,7 +11,7 @@ from rich.filesize import decimal
 
 from narrowcast import extras
 from narrowcast.checkpoints.files import locate
-from narrowcast.cli.terminal import note, printable, progress_bar, show_log
+from narrowcast.cli.terminal import note, printable, progress_bar, quiet_transformers, show_log
 from narrowcast.errors import ArgumentError, CheckpointError, UnsupportedError
 from narrowcast.formats.catalog import get_format
 from narrowcast.kernels.dispatch import record_kernels
@@ -42,9 +41,7 @@ def generate(
         get_format(format)  # before a download that may be long
     chosen = usable_device(device)
     transformers = extras.require("transformers", "transformers")
-    transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
+    quiet_transformers()
     show_log()
 
     folder = locate(model)

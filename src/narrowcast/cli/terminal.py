@@ -1,11 +1,26 @@
-"""Output that is safe for text from a file or a model: no markup, no control characters."""
+"""What the commands share. Their output is safe for text from a file: no markup, no control characters."""
 
 import contextlib
 import logging
+import sys
+import time
 from collections.abc import Callable, Iterator
 
+import torch
 from rich.console import Console
 from rich.progress import Progress
+
+from narrowcast import extras
+from narrowcast.errors import ArgumentError
+from narrowcast.formats.catalog import PLAIN_DTYPES
+
+_SECONDS_BETWEEN_NOTES = 5  # a log gets lines in place of a bar
+
+
+def plain_dtype(name: str) -> torch.dtype:
+    if name.lower() not in PLAIN_DTYPES:
+        raise ArgumentError(f"--dtype must be one of {', '.join(PLAIN_DTYPES)}, not {name!r}")
+    return PLAIN_DTYPES[name.lower()]
 
 
 def printable(text: str) -> str:
@@ -32,15 +47,30 @@ def note(text: str) -> None:
 @contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that takes the count done and the total."""
-    errors = console(stderr=True)
+    errors, last_note = console(stderr=True), time.monotonic()
+
+    def update(done: int, total: int) -> None:
+        nonlocal last_note
+        progress.update(task, completed=done, total=total)
+        if not errors.is_terminal and time.monotonic() - last_note > _SECONDS_BETWEEN_NOTES:
+            note(f"{title}: {done} of {total}")
+            last_note = time.monotonic()
+
     with Progress(console=errors, transient=True, disable=not errors.is_terminal, redirect_stdout=False) as progress:
         task = progress.add_task(title, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
+        yield update
 
 
 class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage())
+
+
+def quiet_transformers() -> None:
+    transformers = extras.require("transformers", "transformers")
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
 
 
 def show_log() -> None:

@@ -11,7 +11,7 @@ def split_blocks(x: Tensor, size: int) -> Tensor:
     """[..., K] to [..., blocks, size], with zeros after a partial last block."""
     if x.shape[-1] % size:
         x = F.pad(x, (0, -x.shape[-1] % size))
-    return x.unflatten(-1, (x.shape[-1] // size, size))
+    return torch.unflatten(x, -1, (x.shape[-1] // size, size))
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:

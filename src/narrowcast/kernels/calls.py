@@ -23,6 +23,9 @@ class Variant(NamedTuple):
     is_static: bool = False
     rule: str | None = None
 
+    def __str__(self) -> str:
+        return f"{self.op}({', '.join(self.formats)})"
+
 
 class Call(Protocol):
     op: ClassVar[str]

@@ -36,7 +36,7 @@ def _is_trusted(entry: Entry, call: Call, target: Target) -> bool:
     key = (entry, target.name, call.variant)
     if key in _checked:
         return True
-    subject = f"{entry.name} for {call.op}({', '.join(call.formats)}) on {target.name}"
+    subject = f"{entry.name} for {call.variant} on {target.name}"
     if _is_capturing(call.device):
         warnings.warn(f"{subject} cannot check itself inside a graph capture; call it once before", stacklevel=2)
         return True

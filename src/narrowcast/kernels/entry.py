@@ -14,6 +14,10 @@ Level = Literal["native", "emulated", "reference", "unsupported"]
 TRITON_VERSIONS: tuple[Version, ...] = ((3, 6), (3, 7), (3, 8))
 
 
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
 def any_formats(*formats: str) -> bool:
     return True
 
@@ -27,6 +31,9 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
 
 
 class Defect(NamedTuple):

@@ -3,6 +3,7 @@
 import torch
 
 from narrowcast.formats.parts import CANONICAL
+from narrowcast.kernels import prebuilt
 from narrowcast.kernels.calls import Call
 from narrowcast.kernels.entry import Entry, Tile
 from narrowcast.kernels.launch import compile_together
@@ -23,6 +24,7 @@ def run_entry(entry: Entry, call: Call, target: Target, tile: Tile | None = None
     with torch.cuda.device(call.device):
         key = (entry, call.device, call.variant)
         if key not in _compiled:  # every tile at once, so that no later M waits for a compiler
+            prebuilt.adopt()
             compile_together(launch for each in entry.tiles for launch in module.plan(call, entry, target, each))
             _compiled.add(key)
         for launch in module.plan(call, entry, target, tile or module.choose_tile(call, entry, target)):

@@ -54,7 +54,14 @@ def candidates(
     )
 
 
+def first_usable(
+    op: str, formats: tuple[str, ...], target: str, triton: Version | None, layout: str | None = None
+) -> Entry:
+    return next(
+        each for each in candidates(op, formats, target, triton, layout) if (each, formats, target) not in set_aside
+    )
+
+
 def serving_entry(op: str, formats: tuple[str, ...], target: Target, layout: str | None = None) -> Entry:
     """The entry that runs a request in this process."""
-    usable = candidates(op, formats, target.name, installed_triton() if target.backend else None, layout)
-    return next(entry for entry in usable if (entry, formats, target.name) not in set_aside)
+    return first_usable(op, formats, target.name, installed_triton() if target.backend else None, layout)

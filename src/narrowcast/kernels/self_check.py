@@ -23,7 +23,7 @@ def find_fault(entry: Entry, variant: Variant, device: torch.device, target: Tar
         run_entry(entry, call, target, tile)
         for actual, wanted in zip(call.results, expected.results, strict=True):
             if fault := _difference(actual.cpu(), wanted, exact=entry.op != "linear"):
-                return f"tile {tile.m}x{tile.n}x{tile.k} {fault}"
+                return f"tile {tile} {fault}"
     return None
 
 

@@ -73,7 +73,6 @@ _widened = partial(
     accepts=any_formats,
     how="our kernel widens the operands to 16 bits",
     tiles=_WIDENED_TILES,
-    defects=(_NO_SM_110,),
 )
 _MX = _both_in("mxfp8", "mxfp8_e5m2", "mxfp4")
 
@@ -132,15 +131,17 @@ _LINEAR = (
         targets=("sm_90",),
         layout=FRAGMENTS,
         tiles=(
+            Tile(8, 128, 256, warps=8, stages=4, registers=80),
             Tile(16, 64, 256, warps=4, stages=4, registers=80),
-            Tile(16, 128, 128, warps=8, stages=6, registers=80),
+            Tile(16, 128, 256, warps=8, stages=4, registers=80),
+            Tile(32, 64, 256, warps=4, stages=3, registers=80),
             Tile(64, 64, 128, warps=4, stages=5, registers=128),
-            Tile(64, 128, 128, warps=8, stages=4, registers=80),
+            Tile(128, 64, 128, warps=4, stages=5, registers=128),
             Tile(128, 128, 128, warps=8, stages=5, registers=168),
             Tile(256, 128, 64, warps=8, stages=6, registers=168),
         ),
     ),
-    _widened(targets=_NVIDIA_FROM_AMPERE),
+    _widened(targets=_NVIDIA_FROM_AMPERE, defects=(_NO_SM_110,)),
     _widened(targets=_AMD, tiles=_on_amd(_WIDENED_TILES)),
     _widened(
         targets=("sm_75",),

@@ -14,7 +14,7 @@ from narrowcast.tensor import QTensor
 class QuantizedLinear(nn.Linear):
     """An nn.Linear whose weight is a frozen QTensor, kept in the order its device's kernel reads."""
 
-    weight: QTensor  # type: ignore[assignment]
+    weight: QTensor
     activations: str | None
     activation_scale: Tensor | None
 
@@ -30,7 +30,7 @@ class QuantizedLinear(nn.Linear):
         converted = fn(weight)
         self._parameters["weight"] = self.activation_scale = None
         try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            super()._apply(fn, recurse)
         finally:
             self._parameters["weight"], self.activation_scale = weight, scale  # type: ignore[assignment]
         _set_weight(self, converted, self.activations)

@@ -38,14 +38,14 @@ def quantize_model(
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
     format = get_format(format).name
     activations = None if activations is None else get_format(activations).name
-    layers = _chosen_layers(model, [skip] if isinstance(skip, str) else list(skip or ()))
+    layers = chosen_layers(model, [skip] if isinstance(skip, str) else list(skip or ()))
     for name, layer in layers.items():  # before any change, so that an error leaves the model whole
         _check_layer(name, layer, format)
 
     owners: dict[int, nn.Module] = {}
     sharing = {name: owners.setdefault(id(layer.weight), layer) for name, layer in layers.items()}
     for done, (name, layer) in enumerate(layers.items(), 1):
-        weight = sharing[name].get_parameter("weight")
+        weight: torch.Tensor = sharing[name].get_parameter("weight")
         if not isinstance(weight, QTensor):
             weight = quantize(weight.detach().to(device), format, dim=input_dim(layer) or -1)
         adopt(layer, name, weight, activations)
@@ -62,7 +62,7 @@ def input_dim(layer: nn.Module) -> int | None:
     return -2 if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") else None
 
 
-def _chosen_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
+def chosen_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped: set[nn.Module] = set()
     for pattern in skip:

@@ -95,7 +95,7 @@ class _ThroughFrozenWeight(torch.autograd.Function):
         return _forward(x, w, *rest)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (w,) = ctx.saved_tensors
         grad_x = grad @ w.dequantize(grad.dtype) if ctx.needs_input_grad[0] else None
         grad_bias = grad.unsqueeze(0).flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None

@@ -5,10 +5,11 @@ from typing import Literal
 
 import torch
 
+from narrowcast.architectures import matches
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
-from narrowcast.kernels.entry import TRITON_VERSIONS, Entry, Level, Version
-from narrowcast.kernels.selection import candidates, entries_for, installed_triton, parse_version, set_aside
+from narrowcast.kernels.entry import TRITON_VERSIONS, Entry, Level, Version, dotted
+from narrowcast.kernels.selection import entries_for, first_usable, installed_triton, parse_version, set_aside
 from narrowcast.kernels.table import RUN_ON, why_not_native
 from narrowcast.targets import TARGETS, Target, get_target, target_of, usable_device
 
@@ -55,11 +56,12 @@ def supports(
     for (kind, _), name in zip(SIGNATURES[op], names, strict=True):
         if kind == ("plain" if name in FORMATS else "narrow"):
             return Support("unsupported", f"{op} takes a {kind} format where {name} stands")
-    version = _triton_version(triton, chip)
-    entry = next(
-        each for each in candidates(op, names, chip.name, version) if (each, names, chip.name) not in set_aside
-    )
-    return Support(entry.level, _reason(entry, names, chip, version), entry.name, _evidence(entry, chip))
+    return answer(op, names, chip, _triton_version(triton, chip))
+
+
+def answer(op: str, formats: tuple[str, ...], chip: Target, triton: Version | None) -> Support:
+    entry = first_usable(op, formats, chip.name, triton)
+    return Support(entry.level, _reason(entry, formats, chip, triton), entry.name, _evidence(entry, chip))
 
 
 def resolve_formats(op: str, formats: tuple[str, ...]) -> tuple[str, ...]:
@@ -111,15 +113,22 @@ def _reason(entry: Entry, formats: tuple[str, ...], chip: Target, triton: Versio
     if fault := set_aside.get((best, formats, chip.name)):
         return f"{best.name} failed its self-check on {chip.name} ({fault}), so {entry.how}"
     if triton not in TRITON_VERSIONS:
-        found = "it is not installed" if triton is None else f"this is {_dotted(triton)}"
-        return f"GPU kernels need Triton {_dotted(TRITON_VERSIONS[0])} to {_dotted(TRITON_VERSIONS[-1])} and {found}, so {entry.how}"
+        found = "it is not installed" if triton is None else f"this is {dotted(triton)}"
+        oldest, newest = dotted(TRITON_VERSIONS[0]), dotted(TRITON_VERSIONS[-1])
+        return f"GPU kernels need Triton {oldest} to {newest} and {found}, so {entry.how}"
     defect = best.defect(formats, chip.name, triton)
     assert defect is not None
-    needed = (
-        f"Triton {_dotted(defect.fixed_in)}" if defect.fixed_in else f"a Triton after {_dotted(TRITON_VERSIONS[-1])}"
-    )
-    return f"{best.name} on {chip.name} needs {needed} ({_dotted(triton)} {defect.symptom}), so {entry.how}"
+    needed = f"Triton {dotted(defect.fixed_in)}" if defect.fixed_in else f"a Triton after {dotted(TRITON_VERSIONS[-1])}"
+    return f"{best.name} on {chip.name} needs {needed} ({dotted(triton)} {defect.symptom}), so {entry.how}"
 
 
-def _dotted(version: Version) -> str:
-    return ".".join(map(str, version))
+def is_arch(*specs: str, target: str | torch.device | None = None) -> bool:
+    """Whether the chip is one of these: exact ("sm_90", "gfx942", "Hopper") or a range (">=sm_89,<sm_120").
+
+    For what depends on the chip alone. A newer chip can lack what an older one has, so ask `supports` where you can.
+    """
+    if not specs:
+        raise ArgumentError("name at least one architecture or range")
+    name = resolve_target(target).name
+    verdicts = [matches(name, spec) for spec in specs]  # all of them, so that a typo shows on every chip
+    return any(verdicts)

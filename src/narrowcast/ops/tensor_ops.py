@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,10 +15,11 @@ from narrowcast.targets import target_of
 from narrowcast.tensor import Handler, QTensor, canonical_parts, replace_storage, stored_parts, wrap
 
 aten = torch.ops.aten
+HandlerT = TypeVar("HandlerT", bound=Handler)
 
 
-def _handles(*functions: Any) -> Callable[[Handler], Handler]:
-    def add(handler: Handler) -> Handler:
+def _handles(*functions: Any) -> Callable[[HandlerT], HandlerT]:
+    def add(handler: HandlerT) -> HandlerT:
         QTensor._handlers.update(dict.fromkeys(functions, handler))
         return handler
 
@@ -59,7 +60,8 @@ def _to_copy(q: QTensor, *, dtype: Any = None, device: Any = None, non_blocking:
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """Writes in place, so that a captured CUDA graph sees the new values."""
     if not isinstance(target, QTensor):
-        return target.copy_(source.dequantize(target.dtype), non_blocking)  # type: ignore[attr-defined]
+        assert isinstance(source, QTensor)
+        return target.copy_(source.dequantize(torch.float32), non_blocking)
     if not isinstance(source, QTensor):
         raise UnsupportedError(f"copying plain values into {target} would round them; quantize them first")
     if (source.format, source.shape, source.block_dim) != (target.format, target.shape, target.block_dim):

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# torch 2.13's GPU builds bring Triton 3.7.1. Its CPU builds bring none, and the tests need one to cross-compile.
+TORCH ?= torch==2.13.0
+TRITON_VERSIONS := 3.6.0 3.7.1 3.8.0
+
+.PHONY: demo test lint prove docs
+
+demo: .venv/.installed
+	$(BIN)/narrowcast generate HuggingFaceTB/SmolLM2-135M-Instruct --format nvfp4 --max-new-tokens 32 \
+		--prompt "What is the capital of France?"
+
+test: .venv/.installed .venv/.triton
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not proof"
+	$(BIN)/pytest -q -m proof
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+prove: .venv/.installed $(TRITON_VERSIONS:%=.venv/triton-%)
+	for version in $(TRITON_VERSIONS); do PYTHONPATH=.venv/triton-$$version $(BIN)/python -m narrowcast.proof || exit; done
+
+docs: .venv/.installed
+	$(BIN)/python -m narrowcast.proof.support_table docs/support.md
+
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q "$(TORCH)" -e ".[dev]"
+	touch $@
+
+.venv/.triton: .venv/.installed
+	$(BIN)/pip show -q triton || $(BIN)/pip install -q triton==3.7.1
+	touch $@
+
+.venv/triton-%: | .venv/.installed
+	$(BIN)/pip install -q --no-deps --target $@ triton==$*

@@ -1,0 +1,75 @@
+"""Architecture names as people write them: in build lists, and in ranges."""
+
+import operator
+import re
+
+from narrowcast.errors import ArgumentError
+from narrowcast.targets import GPU_TARGETS
+
+# As torch.utils.cpp_extension expands them.
+_FAMILIES = {
+    "kepler+tesla": "3.7",
+    "kepler": "3.5",
+    "maxwell+tegra": "5.3",
+    "maxwell": "5.0 5.2",
+    "pascal": "6.0 6.1",
+    "volta+tegra": "7.2",
+    "volta": "7.0",
+    "turing": "7.5",
+    "ampere+tegra": "8.7",
+    "ampere": "8.0 8.6",
+    "ada": "8.9",
+    "hopper": "9.0",
+    "blackwell+tegra": "11.0",
+    "blackwell": "10.0 10.3 12.0 12.1",
+    "all": " ".join(GPU_TARGETS),
+}
+_NVIDIA = re.compile(r"(?:sm_?|compute_)?(\d{1,2})\.?(\d)[af]?(?:-real|-virtual)?")
+_AMD = re.compile(r"(gfx(\d{1,2})([0-9a-f])([0-9a-f]))(?::[a-z]+[+-])*")
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq, ">": operator.gt, "<": operator.lt}
+
+
+def parse_architectures(text: str) -> list[str]:
+    """Names such as sm_90 and gfx942, listed targets or not, from TORCH_CUDA_ARCH_LIST and its like."""
+    words = [word.removesuffix("+ptx") for word in re.split(r"""[\s;,"']+""", text.lower()) if word]
+    return list(dict.fromkeys(_name(each) for word in words for each in _FAMILIES.get(word, word).split(" ")))
+
+
+def _name(word: str) -> str:
+    if word == "cpu":
+        return word
+    if match := _AMD.fullmatch(word):
+        return match[1]
+    match = _NVIDIA.fullmatch(word)
+    if match is None or int(match[1]) < 3:  # "12" is a version that lacks its ".0", not sm_12
+        raise ArgumentError(
+            f"{word!r} is not an architecture such as 9.0a, Hopper or gfx942; the targets are {', '.join(GPU_TARGETS)}"
+        )
+    return f"sm_{match[1]}{match[2]}"
+
+
+def _generation(name: str) -> tuple[str, tuple[int, ...]]:
+    """The vendor, and numbers that order its chips."""
+    if match := _AMD.fullmatch(name):
+        return "amd", (int(match[2]), int(match[3], 16), int(match[4], 16))
+    if match := _NVIDIA.fullmatch(name):
+        return "nvidia", (int(match[1]), int(match[2]))
+    return name, ()
+
+
+def matches(name: str, spec: str) -> bool:
+    """Whether a chip is one that `spec` names ("sm_90", "Blackwell") or lies in its range (">=sm_89,<sm_120").
+
+    A range never takes in another vendor's chips.
+    """
+    if not re.search("[<=>]", spec):
+        return name in parse_architectures(spec)
+    vendor, generation = _generation(name)
+    results = []
+    for term in spec.lower().split(","):
+        match = re.fullmatch(r"\s*([<=>]=|[<>])\s*(\S+)\s*", term)
+        if match is None:
+            raise ArgumentError(f"{spec!r} is not a range such as '>=sm_89,<sm_120'")
+        bound_vendor, bound = _generation(_name(match[2]))
+        results.append(vendor == bound_vendor and _COMPARISONS[match[1]](generation, bound))
+    return all(results)

@@ -1,0 +1,92 @@
+"""Compile ahead of time what a model, or a set of formats, will ask for."""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from narrowcast.errors import ArgumentError
+from narrowcast.formats.catalog import PLAIN_FORMATS
+from narrowcast.kernels import prebuilt
+from narrowcast.kernels.calls import Variant
+from narrowcast.kernels.entry import Version
+from narrowcast.kernels.samples import shrunk
+from narrowcast.models.quantize_model import DEFAULT_SKIP, chosen_layers, input_dim
+from narrowcast.ops.supports import answer
+from narrowcast.proof.jobs import Job, compile_jobs, dispatched_jobs
+from narrowcast.proof.prove import misfit
+from narrowcast.targets import TARGETS, Target
+from narrowcast.tensor import QTensor
+
+
+class Plan(NamedTuple):
+    """One architecture's share of a build."""
+
+    target: Target
+    jobs: list[Job]
+    unbuilt: dict[str, list[Variant]]  # what runs in plain PyTorch there, by the reason
+
+
+def format_variants(formats: Iterable[str], dtype: torch.dtype) -> list[Variant]:
+    """Every op in these formats, for layers whose sizes are multiples of 2048."""
+    plain, variants = PLAIN_FORMATS[dtype], []
+    for name in formats:
+        activations = name.replace(":128x128", ":1x128")
+        variants += [Variant("linear", (x, name), out_dtype=dtype) for x in (plain, activations)]
+        variants += [Variant("quantize", (plain, name)), Variant("dequantize", (name, plain))]
+    return variants
+
+
+def model_variants(model: nn.Module, format: str | None) -> list[Variant]:
+    """What a model's layers will call, once `format`, if given, is applied to the unquantized ones."""
+    variants = []
+    to_quantize = set(chosen_layers(model, list(DEFAULT_SKIP)).values()) if format else set()
+    for layer in filter(input_dim, model.modules()):
+        weight = layer.get_parameter("weight")
+        n, k = weight.shape if input_dim(layer) == -1 else weight.shape[::-1]
+        plain, activations = PLAIN_FORMATS[weight.dtype], getattr(layer, "activations", None)
+        if isinstance(weight, QTensor):
+            w_format = weight.format
+        elif format and layer in to_quantize:
+            w_format = format
+            variants.append(Variant("quantize", (plain, format), k))
+        else:
+            continue
+        variants += [Variant("linear", (x, w_format), k, n, weight.dtype) for x in (plain, activations) if x]
+        if activations:
+            variants.append(Variant("quantize", (plain, activations), k, is_static=layer.activation_scale is not None))
+    if not variants:
+        raise ArgumentError("the model has no quantized layers; name a --format for them, such as nvfp4")
+    return list(dict.fromkeys(map(shrunk, variants)))
+
+
+def plan(architecture: str, variants: list[Variant], triton: Version) -> Plan:
+    result = Plan(TARGETS.get(architecture, Target(architecture)), [], {})
+    for variant in dict.fromkeys(variants):
+        jobs = dispatched_jobs(variant, result.target, triton)
+        result.jobs.extend(jobs)
+        if not jobs:
+            reason = answer(variant.op, variant.formats, result.target, triton).reason
+            result.unbuilt.setdefault(reason, []).append(variant)
+    return result
+
+
+def build(
+    plans: list[Plan], out: Path | None, progress: Callable[[int, int], None], processes: int | None
+) -> list[str]:
+    """Compile into `out`, or else into Triton's cache. Returns what failed."""
+    if out is not None:
+        out = out.expanduser().absolute()
+        out.mkdir(parents=True, exist_ok=True)
+    outcomes = compile_jobs([job for each in plans for job in each.jobs], out, progress, processes)
+    faults = {job: outcome.error or misfit(job, outcome) for job, outcome in outcomes.items()}
+    failures = [f"{job}: {fault}" for job, fault in faults.items() if fault]
+    if out is not None and not failures:  # last and atomic, so that it marks a finished build
+        draft = out / f"{prebuilt.MANIFEST}.{os.getpid()}"
+        draft.write_text(json.dumps(prebuilt.fingerprint()))
+        draft.replace(out / prebuilt.MANIFEST)
+    return failures

@@ -1,0 +1,53 @@
+"""The gate's answers as a table, for the command line and the docs.
+
+python -m narrowcast.proof.support_table docs/support.md    # rewrites the part between the markers
+"""
+
+import re
+import sys
+from pathlib import Path
+
+from narrowcast.kernels.entry import TRITON_VERSIONS, dotted
+from narrowcast.ops.supports import supports
+from narrowcast.targets import TARGETS
+
+# Heading, then a request that stands for its kind.
+COLUMNS = {
+    "16-bit x any": ("linear", "bf16", "nvfp4"),
+    "FP8": ("linear", "fp8_e4m3", "fp8_e4m3"),
+    "FP8 mixed": ("linear", "fp8_e4m3", "fp8_e5m2"),
+    "FNUZ": ("linear", "fp8_e4m3fnuz", "fp8_e4m3fnuz"),
+    "FNUZ mixed": ("linear", "fp8_e4m3fnuz", "fp8_e5m2fnuz"),
+    "MXFP8": ("linear", "mxfp8", "mxfp8"),
+    "MXFP6": ("linear", "mxfp6_e2m3", "mxfp6_e2m3"),
+    "MXFP4": ("linear", "mxfp4", "mxfp4"),
+    "MXFP8 x 4": ("linear", "mxfp8", "mxfp4"),
+    "NVFP4": ("linear", "nvfp4", "nvfp4"),
+    "quantize": ("quantize", "bf16", "nvfp4"),
+    "dequantize": ("dequantize", "nvfp4", "bf16"),
+}
+_GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.S)
+
+
+def markdown() -> str:
+    rows = [["Target", *COLUMNS, "Evidence"], ["---"] * (len(COLUMNS) + 2)]
+    for target in TARGETS:
+        evidence = supports("linear", "nvfp4", target=target, triton=dotted(TRITON_VERSIONS[-1])).evidence
+        rows.append([target, *(_cell(request, target) for request in COLUMNS.values()), str(evidence)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _cell(request: tuple[str, ...], target: str) -> str:
+    """The level with the newest Triton, and the version it starts from if that is not the oldest."""
+    levels = [supports(*request, target=target, triton=dotted(version)).level for version in TRITON_VERSIONS]
+    since = levels.index(levels[-1])
+    return levels[-1][0].upper() + (f" {dotted(TRITON_VERSIONS[since])}" if since else "")
+
+
+def refreshed(page: str) -> str:
+    return _GENERATED.sub(lambda _: markdown(), page)
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    path.write_text(refreshed(path.read_text()))
