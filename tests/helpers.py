@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,10 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 needs_hopper = pytest.mark.skipif(
     not HAS_GPU or target_of(torch.device("cuda")).name != "sm_90", reason="needs a Hopper GPU"
 )
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+KERNEL_DEVICE = "cpu" if INTERPRETED else "cuda"
+runs_kernels = pytest.mark.skipif(not (INTERPRETED or HAS_GPU), reason="runs on a GPU, and inside test_interpreter.py")
 
 
 def golden(name):

@@ -165,7 +165,10 @@ def test_fake_ops_agree_with_the_real_ones(format):
     x, ops = randn(3, 70), torch.ops.narrowcast
     w = nc.quantize(randn(5, 70), format)
     parts = (w._codes, w._scales, w._global_scale, w.format, "canonical", [5, 70])
-    torch.library.opcheck(ops.quantize, (x, w.format, None, "even" if format == "mxfp8" else None))
+    torch.library.opcheck(ops.quantize, (x, w.format, None, None, False))
+    torch.library.opcheck(ops.quantize_both, (x, w.format, None, None, format == "mxfp8"))
+    torch.library.opcheck(ops.silu_mul_quantize, (x, x * 2, None, w.format, None, None, False))
+    torch.library.opcheck(ops.rms_norm_quantize, (x, x * 2, x[0], 1e-6, True, [3, 1, -1], w.format, None, None, False))
     torch.library.opcheck(ops.dequantize, (*parts, torch.float32))
     torch.library.opcheck(ops.linear, (x, None, None, None, *parts, None, torch.bfloat16))
 

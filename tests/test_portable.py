@@ -1,13 +1,20 @@
-"""The portable kernels against float64: in Triton's interpreter, and on a GPU in every chip's configuration."""
+"""The portable matmul against float64: in Triton's interpreter, and on a GPU in every chip's configuration."""
 
 import dataclasses
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
-from helpers import ALL_FORMATS, HAS_GPU, assert_equal, assert_linear_close, needs_gpu, needs_hopper, randn
+from helpers import (
+    ALL_FORMATS,
+    INTERPRETED,
+    KERNEL_DEVICE,
+    assert_equal,
+    assert_linear_close,
+    needs_gpu,
+    needs_hopper,
+    randn,
+    runs_kernels,
+)
 
 import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES
@@ -17,26 +24,11 @@ from narrowcast.kernels.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
 from narrowcast.tensor import stored_parts
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if INTERPRETED else "cuda"
-runs_kernels = pytest.mark.skipif(not (INTERPRETED or HAS_GPU), reason="runs on a GPU, and inside test_interpreted")
-
-
-@pytest.mark.skipif(INTERPRETED, reason="this is the run it starts")
-def test_interpreted():
-    """Triton picks the interpreter as it is imported, so that takes a process of its own."""
-    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", __file__], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-3000:]
-    assert " passed" in done.stdout
-
 
 def run(name, chip, x, w, bias=None, tile=None):
     """Run what `chip` would run, on the device at hand."""
     x = stored_parts(x) if isinstance(x, nc.QTensor) else x
-    call = LinearCall(x, stored_parts(w), bias, torch.full((x.shape[0], w.shape[0]), torch.nan, device=DEVICE))
+    call = LinearCall(x, stored_parts(w), bias, torch.full((x.shape[0], w.shape[0]), torch.nan, device=KERNEL_DEVICE))
     entry = entry_of(name, call.formats, chip)
     # Whatever FP8 types the device at hand lacks are decoded from bytes.
     target = TARGETS[chip]
@@ -57,13 +49,17 @@ def entry_of(name, formats, chip):
 
 def operand(format, rows, cols, seed):
     sizes = randn(rows, cols // 16 + 1, dtype=torch.float32, seed=seed).exp().repeat_interleave(16, 1)[:, :cols]
-    values = (randn(rows, cols, dtype=torch.float32, seed=seed) * sizes).to(DEVICE)
+    values = (randn(rows, cols, dtype=torch.float32, seed=seed) * sizes).to(KERNEL_DEVICE)
     return values.to(PLAIN_DTYPES[format]) if format in PLAIN_DTYPES else nc.quantize(values, format)
 
 
 def check_every_tile(name, chip, x_format, w_format, shape, tolerance=None):
     m, n, k = shape
-    x, w, bias = operand(x_format, m, k, 0), operand(w_format, n, k, 1), randn(n, dtype=torch.float32, device=DEVICE)
+    x, w, bias = (
+        operand(x_format, m, k, 0),
+        operand(w_format, n, k, 1),
+        randn(n, dtype=torch.float32, device=KERNEL_DEVICE),
+    )
     for tile in entry_of(name, (x.format if hasattr(x, "format") else x_format, w.format), chip).tiles:
         assert_linear_close(run(name, chip, x, w, bias, tile), x, w, bias, tolerance)
 
@@ -78,14 +74,14 @@ def test_every_finite_code(chip, format):
 
     def weight(codes):
         return nc.QTensor.from_parts(format, pack(codes, described.element.bits), ones.scales, ones.global_scale).to(
-            DEVICE
+            KERNEL_DEVICE
         )
 
     finite = weight(codes).dequantize(torch.float32).isfinite().cpu()
     codes[1:] *= finite[1:]
     w = weight(codes)
     assert w.codes.numel() * 8 == w.numel() * described.element.bits
-    y = run("widened_dot", chip, torch.eye(256, dtype=torch.bfloat16, device=DEVICE), w).T
+    y = run("widened_dot", chip, torch.eye(256, dtype=torch.bfloat16, device=KERNEL_DEVICE), w).T
     assert_equal(y[1:], w.dequantize(torch.float32)[1:])
     assert y[0].isnan().all() == (not finite.all())
 

@@ -205,7 +205,7 @@ X = torch.ones(4, 32)
         (lambda: nc.quantize(X, "nvfp4", scale=torch.tensor(math.nan)), ValueError, "positive"),
         (lambda: nc.quantize(X, "nvfp4", scale=torch.ones(32)), ValueError, r"shape \(32,\)"),
         (lambda: nc.quantize(X, "mxfp4", scale=1.0), ValueError, "takes no `scale`"),
-        (lambda: nc.quantize(X, "mxfp4", scale_rule="up"), ValueError, "floor, ceil, even, rceil"),
+        (lambda: nc.quantize(X, "mxfp4", scale_rule="up"), ValueError, "floor, ceil, even, rceil, mse"),
         (lambda: nc.quantize(X, "fp8_e4m3", scale_rule="even"), ValueError, "scale_rule"),
         (lambda: nc.quantize(X, "mxfp8").to_fnuz(), NotImplementedError, "no FNUZ"),
         (lambda: nc.unswizzle_scales(torch.zeros(500, dtype=torch.uint8), 4, 4), ValueError, "512 bytes"),

@@ -162,7 +162,13 @@ def test_the_gate_and_the_launch_follow_the_tensors_device(pretend_gpus, monkeyp
     monkeypatch.setattr(runner, "_compiled", set())
     monkeypatch.setattr(Entry, "load", lambda _: SimpleNamespace(plan=plan, choose_tile=lambda *_: None))
     formats = ("fp8_e4m3:row", "fp8_e4m3:row")
-    call = SimpleNamespace(op="linear", formats=formats, layout="canonical", variant=1, device=torch.device("cuda:1"))
+    call = SimpleNamespace(
+        op="linear",
+        formats=formats,
+        layout="canonical",
+        variant=Variant("linear", formats),
+        device=torch.device("cuda:1"),
+    )
     call.canonical = lambda: call
     dispatch.run(call)
     assert launched == [("fp8_dot", 1)]

@@ -2,11 +2,13 @@
 
 from narrowcast.errors import CheckpointError, NarrowcastError, UnsupportedError
 from narrowcast.formats.swizzle import swizzle_scales, unswizzle_scales
+from narrowcast.fusion import fusion_options
 from narrowcast.models.loading import load
 from narrowcast.models.quantize_model import quantize_model
+from narrowcast.ops.fused import rms_norm_quantize, silu_mul_quantize
 from narrowcast.ops.linear import linear
 from narrowcast.ops.prepare import prepare
-from narrowcast.ops.quantize import quantize
+from narrowcast.ops.quantize import quantize, quantize_both
 from narrowcast.ops.supports import is_arch, supports
 from narrowcast.tensor import QTensor
 
@@ -17,12 +19,16 @@ __all__ = [
     "NarrowcastError",
     "QTensor",
     "UnsupportedError",
+    "fusion_options",
     "is_arch",
     "linear",
     "load",
     "prepare",
     "quantize",
+    "quantize_both",
     "quantize_model",
+    "rms_norm_quantize",
+    "silu_mul_quantize",
     "supports",
     "swizzle_scales",
     "unswizzle_scales",

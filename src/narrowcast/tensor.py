@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from narrowcast.formats import fnuz, fragments
+from narrowcast.formats import fnuz
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
-from narrowcast.formats.parts import CANONICAL, Parts
+from narrowcast.formats.layouts import to_canonical
+from narrowcast.formats.parts import CANONICAL, SWIZZLED, Parts
+from narrowcast.formats.swizzle import swizzle_scales
 from narrowcast.formats.validation import checked_parts
 
 Handler = Callable[..., Any]
@@ -80,11 +82,18 @@ class QTensor(Tensor):
 
     @property
     def codes(self) -> Tensor:
-        return canonical_parts(self).codes
+        return self._codes if self._layout == SWIZZLED else canonical_parts(self).codes
 
     @property
     def scales(self) -> Tensor:
         return canonical_parts(self).scales.view(FORMATS[self._format].scale_dtype)
+
+    @property
+    def swizzled_scales(self) -> Tensor:
+        """`swizzle_scales(self.scales)`; with no copy if this tensor was quantized with `swizzle=True`."""
+        if self._layout == SWIZZLED:
+            return self._scales.view(FORMATS[self._format].scale_dtype)
+        return swizzle_scales(self.scales)
 
     @property
     def global_scale(self) -> Tensor | None:
@@ -189,7 +198,7 @@ def stored_parts(q: QTensor) -> Parts:
 
 
 def canonical_parts(q: QTensor) -> Parts:
-    return fragments.to_canonical(stored_parts(q))
+    return to_canonical(stored_parts(q))
 
 
 def replace_storage(q: QTensor, parts: Parts) -> None:

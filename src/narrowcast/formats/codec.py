@@ -11,11 +11,11 @@ from narrowcast.formats.parts import Parts, spread_over_rows
 from narrowcast.formats.windows import Window, codes_window, scales_window, windows
 
 
-def quantize_into(out: Parts, x: Tensor, is_static: bool, rule: str | None) -> None:
-    """With `is_static`, `out` already holds its FP8 scale or NVFP4 global scale."""
+def quantize_into(out: Parts, x: Tensor, scale: Tensor | None, rule: str | None) -> None:
+    """`scale` is a static FP8 scale or NVFP4 global scale. `out` must be canonical."""
     format = out.format
-    if format.has_row_scale and not is_static:
-        out.tensors[-1].copy_(_dynamic_scale(x, format))
+    if format.has_row_scale:
+        out.tensors[-1].copy_(_dynamic_scale(x, format) if scale is None else scale)
     for window in windows(out.shape, x.device, format.block_rows):
         scaled = _scale_down(x[window].float(), out, window, rule)
         out.codes[codes_window(window, format)] = pack(encode(scaled, format.element), format.element.bits)
@@ -46,16 +46,43 @@ def _scale_down(x: Tensor, parts: Parts, window: Window, rule: str | None) -> Te
     amax = blocks.abs().amax(-1)
     if format.block_rows > 1:
         amax = split_blocks(amax.mT, format.block_rows).amax(-1).mT
-    if parts.global_scale is not None:
-        global_scale = spread_over_rows(parts.global_scale, parts.shape)[window[:-1]]
+    global_scale = None if parts.row_scales is None else parts.row_scales[window[:-1]]
+    if global_scale is not None:
         scales = scale_rules.nvfp4_block_scale(amax, global_scale)
-        blocks = blocks * (global_scale.reciprocal() / decode(scales, E4M3)).unsqueeze(-1)
+    elif format.scale_type == "e8m0":
+        scales = scale_rules.mx_scale(amax, format.element, rule)
     else:
-        element = format.element
-        scales = scale_rules.mx_scale(amax, element, rule) if rule else scale_rules.fp8_scale(amax, element)
-        blocks = blocks / _block_factors(scales, format, x).unsqueeze(-1)
+        scales = scale_rules.fp8_scale(amax, format.element)
+    if rule == "mse":
+        scales = _least_error_scales(blocks, scales, global_scale, format)
     parts.scales[scales_window(window, format)] = scales
-    return blocks.flatten(-2)[..., : x.shape[-1]]
+    return _divide_blocks(blocks, _block_factors(scales, format, x), global_scale).flatten(-2)[..., : x.shape[-1]]
+
+
+def _divide_blocks(blocks: Tensor, factors: Tensor, global_scale: Tensor | None) -> Tensor:
+    if global_scale is None:
+        return blocks / factors.unsqueeze(-1)
+    return blocks * (global_scale.reciprocal() / factors).unsqueeze(-1)  # torchao's order of rounding
+
+
+def _least_error_scales(blocks: Tensor, default: Tensor, global_scale: Tensor | None, format: Format) -> Tensor:
+    element, default_factors = format.element, _block_factors(default, format, blocks)
+
+    def error_of(scales: Tensor) -> Tensor:
+        factors = _block_factors(scales, format, blocks)
+        scaled = _divide_blocks(blocks, factors, global_scale)
+        unit = factors / default_factors * 2.0 ** (scale_rules.ERROR_UNIT_BITS - element.max_exponent)
+        errors = ((decode(encode(scaled, element), element) - scaled) * unit.unsqueeze(-1)).square_()
+        most = scale_rules.MAX_SQUARED_ERROR
+        return errors.nan_to_num_(nan=most).clamp_(max=most).int().sum(-1)
+
+    best, least = default, error_of(default)
+    first, last = scale_rules.SEARCH_STEPS[format.scale_type]
+    for step in filter(None, range(first, last + 1)):
+        scales = (default.int() + step).clamp_(*scale_rules.SEARCH_CODES[format.scale_type]).to(torch.uint8)
+        error = error_of(scales)
+        best, least = torch.where(error < least, scales, best), torch.minimum(error, least)
+    return best
 
 
 def dequantize(parts: Parts, dtype: torch.dtype) -> Tensor:

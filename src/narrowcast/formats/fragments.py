@@ -72,8 +72,6 @@ def from_canonical(parts: Parts) -> Parts:
 
 
 def to_canonical(parts: Parts) -> Parts:
-    if parts.layout == CANONICAL:
-        return parts
     format, is_mx = parts.format, not parts.format.has_global_scale
     assert parts.global_scale is not None
     codes = parts.codes.new_empty(format.codes_shape(parts.shape), dtype=torch.uint8)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from narrowcast.formats.catalog import FORMATS, Format
+from narrowcast.formats.swizzle import swizzled_size
 
 CANONICAL = "canonical"
+SWIZZLED = "swizzled"  # canonical codes, with scales in the 128x4 order
 
 
 class Parts(NamedTuple):
@@ -58,17 +60,21 @@ class Parts(NamedTuple):
         return matrix if row_scales is None else matrix.with_row_scales(row_scales.reshape(rows, 1))
 
 
-def empty_parts(format: Format, x: Tensor, static_scale: Tensor | None = None) -> Parts:
-    """Room for `x` quantized. A static scale is copied in, so that its owner may change it afterwards."""
+def empty_parts(format: Format, x: Tensor, static_scale: Tensor | None = None, swizzle: bool = False) -> Parts:
+    """Room for `x` quantized, and for a copy of the static scale, so that its owner may change it afterwards."""
     shape = tuple(x.shape)
-    tensors = [x.new_empty(format.codes_shape(shape), dtype=torch.uint8)]
-    if format.reach == "block" or static_scale is None:
-        tensors.append(x.new_empty(format.scales_shape(shape), dtype=format.stored_scale_dtype))
-    if static_scale is not None:
-        tensors.append(static_scale.clone(memory_format=torch.contiguous_format))
-    elif format.has_global_scale:
-        tensors.append(x.new_empty((), dtype=torch.float32))
-    return Parts(format, shape, *tensors)  # type: ignore[arg-type]
+    codes = x.new_empty(format.codes_shape(shape), dtype=torch.uint8)
+    scales_shape = format.scales_shape(shape)
+    row_scales_shape = static_scale.shape if static_scale is not None else scales_shape if format.reach == "row" else ()
+    row_scales = x.new_empty(row_scales_shape, dtype=torch.float32) if format.has_row_scale else None
+    if format.reach != "block":
+        assert row_scales is not None
+        return Parts(format, shape, codes, row_scales)
+    if swizzle:
+        *batch, rows, cols = scales_shape
+        scales_shape = (*batch, swizzled_size(rows, cols))
+    scales = x.new_empty(scales_shape, dtype=format.stored_scale_dtype)
+    return Parts(format, shape, codes, scales, row_scales, SWIZZLED if swizzle else CANONICAL)
 
 
 def spread_over_rows(scale: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -9,7 +9,15 @@ from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import Format
 from narrowcast.formats.elements import E2M1, E4M3, E8M0_NAN, FLOAT32_MANTISSA_BITS, Element, encode
 
-MX_RULES = ("floor", "ceil", "even", "rceil")
+MX_RULES = ("floor", "ceil", "even", "rceil", "mse")
+
+# "mse" tries these steps from the default scale code, and keeps the default on a tie. In NVFP4, six
+# steps up puts the largest value near 4 in place of 6, where e2m1's values lie closer together.
+SEARCH_STEPS = {"e8m0": (-1, 1), "e4m3": (-2, 6)}
+SEARCH_CODES = {"e8m0": (0, 254), "e4m3": (0x08, 0x7E)}
+# Errors are summed as integers, so that no device's order of addition can change the winner.
+ERROR_UNIT_BITS = 12  # an error of 2^-12 of the element's top binade counts 1 once squared
+MAX_SQUARED_ERROR = 2.0**25  # 32 of them fit int32
 
 # The floors keep all-zero and tiny input away from 0/0.
 MIN_FP8_SCALE = 2.0**-126
@@ -17,29 +25,25 @@ MIN_NVFP4_BLOCK_SCALE = 2.0**-6
 MIN_NVFP4_GLOBAL_SCALE = 2.0**-121  # the least for which (1 / global) / block stays finite
 
 
-def resolve_rule(format: Format, rule: str | None) -> str | None:
-    """The rule that applies: the given one, or the format's default."""
-    if format.scale_type != "e8m0":
-        if rule is not None:
-            raise ArgumentError(f"scale_rule applies to MX formats, not to {format.name}")
-        return None
-    if rule is None:
-        return "rceil" if format.element.bits == 8 else "even"
-    if rule not in MX_RULES:
-        raise ArgumentError(f"unknown scale_rule {rule!r}; the rules are {', '.join(MX_RULES)}")
-    return rule
+def check_rule(format: Format, rule: str | None) -> None:
+    allowed = {"e8m0": MX_RULES, "e4m3": ("mse",)}.get(format.scale_type, ())
+    if rule is not None and rule not in allowed:
+        raise ArgumentError(
+            f"scale_rule {rule!r} is not a rule for {format.name}, which has {', '.join(allowed) or 'none'}"
+        )
 
 
-def mx_carry(rule: str, element: Element) -> int:
+def mx_carry(rule: str | None, element: Element) -> int:
     """What a rule adds to amax's float32 bits, so that they carry into the exponent where it rounds up."""
     one = 1 << FLOAT32_MANTISSA_BITS
-    max_mantissa = int((element.max / 2**element.max_exponent - 1) * one)
-    return {"floor": 0, "ceil": one - 1, "even": one >> (element.mantissa_bits + 1), "rceil": one - 1 - max_mantissa}[
-        rule
-    ]
+    if rule in (None, "mse"):
+        rule = "rceil" if element.bits == 8 else "even"
+    if rule == "rceil":
+        return one - 1 - int((element.max / 2**element.max_exponent - 1) * one)
+    return {"floor": 0, "ceil": one - 1, "even": one >> (element.mantissa_bits + 1)}[str(rule)]
 
 
-def mx_scale(amax: Tensor, element: Element, rule: str) -> Tensor:
+def mx_scale(amax: Tensor, element: Element, rule: str | None) -> Tensor:
     """The e8m0 byte of each block."""
     exponent = (amax.view(torch.int32) + mx_carry(rule, element)) >> FLOAT32_MANTISSA_BITS
     codes = (exponent - element.max_exponent).clamp_(min=0)

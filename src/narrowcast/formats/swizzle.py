@@ -8,6 +8,10 @@ from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import ceil_div
 
 
+def swizzled_size(rows: int, cols: int) -> int:
+    return 512 * ceil_div(rows, 128) * ceil_div(cols, 4)
+
+
 def swizzle_scales(scales: Tensor) -> Tensor:
     """Row-major [..., rows, cols] one-byte scales to flat 128x4 tiles, padded with zero bytes."""
     data = _as_bytes(scales)
@@ -23,7 +27,7 @@ def unswizzle_scales(flat: Tensor, rows: int, cols: int) -> Tensor:
     """The inverse of `swizzle_scales`. One matrix's bytes may come in any shape; a batch is [..., bytes]."""
     data = _as_bytes(flat)
     row_tiles, col_tiles = ceil_div(rows, 128), ceil_div(cols, 4)
-    size = 512 * row_tiles * col_tiles
+    size = swizzled_size(rows, cols)
     if min(rows, cols) < 0 or size not in (data.numel(), *data.shape[-1:]):
         raise ArgumentError(f"{rows}x{cols} swizzled scales take {size} bytes, but the shape is {tuple(data.shape)}")
     batch = data.shape[:-1] if data.shape[-1] == size else ()

@@ -1,14 +1,24 @@
 """The operands that an op hands to whichever kernel serves it: validated, never empty, outputs included."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from narrowcast.formats import fragments
-from narrowcast.formats.catalog import PLAIN_FORMATS
-from narrowcast.formats.parts import CANONICAL, Parts
+from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS
+from narrowcast.formats.layouts import to_canonical
+from narrowcast.formats.parts import CANONICAL, SWIZZLED, Parts, empty_parts
+
+FUSED_OPS = ("silu_mul_quantize", "rms_norm_quantize")
+CAST_OPS = ("quantize", "quantize_both", *FUSED_OPS)
+MAX_ROW_IN_REGISTERS = 16384
+
+
+class Norm(NamedTuple):
+    weight_dtype: torch.dtype
+    has_residual: bool = False
+    rounds_first: bool = True
 
 
 class Variant(NamedTuple):
@@ -20,15 +30,31 @@ class Variant(NamedTuple):
     n: int = 4096
     out_dtype: torch.dtype | None = None  # None: x's, or bf16
     bias_dtype: torch.dtype | None = None  # None: the output's
+    # The rest is for casts, where k is the length of x's rows in memory.
     is_static: bool = False
     rule: str | None = None
+    swizzle: bool = False
+    by_columns: bool = False  # blocks run down x's columns in memory; always so for quantize_both's second result
+    norm: Norm | None = None
+
+    @property
+    def role(self) -> str:
+        """The shape of tile that it needs."""
+        if self.op not in CAST_OPS:
+            return ""
+        format = FORMATS[self.formats[1]]
+        if format.block_rows > 1 or self.by_columns:
+            return "square"
+        needs_row = self.norm is not None or (format.reach == "row" and not self.is_static)
+        return "whole rows" if needs_row and self.k <= MAX_ROW_IN_REGISTERS else "rows"
 
     def __str__(self) -> str:
         return f"{self.op}({', '.join(self.formats)})"
 
 
 class Call(Protocol):
-    op: ClassVar[str]
+    @property
+    def op(self) -> str: ...
 
     @property
     def device(self) -> torch.device: ...
@@ -85,19 +111,25 @@ class LinearCall:
         return [self.out]
 
     def canonical(self) -> "LinearCall":
-        return self if self.layout == CANONICAL else replace(self, weight=fragments.to_canonical(self.weight))
+        return self if self.layout == CANONICAL else replace(self, weight=to_canonical(self.weight))
 
 
 @dataclass(slots=True)
 class QuantizeCall:
-    """Fill `out` from x, which may have any strides. With `is_static`, its row scales are already there."""
+    """Fill `out` from x, or from what a fused op makes of it. Inputs may have any strides."""
 
-    op: ClassVar[str] = "quantize"
     layout: ClassVar[str] = CANONICAL
+    op: str
     x: Tensor
     out: Parts
-    is_static: bool
-    rule: str | None
+    scale: Tensor | None = None  # static
+    rule: str | None = None
+    out_transposed: Parts | None = None  # quantize_both: x.mT quantized
+    other: Tensor | None = None  # like x: silu_mul's up, or the norm's residual
+    weight: Tensor | None = None  # the norm's
+    eps: float = 0.0
+    rounds_first: bool = True  # round to x's type before the norm's weight, as transformers does; else after
+    summed: Tensor | None = None  # receives x + residual; contiguous, in any shape
 
     @property
     def device(self) -> torch.device:
@@ -108,15 +140,43 @@ class QuantizeCall:
         return format_name(self.x), self.out.format.name
 
     @property
+    def is_column_major(self) -> bool:
+        x = self.x
+        return self.op == "quantize" and x.ndim > 1 and x.stride(-2) == 1 and x.stride(-1) != 1
+
+    @property
     def variant(self) -> Variant:
-        return Variant(self.op, self.formats, self.x.shape[-1], is_static=self.is_static, rule=self.rule)
+        norm = None if self.weight is None else Norm(self.weight.dtype, self.other is not None, self.rounds_first)
+        return Variant(
+            self.op,
+            self.formats,
+            self.x.shape[-2 if self.is_column_major else -1],
+            is_static=self.scale is not None,
+            rule=self.rule,
+            swizzle=self.out.layout == SWIZZLED,
+            by_columns=self.is_column_major or self.out_transposed is not None,
+            norm=norm,
+        )
 
     @property
     def results(self) -> list[Tensor]:
-        return self.out.tensors
+        transposed = [] if self.out_transposed is None else self.out_transposed.tensors
+        return self.out.tensors + transposed + ([] if self.summed is None else [self.summed])
 
     def canonical(self) -> "QuantizeCall":
         return self
+
+
+def quantize_call(
+    op: str, x: Tensor, format: str, scale: Tensor | None, rule: str | None, swizzle: bool, **fused: Any
+) -> QuantizeCall:
+    """A call with room for its results."""
+    call = QuantizeCall(op, x, empty_parts(FORMATS[format], x, scale, swizzle), scale, rule, **fused)
+    if op == "quantize_both":
+        call.out_transposed = empty_parts(FORMATS[format], x.mT, scale, swizzle)
+    if call.weight is not None and call.other is not None:
+        call.summed = x.new_empty(x.shape)
+    return call
 
 
 @dataclass(slots=True)
@@ -146,4 +206,4 @@ class DequantizeCall:
         return [self.out]
 
     def canonical(self) -> "DequantizeCall":
-        return replace(self, source=fragments.to_canonical(self.source))
+        return replace(self, source=to_canonical(self.source))

@@ -31,6 +31,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
+    role: str = ""  # the kind of call it serves, as Variant.role names it
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
@@ -60,15 +61,18 @@ class Entry:
     how: str  # completes "on this chip, ..."
     targets: tuple[str, ...] = ()
     tiles: tuple[Tile, ...] = ()
-    # A regex for the instruction that makes it native. {x} and {w} stand for the operands' types.
+    # A regex for the instruction that makes it native. {x} and {w} stand for its two formats' elements.
     instruction: str | None = None
-    dot: str | None = None  # which of its module's multiplications to use
+    method: str = ""  # which of its module's ways to multiply or convert
     layout: str = CANONICAL
     defects: tuple[Defect, ...] = ()
 
     @property
     def level(self) -> Level:
         return "native" if self.instruction else "emulated" if self.targets else "reference"
+
+    def tiles_for(self, role: str) -> list[Tile]:
+        return [tile for tile in self.tiles if tile.role == role]
 
     def defect(self, formats: tuple[str, ...], target: str, triton: Version) -> Defect | None:
         for each in self.defects:

@@ -25,7 +25,8 @@ def run_entry(entry: Entry, call: Call, target: Target, tile: Tile | None = None
         key = (entry, call.device, call.variant)
         if key not in _compiled:  # every tile at once, so that no later M waits for a compiler
             prebuilt.adopt()
-            compile_together(launch for each in entry.tiles for launch in module.plan(call, entry, target, each))
+            tiles = entry.tiles_for(call.variant.role)
+            compile_together(launch for each in tiles for launch in module.plan(call, entry, target, each))
             _compiled.add(key)
         for launch in module.plan(call, entry, target, tile or module.choose_tile(call, entry, target)):
             launch.run()

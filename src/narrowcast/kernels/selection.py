@@ -7,6 +7,7 @@ import re
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.parts import CANONICAL
+from narrowcast.kernels.calls import CAST_OPS
 from narrowcast.kernels.entry import TRITON_VERSIONS, Entry, Version
 from narrowcast.kernels.table import TABLE
 from narrowcast.targets import Target
@@ -31,10 +32,11 @@ def installed_triton() -> Version | None:
 
 def entries_for(op: str, formats: tuple[str, ...], target: str) -> list[Entry]:
     """The entries written for a request, best first, whether or not a given Triton can build them."""
+    family = "quantize" if op in CAST_OPS else op  # one kernel, with one quantize step, serves them all
     return [
         entry
         for entry in TABLE
-        if entry.op == op and (target in entry.targets or not entry.targets) and entry.accepts(*formats)
+        if entry.op == family and (target in entry.targets or not entry.targets) and entry.accepts(*formats)
     ]
 
 

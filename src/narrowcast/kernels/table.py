@@ -5,7 +5,9 @@ from functools import partial
 
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.fragments import FRAGMENTS
+from narrowcast.kernels.calls import MAX_ROW_IN_REGISTERS
 from narrowcast.kernels.entry import Defect, Entry, Tile, any_formats
+from narrowcast.targets import GPU_TARGETS
 
 # Values have been checked on these chips with these Triton versions. All else is compiled only.
 RUN_ON = {"sm_90": ((3, 6),)}
@@ -57,14 +59,14 @@ _fp8 = partial(
     "fp8_dot",
     accepts=_both_in("fp8_e4m3", "fp8_e5m2"),
     how="the FP8 matrix instruction multiplies them",
-    dot="fp8",
+    method="fp8",
     tiles=_FP8_TILES,
 )
 _scaled = partial(
     _portable_linear,
     "scaled_dot",
     how="the block-scaled matrix instruction multiplies them",
-    dot="scaled",
+    method="scaled",
     tiles=_SCALED_TILES,
 )
 _widened = partial(
@@ -150,8 +152,74 @@ _LINEAR = (
     ),
 )
 
+_CAST_TILES = (
+    Tile(1, 1, 1024, 4, 1, role="rows"),
+    Tile(4, 1, 1024, 4, 1, role="rows"),
+    Tile(128, 1, 128, 8, 1, role="square"),
+    Tile(1, 1, MAX_ROW_IN_REGISTERS, 16, 1, role="whole rows"),  # a shorter row takes a share of this
+)
+_NVIDIA_FP8 = ("sm_89", "sm_90", *_TCGEN, *_RTX_BLACKWELL)
+
+
+def _elements(position: int, *names: str) -> Callable[..., bool]:
+    return lambda *formats: formats[position] in FORMATS and FORMATS[formats[position]].element.name in names
+
+
+_CONVERTS = "the chip's convert instruction does the work"
+_ARITHMETIC = "our kernel rounds by float32 arithmetic"
+_quantize = partial(Entry, "cast", "quantize", "portable.quantize", how=_CONVERTS, tiles=_CAST_TILES)
+_dequantize = partial(
+    Entry, "cast", "dequantize", "portable.dequantize", how=_CONVERTS, tiles=(Tile(4, 1, 1024, 4, 1),)
+)
+
+_CASTS = (
+    # Our own PTX: on sm_89, Triton's cast goes through fp16 and rounds twice.
+    _quantize(
+        accepts=_elements(1, "e4m3", "e5m2"),
+        targets=_NVIDIA_FP8,
+        instruction=r"cvt\.rn\.satfinite\.{w}x2\.f32",
+        method="ptx",
+        defects=(_NO_SM_110,),
+    ),
+    _quantize(
+        accepts=_elements(1, "e2m1", "e2m3", "e3m2"),
+        targets=(*_TCGEN, *_RTX_BLACKWELL),
+        instruction=r"cvt\.rn\.satfinite\.{w}x2\.f32",
+        method="ptx",
+        defects=(_NO_SM_110,),
+    ),
+    _quantize(
+        accepts=_elements(1, "e4m3fnuz", "e5m2fnuz"),
+        targets=("gfx942",),
+        instruction="v_cvt_pk_{w}_f32",
+        method="triton",
+    ),
+    _quantize(
+        accepts=_elements(1, "e4m3", "e5m2"),
+        targets=("gfx950",),
+        instruction="v_cvt_scalef32_pk_{w}_f32",
+        method="triton",
+    ),
+    _quantize(
+        accepts=_elements(1, "e2m1"), targets=("sm_80", "sm_86", "sm_89", "sm_90"), how=_ARITHMETIC, method="ramps"
+    ),
+    _quantize(accepts=any_formats, targets=GPU_TARGETS, how=_ARITHMETIC, defects=(_NO_SM_110,)),
+    _dequantize(
+        accepts=_elements(0, "e4m3", "e5m2"),
+        targets=_NVIDIA_FP8,
+        instruction=r"cvt\.rn\.f16x2\.{x}x2",
+        defects=(_NO_SM_110,),
+    ),
+    _dequantize(accepts=_elements(0, "e4m3fnuz", "e5m2fnuz"), targets=("gfx942",), instruction="v_cvt_pk_f32_{x}"),
+    _dequantize(accepts=_elements(0, "e4m3", "e5m2"), targets=("gfx950",), instruction="v_cvt_scalef32_pk_f32_{x}"),
+    _dequantize(
+        accepts=any_formats, targets=GPU_TARGETS, how="our kernel decodes the bytes itself", defects=(_NO_SM_110,)
+    ),
+)
+
 TABLE = (
     *_LINEAR,
+    *_CASTS,
     *(
         Entry("reference", op, f"reference.{op}", any_formats, "plain PyTorch runs it")
         for op in ("linear", "quantize", "dequantize")
@@ -161,6 +229,9 @@ TABLE = (
 
 def why_not_native(op: str, formats: tuple[str, ...], target: str) -> str:
     """The cause, where the table has no native entry at all."""
-    if op == "linear" and _mx_with_fp6(*formats) and target in (*_TCGEN, *_RTX_BLACKWELL, "gfx950"):
+    if op != "linear":
+        element = next(FORMATS[name].element.name for name in formats if name in FORMATS)
+        return f"we use no convert instruction for {element} on {target}"
+    if _mx_with_fp6(*formats) and target in (*_TCGEN, *_RTX_BLACKWELL, "gfx950"):
         return f"Triton has no type for {target}'s FP6 instruction"
     return f"{target} has no matrix instruction for {' x '.join(formats)}"

@@ -10,6 +10,7 @@ from torch import nn
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
+from narrowcast.formats.scale_rules import check_rule
 from narrowcast.models.linear import adopt
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor, check_plain_dtype
@@ -24,6 +25,7 @@ def quantize_model(
     activations: str | None = None,
     skip: Iterable[str] | None = DEFAULT_SKIP,
     *,
+    scale_rule: str | None = None,
     device: torch.device | str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> ModuleT:
@@ -32,10 +34,11 @@ def quantize_model(
     `skip` names modules to leave alone, with all inside them: by whole dotted components
     ("lm_head", "layers.0", "mlp.gate"), with shell wildcards allowed. With `device`, each weight
     is quantized there and the model follows, so the device never holds the dense model.
-    `progress` is called with the number of layers done and their total.
+    `scale_rule` is for the weights. `progress` is called with the number of layers done and their total.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    check_rule(get_format(format), scale_rule)
     format = get_format(format).name
     activations = None if activations is None else get_format(activations).name
     layers = chosen_layers(model, [skip] if isinstance(skip, str) else list(skip or ()))
@@ -47,7 +50,7 @@ def quantize_model(
     for done, (name, layer) in enumerate(layers.items(), 1):
         weight: torch.Tensor = sharing[name].get_parameter("weight")
         if not isinstance(weight, QTensor):
-            weight = quantize(weight.detach().to(device), format, dim=input_dim(layer) or -1)
+            weight = quantize(weight.detach().to(device), format, input_dim(layer) or -1, scale_rule=scale_rule)
         adopt(layer, name, weight, activations)
         if progress is not None:
             progress(done, len(layers))

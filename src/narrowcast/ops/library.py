@@ -9,9 +9,10 @@ import torch
 _LIBRARY = torch.library.Library("narrowcast", "DEF")
 
 
-def register(name: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Define an op from `real`'s annotations. `fake` gives its empty outputs, for tracing and meta tensors."""
-    _LIBRARY.define(name + torch.library.infer_schema(real, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+def register(name: str, real: Callable[..., Any], fake: Callable[..., Any], schema: str | None = None) -> Any:
+    """Define an op, by default from `real`'s annotations. `fake` gives its empty outputs, for tracing and meta."""
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)  # any strides: Inductor need not copy for us
+    _LIBRARY.define(name + (schema or torch.library.infer_schema(real, mutates_args=())), tags=tags)
     _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     # Gradients are the public functions' business; without this every call would pass through a warning fallback.
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")

@@ -1,11 +1,8 @@
 """narrowcast.prepare"""
 
-import torch
-
 from narrowcast.errors import ArgumentError, ArgumentTypeError
-from narrowcast.formats import fragments
 from narrowcast.formats.catalog import PLAIN_FORMATS, get_format
-from narrowcast.formats.parts import Parts
+from narrowcast.formats.layouts import in_layout
 from narrowcast.kernels.selection import serving_entry
 from narrowcast.targets import target_of
 from narrowcast.tensor import QTensor, stored_parts, wrap
@@ -26,13 +23,3 @@ def prepare(w: QTensor, activations: str | None = None) -> QTensor:
     parts = stored_parts(w)
     ordered = in_layout(parts, layout)
     return w if ordered is parts else wrap(ordered, w.block_dim, w.dtype)
-
-
-@torch.no_grad()
-def in_layout(parts: Parts, layout: str) -> Parts:
-    """Reorder, unless that order cannot hold these values exactly: then they stay canonical."""
-    if parts.layout == layout:
-        return parts
-    if layout == fragments.FRAGMENTS and fragments.holds(parts):
-        return fragments.from_canonical(parts)
-    return fragments.to_canonical(parts)

@@ -1,56 +1,115 @@
-"""narrowcast.quantize"""
+"""narrowcast.quantize and narrowcast.quantize_both, and what the fused casts share with them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import FORMATS, get_format
-from narrowcast.formats.parts import Parts, empty_parts
-from narrowcast.formats.scale_rules import resolve_rule
+from narrowcast.formats.parts import CANONICAL, SWIZZLED
+from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.validation import checked_row_scale
 from narrowcast.kernels import dispatch
-from narrowcast.kernels.calls import QuantizeCall
+from narrowcast.kernels.calls import QuantizeCall, quantize_call
 from narrowcast.ops.library import register
-from narrowcast.tensor import QTensor, block_dim_of, check_plain_dtype, wrap
+from narrowcast.tensor import QTensor, block_dim_of, check_plain_dtype
+
+# A cast op's last arguments: format, static scale, scale rule, and whether scales are swizzled.
+Settings = tuple[str, Tensor | None, str | None, bool]
 
 
 def quantize(
-    x: Tensor, format: str, dim: int = -1, scale: Tensor | float | None = None, scale_rule: str | None = None
+    x: Tensor,
+    format: str,
+    dim: int = -1,
+    scale: Tensor | float | None = None,
+    scale_rule: str | None = None,
+    *,
+    swizzle: bool = False,
 ) -> QTensor:
     """Round `x` to a narrow format, with blocks along `dim`.
 
     `scale` is the static scale of an FP8 tensor or row format, or NVFP4's global scale: a number,
-    or a tensor with one value a tensor, an expert or a row. `scale_rule` applies to MX formats.
+    or a tensor with one value a tensor, an expert or a row. `scale_rule` is "floor", "ceil", "even"
+    or "rceil" for MX, or "mse" for MX and NVFP4. With `swizzle`, scales are written in the 128x4 order.
     """
-    described = get_format(format)
-    if not isinstance(x, Tensor) or isinstance(x, QTensor):
-        raise ArgumentTypeError(f"x must be a plain tensor, not {type(x).__name__}")
-    check_plain_dtype("x", x.dtype)
-    if x.ndim < described.min_rank:
-        raise ArgumentError(f"{described.name} needs at least {described.min_rank} dimensions, but x has {x.ndim}")
+    check_plain("x", x)
     block_dim = block_dim_of(dim, x.ndim)
     rows = x.detach() if block_dim == -1 else x.detach().movedim(block_dim, -1)
-    if scale is not None:
-        if not described.has_row_scale:
-            raise ArgumentError(f"{described.name} computes a scale for each block, and takes no `scale`")
-        scale = checked_row_scale("scale", scale, tuple(rows.shape), x.device)
-    tensors = _op(rows, described.name, scale, resolve_rule(described, scale_rule))
-    return wrap(Parts(described, tuple(rows.shape), *tensors), block_dim, x.dtype)
+    settings = checked_settings(rows, format, scale, scale_rule, swizzle)
+    return as_qtensor(_quantize(rows, *settings), settings, x, block_dim)
 
 
-def _outputs(x: Tensor, format: str, scale: Tensor | None, rule: str | None) -> list[Tensor]:
-    return empty_parts(FORMATS[format], x, scale).tensors
+def quantize_both(
+    x: Tensor, format: str, scale: Tensor | float | None = None, scale_rule: str | None = None, *, swizzle: bool = False
+) -> tuple[QTensor, QTensor]:
+    """`quantize` along dim -1 and along dim -2, from one read of `x`; two if a dynamic scale must be found first."""
+    check_plain("x", x)
+    if x.ndim < 2:
+        raise ArgumentError(f"x must have rows and columns, but its shape is {tuple(x.shape)}")
+    if isinstance(scale, Tensor) and scale.numel() != 1:
+        raise ArgumentError(
+            f"scale must be one value, to serve rows and columns, but its shape is {tuple(scale.shape)}"
+        )
+    settings = checked_settings(x, format, scale, scale_rule, swizzle)
+    tensors = _quantize_both(x.detach(), *settings)
+    half = len(tensors) // 2
+    return as_qtensor(tensors[:half], settings, x), as_qtensor(tensors[half:], settings, x, -2)
 
 
-def _run(x: Tensor, format: str, scale: Tensor | None, rule: str | None) -> list[Tensor]:
+def check_plain(name: str, x: Tensor) -> None:
+    if not isinstance(x, Tensor) or isinstance(x, QTensor):
+        raise ArgumentTypeError(f"{name} must be a plain tensor, not {type(x).__name__}")
+    check_plain_dtype(name, x.dtype)
+    if x.ndim == 0:
+        raise ArgumentError(f"{name} must have at least one dimension")
+
+
+def checked_settings(x: Tensor, format: str, scale: Tensor | float | None, rule: str | None, swizzle: bool) -> Settings:
+    described = get_format(format)
+    check_rule(described, rule)
+    if swizzle and described.scale_type == "float32":
+        raise ArgumentError(f"only MX and NVFP4 scales are swizzled, not those of {described.name}")
+    if x.ndim < 2 and (swizzle or described.min_rank == 2):
+        raise ArgumentError(f"{'swizzling' if swizzle else described.name} needs at least 2 dimensions, but x has one")
+    if scale is None:
+        return described.name, None, rule, swizzle
+    if not described.has_row_scale:
+        raise ArgumentError(f"{described.name} computes a scale for each block, and takes no `scale`")
+    return described.name, checked_row_scale("scale", scale, tuple(x.shape), x.device), rule, swizzle
+
+
+def as_qtensor(
+    tensors: list[Tensor], settings: Settings, like: Tensor, block_dim: int = -1, dtype: torch.dtype | None = None
+) -> QTensor:
+    format, _, _, swizzle = settings
+    global_scale = tensors[2] if FORMATS[format].has_global_scale else None
+    layout = SWIZZLED if swizzle else CANONICAL
+    return QTensor(
+        tensors[0], tensors[1], global_scale, format, layout, block_dim, tuple(like.shape), dtype or like.dtype
+    )
+
+
+def register_cast(name: str, inputs: str, make_call: Callable[..., QuantizeCall]) -> Any:
+    """An op that takes `inputs` and the Settings, and returns the results of the call made from them."""
+    schema = f"({inputs}, str format, Tensor? scale, str? rule, bool swizzle) -> Tensor[]"
+    return register(name, lambda *args: _run(make_call(*args)), lambda *args: make_call(*args).results, schema)
+
+
+def _run(call: QuantizeCall) -> list[Tensor]:
+    scale = call.scale
     if scale is not None and scale.is_cpu and not ((scale > 0) & torch.isfinite(scale)).all():
         raise ArgumentError("scale must be positive and finite")
-    out = empty_parts(FORMATS[format], x, scale)
-    if x.numel():
-        dispatch.run(QuantizeCall(x, out, scale is not None, rule))
-    elif scale is None:
-        out.tensors[-1].fill_(1)
-    return out.tensors
+    if call.x.numel():
+        dispatch.run(call)
+    else:
+        for result in call.results:
+            result.fill_(1)  # only a scale can have an element
+    return call.results
 
 
-_op = register("quantize", _run, _outputs)
+_quantize = register_cast("quantize", "Tensor x", partial(quantize_call, "quantize"))
+_quantize_both = register_cast("quantize_both", "Tensor x", partial(quantize_call, "quantize_both"))

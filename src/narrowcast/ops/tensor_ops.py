@@ -9,8 +9,8 @@ from torch import Tensor
 
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.catalog import PLAIN_FORMATS
+from narrowcast.formats.layouts import in_layout
 from narrowcast.ops.linear import linear
-from narrowcast.ops.prepare import in_layout
 from narrowcast.targets import target_of
 from narrowcast.tensor import Handler, QTensor, canonical_parts, replace_storage, stored_parts, wrap
 

@@ -12,7 +12,7 @@ from torch import nn
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.kernels import prebuilt
-from narrowcast.kernels.calls import Variant
+from narrowcast.kernels.calls import Norm, Variant
 from narrowcast.kernels.entry import Version
 from narrowcast.kernels.samples import shrunk
 from narrowcast.models.quantize_model import DEFAULT_SKIP, chosen_layers, input_dim
@@ -32,12 +32,14 @@ class Plan(NamedTuple):
 
 
 def format_variants(formats: Iterable[str], dtype: torch.dtype) -> list[Variant]:
-    """Every op in these formats, for layers whose sizes are multiples of 2048."""
+    """Every op in these formats, for layers whose sizes are multiples of 2048 and norms of 4096 columns."""
     plain, variants = PLAIN_FORMATS[dtype], []
     for name in formats:
         activations = name.replace(":128x128", ":1x128")
         variants += [Variant("linear", (x, name), out_dtype=dtype) for x in (plain, activations)]
-        variants += [Variant("quantize", (plain, name)), Variant("dequantize", (name, plain))]
+        variants += [Variant("dequantize", (name, plain)), Variant("quantize_both", (plain, name), by_columns=True)]
+        variants += [Variant(op, (plain, name)) for op in ("quantize", "silu_mul_quantize")]
+        variants += [Variant("rms_norm_quantize", (plain, name), norm=Norm(dtype))]
     return variants
 
 

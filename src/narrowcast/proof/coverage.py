@@ -1,6 +1,8 @@
 """Requests that between them reach every table entry, defect, element type, kind of scale and input type."""
 
-from narrowcast.kernels.calls import Variant
+import torch
+
+from narrowcast.kernels.calls import MAX_ROW_IN_REGISTERS, Norm, Variant
 
 _LINEAR = [
     ("bf16", "nvfp4"),
@@ -22,6 +24,13 @@ _LINEAR = [
 
 COVERING = (
     *(Variant("linear", pair) for pair in _LINEAR),
-    Variant("quantize", ("bf16", "nvfp4")),
+    Variant("quantize", ("bf16", "nvfp4"), swizzle=True),
+    Variant("quantize", ("fp32", "mxfp6_e3m2"), rule="mse"),
+    Variant("quantize", ("fp16", "fp8_e5m2fnuz:128x128"), by_columns=True),
+    Variant("quantize_both", ("bf16", "mxfp8"), by_columns=True),
+    Variant("silu_mul_quantize", ("bf16", "fp8_e5m2:tensor"), is_static=True),
+    Variant("rms_norm_quantize", ("bf16", "fp8_e4m3:row"), k=MAX_ROW_IN_REGISTERS, norm=Norm(torch.bfloat16, True)),
     Variant("dequantize", ("nvfp4", "bf16")),
+    Variant("dequantize", ("mxfp8", "fp32")),
+    Variant("dequantize", ("fp8_e5m2fnuz:row", "fp16")),
 )

@@ -12,8 +12,10 @@ from narrowcast.proof.coverage import COVERING
 from narrowcast.proof.jobs import Job, Outcome, compile_jobs, compiler_version, dispatched_jobs
 from narrowcast.targets import GPU_TARGETS, Target, get_target
 
-# Any matrix instruction on narrow operands. Emulated kernels may hold FP8 converts, which do not count.
+# Any matrix instruction on narrow operands. Emulated matmuls may hold FP8 converts, which do not count.
 _NARROW_MATRIX = re.compile(r"(wgmma|tcgen05|mma|v_mfma|v_wmma)\S*(e4m3|e5m2|e2m1|f8|mxf)")
+_NARROW_CONVERT = re.compile(r"(cvt|v_cvt)\S*(e4m3|e5m2|e2m1|e2m3|e3m2|fp8|bf8|fp4)")
+_TWO_ROUNDINGS = "cvt.rz.f16.f32"  # how Triton begins its own FP8 cast on sm_89
 _AMD_TYPES = {"e4m3": "fp8", "e5m2": "bf8"}
 _TENSOR_MEMORY_COLUMNS = 512
 
@@ -39,7 +41,8 @@ def prove(
 def proof_jobs(variant: Variant, target: Target, triton: Version) -> list[Job]:
     """What is dispatched, and also the entry that the gate says this Triton cannot serve."""
     best = entries_for(variant.op, variant.formats, target.name)[0]
-    blamed = [Job(target, best, variant, best.tiles[0])] if best.defect(variant.formats, target.name, triton) else []
+    is_blamed = best.defect(variant.formats, target.name, triton)
+    blamed = [Job(target, best, variant, best.tiles_for(variant.role)[0])] if is_blamed else []
     return blamed + dispatched_jobs(variant, target, triton)
 
 
@@ -48,7 +51,9 @@ def _defect(job: Job, triton: Version) -> Defect | None:
 
 
 def _fault(job: Job, outcome: Outcome, defect: Defect | None) -> str | None:
-    narrow = sorted(filter(_NARROW_MATRIX.match, outcome.instructions))
+    narrow = sorted(
+        filter((_NARROW_MATRIX if job.entry.op == "linear" else _NARROW_CONVERT).match, outcome.instructions)
+    )
     wanted = _wanted_instruction(job)
     is_native = wanted is not None and any(re.match(wanted, name) for name in outcome.instructions)
     if defect is not None:
@@ -61,6 +66,8 @@ def _fault(job: Job, outcome: Outcome, defect: Defect | None) -> str | None:
         return f"is listed as native, but has no {wanted}"
     if not wanted and narrow:
         return f"is listed as emulated, but has {narrow[0]}"
+    if _TWO_ROUNDINGS in outcome.instructions:
+        return f"rounds twice, through {_TWO_ROUNDINGS}"
     return misfit(job, outcome)
 
 

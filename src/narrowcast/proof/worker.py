@@ -18,6 +18,7 @@ from narrowcast.proof.jobs import Job, Outcome
 from narrowcast.targets import Target
 
 _SECONDS_A_JOB = 300
+_ROWS = 2048  # it matters only to casts down columns, whose results have rows this long
 _INSTRUCTION = re.compile(
     r"^\s*(?:@!?%?\w+\s+|\{\s*)?((?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|cvt\.|v_mfma|v_wmma|v_cvt)\S*)", re.M
 )
@@ -53,7 +54,7 @@ def compile_batch(jobs: list[Job], cache: Path | None) -> list[Outcome]:
 
 def _compile(job: Job) -> Outcome:
     signal.alarm(_SECONDS_A_JOB)
-    call = sample_call(job.variant, job.tile.m, torch.device("meta"), job.entry.layout)
+    call = sample_call(job.variant, _ROWS, torch.device("meta"), job.entry.layout)
     launches = job.entry.load().plan(call, job.entry, job.target, job.tile)
     # A failing compiler writes its cause, amid pages of IR, straight to the file descriptors.
     with tempfile.TemporaryFile("w+", errors="replace") as log:

@@ -6,7 +6,6 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from narrowcast.formats import codec
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.fragments import CHUNK_COLS, CHUNK_WORDS, STRIP_ROWS
 from narrowcast.formats.parts import Parts
@@ -15,10 +14,13 @@ from narrowcast.kernels.entry import Entry, Tile
 from narrowcast.kernels.hopper.linear_kernel import fp4_linear
 from narrowcast.kernels.hopper.schedule import MIN_STEP, Schedule, best_schedule, best_tile
 from narrowcast.kernels.launch import Launch
+from narrowcast.kernels.portable import dequantize
 from narrowcast.targets import Target
 
 _X_LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 _WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)
+_ROW_MULTIPLE = 8  # TMA wants rows on 16-byte boundaries
+_WIDEN_TILE = Tile(4, 1, 1024, 4, 1)
 _BOX_WORDS = 256  # the most a TMA box may have along one dimension
 _COUNTER_WORDS = 1024  # room for 512 blocks' int64 counters
 
@@ -36,9 +38,7 @@ def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
 def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: Schedule | None = None) -> list[Launch]:
     weight, bias, out = call.weight, call.bias, call.out
     (m, n), k = out.shape, weight.shape[1]
-    x, x_scales = _widen(call.x) if isinstance(call.x, Parts) else (call.x, None)
-    if k % 8:
-        x = F.pad(x, (0, -k % 8))  # TMA wants rows on 16-byte boundaries
+    x, x_scales, before = _activations(call.x, target)
     processors = target.processors or 1  # any count gives the same binary
     schedule = schedule or best_schedule(m, n, k, tile, processors)
     partials = 2 * schedule.blocks * tile.m * tile.n if schedule.split_tiles else 0
@@ -57,7 +57,7 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
         *(tile.stages, step // tile.k, _COUNTER_WORDS),
     )
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
-    return [Launch(fp4_linear, schedule.blocks, args, options)]
+    return [*before, Launch(fp4_linear, schedule.blocks, args, options)]
 
 
 def _weight_descriptors(weight: Parts, tile: Tile) -> tuple[TensorDescriptor, TensorDescriptor]:
@@ -70,9 +70,13 @@ def _weight_descriptors(weight: Parts, tile: Tile) -> tuple[TensorDescriptor, Te
     )
 
 
-def _widen(x: Parts) -> tuple[Tensor, Tensor | None]:
-    """Elements times their one-byte block scales are exact in bf16. Float32 scales wait for the epilogue."""
-    row_scales = x.row_scales
-    if row_scales is None:
-        return codec.dequantize(x, torch.bfloat16), None
-    return codec.dequantize(x.with_row_scales(row_scales.new_ones(())), torch.bfloat16), row_scales.contiguous()
+def _activations(x: Tensor | Parts, target: Target) -> tuple[Tensor, Tensor | None, list[Launch]]:
+    """x in 16 bits, its float32 scale for each row if it has one, and the launch that must fill it first."""
+    m, k = x.shape
+    padding = -k % _ROW_MULTIPLE
+    if not isinstance(x, Parts):
+        return F.pad(x, (0, padding)) if padding else x, None, []
+    # Elements times their one-byte block scales are exact in bf16. Float32 scales wait for the epilogue.
+    widened = x.codes.new_empty((m, k + padding), dtype=torch.bfloat16)
+    launch = dequantize.launch(x, widened, target, _WIDEN_TILE, with_row_scales=False)
+    return widened, None if x.row_scales is None else x.row_scales.contiguous(), [launch]

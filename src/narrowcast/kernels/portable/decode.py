@@ -1,11 +1,37 @@
 """Device code that turns packed bytes into float32, with integer operations where the chip has no convert."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from narrowcast.kernels.portable.encoding import Encoding
 
 NAN_BITS = tl.constexpr(0x7FC00000)
+
+
+class Operand(NamedTuple):
+    """One tile's rows of a plain or quantized matrix."""
+
+    data: tl.tensor  # [rows, 1] pointers
+    scales: tl.tensor  # [rows] pointers
+    width: tl.tensor  # of a row of data, in its own elements
+    blocks: tl.tensor  # scales in a row
+
+
+@triton.jit
+def operand_rows(
+    data: tl.tensor, scales: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, E: tl.constexpr
+) -> Operand:
+    rows = rows.to(tl.int64)
+    return Operand(data + rows[:, None] * width, scales + rows // E.block_rows * blocks, width, blocks)
+
+
+@triton.jit
+def load_block_scales(operand: Operand, step: tl.tensor, BK: tl.constexpr, E: tl.constexpr) -> tl.tensor:
+    COUNT: tl.constexpr = BK // E.block_cols
+    at = step * COUNT + tl.arange(0, COUNT)[None, :]
+    return tl.load(operand.scales[:, None] + at, mask=at < operand.blocks, other=0)
 
 
 @triton.constexpr_function

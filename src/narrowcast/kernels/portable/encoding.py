@@ -1,8 +1,11 @@
-"""A format as the compile-time constants that device code specialises on."""
+"""A format as the compile-time constants that device code specialises on, and its parts as arguments."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from narrowcast.formats.catalog import Format
+from narrowcast.formats.parts import Parts
 from narrowcast.targets import Target
 
 _TRITON_FP8 = {
@@ -45,3 +48,12 @@ def encoding_of(format: Format, target: Target) -> Encoding:
         format.block_cols,
         format.has_row_scale,
     )
+
+
+def operand_args(operand: Tensor | Parts) -> tuple[Any, ...]:
+    """The arguments for `operand_rows`, and the row scales. A part that the format lacks is never read."""
+    if not isinstance(operand, Parts):
+        return operand, operand, operand, operand.shape[1], 0, 0
+    codes, rows = operand.codes, operand.row_scales
+    scales, blocks = (operand.scales, operand.scales.shape[1]) if operand.format.reach == "block" else (codes, 0)
+    return codes, scales, codes if rows is None else rows, codes.shape[1], blocks, 0 if rows is None else rows.stride(0)

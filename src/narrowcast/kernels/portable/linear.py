@@ -1,16 +1,14 @@
 """Any pair of formats on any GPU: tile choice and launch."""
 
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.calls import LinearCall
 from narrowcast.kernels.entry import Entry, Tile
 from narrowcast.kernels.launch import Launch
-from narrowcast.kernels.portable.encoding import Encoding, encoding_of
+from narrowcast.kernels.portable.encoding import Encoding, encoding_of, operand_args
 from narrowcast.kernels.portable.linear_kernel import linear
 from narrowcast.targets import Target
 
@@ -32,14 +30,14 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
     (m, n), k = out.shape, weight.shape[1]
     x_encoding = encoding_of(x.format, target) if isinstance(x, Parts) else Encoding()
     w_encoding = encoding_of(weight.format, target)
-    dot, pieces = (entry.dot, 1) if entry.dot else _widened_type(call)
+    dot, pieces = (entry.method, 1) if entry.method else _widened_type(call)
     has_float32_blocks = "float32" in (x_encoding.block_scale, w_encoding.block_scale)
     step = min(tile.k, _MAX_FLOAT32_SCALE_STEP) if has_float32_blocks else tile.k
     if pieces > 1:
         step = max(32, step // 4)  # every piece takes shared memory and registers
     args = (
-        *_operand_args(_without_padding(x, k) if isinstance(x, Parts) else x),
-        *_operand_args(weight),
+        *operand_args(_without_padding(x, k) if isinstance(x, Parts) else x),
+        *operand_args(weight),
         *(out if bias is None else bias, int(bias is not None), out, m, n, k),
         *(x_encoding, w_encoding, dot, pieces, tile.m, tile.n, step),
     )
@@ -65,12 +63,3 @@ def _without_padding(x: Parts, k: int) -> Parts:
     codes[:, used_bits // 8] &= (1 << used_bits % 8) - 1
     codes[:, used_bits // 8 + 1 :] = 0
     return x._replace(codes=codes)
-
-
-def _operand_args(operand: Tensor | Parts) -> tuple[Any, ...]:
-    """A part that the format lacks is never read, so the data stands in for it."""
-    if not isinstance(operand, Parts):
-        return operand, operand, operand, operand.shape[1], 0, 0
-    codes, rows = operand.codes, operand.row_scales
-    scales, blocks = (operand.scales, operand.scales.shape[1]) if operand.format.reach == "block" else (codes, 0)
-    return codes, scales, codes if rows is None else rows, codes.shape[1], blocks, 0 if rows is None else rows.stride(0)

@@ -4,39 +4,21 @@ It computes out^T = W @ x^T. Matrix instructions want at least 64 or 128 rows on
 few columns on the right, so this way round even M = 1 reaches them.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from narrowcast.kernels.portable.decode import decode_block_scales, load_bytes, load_elements, named_dtype
+from narrowcast.kernels.portable.decode import (
+    Operand,
+    decode_block_scales,
+    load_block_scales,
+    load_bytes,
+    load_elements,
+    named_dtype,
+    operand_rows,
+)
 
 # Row tiles of x that blocks running together share in L2.
 GROUP = tl.constexpr(8)
-
-
-class Operand(NamedTuple):
-    """One tile's rows of x or of the weight."""
-
-    data: tl.tensor  # [rows, 1] pointers
-    scales: tl.tensor  # [rows] pointers
-    width: tl.tensor  # of a row of data, in its own elements
-    blocks: tl.tensor  # scales in a row
-
-
-@triton.jit
-def _operand(
-    data: tl.tensor, scales: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, E: tl.constexpr
-) -> Operand:
-    rows = rows.to(tl.int64)
-    return Operand(data + rows[:, None] * width, scales + rows // E.block_rows * blocks, width, blocks)
-
-
-@triton.jit
-def _load_block_scales(operand: Operand, step: tl.tensor, BK: tl.constexpr, E: tl.constexpr) -> tl.tensor:
-    COUNT: tl.constexpr = BK // E.block_cols
-    at = step * COUNT + tl.arange(0, COUNT)[None, :]
-    return tl.load(operand.scales[:, None] + at, mask=at < operand.blocks, other=0)
 
 
 @triton.jit
@@ -49,7 +31,7 @@ def _load_values(operand: Operand, step: tl.tensor, BK: tl.constexpr, E: tl.cons
         values = load_elements(operand.data, step * BK, operand.width, BK, E)
         if E.block_scale == "e8m0" or E.block_scale == "e4m3":
             ROWS: tl.constexpr = values.shape[0]
-            scales = decode_block_scales(_load_block_scales(operand, step, BK, E), E)
+            scales = decode_block_scales(load_block_scales(operand, step, BK, E), E)
             values = (values.reshape(ROWS, BK // E.block_cols, E.block_cols) * scales[:, :, None]).reshape(ROWS, BK)
         return values
 
@@ -85,7 +67,7 @@ def _accumulate(
             w_codes = w_bytes.to(named_dtype(W.hardware_type), bitcast=True)
             return tl.dot(w_codes, x_bytes.to(named_dtype(X.hardware_type), bitcast=True).T, acc)
         else:
-            w_scales, x_scales = _load_block_scales(w, step, BK, W), _load_block_scales(x, step, BK, X)
+            w_scales, x_scales = load_block_scales(w, step, BK, W), load_block_scales(x, step, BK, X)
             if W.block_scale == "e4m3":
                 w_scales = w_scales.to(tl.float8e4nv, bitcast=True)
                 x_scales = x_scales.to(tl.float8e4nv, bitcast=True)
@@ -135,8 +117,8 @@ def linear(
     cols = within // height * BN + tl.arange(0, BN)
     # Rows past the end repeat the last one, so that the loop needs no row masks.
     x_rows, w_rows = tl.minimum(rows, m - 1), tl.minimum(cols, n - 1)
-    x = _operand(x_data, x_scales, x_rows, x_width, x_blocks, X)
-    w = _operand(w_data, w_scales, w_rows, w_width, w_blocks, W)
+    x = operand_rows(x_data, x_scales, x_rows, x_width, x_blocks, X)
+    w = operand_rows(w_data, w_scales, w_rows, w_width, w_blocks, W)
 
     acc = tl.zeros([BN, BM], tl.float32)
     for step in range(tl.cdiv(k, BK)):

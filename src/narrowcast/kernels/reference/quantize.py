@@ -1,6 +1,37 @@
+"""The casts: make a fused op's intermediate as eager PyTorch does, then quantize it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from narrowcast.formats import codec
+from narrowcast.formats.parts import CANONICAL, Parts, empty_parts
+from narrowcast.formats.swizzle import swizzle_scales
 from narrowcast.kernels.calls import QuantizeCall
 
 
 def run(call: QuantizeCall) -> None:
-    codec.quantize_into(call.out, call.x, call.is_static, call.rule)
+    values = intermediate(call)
+    _fill(call.out, values, call)
+    if call.out_transposed is not None:
+        _fill(call.out_transposed, values.mT, call)
+
+
+def intermediate(call: QuantizeCall) -> Tensor:
+    x = call.x
+    if call.weight is None:
+        return x if call.other is None else F.silu(x).mul_(call.other)
+    if call.other is not None and call.summed is not None:
+        x = torch.add(x, call.other, out=call.summed.view(x.shape))
+    wide = x.float()
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + call.eps)
+    return call.weight * normed.to(x.dtype) if call.rounds_first else (normed * call.weight).to(x.dtype)
+
+
+def _fill(out: Parts, x: Tensor, call: QuantizeCall) -> None:
+    if out.layout == CANONICAL:
+        codec.quantize_into(out, x, call.scale, call.rule)
+        return
+    canonical = out._replace(scales=empty_parts(out.format, x).scales, layout=CANONICAL)
+    codec.quantize_into(canonical, x, call.scale, call.rule)
+    out.scales.copy_(swizzle_scales(canonical.scales))

@@ -1,0 +1,112 @@
+"""Replace a recognised op and its cast by the fused op."""
+
+import hashlib
+import logging
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, Node, map_arg
+
+from narrowcast.fusion.patterns import RmsNorm, alike, aten, is_op, match_rms_norm, match_silu_mul, same_sizes, value
+from narrowcast.ops.fused import RMS_NORM, SILU_MUL
+
+logger = logging.getLogger("narrowcast.fusion")
+
+_QUANTIZE = torch.ops.narrowcast.quantize.default
+_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+_TRANSPARENT = (*_RESHAPES, aten.alias.default, aten.detach.default, aten.clone.default)
+
+
+class FusionPass(CustomGraphPass):
+    def __init__(self, earlier: Sequence[Callable[[Graph], Any]] = ()) -> None:
+        self.earlier = earlier
+
+    def uuid(self) -> tuple[Any, ...] | None:
+        """None, which turns Inductor's cache off, if an earlier pass cannot say what it is."""
+        keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.earlier]
+        if None in keys:
+            return None
+        here = Path(__file__).parent
+        sources = b"".join(path.read_bytes() for path in sorted([*here.glob("*.py"), *here.glob("../ops/*.py")]))
+        return (hashlib.sha256(sources).hexdigest(), *keys)
+
+    def __call__(self, graph: Graph) -> None:
+        for each in self.earlier:
+            each(graph)
+        made: dict[str, Node] = {}
+        for cast in graph.find_nodes(op="call_function", target=_QUANTIZE):
+            logger.info("%s to %s: %s", cast.name, cast.args[1], _fuse(graph, cast, made))
+        graph.eliminate_dead_code()
+        for norm in graph.find_nodes(op="call_function", target=RMS_NORM):
+            _fuse_residual(graph, norm)
+        graph.lint()
+
+
+def _fuse(graph: Graph, cast: Node, made: dict[str, Node]) -> str:
+    """Returns what was done, or why nothing was."""
+    source: Any = cast.args[0]
+    last_size, shape = value(source).shape[-1:], None
+    while source.target in _TRANSPARENT:
+        if shape is None and source.target in _RESHAPES:
+            shape = source.args[1]
+        source = source.args[0]
+    found = match_silu_mul(source) or match_rms_norm(source)
+    if found is None:
+        return (
+            f"not fused: its input comes from {source.target}, which is not a SiLU-mul or an RMS norm as we round them"
+        )
+    if other := next((user for user in _final_users(source) if user.target != _QUANTIZE), None):
+        return f"not fused: {other.name} needs the unquantized values too"
+    if isinstance(found, RmsNorm):
+        if not same_sizes(last_size, value(source).shape[-1:]):
+            return "not fused: a view changes the length of the norm's rows"
+        op, args = RMS_NORM, (found.x, None, found.weight, found.eps, found.rounds_first, shape, *cast.args[1:])
+    else:
+        op, args = SILU_MUL, (*found, shape, *cast.args[1:])
+    # q, k and v cast the same values: one call serves them all.
+    key = f"{op}{args}"
+    if key not in made:
+        with graph.inserting_before(cast):
+            made[key] = _call(graph, op, args)
+    cast.replace_all_uses_with(made[key])
+    graph.erase_node(cast)
+    return f"fused into {op}"
+
+
+def _final_users(node: Node) -> Iterator[Node]:
+    for user in node.users:
+        if user.target in _TRANSPARENT:
+            yield from _final_users(user)
+        elif user.target != aten.sym_size.int:
+            yield user
+
+
+def _fuse_residual(graph: Graph, norm: Node) -> None:
+    """Take in the add before a norm, if nothing needs the sum before the norm does."""
+    total: Any = norm.args[0]
+    if norm.args[1] is not None or not is_op(total, aten.add.Tensor) or not alike(total, *total.args):
+        return
+    # The fused op's sum is contiguous, and later views rely on the strides they were traced with.
+    if min(total.users) is not norm or total in norm.args[2:] or not value(total).is_contiguous():
+        logger.info("%s: residual not fused, as its sum is needed earlier or is not contiguous", norm.name)
+        return
+    with graph.inserting_before(norm):
+        fused = _call(graph, RMS_NORM, (*total.args, *norm.args[2:]))
+        summed = _call(graph, operator.getitem, (fused, len(fused.meta["val"]) - 1))
+    norm.replace_all_uses_with(fused)
+    graph.erase_node(norm)
+    total.replace_all_uses_with(summed)
+    graph.erase_node(total)
+    logger.info("%s: residual add fused", fused.name)
+
+
+def _call(graph: Graph, target: Any, args: tuple[Any, ...]) -> Node:
+    node = graph.call_function(target, args)
+    values = map_arg(args, lambda each: each.meta["val"])
+    with torch._guards.detect_fake_mode(values):  # type: ignore[union-attr]
+        node.meta["val"] = target(*values)
+    return node

@@ -1,0 +1,267 @@
+"""The quantize step as device code: a tile of float32 values to block scales and packed bytes.
+
+It mirrors formats/codec.py operation for operation, so kernels that use it must turn FMA fusion off.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from narrowcast.formats import scale_rules
+from narrowcast.formats.catalog import Format
+from narrowcast.kernels.portable.decode import NAN_BITS, decode_block_scales, e4m3_encoding, named_dtype
+
+MIN_FP8_SCALE = tl.constexpr(scale_rules.MIN_FP8_SCALE)
+MIN_NVFP4_BLOCK_SCALE = tl.constexpr(scale_rules.MIN_NVFP4_BLOCK_SCALE)
+MIN_NVFP4_GLOBAL_SCALE = tl.constexpr(scale_rules.MIN_NVFP4_GLOBAL_SCALE)
+ERROR_UNIT_BITS = tl.constexpr(scale_rules.ERROR_UNIT_BITS)
+MAX_SQUARED_ERROR = tl.constexpr(scale_rules.MAX_SQUARED_ERROR)
+INF_BITS = tl.constexpr(0x7F800000)
+
+
+class Rounding(NamedTuple):
+    """The compile-time constants that quantizing needs beyond an Encoding."""
+
+    max: float
+    max_exponent: int
+    carry: int
+    convert: str  # "ptx" or "triton" for the chip's instruction; "ramps" (FP4 in PTX) or "" for arithmetic
+    first_step: int = 0  # the "mse" rule's search, if it is not empty
+    last_step: int = 0
+    lowest_code: int = 0
+    highest_code: int = 0
+
+
+def rounding_of(format: Format, rule: str | None, convert: str) -> Rounding:
+    element, kind = format.element, format.scale_type
+    search = (*scale_rules.SEARCH_STEPS[kind], *scale_rules.SEARCH_CODES[kind]) if rule == "mse" else ()
+    carry = scale_rules.mx_carry(rule, element) if kind == "e8m0" else 0
+    return Rounding(element.max, element.max_exponent, carry, convert, *search)
+
+
+@triton.jit
+def magnitude_bits(x: tl.tensor) -> tl.tensor:
+    """Integers order these as floats do, with NaN on top: so their maximum never hides one."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _block_amax_bits(blocks: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    if R.convert == "ptx" or R.convert == "ramps":  # NVIDIA has this maximum, abs included, in one instruction
+        return magnitude_bits(tl.reduce(tl.abs(blocks), 2, _larger))
+    else:
+        return tl.max(magnitude_bits(blocks), 2)
+
+
+@triton.jit
+def _divide(x: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
+    return tl.div_rn(x, tl.full(x.shape, DIVISOR, tl.float32))
+
+
+@triton.jit
+def _at_least(x: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
+    least = tl.full(x.shape, LEAST, tl.float32)
+    return tl.where(x < least, least, x)  # keeps NaN
+
+
+@triton.jit
+def scale_of(amax_bits: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
+    """An FP8 scale, or NVFP4's global scale."""
+    amax = amax_bits.to(tl.float32, bitcast=True)
+    if E.block_scale == "e4m3":
+        return _at_least(_divide(amax, 2688.0), MIN_NVFP4_GLOBAL_SCALE)
+    else:
+        scale = _at_least(_divide(amax, R.max), MIN_FP8_SCALE).to(tl.int32, bitcast=True)
+        return tl.where(amax_bits > INF_BITS, NAN_BITS, scale).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _rounding_magic(magnitude: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """A float whose last place is one step of the narrow type here, and whose low bits hold the binade's first code."""
+    DROPPED: tl.constexpr = 23 - E.mantissa_bits
+    LOWEST: tl.constexpr = 128 - E.bias
+    exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) >> 23, LOWEST)
+    bits = exponent * ((1 << 23) + (1 << E.mantissa_bits)) + ((DROPPED << 23) - (LOWEST << E.mantissa_bits))
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _round_to_codes(x: tl.tensor, E: tl.constexpr, MAX: tl.constexpr) -> tl.tensor:
+    """Int32 with a code in the low byte, and anything above it."""
+    SIGN: tl.constexpr = 1 << (E.bits - 1)
+    magnitude = tl.minimum(tl.abs(x), MAX)
+    codes = (magnitude + _rounding_magic(magnitude, E)).to(tl.int32, bitcast=True)
+    signed = codes | (x.to(tl.int32, bitcast=True) >> (32 - E.bits) & SIGN)
+    if E.specials == "fnuz":
+        return tl.where(x != x, 0x80, tl.where(codes & 0xFF == 0, 0, signed))
+    else:
+        return tl.where(x != x, 0 if E.specials == "none" else 0x7F, signed)
+
+
+@triton.constexpr_function
+def _convert_ptx(element: str) -> str:
+    """Four bytes from four values, or for FP4 from four low and four high ones."""
+    convert = f"cvt.rn.satfinite.{element}x2.f32"
+    if element == "e2m1":
+        converts = "".join(f"{convert} b{at}, ${at + 5}, ${at + 1}; " for at in range(4))
+        return f"{{ .reg .b8 b<4>; {converts}mov.b32 $0, {{b0, b1, b2, b3}}; }}"
+    return f"{{ .reg .b16 a, b; {convert} a, $2, $1; {convert} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
+
+
+@triton.constexpr_function
+def _ramps_ptx() -> str:
+    """Four bytes of FP4 from four low and four high values, in eight instructions a value, on the fastest pipe.
+
+    The magnitude's code is a sum of three ramps, over 0 to 2, 2 to 4 and 4 to 6, rounded to an integer by
+    being added to 2^23. Saturation takes NaN to 0.
+    """
+    steps, surplus = "", 0
+    for value in (8, 4, 7, 3, 6, 2, 5, 1):
+        steps += f"abs.f32 a, ${value}; mov.f32 code, 8388608.0;"
+        for start, rise in ((0.0, 4.0), (-1.0, 2.0), (-2.0, 1.0)):
+            steps += f"fma.rn.sat.f32 ramp, a, 0.5, {start}; fma.rn.f32 code, ramp, {rise}, code;"
+        steps += f"mov.b32 t, ${value}; shf.l.wrap.b32 word, t, word, 1; mov.b32 t, code; mad.lo.u32 word, word, 8, t;"
+        surplus = (surplus * 16 + 0x4B000000) % 2**32  # what the bits of 2^23 add up to
+    return f"{{ .reg .f32 a, ramp, code; .reg .b32 t, word; mov.b32 word, 0; {steps} sub.u32 $0, word, {surplus}; }}"
+
+
+@triton.jit
+def _pairs(x: tl.tensor) -> tl.tuple:
+    return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+
+
+@triton.jit
+def to_bytes(x: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
+    """Round scaled values: two FP4 codes a byte, or one of any other type."""
+    if R.convert == "ramps":
+        low, high = _pairs(x)
+        return tl.inline_asm_elementwise(_ramps_ptx(), "=r,f,f,f,f,f,f,f,f", [low, high], tl.uint8, True, 4)
+    elif R.convert == "ptx":
+        if E.specials == "none":
+            x = tl.where(x != x, 0.0, x)  # the instruction would write the largest code
+        if E.bits == 4:
+            low, high = _pairs(x)
+            return tl.inline_asm_elementwise(
+                _convert_ptx(E.element), "=r,f,f,f,f,f,f,f,f", [low, high], tl.uint8, True, 4
+            )
+        else:
+            return tl.inline_asm_elementwise(_convert_ptx(E.element), "=r,f,f,f,f", [x], tl.uint8, True, 4)
+    elif R.convert == "triton":
+        codes = tl.clamp(x, -R.max, R.max).to(named_dtype(E.hardware_type)).to(tl.uint8, bitcast=True)
+        return tl.where(x != x, 0x80 if E.specials == "fnuz" else 0x7F, codes).to(tl.uint8)
+    else:
+        codes = _round_to_codes(x, E, R.max)
+        if E.bits == 4:
+            low, high = _pairs(codes)
+            codes = low + high * 16
+        return codes.to(tl.uint8)
+
+
+@triton.jit
+def store_bytes(
+    row_starts: tl.tensor,
+    first: tl.tensor,
+    row_bytes: tl.tensor,
+    rows_inside: tl.tensor,
+    data: tl.tensor,
+    E: tl.constexpr,
+) -> None:
+    """Store what `to_bytes` made of the columns from `first` on."""
+    if E.bits == 6:
+        low, high = _pairs(data.to(tl.int32))
+        low, high = _pairs(low | high << 6)
+        word = low | high << 12
+        at = first // 4 * 3 + 3 * tl.arange(0, word.shape[1])[None, :]
+        for byte in tl.static_range(3):
+            tl.store(row_starts + at + byte, (word >> 8 * byte).to(tl.uint8), mask=rows_inside & (at < row_bytes))
+    else:
+        BYTES: tl.constexpr = data.shape[1]
+        at = first // (BYTES * 8 // E.bits) * BYTES + tl.arange(0, BYTES)[None, :]
+        tl.store(row_starts + at, data, mask=rows_inside & (at < row_bytes))
+
+
+@triton.jit
+def _multipliers(scales: tl.tensor, row_scales: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    if E.block_scale == "e8m0":
+        return decode_block_scales((254 - scales) & 0xFF, E)  # the exact reciprocal; NaN stays NaN
+    else:
+        inverse, factors = tl.broadcast(
+            tl.div_rn(tl.full(row_scales.shape, 1.0, tl.float32), row_scales), decode_block_scales(scales, E)
+        )
+        return tl.div_rn(inverse, factors)
+
+
+@triton.jit
+def _squared_error(
+    blocks: tl.tensor, scales: tl.tensor, default: tl.tensor, row_scales: tl.tensor, E: tl.constexpr, R: tl.constexpr
+) -> tl.tensor:
+    scaled = tl.abs(blocks * _multipliers(scales, row_scales, E)[:, :, None])
+    magnitude = tl.minimum(scaled, R.max)
+    magic = _rounding_magic(magnitude, E)
+    unit = tl.div_rn(decode_block_scales(scales, E), decode_block_scales(default, E))
+    errors = (magnitude + magic - magic - scaled) * (unit * 2.0 ** (ERROR_UNIT_BITS - R.max_exponent))[:, :, None]
+    errors *= errors
+    return tl.sum(tl.where(errors < MAX_SQUARED_ERROR, errors, MAX_SQUARED_ERROR).to(tl.int32), 2)
+
+
+@triton.jit
+def scale_blocks(values: tl.tensor, row_scales: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tuple:
+    """Values brought into the element's range, and their [rows, blocks] scales. `row_scales` is [rows, 1]."""
+    ROWS: tl.constexpr = values.shape[0]
+    COLS: tl.constexpr = values.shape[1]
+    blocks = values.reshape(ROWS, COLS // E.block_cols, E.block_cols)
+    amax_bits = _block_amax_bits(blocks, R)
+    if E.block_scale == "float32":
+        if E.block_rows > 1:  # the tile is one block high
+            amax_bits = tl.broadcast_to(tl.max(amax_bits, 0, keep_dims=True), amax_bits.shape)
+        scales = scale_of(amax_bits, E, R)
+        return divide_by_shared(blocks, scales[:, :, None], R).reshape(ROWS, COLS), scales
+    else:
+        if E.block_scale == "e8m0":
+            scales = tl.where(amax_bits > INF_BITS, 255, tl.maximum(((amax_bits + R.carry) >> 23) - R.max_exponent, 0))
+        else:
+            wanted = divide(_divide(amax_bits.to(tl.float32, bitcast=True), R.max), row_scales)
+            scales = _round_to_codes(_at_least(wanted, MIN_NVFP4_BLOCK_SCALE), e4m3_encoding(), 448.0) & 0xFF
+        if R.first_step < R.last_step:
+            default = scales + 0
+            least = _squared_error(blocks, default, default, row_scales, E, R)
+            for step in range(R.first_step, R.last_step + 1):
+                tried = tl.minimum(tl.maximum(default + step, R.lowest_code), R.highest_code)
+                error = _squared_error(blocks, tried, default, row_scales, E, R)
+                scales, least = tl.where(error < least, tried, scales), tl.minimum(error, least)
+        return (blocks * _multipliers(scales, row_scales, E)[:, :, None]).reshape(ROWS, COLS), scales.to(tl.uint8)
+
+
+@triton.jit
+def divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which Triton's `/` is not."""
+    x, divisor = tl.broadcast(x, divisor)
+    return tl.div_rn(x, divisor)
+
+
+@triton.jit
+def divide_by_shared(x: tl.tensor, scale: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """`divide` for many values over one scale, which may differ only where FP8 underflows anyway.
+
+    With a convert instruction the division is most of the work, so the values share one reciprocal,
+    and one Newton step makes each quotient correctly rounded.
+    """
+    if R.convert == "":
+        return divide(x, scale)
+    else:
+        # A power of two brings the scale near 1, so that the remainder cannot underflow.
+        shift = tl.maximum((254 << 23) - (scale.to(tl.int32, bitcast=True) & INF_BITS), 1 << 23).to(
+            tl.float32, bitcast=True
+        )
+        x, scale = x * shift, scale * shift
+        reciprocal = divide(tl.full(scale.shape, 1.0, tl.float32), scale)
+        estimate = x * reciprocal
+        shortfall = tl.fma(estimate, tl.broadcast_to(scale, x.shape), x * -1.0)
+        quotient = tl.fma(shortfall, tl.broadcast_to(reciprocal * -1.0, x.shape), estimate)
+        return tl.where(shortfall == shortfall, quotient, estimate)  # inf has no remainder

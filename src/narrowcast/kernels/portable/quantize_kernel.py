@@ -1,0 +1,246 @@
+"""Every cast, plain or fused: the device code.
+
+A block reads one tile of a batch of matrices, and quantizes it along its rows, its columns or both.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from narrowcast.kernels.portable.encode import (
+    INF_BITS,
+    divide,
+    divide_by_shared,
+    magnitude_bits,
+    scale_blocks,
+    scale_of,
+    store_bytes,
+    to_bytes,
+)
+
+
+class Result(NamedTuple):
+    """Where one direction's result goes. Its rows are x's rows or x's columns."""
+
+    codes: tl.tensor
+    scales: tl.tensor
+    row_scales: tl.tensor
+    given: tl.tensor  # the static scales, or the bits of the largest magnitudes
+    width: tl.tensor  # bytes in a row of codes
+    blocks: tl.tensor  # scales in a row
+    height: tl.tensor  # rows in a matrix
+
+
+class Input(NamedTuple):
+    data: tl.tensor  # the start of this block's matrix
+    row_stride: tl.tensor
+    m: tl.tensor
+    k: tl.tensor
+
+
+@triton.jit
+def _load(source: Input, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    at = source.data + rows.to(tl.int64) * source.row_stride + cols
+    return tl.load(at, mask=(rows < source.m) & (cols < source.k), other=0.0)
+
+
+@triton.jit
+def _load_rows(source: Input, rows: tl.tensor, left: tl.tensor, BK: tl.constexpr) -> tl.tensor:
+    """A tile in which each thread holds 16 adjacent values, so that few threads repeat a block's scale arithmetic."""
+    RUN: tl.constexpr = 128 // source.data.dtype.element_ty.primitive_bitwidth
+    cols = left + (tl.arange(0, BK // (2 * RUN))[:, None] * (2 * RUN) + tl.arange(0, RUN)[None, :])[None, :, :]
+    halves = tl.join(_load(source, rows[:, None, None], cols), _load(source, rows[:, None, None], cols + RUN))
+    return halves.permute(0, 1, 3, 2).reshape(rows.shape[0], BK)
+
+
+@triton.jit
+def _load_columns(
+    source: Input, top: tl.tensor, left: tl.tensor, BM: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr
+) -> tl.tensor:
+    """The tile transposed, with 32 adjacent values of RUN columns in each thread, so that blocks need no shuffles."""
+    rows = top + tl.arange(0, 32)[:, None, None] + 32 * tl.arange(0, BM // 32)[None, :, None]
+    cols = tl.max_contiguous(left + tl.arange(0, BK), RUN)[None, None, :]
+    return _load(source, rows, cols).permute(2, 1, 0).reshape(BK, BM)
+
+
+@triton.jit
+def _silu_mul(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    wide = gate.to(tl.float32)
+    return (wide / (1.0 + tl.exp(-wide))).to(gate.dtype) * up
+
+
+@triton.jit
+def _rms_norm(x: tl.tensor, weight: tl.tensor, k: tl.tensor, eps: tl.tensor, ROUNDS_FIRST: tl.constexpr) -> tl.tensor:
+    wide = x.to(tl.float32)
+    squares = tl.sum(wide * wide, 1, keep_dims=True)
+    variance = divide(squares, tl.full(squares.shape, k, tl.float32)) + eps
+    normed = wide * divide(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance))
+    if not ROUNDS_FIRST:
+        return (normed * weight.to(tl.float32)).to(x.dtype)
+    elif weight.dtype == x.dtype:
+        return normed.to(x.dtype) * weight
+    else:  # torch promotes any two different types to float32
+        return normed.to(x.dtype).to(tl.float32) * weight.to(tl.float32)
+
+
+@triton.jit
+def _measure(
+    values: tl.tensor, result: Result, matrix: tl.tensor, top: tl.tensor, E: tl.constexpr, PER_ROW: tl.constexpr
+) -> None:
+    bits = magnitude_bits(values.to(tl.float32))
+    if E.block_scale == "e4m3":
+        bits = tl.where(bits < INF_BITS, bits, 0)  # in NVFP4 a NaN spoils its own block only
+    if PER_ROW:
+        rows = top + tl.arange(0, values.shape[0])
+        tl.atomic_max(result.given + matrix * result.height + rows, tl.max(bits, 1), rows < result.height, "relaxed")
+    else:
+        tl.atomic_max(result.given, tl.max(bits), sem="relaxed")
+
+
+@triton.jit
+def _row_scales(
+    values: tl.tensor,
+    result: Result,
+    rows: tl.tensor,
+    inside: tl.tensor,
+    left: tl.tensor,
+    E: tl.constexpr,
+    R: tl.constexpr,
+    SCALE: tl.constexpr,
+    PER_ROW: tl.constexpr,
+) -> tl.tensor:
+    """Find the tile's FP8 or global scales, [rows, 1] or [1, 1], and store them if they are this block's to store."""
+    if PER_ROW:
+        at, wanted, is_owner = rows, inside, inside & (left == 0)
+    else:
+        at = tl.zeros([1, 1], tl.int32)
+        wanted, is_owner = at == 0, at == tl.program_id(0)
+    if SCALE == "static":
+        scales = tl.load(result.given + at, mask=wanted, other=1.0)
+    elif SCALE == "measured":
+        scales = scale_of(tl.load(result.given + at, mask=wanted, other=0), E, R)
+    else:
+        scales = scale_of(tl.max(magnitude_bits(values), 1, keep_dims=True), E, R)
+    if SCALE != "static" or not PER_ROW:  # those may be one an expert, and the host copies them
+        tl.store(result.row_scales + at, scales, mask=is_owner)
+    return scales
+
+
+@triton.jit
+def _store_block_scales(
+    scales: tl.tensor,
+    result: Result,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    left: tl.tensor,
+    E: tl.constexpr,
+    SWIZZLE: tl.constexpr,
+) -> None:
+    COUNT: tl.constexpr = scales.shape[1]
+    cols = left // (COUNT * E.block_cols) * COUNT + tl.arange(0, COUNT)[None, :]
+    inside = (rows < result.height) & (cols < result.blocks)
+    if SWIZZLE:
+        bands, groups = tl.cdiv(result.height, 128), tl.cdiv(result.blocks, 4)
+        at = ((matrix * bands + rows // 128) * groups + cols // 4) * 512 + (
+            rows % 32 * 16 + rows % 128 // 32 * 4 + cols % 4
+        )
+        tl.store(result.scales + at, tl.where(inside, scales, 0), mask=(rows < 128 * bands) & (cols < 4 * groups))
+    else:
+        at = (matrix * tl.cdiv(result.height, E.block_rows) + rows // E.block_rows) * result.blocks + cols
+        tl.store(result.scales + at, scales, mask=inside & (rows % E.block_rows == 0))
+
+
+@triton.jit
+def _quantize(
+    values: tl.tensor,
+    result: Result,
+    matrix: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    E: tl.constexpr,
+    R: tl.constexpr,
+    SCALE: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    SWIZZLE: tl.constexpr,
+) -> None:
+    if SCALE == "measuring":
+        _measure(values, result, matrix, top, E, PER_ROW)
+    else:
+        values = values.to(tl.float32)
+        rows = top + tl.arange(0, values.shape[0])[:, None]
+        inside, flat_rows = rows < result.height, matrix * result.height + rows
+        row_scales = tl.full([1, 1], 1.0, tl.float32)
+        if E.has_row_scale:
+            row_scales = _row_scales(values, result, flat_rows, inside, left, E, R, SCALE, PER_ROW)
+        if E.block_scale == "none":
+            values = divide_by_shared(values, row_scales, R)
+        else:
+            values, scales = scale_blocks(values, row_scales, E, R)
+            _store_block_scales(scales, result, matrix, rows, left, E, SWIZZLE)
+        store_bytes(result.codes + flat_rows * result.width, left, result.width, inside, to_bytes(values, E, R), E)
+
+
+@triton.jit(do_not_specialize=["m", "row_tiles", "col_tiles"], do_not_specialize_on_alignment=["given", "t_given"])
+def quantize(
+    x: tl.tensor,
+    x_matrix_stride: tl.tensor,
+    x_row_stride: tl.tensor,
+    other: tl.tensor,
+    other_matrix_stride: tl.tensor,
+    other_row_stride: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    summed: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    row_scales: tl.tensor,
+    given: tl.tensor,
+    width: tl.tensor,
+    blocks: tl.tensor,
+    t_codes: tl.tensor,
+    t_scales: tl.tensor,
+    t_row_scales: tl.tensor,
+    t_given: tl.tensor,
+    t_width: tl.tensor,
+    t_blocks: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
+    row_tiles: tl.tensor,
+    col_tiles: tl.tensor,
+    E: tl.constexpr,
+    R: tl.constexpr,
+    SCALE: tl.constexpr,  # "static", "in tile", or the two passes "measuring" and "measured"
+    PER_ROW: tl.constexpr,
+    SWIZZLE: tl.constexpr,
+    ROUNDS_FIRST: tl.constexpr,
+    BM: tl.constexpr,
+    BK: tl.constexpr,
+    COLUMN_RUN: tl.constexpr,
+) -> None:
+    """Arguments that a call does not have are None. Those starting with t_ are for the transposed result."""
+    band = tl.program_id(0) // col_tiles
+    matrix = (band // row_tiles).to(tl.int64)
+    top, left = band % row_tiles * BM, tl.program_id(0) % col_tiles * BK
+    source = Input(x + matrix * x_matrix_stride, x_row_stride, m, k)
+    if t_codes is not None:
+        columns = _load_columns(source, top, left, BM, BK, COLUMN_RUN)
+        transposed = Result(t_codes, t_scales, t_row_scales, t_given, t_width, t_blocks, k)
+        _quantize(columns, transposed, matrix, left, top, E, R, SCALE, PER_ROW, SWIZZLE)
+    if codes is not None:  # for both directions, this second load of the tile comes from the cache
+        rows = top + tl.arange(0, BM)
+        values = _load_rows(source, rows, left, BK)
+        if other is not None:
+            second = _load_rows(Input(other + matrix * other_matrix_stride, other_row_stride, m, k), rows, left, BK)
+            if weight is None:
+                values = _silu_mul(values, second)
+            else:
+                values += second
+                if SCALE != "measuring":
+                    cols = left + tl.arange(0, BK)[None, :]
+                    tl.store(summed + (matrix * m + rows[:, None]) * k + cols, values, (rows[:, None] < m) & (cols < k))
+        if weight is not None:
+            weights = _load_rows(Input(weight, 0, m, k), rows, left, BK)
+            values = _rms_norm(values, weights, k, eps, ROUNDS_FIRST)
+        result = Result(codes, scales, row_scales, given, width, blocks, m)
+        _quantize(values, result, matrix, top, left, E, R, SCALE, PER_ROW, SWIZZLE)

@@ -1,0 +1,162 @@
+import logging
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import GOLDEN, assert_equal, randn, relative_error
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import run_and_get_code
+
+import narrowcast as nc
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+HOOK = "post_grad_custom_pre_pass"
+
+
+def norm(x, weight):
+    wide = x.to(torch.float32)
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-5)).to(x.dtype)
+
+
+@torch.no_grad()
+def run(function, *inputs, **options):
+    """Compiled outputs, our ops in the generated code, and that code."""
+    outputs, (code,) = run_and_get_code(
+        torch.compile(function, fullgraph=True, options=nc.fusion_options(), **options), *inputs
+    )
+    calls = [line.partition("= torch.ops.narrowcast.")[2].partition(".")[0] for line in code.splitlines()]
+    return outputs, Counter(filter(None, calls)), code
+
+
+def assert_as_eager(actual, expected):
+    for one, other in zip(actual, expected, strict=True):
+        if one.device.type == "cpu":
+            assert_equal(one, other)
+        else:
+            assert relative_error(one, other) < 1e-2
+
+
+def values(x, format="nvfp4", **options):
+    return nc.quantize(x, format, **options).dequantize()
+
+
+FUSED = {
+    "halves": (lambda x, y, w: [values(F.silu(x[..., :80]) * x[..., 80:])], "silu_mul_quantize"),
+    "chunks, up first": (
+        lambda x, y, w: [values(x.chunk(2, -1)[1] * F.silu(x.chunk(2, -1)[0]), "mxfp8")],
+        "silu_mul_quantize",
+    ),
+    "separate, viewed": (lambda x, y, w: [values((F.silu(x) * y).view(-1, 32), swizzle=True)], "silu_mul_quantize"),
+    "norm": (lambda x, y, w: [values(norm(x, w), "fp8_e4m3:row")], "rms_norm_quantize"),
+    "residual, viewed": (lambda x, y, w: [values(norm(total := x + y, w).flatten(0, 1)), total], "rms_norm_quantize"),
+    "q, k and v": (lambda x, y, w: [values(normed := norm(x, w)), values(normed)], "rms_norm_quantize"),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_fuses_and_leaves_no_other_kernel(name, dtype, device):
+    function, op = FUSED[name]
+    inputs = [
+        randn(*shape, dtype=dtype, device=device, seed=seed)
+        for seed, shape in enumerate([(2, 8, 160), (2, 8, 160), (160,)])
+    ]
+    outputs, calls, code = run(function, *inputs)
+    assert set(calls) == {op, "dequantize"}
+    assert calls[op] == 1
+    assert "async_compile.triton" not in code
+    assert "async_compile.cpp" not in code
+    assert_as_eager(outputs, function(*inputs))
+
+
+@pytest.mark.parametrize("spelling", [norm, lambda x, w: F.rms_norm(x, (160,), w.to(x.dtype), 1e-5)])
+def test_a_float32_weight_and_torchs_own_norm(spelling, device):
+    inputs = randn(16, 160, device=device), randn(160, dtype=torch.float32, device=device)
+
+    def function(x, w):
+        return [values(spelling(x, w), "mxfp8")]
+
+    outputs, calls, _ = run(function, *inputs)
+    assert calls["rms_norm_quantize"] == 1
+    assert relative_error(outputs[0], function(*inputs)[0]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x, w: [values(normed := norm(x, w)), normed], "needs the unquantized values too"),
+        (lambda x, w: [values(norm(x, w).view(-1, 32))], "changes the length"),
+        (lambda x, w: [values(F.silu(x) * w)], "not a SiLU-mul"),
+        (lambda x, w: [values(x * x.sigmoid() * x)], "not a SiLU-mul"),
+    ],
+)
+def test_says_why_it_did_not_fuse(function, reason, caplog):
+    with caplog.at_level(logging.INFO, "narrowcast"):
+        _, calls, _ = run(function, randn(16, 160), randn(160))
+    assert set(calls) == {"quantize", "dequantize"}
+    assert reason in caplog.text
+
+
+def test_a_llama_whose_layers_quantize_their_inputs(device, caplog):
+    model = nc.quantize_model(
+        nc.load(GOLDEN / "checkpoints" / "base_bf16", device, torch.float32), "fp8_e4m3:row", "fp8_e4m3:row"
+    )
+    ids = torch.arange(12, device=device)[None]
+    with caplog.at_level(logging.INFO, "narrowcast"):
+        logits, calls, _ = run(lambda ids: model(ids, use_cache=False).logits, ids)
+    # Two layers. Only o_proj's input, the attention's output, is cast on its own.
+    assert calls == {"rms_norm_quantize": 4, "silu_mul_quantize": 2, "quantize": 2, "linear": 14}
+    assert caplog.text.count("residual add fused") == 3
+    assert relative_error(logits, model(ids).logits) < 2e-2
+
+
+def test_dynamic_shapes_before_any_eager_call(device):
+    up, down = (nc.prepare(nc.quantize(randn(n, 512, device=device) / 20, "nvfp4")) for n in (1024, 512))
+    weight = randn(512, device=device)
+
+    def mlp(x, residual):
+        total = x + residual
+        gate, value = nc.linear(norm(total, weight).view(-1, 512), up, activations="nvfp4").chunk(2, -1)
+        return nc.linear(F.silu(gate) * value, down, activations="mxfp8"), total
+
+    compiled = torch.compile(mlp, fullgraph=True, dynamic=True, options=nc.fusion_options())
+    first, second = ([randn(2, rows, 512, device=device, seed=seed) for seed in (0, 1)] for rows in (5, 37))
+    assert_as_eager(compiled(*first), mlp(*first))
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    with torch._dynamo.config.patch(error_on_recompile=True), profiler as seen:
+        outputs = compiled(*second)
+    assert_as_eager(outputs, mlp(*second))
+    names = {event.name for event in seen.events() if event.name.startswith("narrowcast::")}
+    assert names == {"narrowcast::rms_norm_quantize", "narrowcast::silu_mul_quantize", "narrowcast::linear"}
+
+
+class UsersPass(CustomGraphPass):
+    def __init__(self, key):
+        self.key, self.runs = key, 0
+
+    def __call__(self, graph):
+        self.runs += 1
+
+    def uuid(self):
+        return self.key
+
+
+def test_composes_with_a_users_pass():
+    mine = UsersPass("a")
+    options = nc.fusion_options({HOOK: mine, "max_autotune": False})
+    assert options["max_autotune"] is False
+    _, (code,) = run_and_get_code(torch.compile(lambda x: values(F.silu(x) * x), options=options), randn(4, 32))
+    assert mine.runs == 1
+    assert "narrowcast.silu_mul_quantize" in code
+
+
+def test_the_cache_key_covers_the_users_pass():
+    def key(earlier):
+        return nc.fusion_options({HOOK: earlier})[HOOK].uuid()
+
+    assert key(UsersPass("a")) == key(UsersPass("a"))
+    assert len({key(None), key(UsersPass("a")), key(UsersPass("b")), None}) == 4
+    assert key(lambda graph: None) is key(UsersPass(None)) is None
+    with torch._inductor.config.patch({HOOK: UsersPass("a")}):
+        assert nc.fusion_options()[HOOK].uuid() == key(UsersPass("a"))
