@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import narrowcast as nc
 
 NEW_TOKENS = 32
+torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new sequence length
 
 config = LlamaConfig(
     vocab_size=128256,

@@ -36,6 +36,8 @@ def launches_of(call):
     chip = TARGETS["sm_75"] if INTERPRETED else target_of(call.device)
     for entry in entries_for(call.op, call.formats, chip.name)[:-1]:
         target = chip if entry.instruction else dataclasses.replace(chip, fp8=None)
+        if INTERPRETED:
+            target = dataclasses.replace(target, backend=None)  # it runs no PTX
         for tile in entry.tiles_for(call.variant.role):
             yield entry.load().plan(call, entry, target, tile)
 

@@ -90,3 +90,9 @@ def test_bench(cli, device):
     assert all(len(cell["microseconds"]) >= 2 and min(cell["microseconds"].values()) > 0 for cell in cells)
     assert "256x512" in cli(*command).out
     assert "--shapes takes a list" in cli("bench", "--shapes", "256").err
+
+
+def test_bench_of_the_casts(cli, device):
+    command = ("bench", "--casts", "--format", "fp8_e4m3", "--shapes", "32x256", "--device", device)
+    assert [line.split()[0] for line in cli(*command).out.splitlines() if "32x256" in line] == ["rows", "silu_mul"]
+    assert "covers fp8_e4m3" in cli("bench", "--casts", "--format", "mxfp6_e2m3").err

@@ -96,6 +96,11 @@ def test_a_float32_norm_weight_keeps_the_product_in_float32(device):
     assert_as_unfused(nc.rms_norm_quantize(x, weight, "mxfp8"), llama_norm(x, weight), "mxfp8")
 
 
+def test_a_norm_without_eps(device):
+    x, weight = randn(3, 160, device=device), randn(160, device=device)
+    assert_as_unfused(nc.rms_norm_quantize(x, weight, "fp8_e4m3", eps=0), llama_norm(x, weight, 0), "fp8_e4m3")
+
+
 def every_cast(x, format):
     weight = x.new_ones(x.shape[-1])
     normed, _ = nc.rms_norm_quantize(x, weight, format, residual=x)

@@ -219,7 +219,10 @@ for device in ("cpu", "meta"):
     for format in FORMATS:
         x = torch.ones(3, 40, device=device)
         w = nc.prepare(nc.quantize(x, format))
-        for y in (nc.linear(x, w), nc.linear(x, w, activations=format), x @ w.dequantize().T):
+        rows, _ = nc.quantize_both(x, format)
+        normed, gated = nc.rms_norm_quantize(x, x[0], format, eps=0), nc.silu_mul_quantize(x * 32, format, up=x / 32)
+        products = [nc.linear(each, w) for each in (x, rows, normed, gated)]
+        for y in (*products, nc.linear(x, w, activations=format), x @ w.dequantize().T):
             assert y.shape == (3, 3) and (y.is_meta or torch.allclose(y, torch.tensor(40.0)))
 assert nc.supports("linear", "nvfp4", target="cpu").level == "reference"
 assert nc.supports("linear", "fp8_e4m3", "fp8_e4m3", target="sm_90").level == "native"

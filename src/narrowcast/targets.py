@@ -17,6 +17,7 @@ class Target:
     fp8: Literal["ocp", "fnuz"] | None = None  # the FP8 types that its instructions take
     warp_size: int = 32
     converts_fp8: bool = True  # whether Triton uses an instruction to convert those types
+    overlaps_launches: bool = False  # programmatic dependent launch
     processors: int = 0  # known only for a GPU that is present
 
     @property
@@ -31,12 +32,12 @@ TARGETS = {
         Target("sm_80", "cuda", 163),
         Target("sm_86", "cuda", 99),
         Target("sm_89", "cuda", 99, "ocp"),
-        Target("sm_90", "cuda", 227, "ocp"),
-        Target("sm_100", "cuda", 227, "ocp"),
-        Target("sm_103", "cuda", 227, "ocp"),
-        Target("sm_110", "cuda", 227, "ocp"),
-        Target("sm_120", "cuda", 99, "ocp"),
-        Target("sm_121", "cuda", 99, "ocp"),
+        Target("sm_90", "cuda", 227, "ocp", overlaps_launches=True),
+        Target("sm_100", "cuda", 227, "ocp", overlaps_launches=True),
+        Target("sm_103", "cuda", 227, "ocp", overlaps_launches=True),
+        Target("sm_110", "cuda", 227, "ocp", overlaps_launches=True),
+        Target("sm_120", "cuda", 99, "ocp", overlaps_launches=True),
+        Target("sm_121", "cuda", 99, "ocp", overlaps_launches=True),
         Target("gfx90a", "hip", 64, None, 64),
         Target("gfx942", "hip", 64, "fnuz", 64),
         Target("gfx950", "hip", 160, "ocp", 64),

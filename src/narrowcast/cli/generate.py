@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import torch
 import typer
 from rich.filesize import decimal
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from narrowcast import extras
 from narrowcast.checkpoints.files import locate
@@ -20,6 +21,9 @@ from narrowcast.models.loading import load
 from narrowcast.models.tokenizer import load_tokenizer
 from narrowcast.targets import target_of, usable_device
 from narrowcast.tensor import QTensor, stored_parts
+
+# Not cuDNN's, which builds a plan for every new sequence length.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def generate(
@@ -57,7 +61,7 @@ def generate(
 
     streamer = _timed_streamer(transformers, tokenizer)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    with record_kernels() as kernels, torch.no_grad():
+    with record_kernels() as kernels, torch.no_grad(), sdpa_kernel(_ATTENTION):
         started = time.perf_counter()
         ids, mask = inputs["input_ids"], inputs.get("attention_mask")
         loaded.generate(ids, attention_mask=mask, max_new_tokens=budget, num_beams=1, streamer=streamer, **sampling)

@@ -83,9 +83,9 @@ def _silu_input(node: Any) -> Node | None:
         if _argument(other, aten.sigmoid.default) is x:
             return x
     if is_op(node, aten.div.Tensor) and is_op(node.args[1], *_ADDS) and node.args[1].args[1] == 1:
-        x = node.args[0]
-        if isinstance(x, Node) and _argument(_argument(node.args[1].args[0], aten.exp.default), aten.neg.default) is x:
-            return x
+        negated = _argument(_argument(node.args[1].args[0], aten.exp.default), aten.neg.default)
+        if isinstance(negated, Node) and negated is node.args[0]:
+            return negated
     return None
 
 

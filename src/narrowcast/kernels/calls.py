@@ -43,8 +43,10 @@ class Variant(NamedTuple):
         if self.op not in CAST_OPS:
             return ""
         format = FORMATS[self.formats[1]]
-        if format.block_rows > 1 or self.by_columns:
+        if format.block_rows > 1 or (self.by_columns and format.block_cols > 32):
             return "square"
+        if self.by_columns:
+            return "columns"
         needs_row = self.norm is not None or (format.reach == "row" and not self.is_static)
         return "whole rows" if needs_row and self.k <= MAX_ROW_IN_REGISTERS else "rows"
 

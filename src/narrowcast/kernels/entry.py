@@ -1,7 +1,8 @@
 """What one line of the kernel table states."""
 
+import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal, NamedTuple
@@ -10,6 +11,8 @@ from narrowcast.formats.parts import CANONICAL
 
 Version = tuple[int, int]
 Level = Literal["native", "emulated", "reference", "unsupported"]
+
+_import = functools.cache(importlib.import_module)
 
 TRITON_VERSIONS: tuple[Version, ...] = ((3, 6), (3, 7), (3, 8))
 
@@ -23,7 +26,7 @@ def any_formats(*formats: str) -> bool:
 
 
 class Tile(NamedTuple):
-    """One shipped configuration: a block's share of x's rows, of the output's columns, and its step along K."""
+    """One shipped configuration: a block's share of x's rows, of a matmul's columns, and its step along K."""
 
     m: int
     n: int
@@ -35,6 +38,11 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
+
+
+def least_padded(tiles: Iterable[Tile], rows: int, cols: int) -> Tile:
+    """The first of the tiles that cover a matrix with the least waste."""
+    return min(tiles, key=lambda tile: (rows + -rows % tile.m) * (cols + -cols % tile.k))
 
 
 class Defect(NamedTuple):
@@ -82,4 +90,4 @@ class Entry:
 
     def load(self) -> ModuleType:
         """Imported on first use, since GPU kernels need Triton and the package does not."""
-        return importlib.import_module(f"narrowcast.kernels.{self.module}")
+        return _import(f"narrowcast.kernels.{self.module}")

@@ -152,11 +152,14 @@ _LINEAR = (
     ),
 )
 
+_ROW_TILES = (Tile(1, 1, 2048, 4, 1), Tile(16, 1, 128, 4, 1))
 _CAST_TILES = (
-    Tile(1, 1, 1024, 4, 1, role="rows"),
-    Tile(4, 1, 1024, 4, 1, role="rows"),
+    *(tile._replace(role="rows") for tile in _ROW_TILES),
+    Tile(32, 1, 64, 4, 1, role="columns"),
+    Tile(128, 1, 128, 8, 1, role="columns"),
     Tile(128, 1, 128, 8, 1, role="square"),
-    Tile(1, 1, MAX_ROW_IN_REGISTERS, 16, 1, role="whole rows"),  # a shorter row takes a share of this
+    # A shorter row takes a share of this one. The cap on registers lets two blocks share a processor.
+    Tile(1, 1, MAX_ROW_IN_REGISTERS, 8, 1, registers=128, role="whole rows"),
 )
 _NVIDIA_FP8 = ("sm_89", "sm_90", *_TCGEN, *_RTX_BLACKWELL)
 
@@ -168,9 +171,7 @@ def _elements(position: int, *names: str) -> Callable[..., bool]:
 _CONVERTS = "the chip's convert instruction does the work"
 _ARITHMETIC = "our kernel rounds by float32 arithmetic"
 _quantize = partial(Entry, "cast", "quantize", "portable.quantize", how=_CONVERTS, tiles=_CAST_TILES)
-_dequantize = partial(
-    Entry, "cast", "dequantize", "portable.dequantize", how=_CONVERTS, tiles=(Tile(4, 1, 1024, 4, 1),)
-)
+_dequantize = partial(Entry, "cast", "dequantize", "portable.dequantize", how=_CONVERTS, tiles=_ROW_TILES)
 
 _CASTS = (
     # Our own PTX: on sm_89, Triton's cast goes through fp16 and rounds twice.

@@ -98,7 +98,7 @@ def _rms_norm_call(
     *settings: Any,
 ) -> QuantizeCall:
     other = None if residual is None else _viewed(residual, shape)
-    fused = {"other": other, "weight": weight, "eps": eps, "rounds_first": rounds_first}
+    fused: dict[str, Any] = {"other": other, "weight": weight, "eps": eps, "rounds_first": rounds_first}
     call = quantize_call("rms_norm_quantize", _viewed(x, shape), *settings, **fused)
     if call.summed is not None and shape is not None:
         call.summed = x.new_empty(x.shape)

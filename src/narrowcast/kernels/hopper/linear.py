@@ -20,7 +20,7 @@ from narrowcast.targets import Target
 _X_LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 _WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)
 _ROW_MULTIPLE = 8  # TMA wants rows on 16-byte boundaries
-_WIDEN_TILE = Tile(4, 1, 1024, 4, 1)
+_WIDEN_TILE = Tile(1, 1, 2048, 4, 1)
 _BOX_WORDS = 256  # the most a TMA box may have along one dimension
 _COUNTER_WORDS = 1024  # room for 512 blocks' int64 counters
 
@@ -29,6 +29,11 @@ _PREFETCH_WEIGHTS = 1 << 17
 # The next kernel may start when a block has this share of its steps left to load. Earlier, its prefetch
 # slows our split sums (by 2 us); later, our first blocks have left and its blocks pile up in their place.
 _LEAD_SHARE = 8
+
+
+class _Descriptor(TensorDescriptor):  # type: ignore[misc]
+    def __post_init__(self) -> None:
+        """Ours are valid by construction, and Triton's checks cost more than a small matmul takes."""
 
 
 def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
@@ -46,7 +51,7 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
     row_scales, step = weight.global_scale, max(tile.k, MIN_STEP)
     assert row_scales is not None
     args = (
-        TensorDescriptor(x, [m, k], [x.shape[1], 1], [tile.m, tile.k], _X_LAYOUT),
+        _Descriptor(x, [m, k], [x.shape[1], 1], [tile.m, tile.k], _X_LAYOUT),
         *_weight_descriptors(weight, tile),
         *(weight.codes, weight.scales, row_scales),
         *(out if bias is None else bias, row_scales if x_scales is None else x_scales, out, scratch),
@@ -65,8 +70,14 @@ def _weight_descriptors(weight: Parts, tile: Tile) -> tuple[TensorDescriptor, Te
     box_strips, box_chunks, boxes = tile.n // STRIP_ROWS, tile.k // CHUNK_COLS, CHUNK_WORDS // _BOX_WORDS
     shape, strides = [strips, chunks * boxes, _BOX_WORDS], [chunks * CHUNK_WORDS, _BOX_WORDS, 1]
     return (
-        TensorDescriptor(weight.codes, shape, strides, [box_strips, box_chunks * boxes, _BOX_WORDS], _WORD_LAYOUT),
-        TensorDescriptor.from_tensor(weight.scales, [box_strips, box_chunks, scale_words], _WORD_LAYOUT),
+        _Descriptor(weight.codes, shape, strides, [box_strips, box_chunks * boxes, _BOX_WORDS], _WORD_LAYOUT),
+        _Descriptor(
+            weight.scales,
+            [strips, chunks, scale_words],
+            [chunks * scale_words, scale_words, 1],
+            [box_strips, box_chunks, scale_words],
+            _WORD_LAYOUT,
+        ),
     )
 
 

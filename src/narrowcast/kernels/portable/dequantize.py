@@ -7,7 +7,7 @@ from torch import Tensor
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.calls import DequantizeCall
-from narrowcast.kernels.entry import Entry, Tile
+from narrowcast.kernels.entry import Entry, Tile, least_padded
 from narrowcast.kernels.launch import Launch
 from narrowcast.kernels.portable.decode import decode_block_scales, load_block_scales, load_elements, operand_rows
 from narrowcast.kernels.portable.encoding import encoding_of, operand_args
@@ -15,7 +15,7 @@ from narrowcast.targets import Target
 
 
 def choose_tile(call: DequantizeCall, entry: Entry, target: Target) -> Tile:
-    return entry.tiles[0]
+    return least_padded(entry.tiles, call.out.numel() // call.out.shape[-1], call.out.shape[-1])
 
 
 def plan(call: DequantizeCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:

@@ -1,6 +1,6 @@
 """The quantize step as device code: a tile of float32 values to block scales and packed bytes.
 
-It mirrors formats/codec.py operation for operation, so kernels that use it must turn FMA fusion off.
+It mirrors formats/codec.py rounding for rounding. No product here feeds a plain sum, so FMA fusion changes nothing.
 """
 
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import Format
-from narrowcast.kernels.portable.decode import NAN_BITS, decode_block_scales, e4m3_encoding, named_dtype
+from narrowcast.kernels.portable.decode import NAN_BITS, decode_block_scales, named_dtype
 
 MIN_FP8_SCALE = tl.constexpr(scale_rules.MIN_FP8_SCALE)
 MIN_NVFP4_BLOCK_SCALE = tl.constexpr(scale_rules.MIN_NVFP4_BLOCK_SCALE)
@@ -47,16 +47,42 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def widen(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """To float32. For bf16 pairs, one instruction a value where the compiler spends one and a half."""
+    if x.dtype == tl.bfloat16 and (R.convert == "ptx" or R.convert == "ramps"):
+        PTX: tl.constexpr = "{ .reg .b32 t; mul.lo.u32 t, $2, 65536; and.b32 $1, $2, 0xFFFF0000; mov.b32 $0, t; }"
+        return tl.inline_asm_elementwise(PTX, "=r,=r,r", [x], tl.int32, True, 2).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
 def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _block_amax_bits(blocks: tl.tensor, R: tl.constexpr) -> tl.tensor:
+def amax_bits(x: tl.tensor, R: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
     if R.convert == "ptx" or R.convert == "ramps":  # NVIDIA has this maximum, abs included, in one instruction
-        return magnitude_bits(tl.reduce(tl.abs(blocks), 2, _larger))
+        return magnitude_bits(tl.reduce(tl.abs(x.to(tl.float32)), AXIS, _larger))
     else:
-        return tl.max(magnitude_bits(blocks), 2)
+        return tl.max(magnitude_bits(x.to(tl.float32)), AXIS)
+
+
+@triton.jit
+def row_amax_bits(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """Halves 16-bit rows while still packed, so that their float32 copies need not stay in registers."""
+    if R.convert == "ptx" and x.dtype != tl.float32:
+        first, second = tl.split(x.reshape(x.shape[0], x.shape[1] // 16, 2, 8).permute(0, 1, 3, 2))
+        PTX: tl.constexpr = "max.NaN.xorsign.abs." + ("bf16x2" if x.dtype == tl.bfloat16 else "f16x2") + " $0, $1, $2;"
+        x = tl.inline_asm_elementwise(PTX, "=r,r,r", [first, second], x.dtype, True, 2).reshape(
+            x.shape[0], x.shape[1] // 2
+        )
+    largest = amax_bits(x, R, 1)
+    if x.shape[0] == 1:  # a scalar has no layout, which could otherwise drag the whole row through shared memory
+        return tl.full([1, 1], tl.max(largest), tl.int32)
+    else:
+        return largest[:, None]
 
 
 @triton.jit
@@ -71,14 +97,14 @@ def _at_least(x: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scale_of(amax_bits: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
+def scale_of(largest: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
     """An FP8 scale, or NVFP4's global scale."""
-    amax = amax_bits.to(tl.float32, bitcast=True)
+    amax = largest.to(tl.float32, bitcast=True)
     if E.block_scale == "e4m3":
         return _at_least(_divide(amax, 2688.0), MIN_NVFP4_GLOBAL_SCALE)
     else:
         scale = _at_least(_divide(amax, R.max), MIN_FP8_SCALE).to(tl.int32, bitcast=True)
-        return tl.where(amax_bits > INF_BITS, NAN_BITS, scale).to(tl.float32, bitcast=True)
+        return tl.where(largest > INF_BITS, NAN_BITS, scale).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -191,10 +217,8 @@ def _multipliers(scales: tl.tensor, row_scales: tl.tensor, E: tl.constexpr) -> t
     if E.block_scale == "e8m0":
         return decode_block_scales((254 - scales) & 0xFF, E)  # the exact reciprocal; NaN stays NaN
     else:
-        inverse, factors = tl.broadcast(
-            tl.div_rn(tl.full(row_scales.shape, 1.0, tl.float32), row_scales), decode_block_scales(scales, E)
-        )
-        return tl.div_rn(inverse, factors)
+        factors = tl.where(scales == 0x7F, NAN_BITS, (scales + (120 << 3)) << 20).to(tl.float32, bitcast=True)
+        return divide(divide(tl.full(row_scales.shape, 1.0, tl.float32), row_scales), factors)
 
 
 @triton.jit
@@ -211,23 +235,32 @@ def _squared_error(
 
 
 @triton.jit
+def _nvfp4_scales(largest: tl.tensor, global_scales: tl.tensor) -> tl.tensor:
+    # Dividing zero takes a slow path, and this stand-in ends at the same floor.
+    amax = tl.where(largest == 0, global_scales * MIN_NVFP4_BLOCK_SCALE, largest.to(tl.float32, bitcast=True))
+    wanted = divide(_divide(amax, 6.0), global_scales)
+    # Never subnormal in e4m3, so rounding is a carry out of the 20 bits that it drops.
+    bits = tl.minimum(tl.maximum(wanted, MIN_NVFP4_BLOCK_SCALE), 448.0).to(tl.int32, bitcast=True)
+    return tl.where(wanted != wanted, 0x7F, ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3))
+
+
+@triton.jit
 def scale_blocks(values: tl.tensor, row_scales: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tuple:
     """Values brought into the element's range, and their [rows, blocks] scales. `row_scales` is [rows, 1]."""
     ROWS: tl.constexpr = values.shape[0]
     COLS: tl.constexpr = values.shape[1]
-    blocks = values.reshape(ROWS, COLS // E.block_cols, E.block_cols)
-    amax_bits = _block_amax_bits(blocks, R)
+    blocks = widen(values, R).reshape(ROWS, COLS // E.block_cols, E.block_cols)
+    largest = amax_bits(blocks, R, 2)
     if E.block_scale == "float32":
         if E.block_rows > 1:  # the tile is one block high
-            amax_bits = tl.broadcast_to(tl.max(amax_bits, 0, keep_dims=True), amax_bits.shape)
-        scales = scale_of(amax_bits, E, R)
+            largest = tl.broadcast_to(tl.max(largest, 0, keep_dims=True), largest.shape)
+        scales = scale_of(largest, E, R)
         return divide_by_shared(blocks, scales[:, :, None], R).reshape(ROWS, COLS), scales
     else:
         if E.block_scale == "e8m0":
-            scales = tl.where(amax_bits > INF_BITS, 255, tl.maximum(((amax_bits + R.carry) >> 23) - R.max_exponent, 0))
+            scales = tl.where(largest > INF_BITS, 255, tl.maximum(((largest + R.carry) >> 23) - R.max_exponent, 0))
         else:
-            wanted = divide(_divide(amax_bits.to(tl.float32, bitcast=True), R.max), row_scales)
-            scales = _round_to_codes(_at_least(wanted, MIN_NVFP4_BLOCK_SCALE), e4m3_encoding(), 448.0) & 0xFF
+            scales = _nvfp4_scales(largest, row_scales)
         if R.first_step < R.last_step:
             default = scales + 0
             least = _squared_error(blocks, default, default, row_scales, E, R)

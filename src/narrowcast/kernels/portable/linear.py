@@ -1,6 +1,5 @@
 """Any pair of formats on any GPU: tile choice and launch."""
 
-
 import torch
 
 from narrowcast.formats.catalog import ceil_div

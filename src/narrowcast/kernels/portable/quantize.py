@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import Parts, spread_over_rows
 from narrowcast.kernels.calls import QuantizeCall
-from narrowcast.kernels.entry import Entry, Tile
+from narrowcast.kernels.entry import Entry, Tile, least_padded
 from narrowcast.kernels.launch import Launch
 from narrowcast.kernels.portable.encode import rounding_of
 from narrowcast.kernels.portable.encoding import encoding_of
@@ -17,14 +17,16 @@ from narrowcast.kernels.portable.quantize_kernel import quantize
 from narrowcast.kernels.reference.quantize import intermediate
 from narrowcast.targets import Target
 
-_BLOCKS_TO_FILL_A_PROCESSOR = 8
+_PREFETCH_BYTES_AHEAD = 1 << 20  # gains up to a tenth; at 8 MiB, lines leave L2 again before their turn
 
 
 def choose_tile(call: QuantizeCall, entry: Entry, target: Target) -> Tile:
-    """The largest that still fills the chip; a small input wants latency, and so little work a thread."""
-    tiles = entry.tiles_for(call.variant.role)
-    share = call.x.numel() // (_BLOCKS_TO_FILL_A_PROCESSOR * target.processors)
-    return next((tile for tile in reversed(tiles) if tile.m * tile.k <= share), tiles[0])
+    variant = call.variant
+    tiles = entry.tiles_for(variant.role)
+    if variant.role == "columns":  # a small input wants latency, and so little work a thread
+        small, large = tiles
+        return large if call.x.numel() >= large.m * large.k * target.processors else small
+    return least_padded(tiles, call.x.numel() // variant.k, variant.k)
 
 
 def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
@@ -33,36 +35,54 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
         tile = _fitted(tile, variant.k)
     elif call.weight is not None:  # no tile holds both a whole row and whole blocks, so the norm goes first
         call = replace(call, x=intermediate(call), other=None, weight=None, summed=None)
-    x, by_rows, by_columns = (
-        (call.x.mT, None, call.out) if call.is_column_major else (call.x, call.out, call.out_transposed)
-    )
+    by_rows, by_columns = (None, call.out) if call.is_column_major else (call.out, call.out_transposed)
     # Matrices need to stay apart only where blocks or padding run down their columns.
-    keep_apart = tile.role == "square" or variant.swizzle
-    x, other = (None if each is None else _as_matrices(each, keep_apart) for each in (x, call.other))
-    assert x is not None
+    keeps_apart = tile.role in ("square", "columns") or variant.swizzle
+    x = _as_matrices(call.x.mT if call.is_column_major else call.x, keeps_apart)
+    other = None if call.other is None else _as_matrices(call.other, keeps_apart)
+    weight = None if call.weight is None else call.weight.contiguous()
     matrices, m, k = x.shape
+    padded = 128 if variant.swizzle else 1  # the padding of swizzled scales is written too
+    row_tiles, col_tiles = ceil_div(m + -m % padded, tile.m), ceil_div(k + -k % padded, tile.k)
+
     per_row = format.reach == "row" if call.scale is None else call.scale.numel() > 1
     passes = ["static"]
     if call.scale is None and format.has_row_scale:
         passes = ["in tile"] if per_row and tile.role == "whole rows" else ["measuring", "measured"]
-    padded = 128 if variant.swizzle else 1  # the padding of swizzled scales is written too
-    row_tiles, col_tiles = (ceil_div(size + -size % padded, step) for size, step in ((m, tile.m), (k, tile.k)))
-    args = (
-        *(*_matrix_args(x), *_matrix_args(other)),
-        *(None if call.weight is None else call.weight.contiguous(), call.eps, call.summed),
-        *(*_result_args(by_rows, call.scale, passes), *_result_args(by_columns, call.scale, passes)),
-        *(m, k, row_tiles, col_tiles, encoding_of(format, target), rounding_of(format, call.rule, entry.method)),
-    )
-    options = {"num_warps": tile.warps, "enable_fp_fusion": False}
-    column_run = max(1, tile.m * tile.k // (32 * tile.warps * target.warp_size))
-    settings = (per_row, variant.swizzle, call.rounds_first, tile.m, tile.k, column_run)
-    return [Launch(quantize, matrices * row_tiles * col_tiles, (*args, each, *settings), options) for each in passes]
+    inputs = (*_matrix_args(x), *_matrix_args(other), weight, call.eps, call.summed)
+    results = (*_result_args(by_rows, call.scale, passes), *_result_args(by_columns, call.scale, passes))
+    args = (*inputs, *results, m, k, _rows_ahead(x, tile, target), row_tiles, col_tiles)
+    options: dict[str, Any] = {
+        "E": encoding_of(format, target),
+        "R": rounding_of(format, call.rule, entry.method),
+        "PER_ROW": per_row,
+        "SWIZZLE": variant.swizzle,
+        "ROUNDS_FIRST": call.rounds_first,
+        "BM": tile.m,
+        "BK": tile.k,
+        # With runs of one, Triton would no longer lay threads along the row.
+        "COLUMN_RUN": max(2, tile.m * tile.k // (32 * tile.warps * target.warp_size)),
+        "KEEPS_APART": keeps_apart,
+        "OVERLAPS": target.overlaps_launches,
+        "num_warps": tile.warps,
+        "enable_fp_fusion": True,
+    }
+    if target.backend == "cuda":
+        options |= {"launch_pdl": target.overlaps_launches, "maxnreg": tile.registers}
+    return [Launch(quantize, matrices * row_tiles * col_tiles, args, options | {"SCALE": each}) for each in passes]
 
 
 def _fitted(tile: Tile, k: int) -> Tile:
-    """Shrink a whole-row tile to the power of two that holds k, with at least one warpgroup's work."""
+    """Shrink a whole-row tile to the power of two that holds k."""
     cols = max(128, 1 << (k - 1).bit_length())
-    return tile._replace(m=max(1, 1024 // cols), k=cols, warps=max(4, tile.warps * cols // tile.k))
+    return tile._replace(m=max(1, 1024 // cols), k=cols, warps=min(tile.warps, max(2, cols // 1024)))
+
+
+def _rows_ahead(x: Tensor, tile: Tile, target: Target) -> int | None:
+    """How far ahead a block prefetches, for tiles so large that a processor holds few."""
+    if target.backend != "cuda" or tile.role == "rows":
+        return None
+    return tile.m * ceil_div(_PREFETCH_BYTES_AHEAD, tile.m * x.shape[2] * x.element_size())
 
 
 def _as_matrices(x: Tensor, keep_apart: bool) -> Tensor:

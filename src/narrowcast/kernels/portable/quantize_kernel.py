@@ -13,10 +13,12 @@ from narrowcast.kernels.portable.encode import (
     divide,
     divide_by_shared,
     magnitude_bits,
+    row_amax_bits,
     scale_blocks,
     scale_of,
     store_bytes,
     to_bytes,
+    widen,
 )
 
 
@@ -49,9 +51,10 @@ def _load(source: Input, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
 def _load_rows(source: Input, rows: tl.tensor, left: tl.tensor, BK: tl.constexpr) -> tl.tensor:
     """A tile in which each thread holds 16 adjacent values, so that few threads repeat a block's scale arithmetic."""
     RUN: tl.constexpr = 128 // source.data.dtype.element_ty.primitive_bitwidth
-    cols = left + (tl.arange(0, BK // (2 * RUN))[:, None] * (2 * RUN) + tl.arange(0, RUN)[None, :])[None, :, :]
-    halves = tl.join(_load(source, rows[:, None, None], cols), _load(source, rows[:, None, None], cols + RUN))
-    return halves.permute(0, 1, 3, 2).reshape(rows.shape[0], BK)
+    # Triton gives each thread the last dimension, deals threads out from the first, and repeats over what is left.
+    starts = tl.arange(0, BK // (2 * RUN))[:, None, None, None] * (2 * RUN) + tl.arange(0, 2)[None, None, :, None] * RUN
+    cols = left + starts + tl.arange(0, RUN)[None, None, None, :]
+    return _load(source, rows[None, :, None, None], cols).permute(1, 0, 2, 3).reshape(rows.shape[0], BK)
 
 
 @triton.jit
@@ -59,9 +62,22 @@ def _load_columns(
     source: Input, top: tl.tensor, left: tl.tensor, BM: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
     """The tile transposed, with 32 adjacent values of RUN columns in each thread, so that blocks need no shuffles."""
-    rows = top + tl.arange(0, 32)[:, None, None] + 32 * tl.arange(0, BM // 32)[None, :, None]
+    rows = top + 32 * tl.arange(0, BM // 32)[:, None, None] + tl.arange(0, 32)[None, :, None]
     cols = tl.max_contiguous(left + tl.arange(0, BK), RUN)[None, None, :]
-    return _load(source, rows, cols).permute(2, 1, 0).reshape(BK, BM)
+    return _load(source, rows, cols).permute(2, 0, 1).reshape(BK, BM)
+
+
+@triton.jit
+def _prefetch(source: Input, top: tl.tensor, left: tl.tensor, BM: tl.constexpr, BK: tl.constexpr) -> None:
+    """Ask L2 for a later block's tile, so that memory stays busy while the few resident blocks compute."""
+    LINE: tl.constexpr = 1024 // source.data.dtype.element_ty.primitive_bitwidth
+    LINES: tl.constexpr = max(1, BK // LINE)
+    lines = tl.arange(0, BM * LINES)
+    rows, cols = top + lines // LINES, left + lines % LINES * LINE
+    at = source.data + rows.to(tl.int64) * source.row_stride + cols
+    inside = ((rows < source.m) & (cols < source.k)).to(tl.int32)
+    PTX: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+    tl.inline_asm_elementwise(PTX, "=r,l,r", [at, inside], tl.int32, False, 1)
 
 
 @triton.jit
@@ -71,8 +87,10 @@ def _silu_mul(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rms_norm(x: tl.tensor, weight: tl.tensor, k: tl.tensor, eps: tl.tensor, ROUNDS_FIRST: tl.constexpr) -> tl.tensor:
-    wide = x.to(tl.float32)
+def _rms_norm(
+    x: tl.tensor, weight: tl.tensor, k: tl.tensor, eps: tl.tensor, R: tl.constexpr, ROUNDS_FIRST: tl.constexpr
+) -> tl.tensor:
+    wide = widen(x, R)
     squares = tl.sum(wide * wide, 1, keep_dims=True)
     variance = divide(squares, tl.full(squares.shape, k, tl.float32)) + eps
     normed = wide * divide(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance))
@@ -121,7 +139,7 @@ def _row_scales(
     elif SCALE == "measured":
         scales = scale_of(tl.load(result.given + at, mask=wanted, other=0), E, R)
     else:
-        scales = scale_of(tl.max(magnitude_bits(values), 1, keep_dims=True), E, R)
+        scales = scale_of(row_amax_bits(values, R), E, R)
     if SCALE != "static" or not PER_ROW:  # those may be one an expert, and the host copies them
         tl.store(result.row_scales + at, scales, mask=is_owner)
     return scales
@@ -167,21 +185,22 @@ def _quantize(
     if SCALE == "measuring":
         _measure(values, result, matrix, top, E, PER_ROW)
     else:
-        values = values.to(tl.float32)
         rows = top + tl.arange(0, values.shape[0])[:, None]
         inside, flat_rows = rows < result.height, matrix * result.height + rows
         row_scales = tl.full([1, 1], 1.0, tl.float32)
         if E.has_row_scale:
             row_scales = _row_scales(values, result, flat_rows, inside, left, E, R, SCALE, PER_ROW)
         if E.block_scale == "none":
-            values = divide_by_shared(values, row_scales, R)
+            values = divide_by_shared(widen(values, R), row_scales, R)
         else:
             values, scales = scale_blocks(values, row_scales, E, R)
             _store_block_scales(scales, result, matrix, rows, left, E, SWIZZLE)
         store_bytes(result.codes + flat_rows * result.width, left, result.width, inside, to_bytes(values, E, R), E)
 
 
-@triton.jit(do_not_specialize=["m", "row_tiles", "col_tiles"], do_not_specialize_on_alignment=["given", "t_given"])
+@triton.jit(
+    do_not_specialize=["m", "rows_ahead", "row_tiles", "col_tiles"], do_not_specialize_on_alignment=["given", "t_given"]
+)
 def quantize(
     x: tl.tensor,
     x_matrix_stride: tl.tensor,
@@ -206,6 +225,7 @@ def quantize(
     t_blocks: tl.tensor,
     m: tl.tensor,
     k: tl.tensor,
+    rows_ahead: tl.tensor,
     row_tiles: tl.tensor,
     col_tiles: tl.tensor,
     E: tl.constexpr,
@@ -217,12 +237,20 @@ def quantize(
     BM: tl.constexpr,
     BK: tl.constexpr,
     COLUMN_RUN: tl.constexpr,
+    KEEPS_APART: tl.constexpr,
+    OVERLAPS: tl.constexpr,  # start before the previous kernel ends
 ) -> None:
     """Arguments that a call does not have are None. Those starting with t_ are for the transposed result."""
+    if OVERLAPS:
+        tl.extra.cuda.gdc_launch_dependents()
     band = tl.program_id(0) // col_tiles
-    matrix = (band // row_tiles).to(tl.int64)
-    top, left = band % row_tiles * BM, tl.program_id(0) % col_tiles * BK
+    matrix = (band // row_tiles).to(tl.int64) if KEEPS_APART else tl.zeros([], tl.int64)
+    top, left = (band % row_tiles if KEEPS_APART else band) * BM, tl.program_id(0) % col_tiles * BK
     source = Input(x + matrix * x_matrix_stride, x_row_stride, m, k)
+    if rows_ahead is not None:
+        _prefetch(source, top + rows_ahead, left, BM, BK)
+    if OVERLAPS:
+        tl.extra.cuda.gdc_wait()
     if t_codes is not None:
         columns = _load_columns(source, top, left, BM, BK, COLUMN_RUN)
         transposed = Result(t_codes, t_scales, t_row_scales, t_given, t_width, t_blocks, k)
@@ -241,6 +269,7 @@ def quantize(
                     tl.store(summed + (matrix * m + rows[:, None]) * k + cols, values, (rows[:, None] < m) & (cols < k))
         if weight is not None:
             weights = _load_rows(Input(weight, 0, m, k), rows, left, BK)
-            values = _rms_norm(values, weights, k, eps, ROUNDS_FIRST)
+            # Rows past the end must stay zero even if eps is, or their NaN would reach a tensor's scale.
+            values = _rms_norm(values, weights, k, tl.where(rows[:, None] < m, eps, 1.0), R, ROUNDS_FIRST)
         result = Result(codes, scales, row_scales, given, width, blocks, m)
         _quantize(values, result, matrix, top, left, E, R, SCALE, PER_ROW, SWIZZLE)
