@@ -203,10 +203,10 @@ def test_a_new_m_compiles_nothing(format, monkeypatch):
     import triton
 
     w, x = weight(1536, 512, format, "cuda"), randn(2048, 512, device="cuda")
+    expected = x.float() @ w.dequantize(torch.float32).T
     nc.linear(x[:3], w)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
-    expected = x.float() @ w.dequantize(torch.float32).T
     errors = [(nc.linear(x[:m], w) - expected[:m]).norm() / expected[:m].norm() for m in range(1, 2049)]
     assert compiled == []
     assert torch.stack(errors).max() < 3e-3

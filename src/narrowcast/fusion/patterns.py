@@ -83,9 +83,8 @@ def _silu_input(node: Any) -> Node | None:
         if _argument(other, aten.sigmoid.default) is x:
             return x
     if is_op(node, aten.div.Tensor) and is_op(node.args[1], *_ADDS) and node.args[1].args[1] == 1:
-        negated = _argument(_argument(node.args[1].args[0], aten.exp.default), aten.neg.default)
-        if isinstance(negated, Node) and negated is node.args[0]:
-            return negated
+        negated: Node | None = _argument(_argument(node.args[1].args[0], aten.exp.default), aten.neg.default)
+        return negated if negated is node.args[0] else None
     return None
 
 

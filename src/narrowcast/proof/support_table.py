@@ -23,9 +23,18 @@ COLUMNS = {
     "MXFP4": ("linear", "mxfp4", "mxfp4"),
     "MXFP8 x 4": ("linear", "mxfp8", "mxfp4"),
     "NVFP4": ("linear", "nvfp4", "nvfp4"),
-    "quantize": ("quantize", "bf16", "nvfp4"),
-    "dequantize": ("dequantize", "nvfp4", "bf16"),
+    "to FP8": ("quantize", "bf16", "fp8_e4m3"),
+    "to FNUZ": ("quantize", "bf16", "fp8_e4m3fnuz"),
+    "to FP4": ("quantize", "bf16", "nvfp4"),
 }
+# The other ops. They follow from the columns, so only the view of one chip lists them.
+MORE_REQUESTS = (
+    ("quantize_both", "bf16", "mxfp8"),
+    ("silu_mul_quantize", "bf16", "nvfp4"),
+    ("rms_norm_quantize", "bf16", "fp8_e4m3:row"),
+    ("dequantize", "fp8_e4m3", "bf16"),
+    ("dequantize", "nvfp4", "bf16"),
+)
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.S)
 
 

@@ -19,9 +19,7 @@ from narrowcast.targets import Target
 
 _SECONDS_A_JOB = 300
 _ROWS = 2048  # it matters only to casts down columns, whose results have rows this long
-_INSTRUCTION = re.compile(
-    r"^\s*(?:@!?%?\w+\s+|\{\s*)?((?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|cvt\.|v_mfma|v_wmma|v_cvt)\S*)", re.M
-)
+_INSTRUCTION = re.compile(r"(?<![\w.])(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|cvt\.|v_mfma|v_wmma|v_cvt)[\w.:]*")
 
 triton_key()  # hashes the compiler: once here, not in every process forked from this one
 
