@@ -96,6 +96,16 @@ def test_other_ops_raise_rather_than_expand():
         q.copy_(nc.quantize(randn(8, 32), "nvfp4"))
 
 
+def test_functions_that_reach_for_storage(tmp_path):
+    from safetensors.torch import save_file
+
+    q = nc.quantize(randn(8, 32), "nvfp4")
+    assert q.share_memory_().codes.is_shared()
+    with pytest.raises(TypeError, match=r"save it with torch\.save"):
+        save_file({"weight": q}, tmp_path / "model.safetensors")
+    assert not list(tmp_path.iterdir())
+
+
 def test_files_saved_by_the_first_release_open():
     saved = torch.load(GOLDEN / "state_dict_v1.pt", weights_only=True)
     assert len(saved["quantized"]) == len(saved["values"]) == 24

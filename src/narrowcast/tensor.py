@@ -24,7 +24,8 @@ class QTensor(Tensor):
     `x.movedim(block_dim, -1)`, so blocks always run along their last dimension.
     """
 
-    # What torch functions and ATen ops do with a QTensor; narrowcast.ops fills it.
+    # What torch functions and ATen ops do with a QTensor; narrowcast.ops fills them.
+    _function_handlers: ClassVar[dict[Any, Handler]] = {}
     _handlers: ClassVar[dict[Any, Handler]] = {}
 
     _codes: Tensor
@@ -149,8 +150,8 @@ class QTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.linear:
-            return cls._handlers[func](*args, **(kwargs or {}))
+        if func in cls._function_handlers:
+            return cls._function_handlers[func](*args, **(kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 

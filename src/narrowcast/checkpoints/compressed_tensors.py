@@ -13,7 +13,7 @@ from narrowcast.tensor import QTensor
 
 logger = logging.getLogger("narrowcast")
 
-_NVFP4 = {"type": "float", "num_bits": "4", "group_size": "16", "symmetric": "true"}
+_NVFP4 = {"type": "float", "num_bits": 4, "group_size": 16, "symmetric": True}
 _DEFAULTS = {"type": "int", "num_bits": 8, "group_size": None, "symmetric": True}
 _KV_SCALES = ("k_scale", "v_scale")
 
@@ -54,8 +54,8 @@ def _check_settings(settings: dict[str, Any]) -> list[bool]:
 def _check_is_nvfp4(what: str, scheme: Any) -> None:
     if not isinstance(scheme, dict):
         raise CheckpointError(f"config.json does not describe {what}")
-    found = {key: str(scheme.get(key, default)).lower() for key, default in _DEFAULTS.items()}
-    if found != _NVFP4:
+    found = {key: scheme.get(key, default) for key, default in _DEFAULTS.items()}
+    if found | {"type": str(found["type"]).lower()} != _NVFP4:
         described = ", ".join(f"{key} {value}" for key, value in found.items())
         raise CheckpointError(f"config.json gives {what} as {described}; of compressed-tensors, only NVFP4 is read")
 

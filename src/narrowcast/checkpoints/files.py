@@ -14,7 +14,8 @@ from narrowcast.errors import CheckpointError
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_HUB_FILES = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_OTHER_COPIES = ["*/*", "consolidated*"]  # the same weights again, for other runtimes
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
@@ -28,7 +29,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
         raise CheckpointError(f"there is no folder {path}")
     hub = extras.require("huggingface_hub", "transformers")
     try:
-        return Path(hub.snapshot_download(source, allow_patterns=_HUB_FILES, ignore_patterns=["*/*"]))
+        return Path(hub.snapshot_download(source, allow_patterns=_HUB_FILES, ignore_patterns=_OTHER_COPIES))
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"{source!r} is not a folder, and the hub does not serve it: {cause}") from error

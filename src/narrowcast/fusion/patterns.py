@@ -80,7 +80,7 @@ def match_silu_mul(node: Node) -> SiluMul | None:
 def _silu_input(node: Any) -> Node | None:
     """x * sigmoid(x), or x / (1 + exp(-x)): torch versions decompose it either way."""
     for x, other in _factors(node):
-        if _argument(other, aten.sigmoid.default) is x:
+        if is_op(other, aten.sigmoid.default) and other.args == (x,):
             return x
     if is_op(node, aten.div.Tensor) and is_op(node.args[1], *_ADDS) and node.args[1].args[1] == 1:
         negated: Node | None = _argument(_argument(node.args[1].args[0], aten.exp.default), aten.neg.default)

@@ -1,6 +1,7 @@
 """The op behind QTensor.dequantize."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,15 +13,8 @@ from narrowcast.kernels.calls import DequantizeCall
 from narrowcast.ops.library import register
 
 
-def _output(
-    codes: Tensor,
-    scales: Tensor,
-    global_scale: Tensor | None,
-    format: str,
-    layout: str,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-) -> Tensor:
+def _output(codes: Tensor, *args: Any) -> Tensor:
+    *_, shape, dtype = args
     return codes.new_empty(shape, dtype=dtype)
 
 
@@ -33,7 +27,7 @@ def _run(
     shape: Sequence[int],
     dtype: torch.dtype,
 ) -> Tensor:
-    out = codes.new_empty(shape, dtype=dtype)
+    out = _output(codes, shape, dtype)
     if out.numel():
         dispatch.run(DequantizeCall(Parts(FORMATS[format], tuple(shape), codes, scales, global_scale, layout), out))
     return out

@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
-from narrowcast.errors import ArgumentError, UnsupportedError
+from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.formats.layouts import in_layout
 from narrowcast.ops.linear import linear
@@ -20,7 +20,9 @@ HandlerT = TypeVar("HandlerT", bound=Handler)
 
 def _handles(*functions: Any) -> Callable[[HandlerT], HandlerT]:
     def add(handler: HandlerT) -> HandlerT:
-        QTensor._handlers.update(dict.fromkeys(functions, handler))
+        for function in functions:
+            is_aten = isinstance(function, torch._ops.OpOverload)
+            (QTensor._handlers if is_aten else QTensor._function_handlers)[function] = handler
         return handler
 
     return add
@@ -76,6 +78,18 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         warnings.warn(f"the new values of {target} need other storage: capture CUDA graphs again", stacklevel=2)
         replace_storage(target, new.map(Tensor.clone))
     return target
+
+
+@_handles(Tensor.share_memory_)
+def _share_memory(q: QTensor) -> QTensor:
+    stored_parts(q).map(Tensor.share_memory_)
+    return q
+
+
+@_handles(Tensor.storage)
+def _storage(q: QTensor) -> NoReturn:
+    """safetensors, and so save_pretrained, end up here. They would swallow a NotImplementedError."""
+    raise ArgumentTypeError(f"{q} has no single storage: save it with torch.save, or save its codes and scales")
 
 
 @_handles(aten.t.default)
