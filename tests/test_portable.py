@@ -35,12 +35,18 @@ def run(name, chip, x, w, bias=None, tile=None):
     if INTERPRETED or target.fp8 != target_of(call.device).fp8:
         target = dataclasses.replace(target, fp8=None)
     for launch in entry.load().plan(call, entry, target, tile or entry.tiles[0]):
-        if INTERPRETED:  # its bf16 arithmetic is wrong, and float32 holds the same values
-            launch = launch._replace(
-                args=tuple("fp32" if isinstance(arg, str) and arg == "bf16" else arg for arg in launch.args)
-            )
-        launch.run()
+        (for_interpreter(launch) if INTERPRETED else launch).run()
     return call.out
+
+
+def for_interpreter(launch):
+    import triton.language as tl
+
+    args = dict(zip(launch.kernel.arg_names, launch.args, strict=True))
+    if args["DOT"] == "bf16":  # its bf16 arithmetic is wrong, and float32 holds the same values
+        args["DOT"] = "fp32"
+    args["k"] = tl.constexpr(args["k"])  # with numpy 2.4, Triton 3.6 cannot loop to a run-time bound
+    return launch._replace(args=tuple(args.values()))
 
 
 def entry_of(name, formats, chip):
