@@ -89,7 +89,7 @@ def test_works_in_inference_mode():
 
 def test_other_ops_raise_rather_than_expand():
     q = nc.quantize(randn(8, 32), "mxfp4")
-    for op in (lambda: q + 1, lambda: q.mul_(2), lambda: q[0], q.double, lambda: q.copy_(randn(8, 32))):
+    for op in (lambda: q + 1, lambda: q.mul_(2), lambda: q.view(-1, 16), q.double, lambda: q.copy_(randn(8, 32))):
         with pytest.raises(nc.UnsupportedError):
             op()
     with pytest.raises(ValueError, match="cannot copy"):

@@ -1,7 +1,7 @@
 """QTensor: a quantized tensor that torch can move, save and compile like any other."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from narrowcast.formats.swizzle import swizzle_scales
 from narrowcast.formats.validation import checked_parts
 
 Handler = Callable[..., Any]
+HandlerT = TypeVar("HandlerT", bound=Handler)
 
 
 class QTensor(Tensor):
@@ -34,6 +35,7 @@ class QTensor(Tensor):
     _format: str
     _layout: str
     _block_dim: int
+    _read_only = False  # a slice whose scales also serve values outside it, or that had to be copied
 
     @staticmethod
     def __new__(
@@ -184,6 +186,28 @@ def rebuild_v1(
 
 
 torch.serialization.add_safe_globals([rebuild_v1])
+
+
+def handles(*functions: Any) -> Callable[[HandlerT], HandlerT]:
+    """Make the decorated function what these ATen ops or torch functions do with a QTensor."""
+
+    def add(handler: HandlerT) -> HandlerT:
+        for function in functions:
+            is_aten = isinstance(function, torch._ops.OpOverload)
+            (QTensor._handlers if is_aten else QTensor._function_handlers)[function] = handler
+        return handler
+
+    return add
+
+
+def view_of(q: QTensor, parts: Parts | None = None, block_dim: int | None = None, read_only: bool = False) -> QTensor:
+    """The result of a view op on `q`; by default with the same parts."""
+    # A view of a normal tensor must be normal, and a view of an inference tensor must not be.
+    with torch.inference_mode(q.is_inference()):
+        view = wrap((parts or stored_parts(q)).map(Tensor.detach), block_dim or q._block_dim, q.dtype)
+    if read_only or q._read_only:
+        view._read_only = True
+    return view
 
 
 def wrap(parts: Parts, block_dim: int, dtype: torch.dtype) -> QTensor:

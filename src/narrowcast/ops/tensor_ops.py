@@ -1,8 +1,7 @@
 """What torch's own functions do with a QTensor. Any other raises, rather than expand it unasked."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,43 +9,32 @@ from torch import Tensor
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.formats.layouts import in_layout
+from narrowcast.formats.surgery import by_row_format, rows_share_scales, scaled_by_row
+from narrowcast.ops import surgery  # noqa: F401  (it registers slicing and joining)
 from narrowcast.ops.linear import linear
 from narrowcast.targets import target_of
-from narrowcast.tensor import Handler, QTensor, canonical_parts, replace_storage, stored_parts, wrap
+from narrowcast.tensor import QTensor, canonical_parts, handles, replace_storage, stored_parts, view_of, wrap
 
 aten = torch.ops.aten
-HandlerT = TypeVar("HandlerT", bound=Handler)
 
 
-def _handles(*functions: Any) -> Callable[[HandlerT], HandlerT]:
-    def add(handler: HandlerT) -> HandlerT:
-        for function in functions:
-            is_aten = isinstance(function, torch._ops.OpOverload)
-            (QTensor._handlers if is_aten else QTensor._function_handlers)[function] = handler
-        return handler
-
-    return add
+@handles(aten.detach.default, aten.alias.default)
+def _alias(q: QTensor) -> QTensor:
+    return view_of(q)
 
 
-@_handles(aten.detach.default, aten.alias.default)
-def _alias(q: QTensor, block_dim: int | None = None) -> QTensor:
-    # A view of a normal tensor must be normal, and a view of an inference tensor must not be.
-    with torch.inference_mode(q.is_inference()):
-        return wrap(stored_parts(q).map(Tensor.detach), block_dim or q._block_dim, q.dtype)
-
-
-@_handles(aten.clone.default)
+@handles(aten.clone.default)
 def _clone(q: QTensor, memory_format: Any = None) -> QTensor:
     return wrap(stored_parts(q).map(Tensor.clone), q._block_dim, q.dtype)
 
 
-@_handles(aten.empty_like.default)
+@handles(aten.empty_like.default)
 def _empty_like(q: QTensor, *, dtype: Any = None, device: Any = None, **_: Any) -> QTensor:
     parts = canonical_parts(q).map(lambda part: torch.empty_like(part, device=device))
     return wrap(parts, q._block_dim, dtype or q.dtype)
 
 
-@_handles(aten._to_copy.default)
+@handles(aten._to_copy.default)
 def _to_copy(q: QTensor, *, dtype: Any = None, device: Any = None, non_blocking: bool = False, **_: Any) -> QTensor:
     """A new dtype changes only what the tensor says it stands for."""
     if dtype is not None and dtype not in PLAIN_FORMATS:
@@ -58,7 +46,7 @@ def _to_copy(q: QTensor, *, dtype: Any = None, device: Any = None, non_blocking:
     return wrap(moved, q._block_dim, dtype or q.dtype)
 
 
-@_handles(aten.copy_.default)
+@handles(aten.copy_.default)
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """Writes in place, so that a captured CUDA graph sees the new values."""
     if not isinstance(target, QTensor):
@@ -66,10 +54,18 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         return target.copy_(source.dequantize(torch.float32), non_blocking)
     if not isinstance(source, QTensor):
         raise UnsupportedError(f"copying plain values into {target} would round them; quantize them first")
-    if (source.format, source.shape, source.block_dim) != (target.format, target.shape, target.block_dim):
+    if target._read_only:
+        raise UnsupportedError(
+            f"{target} is a slice that cannot be written without changing its neighbours or missing its source; "
+            "clone() it, or build the whole with torch.cat"
+        )
+    old, new = stored_parts(target), stored_parts(source)
+    fits = old.format in (new.format, by_row_format(new.format))
+    if not fits or (source.shape, source.block_dim) != (target.shape, target.block_dim):
         raise ArgumentError(f"cannot copy {source} into {target}")
-    old = stored_parts(target)
-    new = in_layout(stored_parts(source).map(lambda part: part.to(target.device)), old.layout)
+    if old.format != new.format or (rows_share_scales(new) and not rows_share_scales(old)):
+        new = scaled_by_row(canonical_parts(source))
+    new = in_layout(new.map(lambda part: part.to(target.device)), old.layout)
     pairs = list(zip(old.tensors, new.tensors, strict=False))
     if new.layout == old.layout and all(a.squeeze().shape == b.squeeze().shape for a, b in pairs):
         for part, values in pairs:
@@ -80,35 +76,35 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
-@_handles(Tensor.share_memory_)
+@handles(Tensor.share_memory_)
 def _share_memory(q: QTensor) -> QTensor:
     stored_parts(q).map(Tensor.share_memory_)
     return q
 
 
-@_handles(Tensor.storage)
+@handles(Tensor.storage)
 def _storage(q: QTensor) -> NoReturn:
     """safetensors, and so save_pretrained, end up here. They would swallow a NotImplementedError."""
     raise ArgumentTypeError(f"{q} has no single storage: save it with torch.save, or save its codes and scales")
 
 
-@_handles(aten.t.default)
+@handles(aten.t.default)
 def _t(q: QTensor) -> QTensor:
     return _transpose(q, 0, -1)
 
 
-@_handles(aten.transpose.int)
+@handles(aten.transpose.int)
 def _transpose(q: QTensor, first: int, second: int) -> QTensor:
     """Free where the parts stay as they are: when the block dimension swaps with a neighbour."""
     pair = {first % q.ndim - q.ndim, second % q.ndim - q.ndim}
     if len(pair) == 1:
-        return _alias(q)
+        return view_of(q)
     if q._block_dim not in pair or max(pair) - min(pair) != 1:
         raise UnsupportedError(f"only the block dimension of {q} and a neighbour can be swapped")
-    return _alias(q, sum(pair) - q._block_dim)
+    return view_of(q, block_dim=sum(pair) - q._block_dim)
 
 
-@_handles(aten.permute.default)
+@handles(aten.permute.default)
 def _permute(q: QTensor, order: list[int]) -> QTensor:
     moved = [at for at, dim in enumerate(order) if dim % q.ndim != at] or [0, 0]
     if len(moved) != 2:
@@ -116,12 +112,12 @@ def _permute(q: QTensor, order: list[int]) -> QTensor:
     return _transpose(q, *moved)
 
 
-@_handles(torch.nn.functional.linear, aten.linear.default)
+@handles(torch.nn.functional.linear, aten.linear.default)
 def _linear(input: Tensor, weight: QTensor, bias: Tensor | None = None) -> Tensor:
     return linear(input, weight, bias)
 
 
-@_handles(aten.mm.default)
+@handles(aten.mm.default)
 def _mm(x: Tensor, w: Tensor) -> Tensor:
     if isinstance(w, QTensor) and w._block_dim == -2:
         return linear(x, _t(w))
@@ -131,7 +127,7 @@ def _mm(x: Tensor, w: Tensor) -> Tensor:
     return torch.mm(*(each.dequantize() if isinstance(each, QTensor) else each for each in (x, w)))
 
 
-@_handles(aten.addmm.default)
+@handles(aten.addmm.default)
 def _addmm(bias: Tensor, x: Tensor, w: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     if isinstance(w, QTensor) and w._block_dim == -2 and bias.shape == w.shape[1:] and beta == alpha == 1:
         return linear(x, _t(w), bias)
