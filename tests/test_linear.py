@@ -171,6 +171,8 @@ def test_fake_ops_agree_with_the_real_ones(format):
     torch.library.opcheck(ops.rms_norm_quantize, (x, x * 2, x[0], 1e-6, True, [3, 1, -1], w.format, None, None, False))
     torch.library.opcheck(ops.dequantize, (*parts, torch.float32))
     torch.library.opcheck(ops.linear, (x, None, None, None, *parts, None, torch.bfloat16))
+    torch.library.opcheck(ops.linear_quantize, ("nvfp4", torch.ones(1), x, *[None] * 3, *parts, None, torch.bfloat16))
+    torch.library.opcheck(ops.input_gradient, (randn(2, 3, 5), None, *parts))
 
 
 @needs_gpu

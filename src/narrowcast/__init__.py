@@ -6,7 +6,7 @@ from narrowcast.fusion import fusion_options
 from narrowcast.models.loading import load
 from narrowcast.models.quantize_model import quantize_model
 from narrowcast.ops.fused import rms_norm_quantize, silu_mul_quantize
-from narrowcast.ops.linear import linear
+from narrowcast.ops.linear import grouped_linear, linear
 from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize, quantize_both
 from narrowcast.ops.supports import is_arch, supports
@@ -20,6 +20,7 @@ __all__ = [
     "QTensor",
     "UnsupportedError",
     "fusion_options",
+    "grouped_linear",
     "is_arch",
     "linear",
     "load",

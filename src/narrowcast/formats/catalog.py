@@ -42,6 +42,11 @@ class Format:
         return self.reach != "block" or self.has_global_scale
 
     @property
+    def scale_spans_rows(self) -> bool:
+        """Whether a scale that is not given depends on more than one row."""
+        return self.reach == "tensor" or self.has_global_scale or self.block_rows > 1
+
+    @property
     def min_rank(self) -> int:
         return 2 if self.block_rows > 1 else 1
 

@@ -45,6 +45,12 @@ class Parts(NamedTuple):
     def with_row_scales(self, scale: Tensor) -> "Parts":
         return self._replace(global_scale=scale) if self.format.reach == "block" else self._replace(scales=scale)
 
+    def expert(self, index: int) -> "Parts":
+        """One matrix of a canonical stack, as a view."""
+        scales = self.scales[index] if self.format.reach == "block" else self.scales
+        matrix, row_scales = Parts(self.format, self.shape[1:], self.codes[index], scales), self.row_scales
+        return matrix if row_scales is None else matrix.with_row_scales(row_scales[index])
+
     def as_matrix(self) -> "Parts":
         """The same values with all leading dimensions merged into rows."""
         if len(self.shape) == 2:

@@ -1,5 +1,6 @@
 """The operands that an op hands to whichever kernel serves it: validated, never empty, outputs included."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -7,12 +8,15 @@ import torch
 from torch import Tensor
 
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS
-from narrowcast.formats.layouts import to_canonical
 from narrowcast.formats.parts import CANONICAL, SWIZZLED, Parts, empty_parts
 
 FUSED_OPS = ("silu_mul_quantize", "rms_norm_quantize")
 CAST_OPS = ("quantize", "quantize_both", *FUSED_OPS)
+LINEAR_OPS = ("linear", "grouped_linear")
 MAX_ROW_IN_REGISTERS = 16384
+MAX_EXPERTS = 4096  # one block holds all offsets in registers
+
+Reorder = Callable[[Parts], Parts]
 
 
 class Norm(NamedTuple):
@@ -30,6 +34,12 @@ class Variant(NamedTuple):
     n: int = 4096
     out_dtype: torch.dtype | None = None  # None: x's, or bf16
     bias_dtype: torch.dtype | None = None  # None: the output's
+    has_bias: bool = True
+    experts: int = 0
+    epilogue: str | None = None
+    out_format: str | None = None
+    batch_invariant: bool = False
+    fast_accumulation: bool = False
     # The rest is for casts, where k is the length of x's rows in memory.
     is_static: bool = False
     rule: str | None = None
@@ -51,7 +61,8 @@ class Variant(NamedTuple):
         return "whole rows" if needs_row and self.k <= MAX_ROW_IN_REGISTERS else "rows"
 
     def __str__(self) -> str:
-        return f"{self.op}({', '.join(self.formats)})"
+        after = [each for each in (self.epilogue, self.out_format) if each]
+        return " to ".join([f"{self.op}({', '.join(self.formats)})", *after])
 
 
 class Call(Protocol):
@@ -69,12 +80,16 @@ class Call(Protocol):
         """The order its quantized input is stored in."""
 
     @property
+    def rows(self) -> int: ...
+
+    @property
     def variant(self) -> Variant: ...
 
     @property
     def results(self) -> list[Tensor]: ...
 
-    def canonical(self) -> "Call": ...
+    def reordered(self, reorder: Reorder) -> "Call":
+        """The same call, with `reorder` applied to its quantized input."""
 
 
 def format_name(operand: Tensor | Parts) -> str:
@@ -83,17 +98,30 @@ def format_name(operand: Tensor | Parts) -> str:
 
 @dataclass(slots=True)
 class LinearCall:
-    """out = x @ weight.T + bias. Every tensor is contiguous, and a plain x starts on a 16-byte boundary."""
+    """out = epilogue(x @ weight.T + bias), by groups of rows if there are offsets.
 
-    op: ClassVar[str] = "linear"
+    Every tensor is contiguous, and x and the weight's codes start on a 16-byte boundary.
+    """
+
     x: Tensor | Parts  # [M, K]
-    weight: Parts  # [N, K]
-    bias: Tensor | None  # [N]
-    out: Tensor  # [M, N]
+    weight: Parts  # [N, K], or [E, N, K] with offsets
+    bias: Tensor | None  # [N] or [E, N]
+    out: Tensor | Parts  # [M, N]; half as wide after silu_mul
+    offsets: Tensor | None = None
+    epilogue: str | None = None
+    batch_invariant: bool = False
+    fast_accumulation: bool = False
+    # For a quantized `out`: its one static or global scale, and the type that values are rounded to first.
+    out_scale: Tensor | None = None
+    rounds_to: torch.dtype = torch.float32
+
+    @property
+    def op(self) -> str:
+        return "linear" if self.offsets is None else "grouped_linear"
 
     @property
     def device(self) -> torch.device:
-        return self.out.device
+        return self.weight.codes.device
 
     @property
     def formats(self) -> tuple[str, ...]:
@@ -104,16 +132,76 @@ class LinearCall:
         return self.weight.layout
 
     @property
+    def rows(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return self.rounds_to if isinstance(self.out, Parts) else self.out.dtype
+
+    @property
     def variant(self) -> Variant:
-        (n, k), bias = self.weight.shape, self.out if self.bias is None else self.bias
-        return Variant(self.op, self.formats, k, n, self.out.dtype, bias.dtype)
+        *experts, n, k = self.weight.shape
+        return Variant(
+            self.op,
+            self.formats,
+            k,
+            n,
+            self.out_dtype,
+            None if self.bias is None else self.bias.dtype,
+            has_bias=self.bias is not None,
+            experts=sum(experts),
+            epilogue=self.epilogue,
+            out_format=self.out.format.name if isinstance(self.out, Parts) else None,
+            batch_invariant=self.batch_invariant,
+            fast_accumulation=self.fast_accumulation,
+        )
+
+    @property
+    def results(self) -> list[Tensor]:
+        return self.out.tensors if isinstance(self.out, Parts) else [self.out]
+
+    def reordered(self, reorder: Reorder) -> "LinearCall":
+        return replace(self, weight=reorder(self.weight))
+
+
+@dataclass(slots=True)
+class InputGradientCall:
+    """out = gradient @ weight, by groups of rows. Every tensor is contiguous."""
+
+    op: ClassVar[str] = "grouped_input_gradient"
+    gradient: Tensor  # [M, N]
+    weight: Parts  # [E, N, K]
+    offsets: Tensor
+    out: Tensor  # [M, K]
+
+    @property
+    def device(self) -> torch.device:
+        return self.out.device
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        return format_name(self.gradient), self.weight.format.name
+
+    @property
+    def layout(self) -> str:
+        return self.weight.layout
+
+    @property
+    def rows(self) -> int:
+        return len(self.out)
+
+    @property
+    def variant(self) -> Variant:
+        experts, n, k = self.weight.shape
+        return Variant(self.op, self.formats, k, n, experts=experts)
 
     @property
     def results(self) -> list[Tensor]:
         return [self.out]
 
-    def canonical(self) -> "LinearCall":
-        return self if self.layout == CANONICAL else replace(self, weight=to_canonical(self.weight))
+    def reordered(self, reorder: Reorder) -> "InputGradientCall":
+        return replace(self, weight=reorder(self.weight))
 
 
 @dataclass(slots=True)
@@ -142,6 +230,10 @@ class QuantizeCall:
         return format_name(self.x), self.out.format.name
 
     @property
+    def rows(self) -> int:
+        return self.x.numel() // self.x.shape[-1]
+
+    @property
     def is_column_major(self) -> bool:
         x = self.x
         return self.op == "quantize" and x.ndim > 1 and x.stride(-2) == 1 and x.stride(-1) != 1
@@ -165,7 +257,7 @@ class QuantizeCall:
         transposed = [] if self.out_transposed is None else self.out_transposed.tensors
         return self.out.tensors + transposed + ([] if self.summed is None else [self.summed])
 
-    def canonical(self) -> "QuantizeCall":
+    def reordered(self, reorder: Reorder) -> "QuantizeCall":
         return self
 
 
@@ -200,6 +292,10 @@ class DequantizeCall:
         return self.source.layout
 
     @property
+    def rows(self) -> int:
+        return self.out.numel() // self.out.shape[-1]
+
+    @property
     def variant(self) -> Variant:
         return Variant(self.op, self.formats, self.out.shape[-1])
 
@@ -207,5 +303,5 @@ class DequantizeCall:
     def results(self) -> list[Tensor]:
         return [self.out]
 
-    def canonical(self) -> "DequantizeCall":
-        return replace(self, source=to_canonical(self.source))
+    def reordered(self, reorder: Reorder) -> "DequantizeCall":
+        return replace(self, source=reorder(self.source))

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -19,11 +19,14 @@ _checked: set[tuple[object, ...]] = set()
 _recorders: list[Counter[Entry]] = []
 
 
-def run(call: Call) -> None:
+def run(call: Call, check: Callable[[Call], None] | None = None) -> None:
+    """`check` may raise. It sees the table as it stands after any self-check."""
     target = target_of(call.device)
     entry = serving_entry(call.op, call.formats, target, call.layout)
     while not _is_trusted(entry, call, target):
         entry = serving_entry(call.op, call.formats, target, call.layout)
+    if check is not None:
+        check(call)
     for recorder in _recorders:
         recorder[entry] += 1
     run_entry(entry, call, target)

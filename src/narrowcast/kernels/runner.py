@@ -2,6 +2,7 @@
 
 import torch
 
+from narrowcast.formats.layouts import to_canonical
 from narrowcast.formats.parts import CANONICAL
 from narrowcast.kernels import prebuilt
 from narrowcast.kernels.calls import Call
@@ -16,7 +17,7 @@ def run_entry(entry: Entry, call: Call, target: Target, tile: Tile | None = None
     """Without `tile`, the entry chooses one."""
     module = entry.load()
     if entry.layout == CANONICAL:
-        call = call.canonical()
+        call = call.reordered(to_canonical)
     if not entry.targets:
         module.run(call)
         return

@@ -7,7 +7,7 @@ import re
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.parts import CANONICAL
-from narrowcast.kernels.calls import CAST_OPS
+from narrowcast.kernels.calls import CAST_OPS, LINEAR_OPS
 from narrowcast.kernels.entry import TRITON_VERSIONS, Entry, Version
 from narrowcast.kernels.table import TABLE
 from narrowcast.targets import Target
@@ -32,7 +32,7 @@ def installed_triton() -> Version | None:
 
 def entries_for(op: str, formats: tuple[str, ...], target: str) -> list[Entry]:
     """The entries written for a request, best first, whether or not a given Triton can build them."""
-    family = "quantize" if op in CAST_OPS else op  # one kernel, with one quantize step, serves them all
+    family = "quantize" if op in CAST_OPS else "linear" if op in LINEAR_OPS else op  # one kernel serves each family
     return [
         entry
         for entry in TABLE

@@ -223,14 +223,14 @@ TABLE = (
     *_CASTS,
     *(
         Entry("reference", op, f"reference.{op}", any_formats, "plain PyTorch runs it")
-        for op in ("linear", "quantize", "dequantize")
+        for op in ("linear", "grouped_input_gradient", "quantize", "dequantize")
     ),
 )
 
 
 def why_not_native(op: str, formats: tuple[str, ...], target: str) -> str:
     """The cause, where the table has no native entry at all."""
-    if op != "linear":
+    if op in ("quantize", "dequantize"):
         element = next(FORMATS[name].element.name for name in formats if name in FORMATS)
         return f"we use no convert instruction for {element} on {target}"
     if _mx_with_fp6(*formats) and target in (*_TCGEN, *_RTX_BLACKWELL, "gfx950"):

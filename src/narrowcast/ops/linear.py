@@ -1,20 +1,17 @@
-"""narrowcast.linear"""
+"""narrowcast.linear and narrowcast.grouped_linear"""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError
-from narrowcast.formats.catalog import FORMATS
-from narrowcast.formats.parts import Parts
-from narrowcast.kernels import dispatch
-from narrowcast.kernels.calls import LinearCall
-from narrowcast.ops.library import register
-from narrowcast.ops.quantize import quantize
-from narrowcast.tensor import QTensor, canonical_parts, check_plain_dtype
+from narrowcast.formats.catalog import get_format
+from narrowcast.kernels.calls import MAX_EXPERTS
+from narrowcast.kernels.reference.linear import EPILOGUES
+from narrowcast.ops.linear_autograd import differentiable_product
+from narrowcast.ops.linear_op import Options, product
+from narrowcast.tensor import QTensor, check_plain_dtype
 
 
 def linear(
@@ -22,123 +19,121 @@ def linear(
     w: QTensor,
     bias: Tensor | None = None,
     activations: str | None = None,
+    epilogue: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
+    out_scale: Tensor | float | None = None,
+    require: str | None = None,
     *,
     activation_scale: Tensor | float | None = None,
-    out_dtype: torch.dtype | None = None,
+    batch_invariant: bool = False,
+    fast_accumulation: bool = False,
 ) -> Tensor:
     """x @ w.T + bias: the product of the dequantized operands, summed in float32.
 
     `x` is a plain tensor or a QTensor [..., K]; `w` is a QTensor [N, K]. With `activations`, x is
     first quantized to that format, with `activation_scale` as its static or global scale.
+
+    `epilogue` is "relu", "gelu", "silu" or "silu_mul", for which w's first N/2 rows are the gate. It
+    works on the float32 sums. With `out_format`, the result is `quantize(y, out_format, scale=out_scale)`.
+
+    `require="native"` raises rather than emulate. With `batch_invariant`, a row's bits do not depend
+    on the other rows. `fast_accumulation` lets FP8 tensor cores keep their short running sum.
     """
-    _validate(x, w, bias)
-    if activations is None and activation_scale is not None:
-        raise ArgumentError("activation_scale needs `activations`, the format it belongs to")
-    if activations is not None and isinstance(x, QTensor):
-        raise ArgumentError(f"x is already {x.format}, so `activations` does not apply")
+    options = (activations, activation_scale, epilogue, out_format, out_scale, require)
+    return _linear(x, w, bias, None, out_dtype, Options(*options, batch_invariant, fast_accumulation))
+
+
+def grouped_linear(
+    x: Tensor,
+    w: QTensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    activations: str | None = None,
+    epilogue: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
+    out_scale: Tensor | float | None = None,
+    require: str | None = None,
+    *,
+    activation_scale: Tensor | float | None = None,
+    batch_invariant: bool = False,
+    fast_accumulation: bool = False,
+) -> Tensor:
+    """`linear` with a weight for each group of rows: x is [M, K], w is [E, N, K] and bias is [E, N].
+
+    `offsets` holds each group's end row, as int32 on x's device. Groups may be empty and of any
+    size, and rows past the last offset come out as zeros. Nothing waits for the GPU.
+    """
+    if not isinstance(offsets, Tensor) or offsets.dtype != torch.int32:
+        found = offsets.dtype if isinstance(offsets, Tensor) else type(offsets).__name__
+        raise ArgumentTypeError(f"offsets must be an int32 tensor, not {found}")
+    options = (activations, activation_scale, epilogue, out_format, out_scale, require)
+    return _linear(x, w, bias, offsets, out_dtype, Options(*options, batch_invariant, fast_accumulation))
+
+
+def _linear(
+    x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype | None, options: Options
+) -> Tensor:
+    _check_operands(x, w, bias, offsets)
+    _check_options(x, w, options)
     device_type = x.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         x = x.to(torch.get_autocast_dtype(device_type))
-    dtype = out_dtype or x.dtype
+    dtype = dtype or x.dtype
     check_plain_dtype("out_dtype", dtype)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _ThroughFrozenWeight.apply(x, w, bias, activations, activation_scale, dtype)  # type: ignore[no-any-return]
-    return _forward(x, w, bias, activations, activation_scale, dtype)
+        return differentiable_product(x, w, bias, offsets, dtype, options)
+    return product(x, w, bias, offsets, dtype, options)
 
 
-def _validate(x: Tensor, w: QTensor, bias: Tensor | None) -> None:
+def _check_operands(x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None) -> None:
     if not isinstance(w, QTensor):
         raise ArgumentTypeError(f"w must be a QTensor, not {type(w).__name__}; see narrowcast.quantize")
     if not isinstance(x, Tensor):
         raise ArgumentTypeError(f"x must be a tensor, not {type(x).__name__}")
     check_plain_dtype("x", x.dtype)
-    x_shape, w_shape, device = x.shape, w.shape, w.device
-    if len(w_shape) != 2 or not x_shape or x_shape[-1] != w_shape[1]:
-        raise ArgumentError(f"x must be [..., K] and w [N, K], but x is {tuple(x_shape)} and w is {tuple(w_shape)}")
+    x_shape, w_shape, device = tuple(x.shape), tuple(w.shape), w.device
+    has_ranks = len(w_shape) == 2 and len(x_shape) > 0 if offsets is None else (len(x_shape), len(w_shape)) == (2, 3)
+    if not has_ranks or x_shape[-1] != w_shape[-1]:
+        wanted = "x must be [..., K] and w [N, K]" if offsets is None else "x must be [M, K] and w [E, N, K]"
+        raise ArgumentError(f"{wanted}, but x is {x_shape} and w is {w_shape}")
     x_dim = x._block_dim if isinstance(x, QTensor) else -1
     if x_dim != -1 or w._block_dim != -1:
         raise ArgumentError(f"blocks must run along K (dim -1), but x has dim {x_dim} and w has dim {w._block_dim}")
-    if x.device != device:
-        raise ArgumentError(f"x is on {x.device}, but w is on {device}")
+    for name, operand in (("x", x), ("bias", bias), ("offsets", offsets)):
+        if operand is not None and operand.device != device:
+            raise ArgumentError(f"{name} is on {operand.device}, but w is on {device}")
     if bias is not None:
         check_plain_dtype("bias", bias.dtype)
-        if bias.shape != w_shape[:1]:
-            raise ArgumentError(f"bias must have shape ({w_shape[0]},) like w's rows, not {tuple(bias.shape)}")
-        if bias.device != device:
-            raise ArgumentError(f"bias is on {bias.device}, but w is on {device}")
+        if bias.shape != w_shape[:-1]:
+            raise ArgumentError(f"bias must have shape {w_shape[:-1]} like w's rows, not {tuple(bias.shape)}")
+    if offsets is not None:
+        if offsets.shape != w_shape[:1]:
+            raise ArgumentError(f"offsets must hold one end row an expert: it is {tuple(offsets.shape)}, w {w_shape}")
+        if not 0 < w_shape[0] <= MAX_EXPERTS:
+            raise ArgumentError(f"w must hold 1 to {MAX_EXPERTS} experts, not {w_shape[0]}")
 
 
-def _forward(
-    x: Tensor,
-    w: QTensor,
-    bias: Tensor | None,
-    activations: str | None,
-    scale: Tensor | float | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    if activations is not None:
-        x = quantize(x, activations, scale=scale)
-    x_parts: tuple[Any, ...] = (x, None, None, None)
-    if isinstance(x, QTensor):
-        parts = canonical_parts(x)
-        x_parts = (parts.codes, parts.scales, parts.global_scale, x._format)
-    out: Tensor = _op(*x_parts, w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape, bias, dtype)
-    return out
+def _check_options(x: Tensor, w: QTensor, options: Options) -> None:
+    if options.activations is not None and isinstance(x, QTensor):
+        raise ArgumentError(f"x is already {x.format}, so `activations` does not apply")
+    if not isinstance(options.epilogue, str | None) or options.epilogue not in EPILOGUES:
+        raise ArgumentError(f"epilogue must be one of {', '.join(filter(None, EPILOGUES))}, not {options.epilogue!r}")
+    if options.epilogue == "silu_mul" and w.shape[-2] % 2:
+        raise ArgumentError(f"silu_mul needs as many gate rows as up rows, but w is {tuple(w.shape)}")
+    if options.require not in (None, "native"):
+        raise ArgumentError(f"require must be 'native' or None, not {options.require!r}")
+    _check_cast("activations", options.activations, "activation_scale", options.activation_scale, options)
+    _check_cast("out_format", options.out_format, "out_scale", options.out_scale, options)
 
 
-class _ThroughFrozenWeight(torch.autograd.Function):
-    """Gradients for x and the bias. Activation rounding passes them straight through."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w: QTensor, *rest: Any) -> Tensor:
-        ctx.save_for_backward(w)
-        return _forward(x, w, *rest)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (w,) = ctx.saved_tensors
-        grad_x = grad @ w.dequantize(grad.dtype) if ctx.needs_input_grad[0] else None
-        grad_bias = grad.unsqueeze(0).flatten(0, -2).sum(0) if ctx.needs_input_grad[2] else None
-        return grad_x, None, grad_bias, None, None, None
-
-
-def _output(x: Tensor, *args: Any) -> Tensor:
-    *_, w_shape, _bias, dtype = args
-    return x.new_empty((*x.shape[:-1], w_shape[0]), dtype=dtype)
-
-
-def _run(
-    x: Tensor,
-    x_scales: Tensor | None,
-    x_global_scale: Tensor | None,
-    x_format: str | None,
-    w_codes: Tensor,
-    w_scales: Tensor,
-    w_global_scale: Tensor | None,
-    w_format: str,
-    w_layout: str,
-    w_shape: Sequence[int],
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    (n, k), batch = w_shape, x.shape[:-1]
-    m = math.prod(batch)
-    out = x.new_empty((*batch, n), dtype=dtype)
-    if 0 in (m, n, k):
-        return out.zero_() if bias is None else out.copy_(bias)
-    rows: Tensor | Parts
-    if x_format is None or x_scales is None:
-        rows = _aligned(x.reshape(m, k))
-    else:
-        rows = Parts(FORMATS[x_format], (*batch, k), x, x_scales, x_global_scale).as_matrix().map(_aligned)
-    weight = Parts(FORMATS[w_format], (n, k), w_codes, w_scales, w_global_scale, w_layout).map(Tensor.contiguous)
-    dispatch.run(LinearCall(rows, weight, None if bias is None else bias.contiguous(), out.view(m, n)))
-    return out
-
-
-def _aligned(x: Tensor) -> Tensor:
-    """Strides and alignment are part of a Triton binary's identity, so kernels see one kind only."""
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-
-
-_op = register("linear", _run, _output)
+def _check_cast(name: str, format: str | None, scale_name: str, scale: Any, options: Options) -> None:
+    if format is None:
+        if scale is not None:
+            raise ArgumentError(f"{scale_name} needs `{name}`, the format it belongs to")
+    elif options.batch_invariant and scale is None and get_format(format).scale_spans_rows:
+        raise ArgumentError(
+            f"{name}={format!r} takes a scale from many rows, which batch_invariant forbids: "
+            f"give a static {scale_name}, or use a format with scales by row or by block of one row"
+        )

@@ -16,8 +16,8 @@ def prepare(w: QTensor, activations: str | None = None) -> QTensor:
     """
     if not isinstance(w, QTensor):
         raise ArgumentTypeError(f"w must be a QTensor, not {type(w).__name__}")
-    if w.ndim != 2:
-        raise ArgumentError(f"w must be a matrix, but its shape is {tuple(w.shape)}")
+    if w.ndim not in (2, 3):
+        raise ArgumentError(f"w must be a matrix or a stack of experts, but its shape is {tuple(w.shape)}")
     x_format = PLAIN_FORMATS.get(w.dtype, "fp32") if activations is None else get_format(activations).name
     layout = serving_entry("linear", (x_format, w.format), target_of(w.device)).layout
     parts = stored_parts(w)

@@ -8,7 +8,7 @@ import torch
 from narrowcast.architectures import matches
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
-from narrowcast.kernels.calls import CAST_OPS
+from narrowcast.kernels.calls import CAST_OPS, LINEAR_OPS
 from narrowcast.kernels.entry import TRITON_VERSIONS, Entry, Level, Version, dotted
 from narrowcast.kernels.selection import entries_for, first_usable, installed_triton, parse_version, set_aside
 from narrowcast.kernels.table import RUN_ON, why_not_native
@@ -16,7 +16,7 @@ from narrowcast.targets import TARGETS, Target, get_target, target_of, usable_de
 
 # The formats each op takes, in order. A default may be left out.
 SIGNATURES: dict[str, tuple[tuple[str, str | None], ...]] = {
-    "linear": (("either", "bf16"), ("narrow", None)),
+    **dict.fromkeys(LINEAR_OPS, (("either", "bf16"), ("narrow", None))),
     **dict.fromkeys(CAST_OPS, (("plain", "bf16"), ("narrow", None))),
     "dequantize": (("narrow", None), ("plain", "bf16")),
 }

@@ -1,0 +1,15 @@
+"""Each group's gradient times its expert's dequantized weight, in float32."""
+
+from narrowcast.formats import codec
+from narrowcast.formats.windows import windows
+from narrowcast.kernels.calls import InputGradientCall
+from narrowcast.kernels.reference.groups import groups
+
+
+def run(call: InputGradientCall) -> None:
+    gradient = call.gradient.float()
+    total = gradient.new_zeros(call.out.shape)
+    for _, group, weight in groups(call.weight, call.offsets, len(gradient)):
+        for rows, cols in windows(weight.shape, gradient.device, weight.format.block_rows):
+            total[group, cols].addmm_(gradient[group, rows], codec.dequantize_window(weight, (rows, cols)))
+    call.out.copy_(total)

@@ -1,0 +1,97 @@
+"""Gradients for x and the bias through a frozen, packed weight. Rounding passes them straight through."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast.kernels import dispatch
+from narrowcast.kernels.calls import InputGradientCall
+from narrowcast.kernels.reference.groups import group_ends
+from narrowcast.kernels.reference.linear import EPILOGUES
+from narrowcast.ops.library import register
+from narrowcast.ops.linear_op import Options, aligned, product, weight_parts
+from narrowcast.ops.quantize import quantize
+from narrowcast.tensor import QTensor
+
+
+def differentiable_product(
+    x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype, options: Options
+) -> Tensor:
+    """The epilogue runs after the kernel, on the same float32 sums, since its gradient needs them."""
+    bare = Options(*options[:2], None, None, None, *options[5:])
+    sums = _ThroughFrozenWeight.apply(x, w, bias, offsets, torch.float32 if options.epilogue else dtype, *bare)
+    y = EPILOGUES[options.epilogue](sums).to(dtype)
+    return y if options.out_format is None else _StraightThrough.apply(y, options.out_format, options.out_scale)  # type: ignore[no-any-return]
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, format: str, scale: Tensor | float | None) -> Tensor:
+        return quantize(y, format, scale=scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, None, None
+
+
+class _ThroughFrozenWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype, *options: Any
+    ) -> Tensor:
+        ctx.save_for_backward(w, offsets)
+        ctx.x_dtype = x.dtype
+        return product(x, w, bias, offsets, dtype, Options(*options))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        w, offsets = ctx.saved_tensors
+        for_x = _input_gradient(gradient.to(ctx.x_dtype), w, offsets) if ctx.needs_input_grad[0] else None
+        for_bias = _bias_gradient(gradient, offsets) if ctx.needs_input_grad[2] else None
+        return for_x, None, for_bias, None, None, *(None for _ in Options._fields)
+
+
+def _input_gradient(gradient: Tensor, w: QTensor, offsets: Tensor | None) -> Tensor:
+    parts = (w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape)
+    return _input_gradient_op(gradient, offsets, *parts)  # type: ignore[no-any-return]
+
+
+def _bias_gradient(gradient: Tensor, offsets: Tensor | None) -> Tensor:
+    if offsets is None:
+        return gradient.unsqueeze(0).flatten(0, -2).sum(0)
+    # A matmul and not index_add, which is not deterministic on a GPU.
+    rows, ends = torch.arange(gradient.shape[0], device=gradient.device), group_ends(offsets, gradient.shape[0])
+    experts = (rows >= ends[:, None]).sum(0)
+    is_member = experts == torch.arange(ends.shape[0], device=gradient.device)[:, None]
+    return is_member.to(gradient.dtype) @ torch.where(rows[:, None] < ends[-1], gradient, 0)
+
+
+def _output(gradient: Tensor, *args: Any) -> Tensor:
+    return gradient.new_empty((*gradient.shape[:-1], args[-1][-1]))
+
+
+def _run(
+    gradient: Tensor,
+    offsets: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    format: str,
+    layout: str,
+    shape: Sequence[int],
+) -> Tensor:
+    """An op of its own, so that a compiler cannot move the dense weight into the forward pass and keep it."""
+    parts, out = (codes, scales, global_scale, format, layout, shape), _output(gradient, shape)
+    if offsets is None:  # at training's sizes, expanding one layer for cuBLAS costs a few percent
+        dense = torch.ops.narrowcast.dequantize(*parts, gradient.dtype)
+        torch.mm(gradient.unsqueeze(0).flatten(0, -2), dense, out=out.unsqueeze(0).flatten(0, -2))
+    elif gradient.numel() and out.numel():
+        dispatch.run(InputGradientCall(aligned(gradient), weight_parts(*parts), offsets.contiguous(), out))
+    else:
+        out.zero_()
+    return out
+
+
+_input_gradient_op = register("input_gradient", _run, _output)

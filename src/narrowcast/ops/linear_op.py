@@ -1,0 +1,186 @@
+"""The torch.library ops behind `linear` and `grouped_linear`, and the casts around them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowcast.errors import ArgumentError, UnsupportedError
+from narrowcast.formats.catalog import FORMATS, get_format
+from narrowcast.formats.parts import Parts, empty_parts
+from narrowcast.kernels import dispatch
+from narrowcast.kernels.calls import LinearCall
+from narrowcast.kernels.reference import linear as reference
+from narrowcast.ops.library import register
+from narrowcast.ops.quantize import as_qtensor, checked_settings, quantize
+from narrowcast.ops.supports import supports
+from narrowcast.tensor import QTensor, canonical_parts
+
+
+class Options(NamedTuple):
+    """As `linear` documents them."""
+
+    activations: str | None = None
+    activation_scale: Tensor | float | None = None
+    epilogue: str | None = None
+    out_format: str | None = None
+    out_scale: Tensor | float | None = None
+    require: str | None = None
+    batch_invariant: bool = False
+    fast_accumulation: bool = False
+
+
+def product(
+    x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype, options: Options
+) -> Tensor:
+    """Of operands that have been checked; without gradients."""
+    if options.activations is not None:
+        if offsets is not None and options.activation_scale is None:
+            x = _without_unused_rows(x, offsets, options.activations)
+        x = quantize(x, options.activations, scale=options.activation_scale)
+    x_parts: tuple[Any, ...] = (x, None, None, None)
+    if isinstance(x, QTensor):
+        parts = canonical_parts(x)
+        x_parts = (parts.codes, parts.scales, parts.global_scale, x._format)
+    args = (
+        *(*x_parts, w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape, bias, dtype, offsets),
+        *(options.epilogue, options.require, options.batch_invariant, options.fast_accumulation),
+    )
+    if options.out_format is None:
+        return _linear(*args)  # type: ignore[no-any-return]
+    if not _kernel_quantizes(options.out_format, options.out_scale):
+        return quantize(_linear(*args), options.out_format, scale=options.out_scale)
+    like = _stand_in(x_parts[0], w.shape, dtype, options.epilogue)
+    settings = checked_settings(like, options.out_format, options.out_scale, None, False)
+    return as_qtensor(_linear_quantize(*settings[:2], *args), settings, like)
+
+
+def _without_unused_rows(x: Tensor, offsets: Tensor, format: str) -> Tensor:
+    """Whatever lies past the last group must not reach a scale that other rows share."""
+    if not get_format(format).scale_spans_rows:
+        return x
+    return torch.where(torch.arange(x.shape[0], device=x.device)[:, None] < offsets.amax(), x, 0)
+
+
+def _kernel_quantizes(name: str, scale: Tensor | float | None) -> bool:
+    """Whether every tile of the output can find its own scales. If not, a cast follows the matmul."""
+    format = get_format(name)
+    if format.has_row_scale:
+        return scale is not None and (not isinstance(scale, Tensor) or scale.numel() == 1)
+    return format.scale_type == "e8m0" and format.element.bits != 6
+
+
+def _out_shape(x: Tensor, w_shape: Sequence[int], epilogue: str | None) -> tuple[int, ...]:
+    return (*x.shape[:-1], w_shape[-2] // 2 if epilogue == "silu_mul" else w_shape[-2])
+
+
+def _stand_in(x: Tensor, w_shape: Sequence[int], dtype: torch.dtype, epilogue: str | None) -> Tensor:
+    """The shape, type and device of the plain output, without its memory."""
+    return x.new_empty((), dtype=dtype).expand(_out_shape(x, w_shape, epilogue))
+
+
+class _Arguments(NamedTuple):
+    x: Tensor
+    x_scales: Tensor | None
+    x_global_scale: Tensor | None
+    x_format: str | None
+    w_codes: Tensor
+    w_scales: Tensor
+    w_global_scale: Tensor | None
+    w_format: str
+    w_layout: str
+    w_shape: Sequence[int]
+    bias: Tensor | None
+    dtype: torch.dtype
+    # The dispatcher leaves out trailing arguments that have their defaults.
+    offsets: Tensor | None = None
+    epilogue: str | None = None
+    require: str | None = None
+    batch_invariant: bool = False
+    fast_accumulation: bool = False
+
+    def empty_output(self) -> Tensor:
+        return self.x.new_empty(_out_shape(self.x, self.w_shape, self.epilogue), dtype=self.dtype)
+
+    def empty_parts(self, format: str, scale: Tensor | None) -> Parts:
+        return empty_parts(FORMATS[format], _stand_in(self.x, self.w_shape, self.dtype, self.epilogue), scale)
+
+
+_SCHEMA = (
+    "Tensor x, Tensor? x_scales, Tensor? x_global_scale, str? x_format, Tensor w_codes, Tensor w_scales, "
+    "Tensor? w_global_scale, str w_format, str w_layout, SymInt[] w_shape, Tensor? bias, ScalarType dtype, "
+    "Tensor? offsets=None, str? epilogue=None, str? require=None, "
+    "bool batch_invariant=False, bool fast_accumulation=False"
+)
+
+
+def _run(*args: Any) -> Tensor:
+    given = _Arguments(*args)
+    out = given.empty_output()
+    _fill(given, out.view(math.prod(out.shape[:-1]), out.shape[-1]), None)
+    return out
+
+
+def _run_quantized(format: str, scale: Tensor | None, *args: Any) -> list[Tensor]:
+    if scale is not None and scale.is_cpu and not 0 < scale.item() < math.inf:
+        raise ArgumentError("out_scale must be positive and finite")
+    given = _Arguments(*args)
+    out = given.empty_parts(format, scale)
+    if scale is None:
+        _fill(given, out.as_matrix(), None)
+    else:  # as_matrix would spread the one scale over the rows
+        _fill(given, out.as_matrix().with_row_scales(out.tensors[-1].view(())), scale.view(()))
+    return out.tensors
+
+
+def _fill(given: _Arguments, out: Tensor | Parts, out_scale: Tensor | None) -> None:
+    batch, k = given.x.shape[:-1], given.w_shape[-1]
+    x: Tensor | Parts
+    if given.x_format is None or given.x_scales is None:
+        x = aligned(given.x.reshape(out.shape[0], k))
+    else:
+        x = Parts(FORMATS[given.x_format], (*batch, k), given.x, given.x_scales, given.x_global_scale)
+        x = x.as_matrix().map(aligned)
+    weight = weight_parts(*given[4:10])
+    bias, offsets = (None if each is None else each.contiguous() for each in (given.bias, given.offsets))
+    options = (given.epilogue, given.batch_invariant, given.fast_accumulation)
+    call = LinearCall(x, weight, bias, out, offsets, *options, out_scale, given.dtype)
+    if 0 not in (*out.shape, k):
+        dispatch.run(call, _require_native if given.require else None)
+        return
+    if given.require:
+        _require_native(call)
+    if 0 not in out.shape:  # only the bias is left
+        reference.run(call)
+    elif isinstance(out, Parts) and out_scale is not None:
+        out.tensors[-1].copy_(out_scale)
+
+
+def _require_native(call: Any) -> None:
+    found = supports(call.op, *call.formats, target=call.device)
+    if found.level != "native":
+        raise UnsupportedError(f"{' x '.join(call.formats)} is required to be native, but {found.reason}")
+
+
+def weight_parts(
+    codes: Tensor, scales: Tensor, global_scale: Tensor | None, format: str, layout: str, shape: Sequence[int]
+) -> Parts:
+    """As kernels take a weight. A slice of rows may leave its scales on any four-byte boundary."""
+    global_scale = None if global_scale is None else global_scale.contiguous()
+    return Parts(FORMATS[format], tuple(shape), aligned(codes), aligned(scales, 4), global_scale, layout)
+
+
+def aligned(x: Tensor, boundary: int = 16) -> Tensor:
+    """Strides and alignment are part of a Triton binary's identity, so kernels see one kind only."""
+    return x if x.is_contiguous() and x.data_ptr() % boundary == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
+_linear = register("linear", _run, lambda *args: _Arguments(*args).empty_output(), f"({_SCHEMA}) -> Tensor")
+_linear_quantize = register(
+    "linear_quantize",
+    _run_quantized,
+    lambda format, scale, *args: _Arguments(*args).empty_parts(format, scale).tensors,
+    f"(str format, Tensor? scale, {_SCHEMA}) -> Tensor[]",
+)
