@@ -1,0 +1,22 @@
+"""The trainable counterpart of nn.Linear, with narrow matmuls."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from narrowcast.ops.training import training_linear
+from narrowcast.tensor import QTensor
+
+
+class TrainingLinear(nn.Linear):
+    """An nn.Linear with its own full-precision parameters, whose three matmuls follow a recipe."""
+
+    recipe: str
+    fast_accumulation: bool
+
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(self.weight, QTensor):  # quantize_model came after training
+            return F.linear(input, self.weight, self.bias)
+        return training_linear(input, self.weight, self.bias, self.recipe, self.fast_accumulation)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe}"
