@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowcast.bench.contenders import OURS
+from narrowcast.bench.cell import OURS
 from narrowcast.bench.timing import copies_for, time_side_by_side
 from narrowcast.errors import NarrowcastError
 from narrowcast.formats import scale_rules

@@ -1,70 +1,87 @@
-"""Each library's linear layer, made from the same dense weight."""
+"""What the suites share: random operands, and the contest between libraries that multiply them."""
 
-import importlib
-import importlib.util
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from narrowcast.bench.timing import copies_for
-from narrowcast.ops.linear import linear
+from narrowcast.bench.case import Case, Settings
+from narrowcast.bench.cell import OURS
+from narrowcast.bench.timing import calls_filling_a_graph, copies_for, time_side_by_side
 from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize
+from narrowcast.tensor import QTensor
 
-OURS, HUMMING = "narrowcast", "Humming"
-
-_HUMMING_CONFIGS: dict[str, dict[str, Any]] = {
-    "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
-    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
-    "mxfp8": {"dtype": "float8e4m3", "group_size": 32, "scale_dtype": "float8e8m0"},
-}
+_OUR_TOLERANCE = 3e-3
+_PEER_TOLERANCE = 1e-2  # peers may add split sums in bf16
+_FP8_PEER_TOLERANCE = 5e-2  # and may leave a whole row's sum in the FP8 tensor cores' short accumulator
 
 
 class Contender(NamedTuple):
-    layers: list[Callable[[Tensor], Tensor]]  # copies, each with its own weights
-    weight: Tensor  # the values that they stand for
-    tolerance: float  # on the relative L2 error
+    calls: Sequence[Callable[[], Tensor]]  # each with its own copy of the weight
+    expected: Tensor  # the float32 product of the operands that it was given
+
+
+class Activations(NamedTuple):
+    plain: Tensor
+    given: Tensor  # what a timed call takes: `plain`, or a QTensor where the cast is not timed
+    values: Tensor  # what is multiplied in the end, in float32
 
 
 def dense_name(device: torch.device) -> str:
     return "F.linear" if device.type != "cuda" else "hipBLAS" if torch.version.hip else "cuBLAS"
 
 
-def contenders(dense: Tensor, format: str) -> dict[str, Contender]:
-    q = quantize(dense, format)
-    values, prepared = q.dequantize(torch.float32), prepare(q)
-    on_gpu = dense.is_cuda
-    copies, dense_copies = (copies_for(q.nbytes), copies_for(dense.nbytes)) if on_gpu else (1, 1)
-    found = {
-        OURS: Contender([partial(linear, w=prepared.clone()) for _ in range(copies)], values, 3e-3),  # type: ignore[arg-type]
-        # cuBLAS may add split sums in bf16.
-        dense_name(dense.device): Contender(
-            [partial(F.linear, weight=dense.clone()) for _ in range(dense_copies)], dense, 1e-2
-        ),
+def random_source(settings: Settings) -> Callable[..., Tensor]:
+    generator = torch.Generator(settings.device).manual_seed(0)
+    return partial(torch.randn, dtype=settings.dtype, device=settings.device, generator=generator)
+
+
+def activations_for(case: Case, x: Tensor) -> Activations:
+    if case.activations is None:
+        return Activations(x, x, x.float())
+    q = quantize(x, case.activations)
+    if not case.cast_is_timed:
+        return Activations(x, q, q.dequantize(torch.float32))
+    # Libraries break ties differently. Values on the format's grid are far from any, so all casts give the same codes.
+    x = q.dequantize()
+    return Activations(x, x, quantize(x, case.activations).dequantize(torch.float32))
+
+
+def copy_count(weight: Tensor) -> int:
+    return copies_for(weight.nbytes) if weight.is_cuda else 1
+
+
+def rotation(weight: Tensor) -> list[Any]:
+    return [weight, *(weight.clone() for _ in range(copy_count(weight) - 1))]
+
+
+def our_weights(case: Case, settings: Settings, w: QTensor) -> list[QTensor]:
+    return rotation(prepare(w, case.activations) if settings.prepared else w)
+
+
+def checked(case: Case, field: Mapping[str, Contender]) -> dict[str, Any]:
+    """A cell's `peers`, `errors` and `wrong`."""
+    peer_tolerance = _FP8_PEER_TOLERANCE if (case.activations or "").startswith("fp8") else _PEER_TOLERANCE
+    errors = {name: ((calls[-1]() - y).norm() / y.norm()).item() for name, (calls, y) in field.items()}
+    rivals = [name for name in field if name != OURS]
+    return {
+        "peers": [name for name in rivals if name in case.peers] or rivals,
+        "errors": {name: error if math.isfinite(error) else None for name, error in errors.items()},
+        "wrong": [
+            name for name, error in errors.items() if not error < (_OUR_TOLERANCE if name == OURS else peer_tolerance)
+        ],
     }
-    takes_shape = dense.shape[0] % 256 == 0 and dense.shape[1] % 128 == 0
-    if (
-        on_gpu
-        and not torch.version.hip
-        and format in _HUMMING_CONFIGS
-        and takes_shape
-        and importlib.util.find_spec("humming")
-    ):
-        tensors = {"weight": q.codes.view(torch.int32), "weight_scale": q.scales}
-        if q.global_scale is not None:
-            tensors["weight_scale_2"] = q.global_scale.reshape(1)
-        found[HUMMING] = Contender([humming_layer(dense, format, tensors) for _ in range(copies)], values, 1e-2)
-    return found
 
 
-def humming_layer(dense: Tensor, format: str, tensors: dict[str, Tensor]) -> Any:
-    layer_class = importlib.import_module("humming.layer").HummingLayer
-    with torch.device(dense.device):
-        layer = layer_class(*dense.shape, dict(_HUMMING_CONFIGS[format]), torch_dtype=dense.dtype)
-    layer.load_from_tensors(tensors)
-    layer.transform()
-    return layer
+def contest(case: Case, settings: Settings, field: Mapping[str, Contender], nbytes_read: int, k: int) -> dict[str, Any]:
+    """A cell's measured fields, for products whose operands take `nbytes_read` and whose sums are `k` long."""
+    verdict, outputs = checked(case, field), field[OURS].expected.numel()
+    nbytes = nbytes_read + outputs * settings.dtype.itemsize
+    floor = settings.limits.floor(nbytes, 2 * outputs * k, settings.dtype, case.activations)
+    calls = {name: contender.calls for name, contender in field.items()}
+    times = time_side_by_side(calls, settings.device, calls_filling_a_graph(floor.microseconds))
+    return verdict | {"microseconds": times, "limit": floor.limit, "share_of_limit": floor.microseconds / times[OURS]}

@@ -1,45 +1,62 @@
-"""Time a plain activation times a quantized weight."""
+"""Time `linear` beside Humming, torch._scaled_mm and the dense product."""
 
-import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from narrowcast.bench.contenders import OURS, contenders
-from narrowcast.bench.timing import time_side_by_side
-from narrowcast.errors import NarrowcastError
-
-
-class Cell(NamedTuple):
-    format: str
-    n: int
-    k: int
-    m: int
-    microseconds: dict[str, float]
-
-    def speedup(self, peer: str) -> float:
-        return self.microseconds[peer] / self.microseconds[OURS]
+from narrowcast.bench import humming, scaled_mm
+from narrowcast.bench.case import Case, Settings
+from narrowcast.bench.cell import OURS, Cell
+from narrowcast.bench.contenders import (
+    Contender,
+    activations_for,
+    contest,
+    copy_count,
+    dense_name,
+    our_weights,
+    random_source,
+    rotation,
+)
+from narrowcast.bench.humming import HUMMING
+from narrowcast.bench.scaled_mm import SCALED_MM
+from narrowcast.ops.linear import linear
+from narrowcast.ops.quantize import quantize
+from narrowcast.tensor import QTensor
 
 
 @torch.no_grad()
-def measure(
-    format: str, n: int, k: int, rows: Iterable[int], dtype: torch.dtype, device: torch.device
-) -> Iterator[Cell]:
-    random = partial(torch.randn, dtype=dtype, device=device, generator=torch.Generator(device).manual_seed(0))
-    field = contenders(random(n, k).mul_(0.02), format)
-    for m in rows:
-        x = random(m, k)
-        for name, contender in field.items():
-            expected = x.float() @ contender.weight.float().T
-            error = ((contender.layers[-1](x) - expected).norm() / expected.norm()).item()
-            if not error < contender.tolerance:
-                raise NarrowcastError(f"{name} is wrong for {format} {n}x{k} at M = {m}: relative error {error:.2g}")
-        calls = {name: [partial(layer, x) for layer in contender.layers] for name, contender in field.items()}
-        yield Cell(format, n, k, m, time_side_by_side(calls, device))
+def measure(case: Case, settings: Settings) -> Iterator[Cell]:
+    for n, k in settings.shapes:
+        yield from _measure_shape(case, settings, n, k)
 
 
-def mean_speedup(cells: Iterable[Cell], peer: str) -> float | None:
-    ratios = [cell.speedup(peer) for cell in cells if peer in cell.microseconds]
-    return statistics.geometric_mean(ratios) if ratios else None
+def _measure_shape(case: Case, settings: Settings, n: int, k: int) -> Iterator[Cell]:
+    random = random_source(settings)
+    dense = random(n, k).mul_(0.02)
+    w = quantize(dense, case.format)
+    values, ours, dense_weights = w.dequantize(torch.float32), our_weights(case, settings, w), rotation(dense)
+    has_humming = HUMMING in case.peers and humming.takes(w, case.activations)
+    layers = humming.layers(w, case.activations, settings.rows, copy_count(w)) if has_humming else []
+    fp8_weights = rotation(w) if SCALED_MM in case.peers and scaled_mm.takes(case.format, dense) else []
+    cast = case.activations if case.cast_is_timed else None
+
+    for m in settings.rows:
+        plain, x, x_values = activations_for(case, random(m, k))
+        expected = x_values @ values.T
+        field = {OURS: Contender([partial(linear, x, each, activations=cast) for each in ours], expected)}
+        if layers:
+            operands = _humming_operands(x)
+            field[HUMMING] = Contender([partial(layer, **operands) for layer in layers], expected)
+        if fp8_weights and isinstance(x, QTensor) and scaled_mm.takes_rows(case.format, m):
+            field[SCALED_MM] = Contender([scaled_mm.product(x, each) for each in fp8_weights], expected)
+        if case.activations is None or len(field) == 1:
+            calls = [partial(F.linear, plain, each) for each in dense_weights]
+            field[dense_name(settings.device)] = Contender(calls, plain.float() @ dense.float().T)
+        yield case.cell(settings, n=n, k=k, m=m, **contest(case, settings, field, x.nbytes + w.nbytes, k))
+
+
+def _humming_operands(x: Tensor) -> dict[str, Tensor]:
+    return {"inputs": scaled_mm.as_float8(x), "input_scale": x.scales} if isinstance(x, QTensor) else {"inputs": x}

@@ -1,5 +1,6 @@
 """Cold-cache timing: CUDA graphs that rotate over more weights than L2 holds."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,8 @@ Calls = Sequence[Callable[[], object]]
 
 _ROTATED_BYTES = 256 << 20
 _MIN_CALLS = 16
+_GRAPH_MICROSECONDS = 4000
+_EAGER_CALLS = 200  # too few to fill the launch queue, which would make the host wait
 _SAMPLES = 7
 
 
@@ -19,14 +22,29 @@ def copies_for(nbytes: int) -> int:
     return max(2, min(24, ceil_div(_ROTATED_BYTES, nbytes)))
 
 
-def time_side_by_side(contenders: Mapping[str, Calls], device: torch.device) -> dict[str, float]:
+def calls_filling_a_graph(microseconds_a_call: float) -> int:
+    """Long calls need few repeats; they also move so much data that none of it stays in L2."""
+    return max(2, math.ceil(_GRAPH_MICROSECONDS / microseconds_a_call))
+
+
+def time_side_by_side(
+    contenders: Mapping[str, Calls], device: torch.device, most_calls: int | None = None
+) -> dict[str, float]:
     """Median microseconds a call. Each of a contender's calls works on its own weights.
 
     Contenders take turns, since a card that has been working hard lowers its clock for whoever comes next.
     """
-    samplers = {
-        name: (_gpu_sampler if device.type == "cuda" else _cpu_sampler)(calls) for name, calls in contenders.items()
-    }
+    if device.type != "cuda":
+        return time_on_host({name: calls[0] for name, calls in contenders.items()}, device)
+    return _medians({name: _graph_sampler(calls, most_calls) for name, calls in contenders.items()})
+
+
+def time_on_host(contenders: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
+    """Median microseconds until an eager call returns, without waiting for a GPU to finish it."""
+    return _medians({name: _host_sampler(call, device) for name, call in contenders.items()})
+
+
+def _medians(samplers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     order = list(samplers)
     for _ in range(_SAMPLES):
@@ -36,11 +54,11 @@ def time_side_by_side(contenders: Mapping[str, Calls], device: torch.device) -> 
     return {name: statistics.median(values) for name, values in samples.items()}
 
 
-def _gpu_sampler(calls: Calls) -> Callable[[], float]:
-    for call in calls:
+def _graph_sampler(calls: Calls, most_calls: int | None) -> Callable[[], float]:
+    for call in calls[:most_calls]:
         call()
     torch.cuda.synchronize()
-    sequence = list(calls) * max(1, _MIN_CALLS // len(calls))
+    sequence = (list(calls) * max(1, _MIN_CALLS // len(calls)))[:most_calls]
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in sequence:
@@ -58,10 +76,16 @@ def _gpu_sampler(calls: Calls) -> Callable[[], float]:
     return sample
 
 
-def _cpu_sampler(calls: Calls) -> Callable[[], float]:
+def _host_sampler(call: Callable[[], object], device: torch.device) -> Callable[[], float]:
+    on_gpu = device.type == "cuda"
+    repeats = _EAGER_CALLS if on_gpu else 1
+
     def sample() -> float:
+        if on_gpu:
+            torch.cuda.synchronize()
         started = time.perf_counter()
-        calls[0]()
-        return (time.perf_counter() - started) * 1e6
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - started) * 1e6 / repeats
 
     return sample

@@ -1,0 +1,49 @@
+"""Every case, in the order of the report. A new suite is a function that yields cells, and its entries here."""
+
+from narrowcast.bench import experts, host, linear
+from narrowcast.bench.case import Case
+from narrowcast.bench.humming import HUMMING
+from narrowcast.bench.scaled_mm import SCALED_MM
+from narrowcast.errors import ArgumentError
+from narrowcast.formats.catalog import get_format
+
+_TENSOR, _ROW = "fp8_e4m3:tensor", "fp8_e4m3:row"
+
+
+def weight_only(format: str) -> Case:
+    """Plain activations times a weight in any format. The case bears the format's name."""
+    name = get_format(format).name
+    return Case(name, f"{name if ':' in name else name.upper()} x {{x}}", linear.measure, name, peers=(HUMMING,))
+
+
+CASES = {
+    case.name: case
+    for case in [
+        *map(weight_only, ("nvfp4", "mxfp4", "mxfp8")),
+        Case("mxfp4-fp8", "MXFP4 x FP8, with the cast", linear.measure, "mxfp4", _ROW, True, (HUMMING,)),
+        Case("fp8-tensor", "FP8, one scale", linear.measure, _TENSOR, _TENSOR, peers=(SCALED_MM,)),
+        Case("fp8-row", "FP8 by rows", linear.measure, _ROW, _ROW, peers=(SCALED_MM,)),
+        Case("fp8-mixed", "FP8 e4m3 x e5m2", linear.measure, "fp8_e5m2:tensor", _TENSOR, peers=(SCALED_MM,)),
+        Case(
+            "fp8-block",
+            "FP8 128x128 blocks",
+            linear.measure,
+            "fp8_e4m3:128x128",
+            "fp8_e4m3:1x128",
+            peers=(HUMMING, SCALED_MM),
+        ),
+        Case("nvfp4-nvfp4", "NVFP4 x NVFP4", linear.measure, "nvfp4", "nvfp4"),
+        Case("mxfp8-mxfp8", "MXFP8 x MXFP8", linear.measure, "mxfp8", "mxfp8"),
+        Case("moe-nvfp4", "Experts, NVFP4 x {x}", experts.measure, "nvfp4", peers=(HUMMING,)),
+        Case("moe-mxfp4-fp8", "Experts, MXFP4 x FP8", experts.measure, "mxfp4", _ROW, True, (HUMMING,)),
+        Case("host-layer", "Host time, a layer", host.measure_layer, "nvfp4", peers=(HUMMING,)),
+        Case("host-linear", "Host time, nc.linear", host.measure_function, "nvfp4", peers=(HUMMING,)),
+    ]
+}
+DENSE_CASES = [case for case in CASES.values() if case.measure is linear.measure]
+
+
+def get_case(name: str) -> Case:
+    if name.lower() not in CASES:
+        raise ArgumentError(f"unknown case {name!r}; the cases are {', '.join(CASES)}")
+    return CASES[name.lower()]
