@@ -1,42 +1,32 @@
+import copy
+import io
 import json
 import logging
-import shutil
 
 import pytest
 import torch
-from helpers import GOLDEN, assert_equal, assert_same_parts, relative_error
+from checkpoint_helpers import (
+    CHECKPOINTS,
+    LAYER,
+    copy_of,
+    dense_twin,
+    edit_config,
+    edit_tensors,
+    expected_of,
+    logits,
+    packed,
+    tiny,
+)
+from helpers import assert_equal, assert_same_parts, needs_gpu, randn, relative_error
 from safetensors.torch import load_file, save_file
 
 import narrowcast as nc
-
-CHECKPOINTS = GOLDEN / "checkpoints"
-LAYER = "model.layers.0.mlp.up_proj"
-
-
-def expected_of(name):
-    return load_file(CHECKPOINTS / name / "expected.st")
-
-
-@torch.no_grad()
-def logits(model):
-    return model(expected_of("ct_nvfp4")["input_ids"].to(model.device)).logits.cpu()
+from narrowcast.tensor import stored_parts
 
 
 @pytest.fixture
 def folder(tmp_path):
-    return shutil.copytree(CHECKPOINTS / "ct_nvfp4", tmp_path / "model")
-
-
-def edit_tensors(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
-def edit_config(folder, change):
-    config = json.loads((folder / "config.json").read_text())
-    change(config)
-    (folder / "config.json").write_text(json.dumps(config))
+    return copy_of("ct_nvfp4", tmp_path)
 
 
 def test_unquantized(device):
@@ -201,11 +191,172 @@ def test_pickles_are_never_read(folder):
 
 
 def test_requests_we_refuse():
-    with pytest.raises(nc.UnsupportedError, match="quantized expert"):
-        nc.load(CHECKPOINTS / "ct_nvfp4_qwen3moe")
+    with pytest.raises(ValueError, match="not both"):
+        nc.load(CHECKPOINTS / "ct_nvfp4", "cpu", device_map="auto")
+    with pytest.raises(ValueError, match="no device for lm_head"):
+        nc.load(CHECKPOINTS / "ct_nvfp4", device_map={"model": "cpu"})
     with pytest.raises(ValueError, match="round it twice"):
         nc.load(CHECKPOINTS / "ct_nvfp4", format="mxfp4")
     with pytest.raises(ValueError, match="'checkpoint' or 'auto'"):
         nc.load(CHECKPOINTS / "ct_nvfp4", activations="nvfp4")
     with pytest.raises(ValueError, match="no device cuda:99"):
         nc.load(CHECKPOINTS / "ct_nvfp4", "cuda:99")
+
+
+MOE = "ct_nvfp4_qwen3moe"
+EXPERTS = "model.layers.0.mlp.experts"
+MODELS = {
+    "qwen2": {"tie_word_embeddings": True},  # biases too
+    "mixtral": {"num_local_experts": 3},  # renamed as it loads
+    "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2},
+}
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_e4m3", "fp8_e4m3:128x128"])
+@pytest.mark.parametrize("model_type", MODELS)
+def test_quantizing_other_architectures_on_load(model_type, format, tmp_path, device):
+    original = tiny(model_type, **MODELS[model_type])
+    original.save_pretrained(tmp_path)
+    model = nc.load(tmp_path, device, format=format)
+    later = packed(nc.quantize_model(original, format).state_dict())
+    assert later.keys() == packed(model.state_dict()).keys()
+    assert any("down_proj" in name for name in later)
+    for name, weight in later.items():
+        assert_same_parts(model.get_parameter(name), weight)
+    assert relative_error(logits(model), logits(dense_twin(model))) < 1e-5
+
+
+@pytest.mark.parametrize(("name", "format"), [("base_bf16", "nvfp4"), ("ct_nvfp4", None), (MOE, None)])
+def test_no_dense_copy_exists_while_loading(name, format, monkeypatch):
+    """In float32, transformers would copy whatever dense weight it was given."""
+    from narrowcast.models import loading
+
+    held, install = [], loading._install
+
+    def watch(model, *args):
+        weights = (each for key, each in model.named_parameters() if "_proj" in key and type(each) is not nc.QTensor)
+        held.append(max(weight.untyped_storage().nbytes() for weight in weights))
+        install(model, *args)
+
+    monkeypatch.setattr(loading, "_install", watch)
+    nc.load(CHECKPOINTS / name, "cpu", torch.float32, format=format)
+    assert set(held) == {4}
+
+
+def test_an_uncalibrated_expert_gets_a_dynamic_scale(tmp_path, device):
+    folder = copy_of(MOE, tmp_path)
+    edit_tensors(folder, lambda tensors: tensors[f"{EXPERTS}.1.down_proj.input_global_scale"].zero_())
+    with pytest.warns(UserWarning, match=r"experts\.1\.down_proj.input_global_scale was never calibrated"):
+        experts = nc.load(folder, device, torch.float32, "checkpoint").get_submodule(EXPERTS)
+    x, chosen = torch.randn(6, 128, generator=torch.manual_seed(0)).to(device), torch.arange(6, device=device) % 2
+    y = experts(x, chosen[:, None], torch.ones(6, 1, device=device))
+    stored = load_file(folder / "model.safetensors")
+    for index in (0, 1):
+        up, down = (stored[f"{EXPERTS}.{index}.{part}_proj.input_global_scale"].to(device) for part in ("up", "down"))
+        rows = nc.linear(x[index::2], experts.gate_up_proj[index], None, "nvfp4", "silu_mul", activation_scale=1 / up)
+        rows = nc.linear(rows, experts.down_proj[index], None, "nvfp4", activation_scale=None if index else 1 / down)
+        assert relative_error(y[index::2], rows) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("prefix", "error", "message"),
+    [(".2.up_proj.", nc.CheckpointError, "expert 2 of .*gate_up_proj lacks"), (".3.", nc.CheckpointError, "expert 3")],
+)
+def test_an_absent_expert(tmp_path, prefix, error, message):
+    folder = copy_of(MOE, tmp_path)
+    edit_tensors(folder, lambda tensors: [tensors.pop(name) for name in list(tensors) if EXPERTS + prefix in name])
+    with pytest.raises(error, match=message):
+        nc.load(folder)
+
+
+@pytest.mark.parametrize("name", [MOE, "gptoss_mxfp4"])
+def test_experts_move_copy_and_pickle(name, device):
+    model = nc.load(CHECKPOINTS / name, "cpu", activations="checkpoint").to(device)
+    expected, file = logits(model, name), io.BytesIO()
+    torch.save(model.get_submodule(EXPERTS), file)
+    model.set_submodule(EXPERTS, torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+    assert_equal(logits(copy.deepcopy(model), name), expected)
+    before = copy.deepcopy(model.get_submodule(EXPERTS).state_dict())
+    for key, tensor in model.half().get_submodule(EXPERTS).state_dict().items():
+        if isinstance(tensor, nc.QTensor):
+            assert_same_parts(tensor, before[key])
+        elif "activation_scale" in key:
+            assert_equal(tensor, before[key])
+
+
+@pytest.mark.parametrize("name", ["ct_fp8_static_kv", MOE, "gptoss_mxfp4"])
+def test_compiles_to_one_graph_and_generates(name, device, fresh_dynamo):
+    model = nc.load(CHECKPOINTS / name, device, torch.float32, "checkpoint")
+    assert_equal(logits(torch.compile(model, fullgraph=True, backend="aot_eager"), name), logits(model, name))
+    ids = expected_of(name)["input_ids"].to(device)
+    assert model.generate(ids, min_new_tokens=3, max_new_tokens=3, do_sample=False).shape == (1, 15)
+
+
+def test_gradients_pass_through_experts(device):
+    model = nc.load(CHECKPOINTS / "gptoss_mxfp4", device, torch.float32)
+    ids, gradients = expected_of("gptoss_mxfp4")["input_ids"].to(device), []
+    for each in (model, dense_twin(model)):
+        gradients += torch.autograd.grad(each(ids).logits.square().sum(), each.get_input_embeddings().weight)
+    assert relative_error(*gradients) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["ct_fp8_static_kv", MOE])
+@pytest.mark.parametrize("device_map", ["auto", "sequential"])
+def test_device_map(name, device_map):
+    model = nc.load(CHECKPOINTS / name, device_map=device_map)
+    assert model.hf_device_map
+    assert_equal(logits(model), logits(nc.load(CHECKPOINTS / name)))
+
+
+def test_device_map_goes_by_packed_size():
+    from narrowcast.models.placement import _with_sizes
+
+    model = nc.load(CHECKPOINTS / "ct_nvfp4a16", "cpu")
+    sized = _with_sizes(model, {name: weight.nbytes for name, weight in packed(model.state_dict()).items()})
+    assert sum(each.nbytes for each in sized.parameters()) == sum(each.nbytes for each in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["ct_fp8_static_kv", MOE])
+def test_accelerate_streams_packed_weights(name, device):
+    import accelerate
+
+    model = nc.load(CHECKPOINTS / name, "cpu", torch.float32, None)
+    expected, ids = logits(model), expected_of(name)["input_ids"]
+    with torch.no_grad():
+        assert relative_error(accelerate.cpu_offload(model, device)(ids).logits, expected) < 1e-5
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["ct_fp8_static_kv", "gptoss_mxfp4"])
+def test_a_layer_left_on_the_cpu(name):
+    places = {"model.layers.1": "cpu", "model.layers.0": 0, "lm_head": 0}
+    places |= {f"model.{part}": 0 for part in ("embed_tokens", "norm", "rotary_emb")}
+    split, whole = (
+        nc.load(CHECKPOINTS / name, None, torch.float32, None, device_map=each) for each in (places, "cuda:0")
+    )
+    assert relative_error(logits(split, name), logits(whole, name)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["modelopt_nvfp4", MOE])
+@torch.no_grad()
+def test_loading_other_weights_keeps_addresses(name, device):
+    def addresses():
+        return [part.data_ptr() for w in packed(model.state_dict()).values() for part in stored_parts(w).tensors]
+
+    model, other = (nc.load(CHECKPOINTS / name, device, activations=None) for _ in range(2))
+    for weight in packed(other.state_dict()).values():
+        parts = (weight.codes ^ 0x08, weight.scales, 2 * weight.global_scale)
+        weight.copy_(nc.QTensor.from_parts("nvfp4", *parts))
+    mlp, x = model.model.layers[0].mlp, randn(1, 5, 128, device=device)
+    before, old = addresses(), mlp(x)
+    if device.type == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = mlp(x)
+    model.load_state_dict(other.state_dict())
+    assert addresses() == before
+    assert not torch.equal(mlp(x), old)
+    assert_equal(mlp(x), other.model.layers[0].mlp(x))
+    if device.type == "cuda":
+        graph.replay()
+        assert_equal(replayed, mlp(x))

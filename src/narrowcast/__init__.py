@@ -1,10 +1,13 @@
 """FP8, MX and NVFP4 for PyTorch on any GPU."""
 
+from narrowcast.checkpoints.dialects import load_tensors
 from narrowcast.errors import CheckpointError, NarrowcastError, UnsupportedError
 from narrowcast.formats.swizzle import swizzle_scales, unswizzle_scales
 from narrowcast.fusion import fusion_options
+from narrowcast.models.load_into import load_into
 from narrowcast.models.loading import load
 from narrowcast.models.quantize_model import quantize_model
+from narrowcast.models.saving import save
 from narrowcast.ops.fused import rms_norm_quantize, silu_mul_quantize
 from narrowcast.ops.linear import grouped_linear, linear
 from narrowcast.ops.prepare import prepare
@@ -24,11 +27,14 @@ __all__ = [
     "is_arch",
     "linear",
     "load",
+    "load_into",
+    "load_tensors",
     "prepare",
     "quantize",
     "quantize_both",
     "quantize_model",
     "rms_norm_quantize",
+    "save",
     "silu_mul_quantize",
     "supports",
     "swizzle_scales",

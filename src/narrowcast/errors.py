@@ -21,5 +21,9 @@ class CheckpointError(NarrowcastError, ValueError):
     """A checkpoint is absent, damaged or in a scheme we cannot read."""
 
 
+class OutputExistsError(NarrowcastError, FileExistsError):
+    """Writing would replace files that nobody asked to replace."""
+
+
 class MissingExtraError(NarrowcastError, ImportError):
     """A feature needs an optional dependency that is not installed."""

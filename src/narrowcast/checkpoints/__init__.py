@@ -1,1 +1,1 @@
-"""Read checkpoints into plain tensors and QTensors. One file a dialect."""
+"""Read checkpoints into plain tensors and QTensors, and write them. One file a dialect."""

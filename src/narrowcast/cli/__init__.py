@@ -8,8 +8,10 @@ import typer
 
 from narrowcast.cli.bench import bench
 from narrowcast.cli.build import build
+from narrowcast.cli.convert import convert
 from narrowcast.cli.doctor import doctor
 from narrowcast.cli.generate import generate
+from narrowcast.cli.inspect import inspect
 from narrowcast.cli.support import support
 from narrowcast.cli.terminal import note
 from narrowcast.errors import NarrowcastError
@@ -20,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, support, doctor, build, bench):
+for command in (generate, convert, inspect, support, doctor, build, bench):
     app.command()(command)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 
 import torch
@@ -59,6 +60,14 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     with Progress(console=errors, transient=True, disable=not errors.is_terminal, redirect_stdout=False) as progress:
         task = progress.add_task(title, total=None)
         yield update
+
+
+@contextlib.contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    """They can quote a file, and a line of our source means nothing to the user."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        yield
 
 
 class _NoteHandler(logging.Handler):

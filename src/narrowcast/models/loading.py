@@ -1,27 +1,30 @@
 """narrowcast.load"""
 
-import logging
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from narrowcast import extras
 from narrowcast.checkpoints import dialects
-from narrowcast.checkpoints.contents import Contents, Recipe
+from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.files import locate, read_json
 from narrowcast.errors import ArgumentError, CheckpointError, UnsupportedError
-from narrowcast.formats.catalog import PLAIN_FORMATS, get_format
-from narrowcast.models.linear import adopt
-from narrowcast.models.quantize_model import input_dim, quantize_model
-from narrowcast.ops.supports import supports
+from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
+from narrowcast.models import placement
+from narrowcast.models.experts import adopt_experts, quantize_experts, stack
+from narrowcast.models.linear import adopt, input_dim
+from narrowcast.models.packed import attach_kv_scale, set_origin
+from narrowcast.models.quantize_model import DEFAULT_SKIP, chosen_layers, quantize_model, weight_names
+from narrowcast.models.recipes import RecipeChooser, joined_recipe
+from narrowcast.models.skeleton import Skeleton, Source, owner_of
+from narrowcast.ops.quantize import quantize
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype, stored_parts, wrap
-
-logger = logging.getLogger("narrowcast")
 
 
 def load(
@@ -31,58 +34,145 @@ def load(
     activations: str | None = "auto",
     *,
     format: str | None = None,
+    device_map: placement.DeviceMap | None = None,
+    max_memory: dict[int | str, int | str] | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Any:
     """Load a checkpoint as a transformers model whose quantized weights stay packed.
 
-    `device` defaults to the current GPU, or else the CPU; `dtype` to the checkpoint's.
-    `activations` is None (weights only), "checkpoint" (as calibrated, on any chip) or "auto"
-    (as calibrated where that is native, else weights only). With `format`, an unquantized
-    checkpoint goes through `quantize_model`, which also takes `progress`.
+    `device` defaults to the current GPU, or else the CPU; `dtype` to the checkpoint's. `device_map` and
+    `max_memory` are as in transformers. `activations` is None (weights only), "checkpoint" (as calibrated,
+    on any chip) or "auto" (as calibrated where that is native, else weights only). With `format`, an
+    unquantized checkpoint is quantized a layer at a time. `progress` gets the weights done and their total.
     """
-    if activations not in (None, "checkpoint", "auto"):
-        raise ArgumentError(f"activations must be None, 'checkpoint' or 'auto', not {activations!r}")
+    chooser = RecipeChooser(activations)
     if dtype is not None:
         check_plain_dtype("dtype", dtype)
     format = None if format is None else get_format(format).name
-    device = usable_device(device)
+    if device is not None and device_map is not None:
+        raise ArgumentError("give device or device_map, not both")
+    if max_memory is not None and device_map is None:
+        raise ArgumentError('max_memory needs a device_map, such as "auto"')
+    places: dict[str, Any] = {"": usable_device(device)}
     folder = locate(path_or_hub_id)
-    config = read_json(folder / "config.json")
-    contents = dialects.read(folder, config.pop("quantization_config", None))
-    packed = {name: tensor for name, tensor in contents.tensors.items() if isinstance(tensor, QTensor)}
-    if format is not None and (other := {weight.format for weight in packed.values()} - {format}):
-        raise ArgumentError(f"{path_or_hub_id} is already {min(other)}; going on to {format} would round it twice")
-    if expert := next((name for name in packed if ".experts." in name), None):
-        raise UnsupportedError(f"{expert} is a quantized expert, and mixture-of-experts checkpoints are not read")
+    contents = dialects.read(folder)
+    format = format_to_apply(contents, format, path_or_hub_id)
 
-    model = _build(folder, config, contents, dtype)
+    skeleton = Skeleton(folder, contents.config)
+    sources = skeleton.sources(contents.tensors)
+    ours = _sources_to_pack(skeleton, sources, contents, format)
+    model = _build(folder, skeleton, contents, ours, dtype)
     model.name_or_path = model.config.name_or_path = str(path_or_hub_id)
-    _adopt_layers(model, packed, _wanted_recipes(contents, activations, device))
-    if format is not None and not packed:
-        return quantize_model(model, format, device=device, progress=progress)
-    return model.to(device)
+    if device_map is not None:
+        sizes = {key: sum(_packed_bytes(contents.tensors[n], format) for n in ours[key].names) for key in ours}
+        places = placement.resolve_device_map(model, sizes, device_map, max_memory)
+    for done, (key, source) in enumerate(ours.items(), 1):
+        _install(model, key, source, contents, format, chooser, places)
+        if progress is not None:
+            progress(done, len(ours))
+    if format is not None:
+        _quantize_the_rest(model, format)
+    for name, scale in contents.kv_scales.items():
+        attention, _, part = name.rpartition(".")
+        neighbour, _ = skeleton.rename(f"{attention}.o_proj.weight")
+        attach_kv_scale(model, f"{neighbour.removesuffix('.o_proj.weight')}.{part}", scale)
+    return model.to(places[""]) if device_map is None else placement.dispatch(model, places)
 
 
-def _build(folder: Path, settings: dict[str, Any], contents: Contents, dtype: torch.dtype | None) -> Any:
-    """QTensors pass through transformers' loader like any tensor, so no dense weight is ever made."""
-    transformers = extras.require("transformers", "transformers")
-    config, model_class = _architecture(transformers, folder, settings)
-    plain = (tensor.dtype for tensor in contents.tensors.values() if type(tensor) is torch.Tensor)
-    dtype = dtype or config.dtype or next((each for each in plain if each in PLAIN_FORMATS), torch.float32)
-    # Relabelled here, since transformers' own cast would copy them.
-    tensors = {
-        name: wrap(stored_parts(tensor), -1, dtype) if isinstance(tensor, QTensor) else tensor
-        for name, tensor in contents.tensors.items()
-    }
+def format_to_apply(contents: Contents, format: str | None, source: object) -> str | None:
+    """`format`, unless the checkpoint is in it already."""
+    present = {weight.format for weight in contents.packed.values()}
+    if format is not None and (other := present - {format}):
+        raise ArgumentError(f"{source} is already {min(other)}; going on to {format} would round it twice")
+    return None if present else format
+
+
+def _sources_to_pack(
+    skeleton: Skeleton, sources: dict[str, Source], contents: Contents, format: str | None
+) -> dict[str, Source]:
+    """The parameters that we fill ourselves, checked before any is read."""
+    if format is not None:
+        layers = chosen_layers(skeleton.model, list(DEFAULT_SKIP))
+        keys = {f"{path}.{name}" for path, layer in layers.items() for name in weight_names(layer)}
+        keys -= skeleton.tied_keys()
+        ours = {key: source for key, source in sources.items() if key in keys and not source.is_converted}
+    else:
+        packed, ours = contents.packed, {}
+        for key, source in sources.items():
+            name = next((name for name in source.names if name in packed), None)
+            if name is not None and (key in skeleton.state or not skeleton.is_optional(key)):
+                _check_can_be_packed(skeleton, key, source, name, packed)
+                ours[key] = source
+    for key, source in ours.items():
+        _check_shapes(skeleton, key, source, contents.tensors)
+        for name in weight_names(owner_of(skeleton.model, key)[0]):
+            partner = f"{key.rpartition('.')[0]}.{name}"
+            if format is None and partner in sources and partner not in ours:
+                raise UnsupportedError(f"{key} is quantized and {partner} is not, but experts need both or neither")
+    return ours
+
+
+def _check_can_be_packed(skeleton: Skeleton, key: str, source: Source, name: str, packed: dict[str, QTensor]) -> None:
+    if key not in skeleton.state:
+        raise CheckpointError(f"{name} is quantized, but the model has no such layer")
+    module, parameter = owner_of(skeleton.model, key)
+    if parameter not in weight_names(module) or input_dim(module) == -2:
+        raise UnsupportedError(f"{name} is quantized, but belongs to a {type(module).__name__}, not a linear layer")
+    if source.is_converted:
+        raise UnsupportedError(f"{name} is quantized, but transformers has to rearrange it as it loads")
+    if other := [each for each in source.names if each not in packed or packed[each].format != packed[name].format]:
+        raise UnsupportedError(f"{name} and {other[0]} differ in format, but run as one grouped matmul")
+
+
+def _check_shapes(skeleton: Skeleton, key: str, source: Source, tensors: dict[str, Tensor]) -> None:
+    expected = tuple(skeleton.state[key].shape)
+    if source.experts:
+        count, parts = expected[0], 2 if key.endswith("gate_up_proj") else 1
+        for index in sorted({*range(count), *source.experts}):
+            if index >= count or len(source.experts.get(index, ())) != parts:
+                fault = "is one too many" if index >= count else "lacks a weight"
+                raise CheckpointError(f"expert {index} of {key} {fault}: config.json implies {count} experts")
+        expected = (expected[1] // parts, expected[2])
+    elif len(source.names) > 1:
+        raise CheckpointError(f"{source.names[0]} and {source.names[1]} are both {key}")
+    for name in source.names:
+        found = tuple(
+            tensors[name].shape if source.experts else _as_parameter(skeleton.model, key, tensors[name]).shape
+        )
+        if found != expected:
+            raise CheckpointError(f"{name} has shape {found}, but config.json implies {expected}")
+
+
+def _as_parameter(model: nn.Module, key: str, tensor: Tensor) -> Tensor:
+    """A stack of quantized experts is [E, N, K] in a file; gpt-oss's parameter is its transpose."""
+    is_transposed = getattr(owner_of(model, key)[0], "is_transposed", False)
+    return tensor.transpose(-1, -2) if is_transposed and isinstance(tensor, QTensor) else tensor
+
+
+def _build(
+    folder: Path, skeleton: Skeleton, contents: Contents, ours: dict[str, Source], dtype: torch.dtype | None
+) -> Any:
+    """transformers loads the rest. In place of our weights it gets tensors that have a shape and no memory."""
+    transformers, config = extras.require("transformers", "transformers"), skeleton.config
+    taken = {name for source in ours.values() for name in source.names} | contents.packed.keys()
+    tensors = {name: tensor for name, tensor in contents.tensors.items() if name not in taken}
+    plain = (tensor.dtype for tensor in tensors.values() if tensor.dtype in PLAIN_FORMATS)
+    dtype = dtype or (config.dtype if config.dtype in PLAIN_FORMATS else next(plain, torch.float32))
+    for key, source in ours.items():
+        stand_in = torch.full((), math.nan, dtype=dtype).expand(skeleton.state[key].shape)
+        tensors[key if source.experts else source.names[0]] = stand_in
+    if ours.keys() & skeleton.tied_keys():  # a head with a quantized weight of its own
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     generation = None
     if (folder / "generation_config.json").exists():
         generation = transformers.GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
-    model, report = model_class.from_pretrained(
+    model, report = skeleton.model_class.from_pretrained(
         None,
         config=config,
         state_dict=tensors,
         dtype=dtype,
         generation_config=generation,
+        use_kernels=False,  # they would be downloaded, and would read our weights as dense ones
         ignore_mismatched_sizes=True,  # to report them ourselves
         output_loading_info=True,
     )
@@ -91,53 +181,66 @@ def _build(folder: Path, settings: dict[str, Any], contents: Contents, dtype: to
     if report["mismatched_keys"]:
         name, found, expected = min(report["mismatched_keys"])
         raise CheckpointError(f"{name} has shape {tuple(found)}, but config.json implies {tuple(expected)}")
+    model._weight_conversions = skeleton.used_transforms()  # saving undoes them; its loader saw no separate experts
     return model
 
 
-def _architecture(transformers: Any, folder: Path, settings: dict[str, Any]) -> tuple[Any, Any]:
-    model_type = str(settings.get("model_type")).lower()
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise CheckpointError(
-            f"{folder / 'config.json'} has model_type {model_type!r}, which transformers {transformers.__version__} "
-            "does not know; a checkpoint's own code is never run"
-        )
-    try:
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(settings | {"model_type": model_type})
-    except Exception as error:  # its validators raise types of their own
-        raise CheckpointError(f"{folder / 'config.json'} is not a valid {model_type} config: {error}") from error
-    for name in config.architectures or ():
-        named = getattr(transformers, str(name), None)
-        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-            return config, named
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise CheckpointError(f"{folder / 'config.json'} names no architecture that transformers has")
-    return config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+def _packed_bytes(tensor: Tensor, format: str | None) -> int:
+    if format is None:
+        return tensor.nbytes
+    described, shape = FORMATS[format], tuple(tensor.shape)
+    scales = math.prod(described.scales_shape(shape)) * described.stored_scale_dtype.itemsize
+    return math.prod(described.codes_shape(shape)) + scales
 
 
-def _wanted_recipes(contents: Contents, activations: str | None, device: torch.device) -> dict[str, Recipe]:
-    if activations != "auto":
-        return contents.recipes if activations else {}
-    pairs = {name: (recipe.format, contents.tensors[name].format) for name, recipe in contents.recipes.items()}  # type: ignore[attr-defined]
-    native = {pair: supports("linear", *pair, target=device).level == "native" for pair in set(pairs.values())}
-    for (x_format, w_format), is_native in native.items():
-        choice = "is native: activations are quantized" if is_native else "is not native: running weights only"
-        logger.info("%s x %s on %s %s", x_format, w_format, device, choice)
-    return {name: recipe for name, recipe in contents.recipes.items() if native[pairs[name]]}
+def _install(
+    model: nn.Module,
+    key: str,
+    source: Source,
+    contents: Contents,
+    format: str | None,
+    chooser: RecipeChooser,
+    places: dict[str, Any],
+) -> None:
+    module, name = owner_of(model, key)
+    device, dtype = placement.device_of(key, places), module.get_parameter(name).dtype
+    if format is None:
+        weight = _assembled(model, key, source, contents.tensors)
+        weight = wrap(stored_parts(weight).map(lambda part: part.to(device)), weight.block_dim, dtype)
+    else:
+        weight = _quantized(module, source, lambda each: each.to(device, dtype), contents.tensors, format)
+    recipe = contents.recipes.get(source.names[0])
+    if source.experts and chooser.wants_recipes:
+        recipe = joined_recipe(key, [[contents.recipes.get(n) for n in names] for names in source.names_by_expert()])
+    op = "linear" if input_dim(module) else "grouped_linear"
+    running = chooser.running(recipe, op, weight.format, placement.running_device(key, places))
+    if input_dim(module):
+        adopt(module, key.removesuffix(".weight"), weight, *running)
+    else:
+        adopt_experts(module, name, weight, *running)
+    stored_format = format or contents.tensors[source.names[0]].format  # type: ignore[attr-defined]
+    set_origin(module, name, stored_format, recipe if chooser.wants_recipes else None)
 
 
-def _adopt_layers(model: nn.Module, packed: dict[str, QTensor], recipes: dict[str, Recipe]) -> None:
-    # transformers may rename a tensor as it loads it; its storage then tells which it was.
-    by_storage = {weight.codes.data_ptr(): name for name, weight in packed.items()}
-    unplaced = set(packed)
-    for path, weight in list(model.named_parameters()):
-        if isinstance(weight, QTensor):
-            owner = path.rpartition(".")[0]
-            layer, name = model.get_submodule(owner), by_storage.get(weight.codes.data_ptr(), path)
-            unplaced.discard(name)
-            if input_dim(layer) != -1:
-                raise UnsupportedError(
-                    f"{name} is quantized, but belongs to a {type(layer).__name__}, not a linear layer"
-                )
-            adopt(layer, owner, weight, *recipes.get(name, (None, None)))
-    if unplaced:
-        raise CheckpointError(f"{min(unplaced)} is quantized, but the model has no such layer")
+def _quantize_the_rest(model: nn.Module, format: str) -> None:
+    """The few weights that transformers had to rearrange or tie first."""
+    for layer in chosen_layers(model, list(DEFAULT_SKIP)).values():
+        if not all(isinstance(getattr(layer, name), QTensor) for name in weight_names(layer)):
+            quantize_model(layer, format)
+
+
+def _assembled(model: nn.Module, key: str, source: Source, tensors: dict[str, Any]) -> QTensor:
+    if not source.experts:
+        return _as_parameter(model, key, tensors[source.names[0]])  # type: ignore[return-value]
+    return stack([torch.cat([tensors[name] for name in names]) for names in source.names_by_expert()])  # type: ignore[misc]
+
+
+def _quantized(
+    module: nn.Module, source: Source, move: Callable[[Tensor], Tensor], tensors: dict[str, Tensor], format: str
+) -> QTensor:
+    if dim := input_dim(module):
+        return quantize(move(tensors[source.names[0]]), format, dim)
+    if source.experts:
+        matrices = (torch.cat([move(tensors[name]) for name in names]) for names in source.names_by_expert())
+        return quantize_experts(module, matrices, format)
+    return quantize_experts(module, map(move, tensors[source.names[0]]), format)

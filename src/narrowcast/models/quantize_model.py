@@ -11,12 +11,16 @@ from torch import nn
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
-from narrowcast.models.linear import adopt
+from narrowcast.formats.surgery import by_row_format
+from narrowcast.models.experts import adopt_experts, expert_weights, quantize_experts
+from narrowcast.models.linear import adopt, input_dim
+from narrowcast.models.packed import set_origin
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor, check_plain_dtype
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 DEFAULT_SKIP = ("lm_head",)
+__all__ = ["DEFAULT_SKIP", "chosen_layers", "input_dim", "quantize_model", "weight_names"]
 
 
 def quantize_model(
@@ -29,7 +33,7 @@ def quantize_model(
     device: torch.device | str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> ModuleT:
-    """Quantize the weight of every linear layer, in place, and return the model.
+    """Quantize every linear layer and every set of transformers' experts, in place, and return the model.
 
     `skip` names modules to leave alone, with all inside them: by whole dotted components
     ("lm_head", "layers.0", "mlp.gate"), with shell wildcards allowed. With `device`, each weight
@@ -43,26 +47,31 @@ def quantize_model(
     activations = None if activations is None else get_format(activations).name
     layers = chosen_layers(model, [skip] if isinstance(skip, str) else list(skip or ()))
     for name, layer in layers.items():  # before any change, so that an error leaves the model whole
-        _check_layer(name, layer, format)
+        for weight_name in weight_names(layer):
+            _check_weight(name or "the model", layer, weight_name, format)
 
     owners: dict[int, nn.Module] = {}
-    sharing = {name: owners.setdefault(id(layer.weight), layer) for name, layer in layers.items()}
+    sharing = {name: owners.setdefault(id(layer.weight), layer) for name, layer in layers.items() if input_dim(layer)}
     for done, (name, layer) in enumerate(layers.items(), 1):
-        weight: torch.Tensor = sharing[name].get_parameter("weight")
-        if not isinstance(weight, QTensor):
-            weight = quantize(weight.detach().to(device), format, input_dim(layer) or -1, scale_rule=scale_rule)
-        adopt(layer, name, weight, activations)
+        for weight_name in weight_names(layer):
+            weight: torch.Tensor = sharing.get(name, layer).get_parameter(weight_name)
+            if dim := input_dim(layer):
+                if not isinstance(weight, QTensor):
+                    weight = quantize(weight.detach().to(device), format, dim, scale_rule=scale_rule)
+                adopt(layer, name, weight, activations)
+            else:
+                if not isinstance(weight, QTensor):
+                    weight = quantize_experts(layer, (each.to(device) for each in weight.detach()), format, scale_rule)
+                adopt_experts(layer, weight_name, weight, activations)
+            set_origin(layer, weight_name, format)
         if progress is not None:
             progress(done, len(layers))
     return model if device is None else model.to(device)
 
 
-def input_dim(layer: nn.Module) -> int | None:
-    """Which dimension of a linear layer's weight meets its input; None for any other module."""
-    if isinstance(layer, nn.Linear):
-        return -1
-    kind = type(layer)
-    return -2 if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") else None
+def weight_names(module: nn.Module) -> tuple[str, ...]:
+    """The parameters of this module itself that can be quantized."""
+    return ("weight",) if input_dim(module) else expert_weights(module)
 
 
 def chosen_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
@@ -73,13 +82,13 @@ def chosen_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
         if not matches and pattern not in DEFAULT_SKIP:
             warnings.warn(f"skip entry {pattern!r} matches no module", stacklevel=3)
         skipped |= matches
-    return {name: module for name, module in model.named_modules() if input_dim(module) and module not in skipped}
+    return {name: module for name, module in model.named_modules() if weight_names(module) and module not in skipped}
 
 
-def _check_layer(name: str, layer: nn.Module, format: str) -> None:
-    weight, name = layer._parameters.get("weight"), name or "the model"
+def _check_weight(name: str, layer: nn.Module, weight_name: str, format: str) -> None:
+    weight = layer._parameters.get(weight_name)
     if weight is None or isinstance(weight, nn.UninitializedParameter):
         raise ArgumentError(f"{name} has a computed or uninitialized weight; make it a plain parameter, or skip it")
-    if isinstance(weight, QTensor) and weight.format != format:
+    if isinstance(weight, QTensor) and weight.format not in (format, by_row_format(get_format(format)).name):
         raise ArgumentError(f"{name} is already {weight.format}; going on to {format} would round it twice")
     check_plain_dtype(f"the weight of {name}", weight.dtype)

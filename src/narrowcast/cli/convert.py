@@ -1,0 +1,48 @@
+"""narrowcast convert"""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from narrowcast.cli.terminal import note, one_line, progress_bar, warnings_as_notes
+from narrowcast.models import converting
+
+
+def convert(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint folder or a Hugging Face hub id.")],
+    destination: Annotated[Path, typer.Argument(metavar="DST", help="The folder to make.")],
+    format: Annotated[str | None, typer.Option(help="Quantize an unquantized model's weights to this.")] = None,
+    dialect: Annotated[str, typer.Option(help="compressed-tensors, modelopt or gpt-oss.")] = "compressed-tensors",
+    activations: Annotated[
+        str | None, typer.Option(help="With --format: a format for inputs, scaled as they come.")
+    ] = None,
+    skip: Annotated[list[str] | None, typer.Option(help="With --format: a module to leave alone. Repeatable.")] = None,
+    scale_rule: Annotated[str | None, typer.Option(help="With --format: such as mse.")] = None,
+    device: Annotated[str | None, typer.Option(help="Where to quantize. By default a GPU if there is one.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint at DST.")] = False,
+) -> None:
+    """Quantize a checkpoint, or change its dialect. Each layer's error goes to stdout."""
+    usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
+    try:
+        with warnings_as_notes(), progress_bar("converting") as progress:
+            layers = converting.convert(
+                *(source, destination, format, dialect),
+                activations=activations,
+                skip=skip or (),
+                scale_rule=scale_rule,
+                overwrite=overwrite,
+                device=device,
+                progress=lambda done, total: progress(100 * done // max(total, 1), 100),
+            )
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    width = max(len(one_line(layer.name)) for layer in layers)
+    for layer in layers:
+        error = "error 0 (codes kept)" if layer.error is None else f"error {layer.error:.4f}"
+        print(f"{one_line(layer.name):{width}}  {layer.format}  {error}")
+    size = sum(path.stat().st_size for path in destination.expanduser().glob("*.safetensors"))
+    note(f"wrote {destination}: {len(layers)} quantized layers, {decimal(size)} of weights")

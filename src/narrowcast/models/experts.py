@@ -1,0 +1,123 @@
+"""transformers' mixture-of-experts modules, run through `grouped_linear`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.formats import scale_rules
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.models.packed import PackedModule, mix_in, set_origin, set_weight
+from narrowcast.ops.linear import grouped_linear
+from narrowcast.ops.quantize import quantize
+from narrowcast.tensor import QTensor
+
+# What transformers' use_experts_implementation gives a module, to describe it to other implementations.
+_INTERFACE = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
+
+
+def expert_weights(module: Any) -> tuple[str, ...]:
+    """The names of a set of experts' two stacked weights; none for any other module."""
+    if not all(hasattr(module, name) for name in _INTERFACE):
+        return ()
+    names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    return names if all(module._parameters.get(name) is not None for name in names) else ()
+
+
+def is_silu(activation: Any) -> bool:
+    return type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+
+class QuantizedExperts(PackedModule):
+    """Mixed into transformers' class, whose parameter names and shapes and whose activation stay."""
+
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    activations: dict[str, str | None]
+    uncalibrated: dict[str, bool]  # whether some of the weight's static scales are 0
+    gate_is_silu: bool
+    _apply_gate: Any
+    act_fn: Any
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Nothing here waits for the GPU, so it can be captured."""
+        tokens, top_k = top_k_index.shape
+        experts, order = top_k_index.flatten().sort(stable=True)
+        every_expert = torch.arange(self.get_parameter("down_proj").shape[0], device=experts.device)
+        offsets = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
+        rows = hidden_states[order // top_k]
+        if self.gate_is_silu:
+            rows = self._project("gate_up_proj", rows, experts, offsets, "silu_mul")
+        elif self.has_gate:
+            rows = self._apply_gate(self._project("gate_up_proj", rows, experts, offsets))
+        else:
+            rows = self.act_fn(self._project("up_proj", rows, experts, offsets))
+        rows = self._project("down_proj", rows, experts, offsets)
+        if getattr(self, "has_post_expert_norm", False):
+            rows = self._apply_post_expert_norm(rows, experts)  # type: ignore[operator]
+        by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[-1])
+        return (by_token.float() * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+    def _project(
+        self, name: str, rows: Tensor, experts: Tensor, offsets: Tensor, epilogue: str | None = None
+    ) -> Tensor:
+        weight, format, scales = getattr(self, name), self.activations[name], getattr(self, scale_buffer(name))
+        if format is not None and self.uncalibrated[name]:
+            scales = _with_dynamic_scales(scales, rows, experts, format)
+        return grouped_linear(
+            rows,
+            weight.transpose(1, 2) if self.is_transposed else weight,
+            offsets,
+            getattr(self, f"{name}_bias") if self.has_bias else None,
+            format,
+            epilogue,
+            activation_scale=None if scales is None else scales[experts],
+        )
+
+    def activations_of(self, weight_name: str) -> str | None:
+        return self.activations[weight_name]
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={weight.format}" for name, weight in self._packed_weights().items())
+
+
+def scale_buffer(weight_name: str) -> str:
+    return f"{weight_name}_activation_scale"
+
+
+def _with_dynamic_scales(scales: Tensor, rows: Tensor, experts: Tensor, format: str) -> Tensor:
+    """An expert that calibration never reached takes its scale from the rows it is given."""
+    amax = torch.zeros_like(scales).scatter_reduce(0, experts, rows.detach().abs().amax(-1).float(), "amax")
+    amax = amax.nan_to_num(nan=0.0, posinf=0.0)  # the rows themselves carry a NaN on
+    described = FORMATS[format]
+    if described.has_global_scale:
+        return torch.where(scales > 0, scales, scale_rules.nvfp4_global_scale(amax))
+    return torch.where(scales > 0, scales, scale_rules.fp8_scale(amax, described.element))
+
+
+def adopt_experts(
+    module: Any, name: str, weight: QTensor, activations: str | None, scales: Tensor | None = None
+) -> None:
+    """Give a set of experts one of its two weights, in the parameter's own shape. `scales` has one an expert."""
+    if not isinstance(module, QuantizedExperts):
+        has_usual_gate = module.has_gate and module._apply_gate.__name__ == "_default_apply_gate"
+        module.gate_is_silu = has_usual_gate and is_silu(getattr(module, "act_fn", None))
+        module.activations, module.uncalibrated = {}, {}
+        mix_in(module, QuantizedExperts)
+    module.activations[name] = activations
+    module.uncalibrated[name] = scales is not None and bool((scales == 0).any())
+    set_origin(module, name, weight.format)
+    module.register_buffer(scale_buffer(name), None if scales is None else scales.to(weight.device))
+    set_weight(module, name, weight, activations)
+
+
+def quantize_experts(module: nn.Module, matrices: Iterable[Tensor], format: str, rule: str | None = None) -> QTensor:
+    """Each expert gets scales of its own. The matrices and the result lie as the module's parameter does."""
+    dim = -2 if module.is_transposed else -1
+    return stack([quantize(matrix, format, dim, scale_rule=rule) for matrix in matrices])
+
+
+def stack(matrices: list[QTensor]) -> QTensor:
+    return torch.stack(list(matrices))  # type: ignore[return-value]

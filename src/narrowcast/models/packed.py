@@ -1,0 +1,94 @@
+"""What every module with quantized weights shares."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor, nn
+
+from narrowcast.checkpoints.contents import Recipe
+from narrowcast.ops.prepare import prepare
+from narrowcast.tensor import QTensor
+
+
+class Origin(NamedTuple):
+    """What `save` must know of a weight, and cannot see."""
+
+    format: str  # before joining repeated its scales
+    recipe: Recipe | None = None  # the checkpoint's, even where this chip runs weights only
+
+
+class PackedModule(nn.Module):
+    """Keeps its frozen QTensors in the order its device's kernel reads, and their activation scales in float32."""
+
+    origins: dict[str, Origin]  # by the weight's name
+
+    def activations_of(self, weight_name: str) -> str | None:
+        raise NotImplementedError
+
+    def _packed_weights(self) -> dict[str, QTensor]:
+        parameters: dict[str, Any] = self._parameters
+        return {name: weight for name, weight in parameters.items() if isinstance(weight, QTensor)}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Module._apply would round a scale in .half(), and cannot swap a weight that torch.compile has seen.
+        weights = self._packed_weights()
+        scales = {name: s for name, s in self._buffers.items() if name.endswith("activation_scale") and s is not None}
+        converted = {name: fn(weight) for name, weight in weights.items()}
+        self._parameters.update(dict.fromkeys(weights))
+        self._buffers.update(dict.fromkeys(scales))
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._parameters.update(weights)  # type: ignore[arg-type]
+            self._buffers.update(scales)
+        for name, weight in converted.items():
+            set_weight(self, name, weight, self.activations_of(name))
+        for name, scale in scales.items():
+            moved = fn(scale)
+            self._buffers[name] = moved.float() if scale.is_meta else scale.to(moved.device)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        before = self._packed_weights()
+        super()._load_from_state_dict(*args, **kwargs)
+        for name, weight in self._packed_weights().items():
+            if weight is not before.get(name):  # assign=True
+                set_weight(self, name, weight, self.activations_of(name))
+
+
+def set_weight(module: nn.Module, name: str, weight: Tensor, activations: str | None) -> None:
+    prepared = prepare(weight, activations)  # type: ignore[arg-type]
+    if prepared is not getattr(module, name) or prepared.requires_grad:
+        setattr(module, name, nn.Parameter(prepared, requires_grad=False))
+
+
+def set_origin(module: nn.Module, name: str, format: str, recipe: Recipe | None = None) -> None:
+    vars(module).setdefault("origins", {})[name] = Origin(format, recipe)
+
+
+def attach_kv_scale(model: nn.Module, key: str, scale: Tensor) -> None:
+    """The cache stays unquantized, so the scale is only kept. It is no buffer, since .half() would round one."""
+    path, _, name = key.rpartition(".")
+    with contextlib.suppress(AttributeError):  # of a layer that the model leaves out
+        vars(model.get_submodule(path)).setdefault("kv_scales", {})[name] = scale.clone()
+
+
+def mix_in(module: Any, mixin: Any) -> None:
+    """Put `mixin`'s methods before a module's own, in place. Its class keeps its name, which transformers reads."""
+    if not isinstance(module, mixin):
+        module.__class__ = _subclass(mixin, module.__class__)
+
+
+@functools.cache
+def _subclass(mixin: Any, base: Any) -> type[nn.Module]:
+    def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
+        return blank_module, (mixin, base), self.__getstate__()
+
+    return type(base.__name__, (mixin, base), {"__reduce_ex__": reduce, "__module__": __name__})
+
+
+def blank_module(mixin: Any, base: Any) -> nn.Module:
+    """Pickle cannot find a class made at run time by its name."""
+    return object.__new__(_subclass(mixin, base))

@@ -1,0 +1,75 @@
+import json
+import shutil
+
+import torch
+from helpers import GOLDEN
+from safetensors.torch import load_file, save_file
+
+import narrowcast as nc
+
+CHECKPOINTS = GOLDEN / "checkpoints"
+QUANTIZED = sorted(path.parent.name for path in CHECKPOINTS.glob("*/expected.st") if path.parent.name != "comfy")
+LAYER = "model.layers.0.mlp.up_proj"
+
+
+def expected_of(name):
+    return load_file(CHECKPOINTS / name / "expected.st")
+
+
+@torch.no_grad()
+def logits(model, name="ct_nvfp4"):
+    return model(expected_of(name)["input_ids"].to(model.device)).logits.cpu()
+
+
+def copy_of(name, tmp_path):
+    return shutil.copytree(CHECKPOINTS / name, tmp_path / name)
+
+
+def edit_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def edit_settings(folder, change):
+    edit_config(folder, lambda config: change(config["quantization_config"]))
+
+
+def packed(tensors):
+    return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nc.QTensor)}
+
+
+def dense_twin(model, rounded_to=torch.float32):
+    """transformers' own float32 model, holding the values of a quantized one."""
+    config = type(model.config).from_dict(model.config.to_dict())
+    config._experts_implementation = "eager"
+    twin = type(model)(config).to(model.device, torch.float32).eval()
+    state = {name: tensor for name, tensor in model.state_dict().items() if "activation_scale" not in name}
+    twin.load_state_dict(state | {name: weight.dequantize(rounded_to) for name, weight in packed(state).items()})
+    return twin
+
+
+def tiny(model_type, seed=0, **settings):
+    """A float32 model with random weights and biases."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 48, "head_dim": 16}
+    heads = {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | heads | settings)).eval()
+    for name, parameter in model.named_parameters():
+        if "norm" not in name:
+            parameter.detach().normal_(std=0.1)
+    return model
