@@ -38,7 +38,7 @@ def launches_of(call):
         target = chip if entry.instruction else dataclasses.replace(chip, fp8=None)
         if INTERPRETED:
             target = dataclasses.replace(target, backend=None)  # it runs no PTX
-        for tile in entry.tiles_for(call.variant.role):
+        for tile in entry.tiles_for(call.variant):
             yield entry.load().plan(call, entry, target, tile)
 
 

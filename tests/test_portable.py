@@ -6,46 +6,60 @@ import pytest
 import torch
 from helpers import (
     ALL_FORMATS,
+    EPILOGUES,
     INTERPRETED,
     KERNEL_DEVICE,
+    assert_close,
     assert_equal,
     assert_linear_close,
+    assert_same_parts,
+    exact_grouped,
+    exact_values,
+    linear_call,
     needs_gpu,
     needs_hopper,
+    offsets_of,
+    operand,
     randn,
+    result_of,
     runs_kernels,
 )
 
 import narrowcast as nc
-from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES
+from narrowcast.formats import fragments
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.formats.fragments import FP8_FRAGMENTS, FRAGMENTS
 from narrowcast.formats.packing import pack
-from narrowcast.kernels.calls import LinearCall
+from narrowcast.kernels.calls import InputGradientCall
 from narrowcast.kernels.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
 from narrowcast.tensor import stored_parts
 
 
-def run(name, chip, x, w, bias=None, tile=None):
+def run(name, chip, x, w, bias=None, tile=None, **options):
     """Run what `chip` would run, on the device at hand."""
-    x = stored_parts(x) if isinstance(x, nc.QTensor) else x
-    call = LinearCall(x, stored_parts(w), bias, torch.full((x.shape[0], w.shape[0]), torch.nan, device=KERNEL_DEVICE))
-    entry = entry_of(name, call.formats, chip)
+    call = linear_call(x, w, bias, torch.float32, **options)
+    return run_call(call, entry_of(name, call.formats, chip), chip, tile)
+
+
+def run_call(call, entry, chip, tile=None):
     # Whatever FP8 types the device at hand lacks are decoded from bytes.
-    target = TARGETS[chip]
+    target = dataclasses.replace(TARGETS[chip], overlaps_launches=False)
     if INTERPRETED or target.fp8 != target_of(call.device).fp8:
         target = dataclasses.replace(target, fp8=None)
     for launch in entry.load().plan(call, entry, target, tile or entry.tiles[0]):
         (for_interpreter(launch) if INTERPRETED else launch).run()
-    return call.out
+    return result_of(call)
 
 
 def for_interpreter(launch):
     import triton.language as tl
 
     args = dict(zip(launch.kernel.arg_names, launch.args, strict=True))
-    if args["DOT"] == "bf16":  # its bf16 arithmetic is wrong, and float32 holds the same values
+    if args.get("DOT") == "bf16":  # its bf16 arithmetic is wrong, and float32 holds the same values
         args["DOT"] = "fp32"
-    args["k"] = tl.constexpr(args["k"])  # with numpy 2.4, Triton 3.6 cannot loop to a run-time bound
+    for bound in {"n", "k"} & set(args):  # with numpy 2.4, Triton 3.6 cannot loop to a run-time bound
+        args[bound] = tl.constexpr(args[bound])
     return launch._replace(args=tuple(args.values()))
 
 
@@ -53,17 +67,11 @@ def entry_of(name, formats, chip):
     return next(entry for entry in entries_for("linear", formats, chip) if entry.name == name)
 
 
-def operand(format, rows, cols, seed):
-    sizes = randn(rows, cols // 16 + 1, dtype=torch.float32, seed=seed).exp().repeat_interleave(16, 1)[:, :cols]
-    values = (randn(rows, cols, dtype=torch.float32, seed=seed) * sizes).to(KERNEL_DEVICE)
-    return values.to(PLAIN_DTYPES[format]) if format in PLAIN_DTYPES else nc.quantize(values, format)
-
-
 def check_every_tile(name, chip, x_format, w_format, shape, tolerance=None):
     m, n, k = shape
     x, w, bias = (
-        operand(x_format, m, k, 0),
-        operand(w_format, n, k, 1),
+        operand(x_format, m, k, device=KERNEL_DEVICE),
+        operand(w_format, n, k, device=KERNEL_DEVICE, seed=1),
         randn(n, dtype=torch.float32, device=KERNEL_DEVICE),
     )
     for tile in entry_of(name, (x.format if hasattr(x, "format") else x_format, w.format), chip).tiles:
@@ -141,9 +149,93 @@ def test_block_scaled_tiles(chip, shape, x_format, w_format):
     check_every_tile("scaled_dot", chip, x_format, w_format, shape)
 
 
-@needs_gpu
-def test_a_long_fp8_sum_keeps_its_small_terms():
-    x = torch.ones(16, 16384, device="cuda")
-    x[:, 0] = 448
-    q = nc.quantize(x, "fp8_e4m3", scale=1.0)
-    assert (nc.linear(q, q) / 217087 - 1).abs().max() < 1e-3
+# gfx90a has no convert instruction, so its kernels are plain Triton throughout.
+CHIPS = ["gfx90a"] if INTERPRETED else ["gfx90a", "sm_75", "sm_90"]
+
+
+@runs_kernels
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(
+    ("x_format", "w_format", "sizes"),
+    [
+        ("bf16", "nvfp4", (0, 1, 0, 133, 0)),
+        ("fp8_e4m3:1x128", "fp8_e4m3:128x128", (17, 0, 40, 2, 70)),
+        ("mxfp8", "mxfp6_e2m3", (0, 0, 0, 0, 0)),
+    ],
+)
+def test_grouped_tiles(chip, x_format, w_format, sizes):
+    x, bias = operand(x_format, 140, 136, device=KERNEL_DEVICE), operand("fp32", 5, 134, device=KERNEL_DEVICE)
+    scale = torch.linspace(0.01, 0.1, 5) if w_format == "nvfp4" else None
+    w = nc.quantize(operand("fp32", 5, 134, 136, seed=1), w_format, scale=scale).to(KERNEL_DEVICE)
+    offsets = offsets_of(sizes, KERNEL_DEVICE)
+    for tile in entry_of("widened_dot", (x_format, w.format), chip).tiles:
+        y = run("widened_dot", chip, x, w, bias, tile, offsets=offsets)
+        assert not y[sum(sizes) :].any()
+        if sum(sizes):
+            assert_close(y, exact_grouped(x, w, offsets, bias))
+
+
+@runs_kernels
+@pytest.mark.parametrize("given", [(30, 10, 35), (-5, 20, 2**31 - 1), (-(2**31), -1, -7), (99, 0, 3)])
+def test_bad_offsets_are_clamped(given):
+    x, w = operand("bf16", 40, 32, device=KERNEL_DEVICE), operand("mxfp4", 3, 16, 32, device=KERNEL_DEVICE)
+    offsets = torch.tensor(given, dtype=torch.int32, device=KERNEL_DEVICE)
+    expected = exact_grouped(x, w, offsets.clamp(0, 40).cummax(0).values)
+    torch.testing.assert_close(run("widened_dot", "gfx90a", x, w, offsets=offsets), expected.float())
+
+
+@runs_kernels
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(
+    ("epilogue", "out_format"),
+    [("relu", "fp8_e4m3:tensor"), ("gelu", "mxfp4"), ("silu", "mxfp8"), ("silu_mul", "nvfp4")],
+)
+def test_epilogue_tiles(chip, epilogue, out_format):
+    x, w = operand("bf16", 19, 64, device=KERNEL_DEVICE) / 16, operand("nvfp4", 2, 150, 64, device=KERNEL_DEVICE)
+    bias, offsets = operand("fp32", 2, 150, device=KERNEL_DEVICE), offsets_of((3, 14), KERNEL_DEVICE)
+    scale = 0.25 if FORMATS[out_format].has_row_scale else None
+    for tile in entry_of("widened_dot", ("bf16", "nvfp4"), chip).tiles:
+        options = {"tile": tile, "offsets": offsets, "epilogue": epilogue}
+        y = run("widened_dot", chip, x, w, bias, **options)
+        assert_close(y, EPILOGUES[epilogue](exact_grouped(x, w, offsets, bias)))
+        q = run("widened_dot", chip, x, w, bias, out_format=out_format, out_scale=scale, **options)
+        assert_same_parts(q, nc.quantize(y.cpu(), out_format, scale=scale))
+
+
+@runs_kernels
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_e4m3:128x128", "fp8_e5m2:row"])
+@pytest.mark.parametrize("dtype", ["fp32"] if INTERPRETED else ["fp32", "bf16"])
+def test_input_gradient_tiles(chip, format, dtype):
+    gradient, w = operand(dtype, 150, 134, device=KERNEL_DEVICE), operand(format, 3, 134, 150, device=KERNEL_DEVICE)
+    offsets = offsets_of((131, 0, 9), KERNEL_DEVICE)
+    call = InputGradientCall(gradient, stored_parts(w), offsets, gradient.new_full((150, 150), torch.nan))
+    actual = run_call(call, entries_for(call.op, call.formats, chip)[0], chip)
+    assert_close(actual, exact_grouped(gradient, exact_values(w).mT, offsets))
+
+
+@runs_kernels
+@pytest.mark.parametrize("format", ["fp8_e4m3:tensor", "fp8_e5m2:tensor"])
+def test_ocp_bytes_become_fnuz_as_in_the_reference(format):
+    from kernels_under_test import convert_to_fnuz
+
+    from narrowcast.kernels.portable.encoding import encoding_of
+
+    codes = torch.arange(256, device=KERNEL_DEVICE).to(torch.uint8)
+    expected = nc.QTensor.from_parts(format, codes.cpu(), torch.ones(())).to_fnuz().codes.clone()
+    convert_to_fnuz[(1,)](codes, encoding_of(FORMATS[format], TARGETS["gfx942"]))
+    assert_equal(codes, expected)
+
+
+@runs_kernels
+@pytest.mark.parametrize(("format", "layout"), [("nvfp4", FRAGMENTS), ("mxfp4", FRAGMENTS), ("mxfp4", FP8_FRAGMENTS)])
+def test_unweaving(format, layout):
+    from narrowcast.kernels.hopper import unweave
+
+    w = stored_parts(operand(format, 2, 70, 531, device=KERNEL_DEVICE))
+    w.scales[0, :4] = torch.arange(4 * w.scales.shape[-1]).view(4, -1) % 128
+    woven = fragments.from_canonical(w, layout)
+    canonical, launch = unweave.plan(woven)
+    launch.run()
+    for parts in (canonical, fragments.to_canonical(woven)):
+        assert all(torch.equal(*pair) for pair in zip(parts.tensors, w.tensors, strict=True))

@@ -36,9 +36,11 @@ BLACKWELL = {"sm_100", "sm_103", "sm_110", "sm_120", "sm_121"}
 @pytest.mark.parametrize(
     ("x", "w", "expected"),
     [
-        ("fp8_e4m3", "fp8_e4m3:128x128", {"sm_89", "sm_90", *BLACKWELL, "gfx950", "gfx1201"}),
-        ("fp8_e5m2:row", "fp8_e4m3", {"sm_89", "sm_90", *BLACKWELL, "gfx950", "gfx1201"}),
+        ("fp8_e4m3", "fp8_e4m3:128x128", {"sm_89", "sm_90", *BLACKWELL, "gfx942", "gfx950", "gfx1201"}),
+        ("fp8_e5m2:row", "fp8_e4m3", {"sm_89", "sm_90", *BLACKWELL, "gfx942", "gfx950", "gfx1201"}),
         ("fp8_e4m3fnuz", "fp8_e5m2fnuz", {"gfx942"}),
+        ("fp8_e4m3fnuz:row", "fp8_e4m3:row", {"gfx942"}),
+        ("fp8_e4m3:row", "mxfp4", set()),
         ("mxfp8", "mxfp8", {*BLACKWELL, "gfx950"}),
         ("mxfp4", "mxfp4", {*BLACKWELL, "gfx950"}),
         ("mxfp8", "mxfp4", {"sm_100", "sm_103", "sm_110", "gfx950"}),
@@ -169,9 +171,9 @@ def test_the_gate_and_the_launch_follow_the_tensors_device(pretend_gpus, monkeyp
         variant=Variant("linear", formats),
         device=torch.device("cuda:1"),
     )
-    call.canonical = lambda: call
+    call.rows = 1
     dispatch.run(call)
-    assert launched == [("fp8_dot", 1)]
+    assert launched == [("hopper_fp8", 1)]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -252,7 +254,7 @@ def test_the_support_command(cli):
         "fp8_e5m2fnuz",
     ]
     assert all(name in cli("support").out for name in TARGETS)
-    assert "fp8_dot" in cli("support", "--target", "sm_90").out
+    assert "hopper_fp8" in cli("support", "--target", "sm_90").out
     assert "the targets are sm_75" in cli("support", "--target", "h100").err
 
 

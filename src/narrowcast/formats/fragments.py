@@ -5,8 +5,17 @@ The matrix is padded to strips of 64 rows and chunks of 64 columns, and stored a
     codes   [strip, chunk, warp 4, row 8, lane 4, step 4]    one word is one thread's 64x16 wgmma operand
     scales  [strip, chunk, warp 4, row 8, block pair]        one word is two blocks of rows r and r + 8
 
-The order is lossless, and lives in memory only: nothing outside this package sees it, so it may change.
+MXFP4 has a second order, for FP8 activations, with the same scales:
+
+    codes   [strip, chunk, warp 4, row 8, lane 4, block 2, row + 8]    one word is a thread's share of a block
+
+A stack of experts has a leading dimension. The orders are lossless, and live in memory only: nothing outside
+this package sees them, so they may change.
 """
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +28,8 @@ from narrowcast.formats.parts import CANONICAL, Parts
 from narrowcast.formats.windows import window_elements
 
 FRAGMENTS = "fragments"
+FP8_FRAGMENTS = "fp8 fragments"
+WOVEN = (FRAGMENTS, FP8_FRAGMENTS)
 STRIP_ROWS = 64
 CHUNK_COLS = 64
 CHUNK_WORDS = STRIP_ROWS * CHUNK_COLS // 8
@@ -26,15 +37,18 @@ CHUNK_WORDS = STRIP_ROWS * CHUNK_COLS // 8
 # Where each half-word keeps the (mantissa, exponent low, exponent high, sign) bits of its four codes.
 # bf16 wants them at 6, 7, 8, 15: one shift and a mask get the first three there, a multiply the fourth.
 _BIT_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11))
+_SIGN_NIBBLES = (1, 3, 5, 7, 0, 2, 4, 6)
 
-# An MXFP4 block this many binades under its row's largest scale is still exact in fp16.
-MAX_MX_SCALE_SPAN = 24
+# An MXFP4 block this many binades under its row's largest scale is still exact in fp16, or normal in e4m3.
+MAX_MX_SCALE_SPAN = {FRAGMENTS: 24, FP8_FRAGMENTS: 11}
 _TOP_MX_SCALE = 254
 _NVFP4_SCALE_GAIN = 128.0
 
+Rows = tuple[Any, ...]  # an expert, if there are any, and a slice of its rows
 
-def holds(parts: Parts) -> bool:
-    """Whether kernels read this weight exactly in fragment order. It waits for the device."""
+
+def holds(parts: Parts, layout: str = FRAGMENTS) -> bool:
+    """Whether kernels read this weight exactly in a fragment order. It waits for the device."""
     if 0 in parts.shape:
         return False
     if parts.format.scale_type == "e4m3":
@@ -43,21 +57,23 @@ def holds(parts: Parts) -> bool:
         scales = parts.scales[rows]
         top = scales.amax(-1, keepdim=True)
         non_zero = split_blocks(parts.codes[rows] & 0x77, parts.format.block_cols // 2).amax(-1) > 0
-        if (non_zero & (top - scales > MAX_MX_SCALE_SPAN) & (top != E8M0_NAN)).any():
+        if (non_zero & (top - scales > MAX_MX_SCALE_SPAN[layout]) & (top != E8M0_NAN)).any():
             return False
     return True
 
 
-def from_canonical(parts: Parts) -> Parts:
+def from_canonical(parts: Parts, layout: str = FRAGMENTS) -> Parts:
     """Reorder a weight that `holds` accepts.
 
     NVFP4 scales widen to unsigned e5m3, which has no subnormals to decode. MXFP4 scales become
     relative to their row's largest, which takes the place of the global scale.
     """
-    strips, chunks = ceil_div(parts.shape[0], STRIP_ROWS), ceil_div(parts.shape[1], CHUNK_COLS)
+    *experts, n, k = parts.shape
+    grid = (*experts, ceil_div(n, STRIP_ROWS), ceil_div(k, CHUNK_COLS))
+    weave = _weave_codes if layout == FRAGMENTS else _weave_for_fp8
     blocks = CHUNK_COLS // parts.format.block_cols
-    codes = parts.codes.new_empty((strips, chunks, CHUNK_WORDS), dtype=torch.int32)
-    scales = parts.codes.new_empty((strips, chunks, STRIP_ROWS * blocks // 4), dtype=torch.int32)
+    codes = parts.codes.new_empty((*grid, CHUNK_WORDS), dtype=torch.int32)
+    scales = parts.codes.new_empty((*grid, STRIP_ROWS * blocks // 4), dtype=torch.int32)
     top = parts.scales.amax(-1, keepdim=True) if parts.global_scale is None else None
     for rows in _row_groups(parts):
         if top is None:
@@ -65,10 +81,10 @@ def from_canonical(parts: Parts) -> Parts:
             recoded = (widened.view(torch.int16) >> 7).to(torch.uint8)
         else:
             recoded = parts.scales[rows] - top[rows] + _TOP_MX_SCALE
-        codes[_strips(rows)] = _weave_codes(_pad(parts.codes[rows], CHUNK_COLS // 2))
+        codes[_strips(rows)] = weave(_pad(parts.codes[rows], CHUNK_COLS // 2))
         scales[_strips(rows)] = _weave_scales(_pad(recoded, blocks), blocks)
     global_scale = parts.global_scale if top is None else decode_e8m0(top)
-    return parts._replace(codes=codes, scales=scales, global_scale=global_scale, layout=FRAGMENTS)
+    return parts._replace(codes=codes, scales=scales, global_scale=global_scale, layout=layout)
 
 
 def to_canonical(parts: Parts) -> Parts:
@@ -76,10 +92,11 @@ def to_canonical(parts: Parts) -> Parts:
     assert parts.global_scale is not None
     codes = parts.codes.new_empty(format.codes_shape(parts.shape), dtype=torch.uint8)
     scales = parts.codes.new_empty(format.scales_shape(parts.shape), dtype=torch.uint8)
+    unweave = _unweave_codes if parts.layout == FRAGMENTS else _unweave_for_fp8
     for rows in _row_groups(parts):
-        height = rows.stop - rows.start
-        codes[rows] = _unweave_codes(parts.codes[_strips(rows)])[:height, : codes.shape[1]]
-        recoded = _unweave_scales(parts.scales[_strips(rows)])[:height, : scales.shape[1]]
+        height = rows[-1].stop - rows[-1].start
+        codes[rows] = unweave(parts.codes[_strips(rows)])[:height, : codes.shape[-1]]
+        recoded = _unweave_scales(parts.scales[_strips(rows)])[:height, : scales.shape[-1]]
         if is_mx:
             top = (parts.global_scale[rows].view(torch.int32) >> FLOAT32_MANTISSA_BITS).to(torch.uint8)
             scales[rows] = recoded - _TOP_MX_SCALE + top
@@ -89,15 +106,16 @@ def to_canonical(parts: Parts) -> Parts:
     return Parts(format, parts.shape, codes, scales, None if is_mx else parts.global_scale, CANONICAL)
 
 
-def _row_groups(parts: Parts) -> list[slice]:
-    rows, cols = parts.shape
+def _row_groups(parts: Parts) -> list[Rows]:
+    *experts, rows, cols = parts.shape
     # A word holds eight elements, so a group may be that much larger than a float32 window.
     step = STRIP_ROWS * max(1, 8 * window_elements(parts.codes.device) // (STRIP_ROWS * cols))
-    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+    spans = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+    return list(itertools.product(*map(range, experts), spans))
 
 
-def _strips(rows: slice) -> slice:
-    return slice(rows.start // STRIP_ROWS, ceil_div(rows.stop, STRIP_ROWS))
+def _strips(rows: Rows) -> Rows:
+    return *rows[:-1], slice(rows[-1].start // STRIP_ROWS, ceil_div(rows[-1].stop, STRIP_ROWS))
 
 
 def _pad(data: Tensor, bytes_per_chunk: int) -> Tensor:
@@ -127,6 +145,28 @@ def _unweave_codes(words: Tensor) -> Tensor:
         registers.append((halves | halves >> 12).to(torch.uint8))
     data = torch.stack(registers).view(2, 2, strips, chunks, 4, 8, 4, 4).permute(2, 4, 1, 5, 3, 7, 0, 6)
     return data.reshape(strips * STRIP_ROWS, -1)
+
+
+def _weave_for_fp8(data: Tensor) -> Tensor:
+    """Nibble i of a word holds code i's magnitude; the bytes' bits 7 and 3 hold the signs of codes 0-3 and 4-7."""
+    strips = data.shape[0] // STRIP_ROWS
+    # [strip, warp, row + 8, row, chunk, block, column + 16, lane, pair], to a word's four bytes last.
+    pairs = data.reshape(strips, 4, 2, 8, -1, 2, 2, 4, 2).permute(0, 4, 1, 3, 7, 5, 2, 6, 8)
+    words = pairs.contiguous().view(strips, -1, 4 * CHUNK_WORDS).view(torch.int32)
+    return _move_signs(words, range(8), _SIGN_NIBBLES)
+
+
+def _unweave_for_fp8(words: Tensor) -> Tensor:
+    strips, chunks, _ = words.shape
+    pairs = _move_signs(words, _SIGN_NIBBLES, range(8)).view(torch.uint8).view(strips, chunks, 4, 8, 4, 2, 2, 2, 2)
+    return pairs.permute(0, 2, 6, 3, 1, 5, 7, 4, 8).reshape(strips * STRIP_ROWS, -1)
+
+
+def _move_signs(words: Tensor, sources: Iterable[int], targets: Iterable[int]) -> Tensor:
+    moved = words & 0x77777777
+    for source, target in zip(sources, targets, strict=True):
+        moved |= (words >> 4 * source + 3 & 1) << 4 * target + 3
+    return moved
 
 
 def _weave_scales(data: Tensor, blocks: int) -> Tensor:

@@ -19,4 +19,5 @@ def in_layout(parts: Parts, layout: str) -> Parts:
     parts = to_canonical(parts)
     if layout == SWIZZLED:
         return parts._replace(scales=swizzle_scales(parts.scales), layout=SWIZZLED)
-    return fragments.from_canonical(parts) if layout == fragments.FRAGMENTS and fragments.holds(parts) else parts
+    is_exact = layout in fragments.WOVEN and fragments.holds(parts, layout)
+    return fragments.from_canonical(parts, layout) if is_exact else parts

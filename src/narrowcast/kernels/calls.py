@@ -92,6 +92,11 @@ class Call(Protocol):
         """The same call, with `reorder` applied to its quantized input."""
 
 
+def aligned(x: Tensor, boundary: int = 16) -> Tensor:
+    """Strides and alignment are part of a Triton binary's identity, so kernels see one kind only."""
+    return x if x.is_contiguous() and x.data_ptr() % boundary == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
 def format_name(operand: Tensor | Parts) -> str:
     return operand.format.name if isinstance(operand, Parts) else PLAIN_FORMATS[operand.dtype]
 

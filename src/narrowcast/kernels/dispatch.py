@@ -10,26 +10,33 @@ import torch
 from narrowcast.kernels import self_check
 from narrowcast.kernels.calls import Call
 from narrowcast.kernels.entry import Entry
-from narrowcast.kernels.runner import run_entry
-from narrowcast.kernels.selection import installed_triton, serving_entry, set_aside
+from narrowcast.kernels.runner import compile_tiles, run_entry
+from narrowcast.kernels.selection import first_fitting, installed_triton, serving_entries, set_aside
 from narrowcast.kernels.table import RUN_ON
 from narrowcast.targets import Target, target_of
 
 _checked: set[tuple[object, ...]] = set()
-_recorders: list[Counter[Entry]] = []
+recorders: list[Counter[Entry]] = []
 
 
 def run(call: Call, check: Callable[[Call], None] | None = None) -> None:
     """`check` may raise. It sees the table as it stands after any self-check."""
     target = target_of(call.device)
-    entry = serving_entry(call.op, call.formats, target, call.layout)
-    while not _is_trusted(entry, call, target):
-        entry = serving_entry(call.op, call.formats, target, call.layout)
+    entry = _trusted_entry(call, target, call.rows)
+    if entry.min_rows:  # so that no later, smaller M waits for a compiler
+        compile_tiles(_trusted_entry(call, target, 0), call, target)
     if check is not None:
         check(call)
-    for recorder in _recorders:
+    for recorder in recorders:
         recorder[entry] += 1
     run_entry(entry, call, target)
+
+
+def _trusted_entry(call: Call, target: Target, rows: int) -> Entry:
+    while True:
+        entry = first_fitting(serving_entries(call.op, call.formats, target, call.layout), call.variant, rows)
+        if _is_trusted(entry, call, target):
+            return entry
 
 
 def _is_trusted(entry: Entry, call: Call, target: Target) -> bool:
@@ -63,8 +70,8 @@ def _is_capturing(device: torch.device) -> bool:
 def record_kernels() -> Iterator[Counter[Entry]]:
     """Count the entries that serve calls inside the block."""
     recorder: Counter[Entry] = Counter()
-    _recorders.append(recorder)
+    recorders.append(recorder)
     try:
         yield recorder
     finally:
-        _recorders[:] = [other for other in _recorders if other is not recorder]
+        recorders[:] = [other for other in recorders if other is not recorder]

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Literal, NamedTuple
 
 from narrowcast.formats.parts import CANONICAL
+from narrowcast.kernels.calls import Variant
 
 Version = tuple[int, int]
 Level = Literal["native", "emulated", "reference", "unsupported"]
@@ -22,6 +23,10 @@ def dotted(version: Version) -> str:
 
 
 def any_formats(*formats: str) -> bool:
+    return True
+
+
+def any_variant(variant: Variant) -> bool:
     return True
 
 
@@ -59,7 +64,8 @@ class Entry:
     """A kernel on a set of chips.
 
     A GPU kernel's module has `choose_tile(call, entry, target)` and `plan(call, entry, target, tile)`.
-    A reference kernel's has `run(call)`, and its entry names no targets, since it serves them all.
+    An entry without tiles is torch's own code, and its module has `run(call)`. A reference entry names no
+    targets, since it serves them all.
     """
 
     name: str
@@ -74,13 +80,20 @@ class Entry:
     method: str = ""  # which of its module's ways to multiply or convert
     layout: str = CANONICAL
     defects: tuple[Defect, ...] = ()
+    widens_to: str = ""  # the narrow element that an emulating kernel multiplies in, if it is not 16 bits
+    # The calls it serves, of those whose formats it accepts. The next entry has the same level.
+    fits: Callable[[Variant], bool] = any_variant
+    min_rows: int = 0
+    row_multiple: int = 1
+    gated_n: int = 0  # the least n of a tile that holds both gate and up
 
     @property
     def level(self) -> Level:
         return "native" if self.instruction else "emulated" if self.targets else "reference"
 
-    def tiles_for(self, role: str) -> list[Tile]:
-        return [tile for tile in self.tiles if tile.role == role]
+    def tiles_for(self, variant: Variant) -> tuple[Tile, ...]:
+        least_n = self.gated_n if variant.epilogue == "silu_mul" else 0
+        return tuple(tile for tile in self.tiles if tile.role == variant.role and tile.n >= least_n)
 
     def defect(self, formats: tuple[str, ...], target: str, triton: Version) -> Defect | None:
         for each in self.defects:

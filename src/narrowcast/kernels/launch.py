@@ -1,8 +1,12 @@
 """A Triton launch as a value, so that the same one can be run, compiled ahead or cross-compiled."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any, NamedTuple
+
+from narrowcast.targets import Target
 
 
 class Launch(NamedTuple):
@@ -12,10 +16,31 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
     def run(self) -> None:
-        self.kernel.run(*self.args, grid=(self.blocks,), warmup=False, **self.options)
+        binary = self.kernel.run(*self.args, grid=(self.blocks,), warmup=False, **self.options)
+        if (observed := _observed.get()) is not None:
+            observed.append((self, binary))
 
     def compile(self) -> Any:
         return self.kernel.run(*self.args, grid=(self.blocks,), warmup=True, **self.options)
+
+
+_observed: ContextVar[list[tuple[Launch, Any]] | None] = ContextVar("observed", default=None)
+
+
+@contextlib.contextmanager
+def observe_launches() -> Iterator[list[tuple[Launch, Any]]]:
+    """Collect this thread's launches inside the block, each with its compiled kernel."""
+    observed: list[tuple[Launch, Any]] = []
+    token = _observed.set(observed)
+    try:
+        yield observed
+    finally:
+        _observed.reset(token)
+
+
+def overlap_options(target: Target) -> dict[str, Any]:
+    """Lets a kernel start before the previous one ends. It must then wait for that one before it touches memory."""
+    return {"launch_pdl": True} if target.overlaps_launches else {}
 
 
 def compile_together(launches: Iterable[Launch]) -> None:

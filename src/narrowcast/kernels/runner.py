@@ -1,9 +1,12 @@
 """Run a call on one given entry of the table."""
 
+import importlib
+
 import torch
 
+from narrowcast.formats.fragments import WOVEN
 from narrowcast.formats.layouts import to_canonical
-from narrowcast.formats.parts import CANONICAL
+from narrowcast.formats.parts import CANONICAL, Parts
 from narrowcast.kernels import prebuilt
 from narrowcast.kernels.calls import Call
 from narrowcast.kernels.entry import Entry, Tile
@@ -16,18 +19,35 @@ _compiled: set[tuple[object, ...]] = set()
 def run_entry(entry: Entry, call: Call, target: Target, tile: Tile | None = None) -> None:
     """Without `tile`, the entry chooses one."""
     module = entry.load()
-    if entry.layout == CANONICAL:
-        call = call.reordered(to_canonical)
-    if not entry.targets:
+    if entry.layout == CANONICAL and call.layout != CANONICAL:
+        call = call.reordered(canonical_weight)
+    if not entry.tiles:
         module.run(call)
         return
-    # Triton launches on the current device and its current stream.
-    with torch.cuda.device(call.device):
-        key = (entry, call.device, call.variant)
-        if key not in _compiled:  # every tile at once, so that no later M waits for a compiler
-            prebuilt.adopt()
-            tiles = entry.tiles_for(call.variant.role)
-            compile_together(launch for each in tiles for launch in module.plan(call, entry, target, each))
-            _compiled.add(key)
+    compile_tiles(entry, call, target)
+    with torch.cuda.device(call.device):  # Triton launches on the current device and its current stream
         for launch in module.plan(call, entry, target, tile or module.choose_tile(call, entry, target)):
             launch.run()
+
+
+def compile_tiles(entry: Entry, call: Call, target: Target) -> None:
+    """Every tile at once, so that no later M waits for a compiler."""
+    key = (entry, call.device, call.variant)
+    if key in _compiled or not entry.tiles:
+        return
+    with torch.cuda.device(call.device):
+        prebuilt.adopt()
+        plans = (entry.load().plan(call, entry, target, tile) for tile in entry.tiles_for(call.variant))
+        compile_together(launch for plan in plans for launch in plan)
+    _compiled.add(key)
+
+
+def canonical_weight(parts: Parts) -> Parts:
+    """A packed copy for one call."""
+    if parts.layout not in WOVEN or not parts.codes.is_cuda:
+        return to_canonical(parts)
+    canonical: Parts
+    canonical, launch = importlib.import_module("narrowcast.kernels.hopper.unweave").plan(parts)
+    with torch.cuda.device(parts.codes.device):
+        launch.run()
+    return canonical

@@ -1,5 +1,6 @@
 """Made-up calls that need the same binaries as real ones: seeded for checking values, on meta for compiling."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from narrowcast.kernels.calls import (
     MAX_ROW_IN_REGISTERS,
     Call,
     DequantizeCall,
+    InputGradientCall,
     LinearCall,
     QuantizeCall,
     Variant,
@@ -25,7 +27,10 @@ def shrunk(variant: Variant) -> Variant:
     """A small variant that Triton specialises alike: it looks at sizes, and at rows of scales, modulo 16."""
     if variant.op in CAST_OPS:  # a cast's tile may depend on k
         return variant._replace(k=min(variant.k, 2 * MAX_ROW_IN_REGISTERS + variant.k % 2048))
-    return variant._replace(n=min(variant.n, 256 + variant.n % 16), k=min(variant.k, 2048 + variant.k % 2048))
+    # An output's rows of scales count too, and gate and up each need whole strips.
+    period = 1024 if variant.out_format else 128 if variant.epilogue == "silu_mul" or not variant.has_bias else 16
+    n = min(variant.n, max(256, period) + variant.n % period)
+    return variant._replace(n=n, k=min(variant.k, 2048 + variant.k % 2048), experts=min(variant.experts, 3))
 
 
 def sample_call(variant: Variant, rows: int, device: torch.device, layout: str = CANONICAL) -> Call:
@@ -37,14 +42,40 @@ def sample_call(variant: Variant, rows: int, device: torch.device, layout: str =
         return DequantizeCall(source, torch.empty(rows, variant.k, dtype=PLAIN_DTYPES[second], device=device))
     if variant.op in CAST_OPS:
         return _sample_cast(variant, rows, device)
-    x = _operand(first, rows, variant.k, device, seed=0)
-    weight = _operand(second, variant.n, variant.k, device, seed=1)
-    assert isinstance(weight, Parts)
-    if layout == fragments.FRAGMENTS:
-        weight = fragments.from_canonical(weight)
-    out_dtype = variant.out_dtype or PLAIN_DTYPES.get(first, torch.bfloat16)
-    bias = _values(1, variant.n, device, seed=2)[0].to(device, variant.bias_dtype or out_dtype)
-    return LinearCall(x, weight, bias, torch.full((rows, variant.n), torch.nan, dtype=out_dtype, device=device))
+    weight = _weight(variant, device)
+    if layout in fragments.WOVEN:
+        weight = fragments.from_canonical(weight, layout)
+    # Unequal groups, and one row after the last.
+    ends = [(rows - 1) * (at + 1) ** 2 // variant.experts**2 for at in range(variant.experts)]
+    offsets = torch.tensor(ends, dtype=torch.int32).to(device) if ends else None
+    if variant.op == "grouped_input_gradient":
+        gradient = _operand(first, rows, variant.n, device, seed=0)
+        assert isinstance(gradient, Tensor)
+        assert offsets is not None
+        return InputGradientCall(gradient, weight, offsets, gradient.new_full((rows, variant.k), torch.nan))
+    return _sample_linear(variant, _operand(first, rows, variant.k, device, seed=0), weight, offsets)
+
+
+def _weight(variant: Variant, device: torch.device) -> Parts:
+    shape = (variant.experts, variant.n, variant.k) if variant.experts else (variant.n, variant.k)
+    values = _values(math.prod(shape[:-1]), variant.k, device, seed=1).view(shape)
+    return _quantized(variant.formats[1], values, device)
+
+
+def _sample_linear(variant: Variant, x: Tensor | Parts, weight: Parts, offsets: Tensor | None) -> LinearCall:
+    device, dtype = weight.codes.device, variant.out_dtype or PLAIN_DTYPES.get(variant.formats[0], torch.bfloat16)
+    bias = _values(variant.experts or 1, variant.n, device, seed=2).view(weight.shape[:-1])
+    cols = variant.n // 2 if variant.epilogue == "silu_mul" else variant.n
+    out = torch.full((x.shape[0], cols), torch.nan, dtype=dtype, device=device)
+    options = (variant.epilogue, variant.batch_invariant, variant.fast_accumulation)
+    given_bias = bias.to(device, variant.bias_dtype or dtype) if variant.has_bias else None
+    call = LinearCall(x, weight, given_bias, out, offsets, *options, rounds_to=dtype)
+    if variant.out_format is not None:
+        format = FORMATS[variant.out_format]
+        scale = (variant.k * 16.0 if variant.epilogue == "silu_mul" else variant.k**0.5) / 8
+        call.out_scale = out.new_full((), scale, dtype=torch.float32) if format.has_row_scale else None
+        call.out = empty_parts(format, out, call.out_scale)
+    return call
 
 
 def _sample_cast(variant: Variant, rows: int, device: torch.device) -> QuantizeCall:
@@ -81,8 +112,10 @@ def _values(rows: int, cols: int, device: torch.device, seed: int) -> Tensor:
 
 def _operand(name: str, rows: int, cols: int, device: torch.device, seed: int) -> Tensor | Parts:
     values = _values(rows, cols, device, seed)
-    if name in PLAIN_DTYPES:
-        return values.to(device, PLAIN_DTYPES[name])
+    return values.to(device, PLAIN_DTYPES[name]) if name in PLAIN_DTYPES else _quantized(name, values, device)
+
+
+def _quantized(name: str, values: Tensor, device: torch.device) -> Parts:
     parts = empty_parts(FORMATS[name], values)
     if not values.is_meta:
         codec.quantize_into(parts, values, None, None)

@@ -4,10 +4,11 @@ import functools
 import importlib
 import importlib.util
 import re
+from collections.abc import Iterable
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.parts import CANONICAL
-from narrowcast.kernels.calls import CAST_OPS, LINEAR_OPS
+from narrowcast.kernels.calls import CAST_OPS, LINEAR_OPS, Variant
 from narrowcast.kernels.entry import TRITON_VERSIONS, Entry, Version
 from narrowcast.kernels.table import TABLE
 from narrowcast.targets import Target
@@ -56,14 +57,20 @@ def candidates(
     )
 
 
-def first_usable(
+def usable_entries(
     op: str, formats: tuple[str, ...], target: str, triton: Version | None, layout: str | None = None
-) -> Entry:
-    return next(
+) -> list[Entry]:
+    return [
         each for each in candidates(op, formats, target, triton, layout) if (each, formats, target) not in set_aside
+    ]
+
+
+def serving_entries(op: str, formats: tuple[str, ...], target: Target, layout: str | None = None) -> list[Entry]:
+    """The entries that can run a request in this process."""
+    return usable_entries(op, formats, target.name, installed_triton() if target.backend else None, layout)
+
+
+def first_fitting(entries: Iterable[Entry], variant: Variant, rows: int) -> Entry:
+    return next(
+        entry for entry in entries if rows >= entry.min_rows and rows % entry.row_multiple == 0 and entry.fits(variant)
     )
-
-
-def serving_entry(op: str, formats: tuple[str, ...], target: Target, layout: str | None = None) -> Entry:
-    """The entry that runs a request in this process."""
-    return first_usable(op, formats, target.name, installed_triton() if target.backend else None, layout)

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
+
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.formats.fragments import FRAGMENTS
-from narrowcast.kernels.calls import MAX_ROW_IN_REGISTERS
+from narrowcast.formats.fragments import FP8_FRAGMENTS, FRAGMENTS
+from narrowcast.kernels.calls import MAX_ROW_IN_REGISTERS, Variant
 from narrowcast.kernels.entry import Defect, Entry, Tile, any_formats
+from narrowcast.kernels.hopper import spec
 from narrowcast.targets import GPU_TARGETS
 
 # Values have been checked on these chips with these Triton versions. All else is compiled only.
@@ -26,7 +29,7 @@ def _both_in(*stems: str) -> Callable[[str, str], bool]:
 
 
 def _mixed_types(x: str, w: str) -> bool:
-    return FORMATS[x].element != FORMATS[w].element
+    return FORMATS[x].element.mantissa_bits != FORMATS[w].element.mantissa_bits
 
 
 def _mixed_widths(x: str, w: str) -> bool:
@@ -37,10 +40,36 @@ def _mx_with_fp6(x: str, w: str) -> bool:
     return x.startswith("mx") and w.startswith("mx") and "fp6" in x + w
 
 
-def _fp4_weight_times_16_bits(x: str, w: str) -> bool:
+def _widens_to_16_bits(x: str) -> bool:
     # Elements times one-byte block scales widen to bf16 exactly; times float32 ones they do not.
-    widens = x in FORMATS and (FORMATS[x].reach != "block" or FORMATS[x].scale_type != "float32")
-    return w in ("nvfp4", "mxfp4") and (x in ("bf16", "fp16") or widens)
+    return x in ("bf16", "fp16") or (x in FORMATS and not _has_float32_blocks(x))
+
+
+def _has_float32_blocks(name: str) -> bool:
+    return FORMATS[name].reach == "block" and FORMATS[name].scale_type == "float32"
+
+
+def _both_widen(x: str, w: str) -> bool:
+    exceeds_fp16 = x == "fp16" and FORMATS[w].scale_type == "e8m0"
+    is_decoded = FORMATS[w].element.name in ("e4m3", "e5m2", "e2m1")
+    return _widens_to_16_bits(x) and _widens_to_16_bits(w) and is_decoded and not exceeds_fp16
+
+
+def _has_aligned_rows(variant: Variant) -> bool:
+    """TMA takes rows of codes on 16-byte boundaries, and rows of one-byte scales are copied four at a time."""
+    format = FORMATS[variant.formats[1]]
+    return variant.k % (16 if format.scale_type == "float32" else 4 * format.block_cols) == 0
+
+
+def _cublas_pair(x: str, w: str) -> bool:
+    """Scales by tensor or row, and not both e5m2."""
+    return _OCP_FP8(x, w) and "block" not in (FORMATS[x].reach, FORMATS[w].reach) and "e4m3" in x + w
+
+
+def _is_bare(variant: Variant) -> bool:
+    """One product into bf16, with at most a bias."""
+    has_options = variant.experts or variant.epilogue or variant.out_format or variant.batch_invariant
+    return not has_options and {variant.out_dtype, variant.bias_dtype} <= {None, torch.bfloat16}
 
 
 def _on_amd(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
@@ -53,11 +82,12 @@ _FP8_TILES = (Tile(16, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 1
 _SCALED_TILES = (Tile(16, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3))
 _WIDENED_TILES = (Tile(16, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 8, 3))
 
+_OCP_FP8 = _both_in("fp8_e4m3", "fp8_e5m2")
 _portable_linear = partial(Entry, op="linear", module="portable.linear")
 _fp8 = partial(
     _portable_linear,
     "fp8_dot",
-    accepts=_both_in("fp8_e4m3", "fp8_e5m2"),
+    accepts=_OCP_FP8,
     how="the FP8 matrix instruction multiplies them",
     method="fp8",
     tiles=_FP8_TILES,
@@ -78,8 +108,98 @@ _widened = partial(
 )
 _MX = _both_in("mxfp8", "mxfp8_e5m2", "mxfp4")
 
+_WGMMA_FP8 = r"wgmma\.mma_async\S+\.f32\.{w}\.{x}"
+_hopper = partial(Entry, op="linear", module="hopper.linear", targets=("sm_90",), gated_n=128)
+
+_scaled_mm = partial(
+    Entry,
+    "scaled_mm",
+    "linear",
+    "vendor.scaled_mm",
+    how="torch._scaled_mm multiplies them with the FP8 matrix instruction",
+    targets=("sm_90",),
+    instruction=_WGMMA_FP8,
+    min_rows=512,
+)
+
+_HOPPER = (
+    _scaled_mm(accepts=_cublas_pair, fits=lambda variant: _is_bare(variant) and variant.k % 16 == variant.n % 16 == 0),
+    _scaled_mm(
+        accepts=lambda *formats: formats == ("fp8_e4m3:1x128", "fp8_e4m3:128x128"),
+        fits=lambda variant: _is_bare(variant) and not variant.has_bias and variant.k % 512 == variant.n % 128 == 0,
+        row_multiple=4,
+    ),
+    _hopper(
+        "hopper_fp8",
+        accepts=_OCP_FP8,
+        how="the FP8 matrix instruction multiplies them",
+        instruction=_WGMMA_FP8,
+        method=spec.SHARED,
+        fits=_has_aligned_rows,
+        tiles=(
+            Tile(16, 64, 256, warps=4, stages=5, registers=80),
+            Tile(16, 128, 128, warps=8, stages=5, registers=80),
+            Tile(64, 64, 128, warps=4, stages=6, registers=128),
+            Tile(64, 128, 128, warps=8, stages=4, registers=80),
+            Tile(128, 128, 128, warps=8, stages=6, registers=168),
+            Tile(256, 128, 128, warps=8, stages=4, registers=168),
+        ),
+    ),
+    _fp8(targets=("sm_90",), instruction=_WGMMA_FP8),
+    _hopper(
+        "hopper_fp4_fp8",
+        accepts=lambda x, w: w == "mxfp4" and _OCP_FP8(x, x),
+        how="our kernel decodes the weight to e4m3 in registers, exactly",
+        method=spec.FRAGMENTS_8,
+        layout=FP8_FRAGMENTS,
+        widens_to="e4m3",
+        tiles=(
+            Tile(16, 64, 256, warps=4, stages=6, registers=80),
+            Tile(16, 128, 256, warps=8, stages=5, registers=80),
+            Tile(64, 64, 128, warps=4, stages=7, registers=128),
+            Tile(64, 128, 128, warps=8, stages=6, registers=80),
+            Tile(128, 128, 128, warps=8, stages=8, registers=168),
+            Tile(256, 128, 128, warps=8, stages=5, registers=168),
+        ),
+    ),
+    _hopper(
+        "hopper_fp4",
+        accepts=lambda x, w: w in ("nvfp4", "mxfp4") and _widens_to_16_bits(x),
+        how="our kernel decodes the weight to 16 bits in registers",
+        method=spec.FRAGMENTS_16,
+        layout=FRAGMENTS,
+        tiles=(
+            Tile(8, 128, 256, warps=8, stages=4, registers=80),
+            Tile(16, 64, 256, warps=4, stages=4, registers=80),
+            Tile(16, 128, 256, warps=8, stages=4, registers=80),
+            Tile(32, 64, 256, warps=4, stages=3, registers=80),
+            Tile(32, 128, 128, warps=8, stages=6, registers=80),
+            Tile(64, 64, 128, warps=4, stages=5, registers=128),
+            Tile(64, 128, 128, warps=8, stages=4, registers=80),
+            Tile(128, 64, 128, warps=4, stages=5, registers=128),
+            Tile(128, 128, 128, warps=8, stages=5, registers=168),
+            Tile(256, 128, 64, warps=8, stages=6, registers=168),
+        ),
+    ),
+    _hopper(
+        "hopper_widened",
+        accepts=_both_widen,
+        how="our kernel decodes the weight to 16 bits in registers",
+        method=spec.WIDENED,
+        fits=_has_aligned_rows,
+        tiles=(
+            Tile(16, 64, 256, warps=4, stages=4, registers=128),
+            Tile(16, 128, 128, warps=8, stages=5, registers=80),
+            Tile(64, 64, 128, warps=4, stages=4, registers=128),
+            Tile(64, 128, 128, warps=8, stages=6, registers=168),
+            Tile(128, 128, 128, warps=8, stages=4, registers=168),
+            Tile(256, 128, 64, warps=8, stages=5, registers=168),
+        ),
+    ),
+)
+
 _LINEAR = (
-    _fp8(targets=("sm_90",), instruction=r"wgmma\.mma_async\S+\.f32\.{w}\.{x}"),
+    *_HOPPER,
     _fp8(
         targets=("sm_89", *_RTX_BLACKWELL),
         instruction=r"mma\.sync\S+\.col\.f32\.{w}\.{x}",
@@ -88,7 +208,8 @@ _LINEAR = (
     _fp8(targets=_TCGEN, instruction=r"tcgen05\.mma\S+kind::f8f6f4", defects=(_NO_SM_110,)),
     _fp8(
         targets=("gfx942",),
-        accepts=_both_in("fp8_e4m3fnuz", "fp8_e5m2fnuz"),
+        accepts=_both_in("fp8_e4m3fnuz", "fp8_e5m2fnuz", "fp8_e4m3", "fp8_e5m2"),
+        how="the FP8 matrix instruction multiplies them, OCP bytes after an exact conversion to FNUZ",
         instruction=r"v_mfma_f32_\w+_{x}_{w}",
         tiles=_on_amd(_FP8_TILES),
         # It swaps the operands but not their types: triton-lang/triton pull request 9567.
@@ -124,32 +245,27 @@ _LINEAR = (
         ),
     ),
     _scaled(targets=("gfx950",), accepts=_MX, instruction=r"v_mfma_scale_f32_\w+_f8f6f4", tiles=_on_amd(_SCALED_TILES)),
-    Entry(
-        "hopper_fp4",
-        "linear",
-        "hopper.linear",
-        _fp4_weight_times_16_bits,
-        "our kernel decodes the weight to 16 bits in registers",
-        targets=("sm_90",),
-        layout=FRAGMENTS,
-        tiles=(
-            Tile(8, 128, 256, warps=8, stages=4, registers=80),
-            Tile(16, 64, 256, warps=4, stages=4, registers=80),
-            Tile(16, 128, 256, warps=8, stages=4, registers=80),
-            Tile(32, 64, 256, warps=4, stages=3, registers=80),
-            Tile(64, 64, 128, warps=4, stages=5, registers=128),
-            Tile(128, 64, 128, warps=4, stages=5, registers=128),
-            Tile(128, 128, 128, warps=8, stages=5, registers=168),
-            Tile(256, 128, 64, warps=8, stages=6, registers=168),
-        ),
-    ),
     _widened(targets=_NVIDIA_FROM_AMPERE, defects=(_NO_SM_110,)),
     _widened(targets=_AMD, tiles=_on_amd(_WIDENED_TILES)),
     _widened(
         targets=("sm_75",),
         how="our kernel widens the operands and multiplies without tensor cores, which Triton does not use there",
-        tiles=(Tile(16, 32, 32, 4, 2), Tile(64, 64, 32, 8, 2)),
+        tiles=(Tile(16, 64, 32, 4, 2), Tile(64, 64, 32, 8, 2)),
     ),
+)
+
+_input_gradient = partial(
+    Entry,
+    "widened_dot",
+    "grouped_input_gradient",
+    "portable.input_gradient",
+    any_formats,
+    "our kernel widens the weight to the gradient's type",
+)
+_INPUT_GRADIENT = (
+    _input_gradient(targets=_NVIDIA_FROM_AMPERE, tiles=(Tile(128, 64, 128, 8, 3),), defects=(_NO_SM_110,)),
+    _input_gradient(targets=_AMD, tiles=(Tile(64, 64, 128, 4, 2),)),
+    _input_gradient(targets=("sm_75",), tiles=(Tile(32, 32, 128, 8, 2),)),
 )
 
 _ROW_TILES = (Tile(1, 1, 2048, 4, 1), Tile(16, 1, 128, 4, 1))
@@ -220,6 +336,7 @@ _CASTS = (
 
 TABLE = (
     *_LINEAR,
+    *_INPUT_GRADIENT,
     *_CASTS,
     *(
         Entry("reference", op, f"reference.{op}", any_formats, "plain PyTorch runs it")

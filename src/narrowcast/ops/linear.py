@@ -9,9 +9,12 @@ from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
 from narrowcast.kernels.calls import MAX_EXPERTS
 from narrowcast.kernels.reference.linear import EPILOGUES
+from narrowcast.kernels.replay import described, replayed
 from narrowcast.ops.linear_autograd import differentiable_product
 from narrowcast.ops.linear_op import Options, product
 from narrowcast.tensor import QTensor, check_plain_dtype
+
+_PLAIN_OR_ABSENT = (type(None), Tensor, torch.nn.Parameter)
 
 
 def linear(
@@ -73,6 +76,37 @@ def grouped_linear(
 
 
 def _linear(
+    x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype | None, options: Options
+) -> Tensor:
+    scale = options.activation_scale
+    if not _is_plain_eager_call(x, w, bias, scale) or options.out_format is not None:
+        return _checked_linear(x, w, bias, offsets, dtype, options)
+    # Checks and torch's dispatcher cost more than a small matmul, so a call that repeats skips them too.
+    inputs = [each for each in (x, w._codes, w._scales, w._global_scale, bias, offsets, scale) if each is not None]
+    with torch._C.DisableTorchFunctionSubclass():
+        weight = (w.shape, w._format, w._layout, w._block_dim)
+    key = (*weight, bias is None, offsets is None, dtype, options[0], options[2:], *map(described, inputs))
+    return replayed(key, inputs, lambda: [_checked_linear(x, w, bias, offsets, dtype, options)])[0]
+
+
+def _is_plain_eager_call(x: Tensor, w: QTensor, bias: Tensor | None, scale: Tensor | float | None) -> bool:
+    """Whether the call is on a GPU, with nothing tracing it, wrapping it or waiting for its gradient."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and x.is_cuda
+        and type(w) is QTensor
+        and type(w._codes) is Tensor
+        and type(bias) in _PLAIN_OR_ABSENT
+        and type(scale) in _PLAIN_OR_ABSENT
+        and not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+        and not torch.is_autocast_enabled("cuda")
+        and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+        and not torch._C._is_tracing()
+    )
+
+
+def _checked_linear(
     x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype | None, options: Options
 ) -> Tensor:
     _check_operands(x, w, bias, offsets)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from narrowcast.kernels import dispatch
-from narrowcast.kernels.calls import InputGradientCall
+from narrowcast.kernels.calls import InputGradientCall, aligned
 from narrowcast.kernels.reference.groups import group_ends
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.ops.library import register
-from narrowcast.ops.linear_op import Options, aligned, product, weight_parts
+from narrowcast.ops.linear_op import Options, product, weight_parts
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor
 

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS, get_format
+from narrowcast.formats.fragments import STRIP_ROWS, WOVEN
 from narrowcast.formats.parts import Parts, empty_parts
 from narrowcast.kernels import dispatch
-from narrowcast.kernels.calls import LinearCall
+from narrowcast.kernels.calls import LinearCall, aligned
 from narrowcast.kernels.reference import linear as reference
+from narrowcast.kernels.runner import canonical_weight
 from narrowcast.ops.library import register
 from narrowcast.ops.quantize import as_qtensor, checked_settings, quantize
 from narrowcast.ops.supports import supports
@@ -147,6 +149,8 @@ def _fill(given: _Arguments, out: Tensor | Parts, out_scale: Tensor | None) -> N
     bias, offsets = (None if each is None else each.contiguous() for each in (given.bias, given.offsets))
     options = (given.epilogue, given.batch_invariant, given.fast_accumulation)
     call = LinearCall(x, weight, bias, out, offsets, *options, out_scale, given.dtype)
+    if given.epilogue == "silu_mul" and weight.layout in WOVEN and out.shape[1] % STRIP_ROWS:
+        call = call.reordered(canonical_weight)  # a strip would hold both gate and up rows
     if 0 not in (*out.shape, k):
         dispatch.run(call, _require_native if given.require else None)
         return
@@ -170,11 +174,6 @@ def weight_parts(
     """As kernels take a weight. A slice of rows may leave its scales on any four-byte boundary."""
     global_scale = None if global_scale is None else global_scale.contiguous()
     return Parts(FORMATS[format], tuple(shape), aligned(codes), aligned(scales, 4), global_scale, layout)
-
-
-def aligned(x: Tensor, boundary: int = 16) -> Tensor:
-    """Strides and alignment are part of a Triton binary's identity, so kernels see one kind only."""
-    return x if x.is_contiguous() and x.data_ptr() % boundary == 0 else x.clone(memory_format=torch.contiguous_format)
 
 
 _linear = register("linear", _run, lambda *args: _Arguments(*args).empty_output(), f"({_SCHEMA}) -> Tensor")

@@ -3,7 +3,7 @@
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import PLAIN_FORMATS, get_format
 from narrowcast.formats.layouts import in_layout
-from narrowcast.kernels.selection import serving_entry
+from narrowcast.kernels.selection import serving_entries
 from narrowcast.targets import target_of
 from narrowcast.tensor import QTensor, stored_parts, wrap
 
@@ -19,7 +19,9 @@ def prepare(w: QTensor, activations: str | None = None) -> QTensor:
     if w.ndim not in (2, 3):
         raise ArgumentError(f"w must be a matrix or a stack of experts, but its shape is {tuple(w.shape)}")
     x_format = PLAIN_FORMATS.get(w.dtype, "fp32") if activations is None else get_format(activations).name
-    layout = serving_entry("linear", (x_format, w.format), target_of(w.device)).layout
-    parts = stored_parts(w)
-    ordered = in_layout(parts, layout)
+    parts = ordered = stored_parts(w)
+    for entry in serving_entries("linear", (x_format, w.format), target_of(w.device)):
+        ordered = in_layout(ordered, entry.layout)
+        if ordered.layout == entry.layout:  # else that order cannot hold these scales
+            break
     return w if ordered is parts else wrap(ordered, w.block_dim, w.dtype)

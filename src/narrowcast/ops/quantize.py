@@ -107,7 +107,10 @@ def _run(call: QuantizeCall) -> list[Tensor]:
         dispatch.run(call)
     else:
         for result in call.results:
-            result.fill_(1)  # only a scale can have an element
+            if scale is not None and result.dtype == torch.float32:  # only a scale can have an element
+                result.copy_(scale)
+            else:
+                result.fill_(1)
     return call.results
 
 

@@ -8,9 +8,16 @@ import torch
 from narrowcast.architectures import matches
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
-from narrowcast.kernels.calls import CAST_OPS, LINEAR_OPS
+from narrowcast.kernels.calls import CAST_OPS, LINEAR_OPS, Variant
 from narrowcast.kernels.entry import TRITON_VERSIONS, Entry, Level, Version, dotted
-from narrowcast.kernels.selection import entries_for, first_usable, installed_triton, parse_version, set_aside
+from narrowcast.kernels.selection import (
+    entries_for,
+    first_fitting,
+    installed_triton,
+    parse_version,
+    set_aside,
+    usable_entries,
+)
 from narrowcast.kernels.table import RUN_ON, why_not_native
 from narrowcast.targets import TARGETS, Target, get_target, target_of, usable_device
 
@@ -47,8 +54,8 @@ def supports(
     """Say how `op` runs for these formats, with no GPU needed and nothing compiled.
 
     `target` is a name such as "gfx942" or a device; by default the current GPU, or else the CPU.
-    `triton` is a version; by default the installed one. No level depends on `rows`, the M of a
-    matmul, since every shipped tile reaches its entry's instruction.
+    `triton` is a version; by default the installed one. `rows`, the M of a matmul, can change
+    the kernel but never the level, since every shipped tile reaches its entry's instruction.
     """
     names = resolve_formats(op, formats)
     chip = resolve_target(target)
@@ -57,12 +64,14 @@ def supports(
     for (kind, _), name in zip(SIGNATURES[op], names, strict=True):
         if kind == ("plain" if name in FORMATS else "narrow"):
             return Support("unsupported", f"{op} takes a {kind} format where {name} stands")
-    return answer(op, names, chip, _triton_version(triton, chip))
+    return answer(op, names, chip, _triton_version(triton, chip), rows or 0)
 
 
-def answer(op: str, formats: tuple[str, ...], chip: Target, triton: Version | None) -> Support:
-    entry = first_usable(op, formats, chip.name, triton)
-    return Support(entry.level, _reason(entry, formats, chip, triton), entry.name, _evidence(entry, chip))
+def answer(op: str, formats: tuple[str, ...], chip: Target, triton: Version | None, rows: int = 0) -> Support:
+    typical = Variant(op, formats, has_bias=False)
+    best = first_fitting(entries_for(op, formats, chip.name), typical, rows)
+    entry = first_fitting(usable_entries(op, formats, chip.name, triton), typical, rows)
+    return Support(entry.level, _reason(entry, best, formats, chip, triton), entry.name, _evidence(entry, chip))
 
 
 def resolve_formats(op: str, formats: tuple[str, ...]) -> tuple[str, ...]:
@@ -98,8 +107,7 @@ def _evidence(entry: Entry, chip: Target) -> Literal["run", "compiled"] | None:
     return "compiled" if entry.targets else None
 
 
-def _reason(entry: Entry, formats: tuple[str, ...], chip: Target, triton: Version | None) -> str:
-    best = entries_for(entry.op, formats, chip.name)[0]
+def _reason(entry: Entry, best: Entry, formats: tuple[str, ...], chip: Target, triton: Version | None) -> str:
     if best is entry:
         if entry.level == "native":
             return f"on {chip.name} {entry.how}"

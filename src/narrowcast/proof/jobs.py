@@ -46,9 +46,7 @@ def compiler_version() -> Version:
 def dispatched_jobs(variant: Variant, target: Target, triton: Version) -> list[Job]:
     """Every configuration that the dispatcher can pick, whether or not the weight is prepared."""
     picked = (candidates(variant.op, variant.formats, target.name, triton, layout)[0] for layout in (None, CANONICAL))
-    return [
-        Job(target, entry, variant, tile) for entry in dict.fromkeys(picked) for tile in entry.tiles_for(variant.role)
-    ]
+    return [Job(target, entry, variant, tile) for entry in dict.fromkeys(picked) for tile in entry.tiles_for(variant)]
 
 
 def compile_jobs(

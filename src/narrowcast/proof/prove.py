@@ -42,7 +42,7 @@ def proof_jobs(variant: Variant, target: Target, triton: Version) -> list[Job]:
     """What is dispatched, and also the entry that the gate says this Triton cannot serve."""
     best = entries_for(variant.op, variant.formats, target.name)[0]
     is_blamed = best.defect(variant.formats, target.name, triton)
-    blamed = [Job(target, best, variant, best.tiles_for(variant.role)[0])] if is_blamed else []
+    blamed = [Job(target, best, variant, best.tiles_for(variant)[0])] if is_blamed else []
     return blamed + dispatched_jobs(variant, target, triton)
 
 

@@ -1,4 +1,6 @@
-"""FP4 weights times 16-bit activations on Hopper: operands and launch."""
+"""The Hopper matmul: operands and launch."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,24 +13,28 @@ from narrowcast.formats.fragments import CHUNK_COLS, CHUNK_WORDS, STRIP_ROWS
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.calls import LinearCall
 from narrowcast.kernels.entry import Entry, Tile
-from narrowcast.kernels.hopper.linear_kernel import fp4_linear
-from narrowcast.kernels.hopper.schedule import MIN_STEP, Schedule, best_schedule, best_tile
+from narrowcast.kernels.hopper.linear_kernel import COUNTER_WORDS, hopper_linear
+from narrowcast.kernels.hopper.schedule import MIN_STEP, Schedule, Work, best_schedule, best_tile
+from narrowcast.kernels.hopper.spec import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Spec
 from narrowcast.kernels.launch import Launch
 from narrowcast.kernels.portable import dequantize
+from narrowcast.kernels.portable.encoding import encoding_of, row_scale_args
+from narrowcast.kernels.portable.epilogue import bias_or_stand_in, destination_args, epilogue_constants
+from narrowcast.kernels.portable.groups import tile_table
 from narrowcast.targets import Target
 
-_X_LAYOUT = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
 _WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)
-_ROW_MULTIPLE = 8  # TMA wants rows on 16-byte boundaries
+_ROW_BYTES = 16  # TMA wants rows on such boundaries
 _WIDEN_TILE = Tile(1, 1, 2048, 4, 1)
 _BOX_WORDS = 256  # the most a TMA box may have along one dimension
-_COUNTER_WORDS = 1024  # room for 512 blocks' int64 counters
 
-# Weights that each processor pulls into L2 before its turn. Twice as many cost up to 1.6 us.
-_PREFETCH_WEIGHTS = 1 << 17
+# Bytes of weights that each processor pulls into L2 before its turn. Twice as many cost up to 1.6 us.
+_PREFETCH_BYTES = 1 << 16
 # The next kernel may start when a block has this share of its steps left to load. Earlier, its prefetch
 # slows our split sums (by 2 us); later, our first blocks have left and its blocks pile up in their place.
 _LEAD_SHARE = 8
+_MOST_PARTS = 4  # that a grouped matmul's last tiles are split into
+RELAYS = True
 
 
 class _Descriptor(TensorDescriptor):  # type: ignore[misc]
@@ -37,57 +43,111 @@ class _Descriptor(TensorDescriptor):  # type: ignore[misc]
 
 
 def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
-    return best_tile(*call.out.shape, call.weight.shape[1], entry.tiles, target.processors)
+    return best_tile(work_of(call, entry), entry.tiles_for(call.variant), target.processors)
+
+
+def work_of(call: LinearCall, entry: Entry) -> Work:
+    *experts, n, k = call.weight.shape
+    return Work(entry.method, call.weight.format.element.bits, call.rows, n, k, sum(experts), not call.batch_invariant)
 
 
 def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: Schedule | None = None) -> list[Launch]:
-    weight, bias, out = call.weight, call.bias, call.out
-    (m, n), k = out.shape, weight.shape[1]
-    x, x_scales, before = _activations(call.x, target)
+    weight, spec = call.weight, _spec(call, entry.method, tile)
+    (m, out_cols), n = call.out.shape, weight.shape[-2]
+    x, launches = _activations(call.x, spec.is_fp8, target)
     processors = target.processors or 1  # any count gives the same binary
-    schedule = schedule or best_schedule(m, n, k, tile, processors)
-    partials = 2 * schedule.blocks * tile.m * tile.n if schedule.split_tiles else 0
-    scratch = x.new_empty(_COUNTER_WORDS + partials, dtype=torch.float32)
-    row_scales, step = weight.global_scale, max(tile.k, MIN_STEP)
-    assert row_scales is not None
+    schedule = schedule or best_schedule(work_of(call, entry), tile, processors)
+    most_parts = _MOST_PARTS if spec.is_grouped and not call.batch_invariant else 1
+    partials = 2 * schedule.blocks * tile.m * tile.n if schedule.split_tiles or most_parts > 1 else 0
+    scratch = x.new_empty(COUNTER_WORDS.value + partials, dtype=torch.float32)
+    table = None
+    if call.offsets is not None:
+        table, cutting = tile_table(call.offsets, call.out, tile.m, target)
+        launches.append(cutting)
+    x_words = call.x.scales if isinstance(call.x, Parts) and spec.has_x_words else scratch
+    row_scales, x_scales = _row_scales(weight, scratch), _row_scales(call.x, scratch)
+    step_bytes = tile.n * tile.k * spec.step_slots * weight.format.element.bits // 8
     args = (
-        _Descriptor(x, [m, k], [x.shape[1], 1], [tile.m, tile.k], _X_LAYOUT),
-        *_weight_descriptors(weight, tile),
-        *(weight.codes, weight.scales, row_scales),
-        *(out if bias is None else bias, row_scales if x_scales is None else x_scales, out, scratch),
-        *(m, n, weight.codes.shape[1], int(row_scales.numel() > 1), int(bias is not None), int(x_scales is not None)),
-        *(schedule.tiles, schedule.steps, schedule.split_tiles, schedule.share),
-        _PREFETCH_WEIGHTS // (tile.n * step * ceil_div(schedule.blocks, processors)),
+        _matrix_descriptor(x, call.x.shape[1], tile.m, tile.k),
+        *(_fragment_descriptors(weight, spec) if spec.is_woven else (_canonical_descriptor(weight, spec), None)),
+        *(weight.codes, weight.scales, x_words, weight.codes.shape[-2 if spec.is_woven else -1]),
+        *(ceil_div(weight.shape[-1], spec.word_cols or 1), x_words.shape[-1]),
+        *(*row_scales, *x_scales[:2], x_scales[3], bias_or_stand_in(call), int(call.bias is not None)),
+        *(*destination_args(call), scratch, table, m, n, out_cols, ceil_div(m, tile.m)),
+        *(schedule.tiles, schedule.steps, schedule.split_tiles, schedule.share, most_parts),
+        _PREFETCH_BYTES // (step_bytes * ceil_div(schedule.blocks, processors)),
         ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE),
-        *(tile.stages, step // tile.k, _COUNTER_WORDS),
+        *(spec, encoding_of(weight.format, target), *epilogue_constants(call, target)),
     )
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
-    return [*before, Launch(fp4_linear, schedule.blocks, args, options)]
+    return [*launches, Launch(hopper_linear, schedule.blocks, args, options)]
 
 
-def _weight_descriptors(weight: Parts, tile: Tile) -> tuple[TensorDescriptor, TensorDescriptor]:
-    strips, chunks, scale_words = weight.scales.shape
-    box_strips, box_chunks, boxes = tile.n // STRIP_ROWS, tile.k // CHUNK_COLS, CHUNK_WORDS // _BOX_WORDS
-    shape, strides = [strips, chunks * boxes, _BOX_WORDS], [chunks * CHUNK_WORDS, _BOX_WORDS, 1]
-    return (
-        _Descriptor(weight.codes, shape, strides, [box_strips, box_chunks * boxes, _BOX_WORDS], _WORD_LAYOUT),
-        _Descriptor(
-            weight.scales,
-            [strips, chunks, scale_words],
-            [chunks * scale_words, scale_words, 1],
-            [box_strips, box_chunks, scale_words],
-            _WORD_LAYOUT,
-        ),
+def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
+    format, is_fp8 = call.weight.format, method in (SHARED, FRAGMENTS_8)
+    is_gated = call.epilogue == "silu_mul"
+    has_words = method in (SHARED, WIDENED) and format.reach == "block"
+    has_x_words = is_fp8 and isinstance(call.x, Parts) and call.x.format.reach == "block"
+    gain = 128.0 if format.has_global_scale else {FRAGMENTS_16: 0.5, FRAGMENTS_8: 2.0**-6}.get(method, 1.0)
+    return Spec(
+        *(tile.m, tile.n, tile.k),
+        slots=tile.stages - (is_gated and tile.m >= 64),  # room for gate and up to meet
+        step_slots=ceil_div(MIN_STEP, tile.k),
+        sides=2 if is_gated else 1,
+        is_grouped=call.offsets is not None,
+        is_woven=method in (FRAGMENTS_16, FRAGMENTS_8),
+        is_fp8=is_fp8,
+        promotes=is_fp8 and (has_words or has_x_words or not call.fast_accumulation),
+        word_cols=format.block_cols * 4 // format.stored_scale_dtype.itemsize if has_words else 0,
+        scale_rows=format.block_rows,
+        has_x_words=has_x_words,
+        gain=gain,
+        relays=RELAYS,
     )
 
 
-def _activations(x: Tensor | Parts, target: Target) -> tuple[Tensor, Tensor | None, list[Launch]]:
-    """x in 16 bits, its float32 scale for each row if it has one, and the launch that must fill it first."""
+def _row_scales(operand: Tensor | Parts, stand_in: Tensor) -> tuple[Any, ...]:
+    """The scales, their two strides, and whether there are any."""
+    if isinstance(operand, Parts) and operand.row_scales is not None:
+        return *row_scale_args(operand), 1
+    return stand_in, 0, 0, 0
+
+
+def _matrix_descriptor(data: Tensor, cols: int, box_rows: int, box_cols: int) -> TensorDescriptor:
+    """`data` as rows of which the first `cols` count."""
+    size, stride = data.element_size(), data.shape[-1]
+    layout = NVMMASharedLayout(swizzle_byte_width=min(128, box_cols * size), element_bitwidth=8 * size, rank=2)
+    return _Descriptor(data, [data.numel() // stride, cols], [stride, 1], [box_rows, box_cols], layout)
+
+
+def _canonical_descriptor(weight: Parts, spec: Spec) -> TensorDescriptor:
+    element = weight.format.element
+    if spec.is_fp8:
+        codes, cols = weight.codes.view(element.dtype or torch.uint8), spec.BK
+    else:  # in pairs of codes
+        codes, cols = weight.codes.view(torch.int16 if element.bits == 8 else torch.uint8), spec.BK // 2
+    return _matrix_descriptor(codes, codes.shape[-1], spec.BN // spec.sides, cols)
+
+
+def _fragment_descriptors(weight: Parts, spec: Spec) -> tuple[TensorDescriptor, TensorDescriptor]:
+    chunks, words = weight.scales.shape[-2:]
+    strips, boxes = weight.scales.numel() // (chunks * words), CHUNK_WORDS // _BOX_WORDS
+    box_strips, box_chunks = spec.BN // spec.sides // STRIP_ROWS, spec.BK // CHUNK_COLS
+
+    def described(data: Tensor, pieces: int, width: int) -> TensorDescriptor:
+        shape, box = [strips, chunks * pieces, width], [box_strips, box_chunks * pieces, width]
+        return _Descriptor(data, shape, [shape[1] * width, width, 1], box, _WORD_LAYOUT)
+
+    return described(weight.codes, boxes, _BOX_WORDS), described(weight.scales, 1, words)
+
+
+def _activations(x: Tensor | Parts, stays_fp8: bool, target: Target) -> tuple[Tensor, list[Launch]]:
+    """x as the tensor cores take it, and the launch that must fill it first."""
     m, k = x.shape
-    padding = -k % _ROW_MULTIPLE
-    if not isinstance(x, Parts):
-        return F.pad(x, (0, padding)) if padding else x, None, []
-    # Elements times their one-byte block scales are exact in bf16. Float32 scales wait for the epilogue.
-    widened = x.codes.new_empty((m, k + padding), dtype=torch.bfloat16)
-    launch = dequantize.launch(x, widened, target, _WIDEN_TILE, with_row_scales=False)
-    return widened, None if x.row_scales is None else x.row_scales.contiguous(), [launch]
+    if isinstance(x, Parts) and not stays_fp8:
+        # Elements times their one-byte block scales are exact in bf16. Float32 scales wait for the epilogue.
+        widened = x.codes.new_empty((m, k + -k % (_ROW_BYTES // 2)), dtype=torch.bfloat16)
+        return widened, [dequantize.launch(x, widened, target, _WIDEN_TILE, with_row_scales=False)]
+    data, dtype = (x.codes, x.format.element.dtype or torch.uint8) if isinstance(x, Parts) else (x, x.dtype)
+    padding = -k % (_ROW_BYTES // data.element_size())
+    return (F.pad(data, (0, padding)) if padding else data).view(dtype), []

@@ -1,36 +1,76 @@
 """Choose a tile and a stream-K split from a cost model, so that no shape needs tuning.
 
-The constants are microseconds, fitted on an H100 to 12 layer shapes at seven values of M.
-Over those, the model's choice was on average 2% slower than the best one.
+The constants are microseconds, fitted on an H100.
 """
 
 import functools
+import math
 from collections.abc import Iterator
+from statistics import NormalDist
 from typing import NamedTuple
 
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.kernels.entry import Tile
+from narrowcast.kernels.hopper.spec import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
 
 MIN_STEP = 128  # two chunks, so that their operand registers alternate
 
 # By tile (m, n): 128 columns of K for a block alone on its processor and, if two fit, for two.
-_STEP_COST = {
-    (8, 128): (0.315, 0.45),
-    (16, 64): (0.23, 0.345),
-    (16, 128): (0.32, 0.47),
-    (32, 64): (0.26, 0.35),
-    (64, 64): (0.32, 0.50),
-    (128, 64): (0.43,),
-    (128, 128): (0.66,),
-    (256, 128): (1.19,),
+_STEP_COST: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
+    FRAGMENTS_16: {
+        (8, 128): (0.315, 0.46),
+        (16, 64): (0.22, 0.345),
+        (16, 128): (0.32, 0.47),
+        (32, 64): (0.26, 0.35),
+        (32, 128): (0.34, 0.52),
+        (64, 64): (0.32, 0.50),
+        (64, 128): (0.45, 0.8),
+        (128, 64): (0.43,),
+        (128, 128): (0.66,),
+        (256, 128): (1.19,),
+    },
+    WIDENED: {
+        (16, 64): (0.3, 0.45),
+        (16, 128): (0.42, 0.7),
+        (64, 64): (0.4, 0.65),
+        (64, 128): (0.55,),
+        (128, 128): (0.75,),
+        (256, 128): (1.25,),
+    },
+    SHARED: {
+        (16, 64): (0.15, 0.25),
+        (16, 128): (0.25, 0.45),
+        (64, 64): (0.25, 0.45),
+        (64, 128): (0.35, 0.65),
+        (128, 128): (0.45,),
+        (256, 128): (0.75,),
+    },
+    FRAGMENTS_8: {
+        (16, 64): (0.2, 0.28),
+        (16, 128): (0.26, 0.4),
+        (64, 64): (0.25, 0.4),
+        (64, 128): (0.33, 0.55),
+        (128, 128): (0.45,),
+        (256, 128): (0.75,),
+    },
 }
-_WEIGHTS_PER_MICROSECOND = 5.35e6
+_BITS_PER_MICROSECOND = 24e6
 _STORE_COST_PER_VALUE = 5e-5
 _PUBLISH_COST, _PUBLISH_COST_PER_VALUE, _ADD_COST_PER_VALUE = 1.9, 1.8e-4, 6e-5
 
 
+class Work(NamedTuple):
+    method: str
+    bits: int  # of a weight's element
+    m: int
+    n: int
+    k: int
+    experts: int = 0
+    may_split: bool = True
+
+
 class Schedule(NamedTuple):
-    """See stream_k.py for what these mean."""
+    """See stream_k.py for what these mean. With experts, the device finds its own tiles and splits."""
 
     cost: float
     blocks: int
@@ -41,30 +81,46 @@ class Schedule(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def best_tile(m: int, n: int, k: int, tiles: tuple[Tile, ...], processors: int) -> Tile:
-    return min(tiles, key=lambda tile: best_schedule(m, n, k, tile, processors).cost)
+def best_tile(work: Work, tiles: tuple[Tile, ...], processors: int) -> Tile:
+    return min(tiles, key=lambda tile: best_schedule(work, tile, processors).cost)
 
 
 @functools.lru_cache(maxsize=4096)
-def best_schedule(m: int, n: int, k: int, tile: Tile, processors: int) -> Schedule:
-    return min(schedules(m, n, k, tile, processors))
+def best_schedule(work: Work, tile: Tile, processors: int) -> Schedule:
+    return min(schedules(work, tile, processors))
 
 
-def schedules(m: int, n: int, k: int, tile: Tile, processors: int) -> Iterator[Schedule]:
-    step, values, step_costs = max(tile.k, MIN_STEP), tile.m * tile.n, _STEP_COST[tile.m, tile.n]
-    tiles, steps = ceil_div(m, tile.m) * ceil_div(n, tile.n), ceil_div(k, step)
+def schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
+    step, values, step_costs = max(tile.k, MIN_STEP), tile.m * tile.n, _STEP_COST[work.method][tile.m, tile.n]
+    row_tiles = _expected_tiles(work, tile.m) if work.experts else ceil_div(work.m, tile.m)
+    tiles, steps = row_tiles * ceil_div(work.n, tile.n), ceil_div(work.k, step)
+    matrices = _expected_tiles(work, work.m) if work.experts else 1
+    reading = matrices * work.n * work.k * (work.bits + 0.5) / _BITS_PER_MICROSECOND
     rooms = [processors * resident for resident in range(1, len(step_costs) + 1)]
-    for blocks, split_tiles, share in dict.fromkeys(each for room in rooms for each in _splits(tiles, steps, room)):
-        resident, rounds = ceil_div(blocks, processors), ceil_div(tiles - split_tiles, blocks)
+    if work.experts:
+        ways = [(rooms[-1], 0, steps)]
+    else:
+        ways = [way for room in rooms for way in _splits(tiles, steps, room) if work.may_split or not way[1]]
+    for blocks, split_tiles, share in dict.fromkeys(ways):
+        resident = ceil_div(blocks, processors)
+        rounds = tiles / blocks + 0.3 if work.experts else ceil_div(tiles - split_tiles, blocks)
         longest = rounds * steps + (share if split_tiles else 0)
-        work = longest * step / 128 * step_costs[resident - 1] + rounds * values * _STORE_COST_PER_VALUE
+        computing = longest * step / 128 * step_costs[resident - 1] + rounds * values * _STORE_COST_PER_VALUE
         # A soft maximum: near the memory limit, slack in the arithmetic still helps.
-        cost = (work**4 + (n * k / _WEIGHTS_PER_MICROSECOND) ** 4) ** 0.25
+        cost = (computing**4 + reading**4) ** 0.25
         if split_tiles:
             publishes = 2 if steps % share else 1
             cost += publishes * (_PUBLISH_COST + resident * values * _PUBLISH_COST_PER_VALUE)
             cost += ceil_div(steps, share) * values * _ADD_COST_PER_VALUE
         yield Schedule(cost, blocks, tiles, steps, split_tiles, share)
+
+
+def _expected_tiles(work: Work, tile_rows: int) -> int:
+    """Tiles of rows over all experts, if rows choose their expert at random."""
+    mean = work.m / work.experts
+    sizes = NormalDist(mean, math.sqrt(mean))
+    further = sum(1 - sizes.cdf(rows + 0.5) for rows in range(tile_rows, min(work.m, int(2 * mean) + 16), tile_rows))
+    return math.ceil(work.experts * (1 - math.exp(-mean) + further))
 
 
 def _splits(tiles: int, steps: int, room: int) -> Iterator[tuple[int, int, int]]:

@@ -26,6 +26,14 @@ class Schedule(NamedTuple):
 
 
 @gluon.jit
+def schedule_for(tiles: gl.tensor, steps: gl.tensor, most_parts: gl.tensor) -> Schedule:
+    """Split the last round's tiles evenly among the blocks that it would leave idle."""
+    leftover = tiles % gl.num_programs(0)
+    share = gl.cdiv(steps, gl.minimum(gl.num_programs(0) // gl.maximum(leftover, 1), most_parts))
+    return Schedule(tiles, steps, gl.where(share < steps, leftover, 0), share)
+
+
+@gluon.jit
 def _split_steps(schedule: Schedule) -> gl.tensor:
     left = schedule.split_tiles * schedule.steps - gl.program_id(0) * schedule.share
     return gl.maximum(gl.minimum(left, schedule.share), 0)

@@ -21,10 +21,19 @@ class Operand(NamedTuple):
 
 @triton.jit
 def operand_rows(
-    data: tl.tensor, scales: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, E: tl.constexpr
+    data: tl.tensor,
+    scales: tl.tensor,
+    matrix: tl.tensor,
+    height: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    blocks: tl.tensor,
+    E: tl.constexpr,
 ) -> Operand:
-    rows = rows.to(tl.int64)
-    return Operand(data + rows[:, None] * width, scales + rows // E.block_rows * blocks, width, blocks)
+    """`rows` of one matrix in a stack of matrices that have `height` rows each."""
+    matrix = tl.cast(matrix, tl.int64)
+    scale_rows = matrix * tl.cdiv(height, E.block_rows) + rows // E.block_rows
+    return Operand(data + (matrix * height + rows[:, None]) * width, scales + scale_rows * blocks, width, blocks)
 
 
 @triton.jit
@@ -94,6 +103,23 @@ def load_elements(
             if E.bits == 4:
                 codes = tl.interleave(codes, codes >> 4)
             return decode_bits(codes, E)
+
+
+@triton.jit
+def load_scaled_values(
+    operand: Operand, row_scales: tl.tensor, step: tl.tensor, BK: tl.constexpr, E: tl.constexpr
+) -> tl.tensor:
+    """Float32 values with all their scales, in the reference's order of rounding. `row_scales` is [rows] pointers."""
+    values = load_elements(operand.data, step * BK, operand.width, BK, E)
+    if E.block_scale != "none":
+        ROWS: tl.constexpr = values.shape[0]
+        factors = decode_block_scales(load_block_scales(operand, step, BK, E), E)
+        if E.has_row_scale:
+            factors *= tl.load(row_scales)[:, None]
+        values = (values.reshape(ROWS, BK // E.block_cols, E.block_cols) * factors[:, :, None]).reshape(ROWS, BK)
+    elif E.has_row_scale:
+        values *= tl.load(row_scales)[:, None]
+    return values
 
 
 @triton.jit

@@ -8,14 +8,14 @@ from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.calls import DequantizeCall
 from narrowcast.kernels.entry import Entry, Tile, least_padded
-from narrowcast.kernels.launch import Launch
-from narrowcast.kernels.portable.decode import decode_block_scales, load_block_scales, load_elements, operand_rows
+from narrowcast.kernels.launch import Launch, overlap_options
+from narrowcast.kernels.portable.decode import load_scaled_values, operand_rows
 from narrowcast.kernels.portable.encoding import encoding_of, operand_args
 from narrowcast.targets import Target
 
 
 def choose_tile(call: DequantizeCall, entry: Entry, target: Target) -> Tile:
-    return least_padded(entry.tiles, call.out.numel() // call.out.shape[-1], call.out.shape[-1])
+    return least_padded(entry.tiles, call.rows, call.out.shape[-1])
 
 
 def plan(call: DequantizeCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
@@ -27,8 +27,9 @@ def launch(source: Parts, out: Tensor, target: Target, tile: Tile, *, with_row_s
     """`out` may have longer rows than `source`."""
     (m, k), encoding = source.shape, encoding_of(source.format, target)
     encoding = encoding._replace(has_row_scale=encoding.has_row_scale and with_row_scales)
-    args = (*operand_args(source), out, out.shape[1], m, k, encoding, tile.m, tile.k)
-    return Launch(dequantize, ceil_div(m, tile.m) * ceil_div(k, tile.k), args, {"num_warps": tile.warps})
+    args = (*operand_args(source)[:-1], out, out.shape[1], m, k, encoding, tile.m, tile.k, target.overlaps_launches)
+    options = {"num_warps": tile.warps} | overlap_options(target)
+    return Launch(dequantize, ceil_div(m, tile.m) * ceil_div(k, tile.k), args, options)
 
 
 @triton.jit(do_not_specialize=["m", "row_scale_stride"], do_not_specialize_on_alignment=["row_scales"])
@@ -46,23 +47,17 @@ def dequantize(
     E: tl.constexpr,
     BM: tl.constexpr,
     BK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     steps = tl.cdiv(k, BK)
     step = tl.program_id(0) % steps
     rows = tl.program_id(0) // steps * BM + tl.arange(0, BM)
     inside = tl.minimum(rows, m - 1)
-    source = operand_rows(codes, scales, inside, width, blocks, E)
-    values = load_elements(source.data, step * BK, source.width, BK, E)
-    if E.has_row_scale:
-        factors = tl.load(row_scales + inside * row_scale_stride)[:, None]
-    if E.block_scale == "none":
-        if E.has_row_scale:
-            values *= factors
-    else:
-        block_factors = decode_block_scales(load_block_scales(source, step, BK, E), E)
-        if E.has_row_scale:
-            block_factors *= factors
-        values = (values.reshape(BM, BK // E.block_cols, E.block_cols) * block_factors[:, :, None]).reshape(BM, BK)
+    source = operand_rows(codes, scales, 0, m, inside, width, blocks, E)
+    if OVERLAPS:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+    values = load_scaled_values(source, row_scales + inside * row_scale_stride, step, BK, E)
     cols = step * BK + tl.arange(0, BK)[None, :]
     at = rows[:, None].to(tl.int64) * out_stride + cols
     tl.store(out + at, values.to(out.dtype.element_ty), mask=(rows[:, None] < m) & (cols < k))

@@ -86,11 +86,6 @@ def row_amax_bits(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _divide(x: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
-    return tl.div_rn(x, tl.full(x.shape, DIVISOR, tl.float32))
-
-
-@triton.jit
 def _at_least(x: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
     least = tl.full(x.shape, LEAST, tl.float32)
     return tl.where(x < least, least, x)  # keeps NaN
@@ -101,9 +96,9 @@ def scale_of(largest: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
     """An FP8 scale, or NVFP4's global scale."""
     amax = largest.to(tl.float32, bitcast=True)
     if E.block_scale == "e4m3":
-        return _at_least(_divide(amax, 2688.0), MIN_NVFP4_GLOBAL_SCALE)
+        return _at_least(divide(amax, 2688.0), MIN_NVFP4_GLOBAL_SCALE)
     else:
-        scale = _at_least(_divide(amax, R.max), MIN_FP8_SCALE).to(tl.int32, bitcast=True)
+        scale = _at_least(divide(amax, R.max), MIN_FP8_SCALE).to(tl.int32, bitcast=True)
         return tl.where(largest > INF_BITS, NAN_BITS, scale).to(tl.float32, bitcast=True)
 
 
@@ -118,10 +113,10 @@ def _rounding_magic(magnitude: tl.tensor, E: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _round_to_codes(x: tl.tensor, E: tl.constexpr, MAX: tl.constexpr) -> tl.tensor:
+def _round_to_codes(x: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
     """Int32 with a code in the low byte, and anything above it."""
     SIGN: tl.constexpr = 1 << (E.bits - 1)
-    magnitude = tl.minimum(tl.abs(x), MAX)
+    magnitude = tl.minimum(tl.abs(x), R.max)
     codes = (magnitude + _rounding_magic(magnitude, E)).to(tl.int32, bitcast=True)
     signed = codes | (x.to(tl.int32, bitcast=True) >> (32 - E.bits) & SIGN)
     if E.specials == "fnuz":
@@ -182,7 +177,7 @@ def to_bytes(x: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
         codes = tl.clamp(x, -R.max, R.max).to(named_dtype(E.hardware_type)).to(tl.uint8, bitcast=True)
         return tl.where(x != x, 0x80 if E.specials == "fnuz" else 0x7F, codes).to(tl.uint8)
     else:
-        codes = _round_to_codes(x, E, R.max)
+        codes = _round_to_codes(x, E, R)
         if E.bits == 4:
             low, high = _pairs(codes)
             codes = low + high * 16
@@ -218,7 +213,7 @@ def _multipliers(scales: tl.tensor, row_scales: tl.tensor, E: tl.constexpr) -> t
         return decode_block_scales((254 - scales) & 0xFF, E)  # the exact reciprocal; NaN stays NaN
     else:
         factors = tl.where(scales == 0x7F, NAN_BITS, (scales + (120 << 3)) << 20).to(tl.float32, bitcast=True)
-        return divide(divide(tl.full(row_scales.shape, 1.0, tl.float32), row_scales), factors)
+        return divide(divide(1.0, row_scales), factors)
 
 
 @triton.jit
@@ -238,7 +233,7 @@ def _squared_error(
 def _nvfp4_scales(largest: tl.tensor, global_scales: tl.tensor) -> tl.tensor:
     # Dividing zero takes a slow path, and this stand-in ends at the same floor.
     amax = tl.where(largest == 0, global_scales * MIN_NVFP4_BLOCK_SCALE, largest.to(tl.float32, bitcast=True))
-    wanted = divide(_divide(amax, 6.0), global_scales)
+    wanted = divide(divide(amax, 6.0), global_scales)
     # Never subnormal in e4m3, so rounding is a carry out of the 20 bits that it drops.
     bits = tl.minimum(tl.maximum(wanted, MIN_NVFP4_BLOCK_SCALE), 448.0).to(tl.int32, bitcast=True)
     return tl.where(wanted != wanted, 0x7F, ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3))
@@ -246,7 +241,7 @@ def _nvfp4_scales(largest: tl.tensor, global_scales: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_blocks(values: tl.tensor, row_scales: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tuple:
-    """Values brought into the element's range, and their [rows, blocks] scales. `row_scales` is [rows, 1]."""
+    """Values brought into the element's range, and their [rows, blocks] scales. `row_scales` is [rows, 1] or one."""
     ROWS: tl.constexpr = values.shape[0]
     COLS: tl.constexpr = values.shape[1]
     blocks = widen(values, R).reshape(ROWS, COLS // E.block_cols, E.block_cols)
@@ -274,7 +269,7 @@ def scale_blocks(values: tl.tensor, row_scales: tl.tensor, E: tl.constexpr, R: t
 @triton.jit
 def divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     """Correctly rounded, which Triton's `/` is not."""
-    x, divisor = tl.broadcast(x, divisor)
+    x, divisor = tl.broadcast(tl.cast(x, tl.float32), tl.cast(divisor, tl.float32))
     return tl.div_rn(x, divisor)
 
 
@@ -293,8 +288,8 @@ def divide_by_shared(x: tl.tensor, scale: tl.tensor, R: tl.constexpr) -> tl.tens
             tl.float32, bitcast=True
         )
         x, scale = x * shift, scale * shift
-        reciprocal = divide(tl.full(scale.shape, 1.0, tl.float32), scale)
+        reciprocal = divide(1.0, scale)
         estimate = x * reciprocal
-        shortfall = tl.fma(estimate, tl.broadcast_to(scale, x.shape), x * -1.0)
-        quotient = tl.fma(shortfall, tl.broadcast_to(reciprocal * -1.0, x.shape), estimate)
+        shortfall = tl.fma(estimate, tl.broadcast(scale, x)[0], x * -1.0)
+        quotient = tl.fma(shortfall, tl.broadcast(reciprocal * -1.0, x)[0], estimate)
         return tl.where(shortfall == shortfall, quotient, estimate)  # inf has no remainder

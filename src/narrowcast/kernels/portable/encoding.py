@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from narrowcast.formats.catalog import Format
+from narrowcast.formats.catalog import PLAIN_FORMATS, Format
 from narrowcast.formats.parts import Parts
 from narrowcast.targets import Target
 
@@ -30,6 +31,7 @@ class Encoding(NamedTuple):
     block_rows: int = 1
     block_cols: int = 1
     has_row_scale: bool = False
+    as_fnuz: str = ""  # for an OCP element on an FNUZ chip, Triton's name for its twin
 
 
 def encoding_of(format: Format, target: Target) -> Encoding:
@@ -47,13 +49,26 @@ def encoding_of(format: Format, target: Target) -> Encoding:
         format.block_rows,
         format.block_cols,
         format.has_row_scale,
+        _TRITON_FP8.get((target.fp8 or "", f"{element.name}fnuz"), ""),
     )
+
+
+def triton_type(dtype: torch.dtype) -> str:
+    return PLAIN_FORMATS[dtype]  # our names for the plain types are Triton's
+
+
+def row_scale_args(operand: Parts) -> tuple[Tensor, int, int]:
+    """The row scales, with their strides by row and by expert. Where the format has none, they are never read."""
+    scales = operand.row_scales
+    if scales is None:
+        return operand.codes, 0, 0
+    return scales, scales.stride(-2), scales.stride(0) if scales.ndim == 3 else 0
 
 
 def operand_args(operand: Tensor | Parts) -> tuple[Any, ...]:
     """The arguments for `operand_rows`, and the row scales. A part that the format lacks is never read."""
     if not isinstance(operand, Parts):
-        return operand, operand, operand, operand.shape[1], 0, 0
-    codes, rows = operand.codes, operand.row_scales
-    scales, blocks = (operand.scales, operand.scales.shape[1]) if operand.format.reach == "block" else (codes, 0)
-    return codes, scales, codes if rows is None else rows, codes.shape[1], blocks, 0 if rows is None else rows.stride(0)
+        return operand, operand, operand, operand.shape[1], 0, 0, 0
+    codes, (row_scales, *strides) = operand.codes, row_scale_args(operand)
+    scales, blocks = (operand.scales, operand.scales.shape[-1]) if operand.format.reach == "block" else (codes, 0)
+    return codes, scales, row_scales, codes.shape[-1], blocks, *strides

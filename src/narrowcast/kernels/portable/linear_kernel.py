@@ -16,6 +16,9 @@ from narrowcast.kernels.portable.decode import (
     named_dtype,
     operand_rows,
 )
+from narrowcast.kernels.portable.encode import store_bytes
+from narrowcast.kernels.portable.epilogue import Destination, activate, copy_scale, destination, quantize_tile
+from narrowcast.kernels.portable.groups import read_tile
 
 # Row tiles of x that blocks running together share in L2.
 GROUP = tl.constexpr(8)
@@ -49,6 +52,21 @@ def _widened_dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, TYPE: tl.constexpr,
 
 
 @triton.jit
+def fnuz_bytes(data: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """The conversion of formats/fnuz.py: -0 becomes 0, and what is not finite becomes NaN."""
+    FIRST_NON_FINITE: tl.constexpr = 0x7F if E.specials == "fn" else 0x7C
+    return tl.where(data & 0x7F >= FIRST_NON_FINITE, 0x80, tl.where(data == 0x80, 0, data)).to(tl.uint8)
+
+
+@triton.jit
+def _fp8_operand(data: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    if E.as_fnuz != "":
+        return fnuz_bytes(data, E).to(named_dtype(E.as_fnuz), bitcast=True)
+    else:
+        return data.to(named_dtype(E.hardware_type), bitcast=True)
+
+
+@triton.jit
 def _accumulate(
     acc: tl.tensor,
     w: Operand,
@@ -64,8 +82,7 @@ def _accumulate(
         w_bytes = load_bytes(w.data, step * BK, w.width, BK, W.bits)
         x_bytes = load_bytes(x.data, step * BK, x.width, BK, X.bits)
         if DOT == "fp8":
-            w_codes = w_bytes.to(named_dtype(W.hardware_type), bitcast=True)
-            return tl.dot(w_codes, x_bytes.to(named_dtype(X.hardware_type), bitcast=True).T, acc)
+            return tl.dot(_fp8_operand(w_bytes, W), _fp8_operand(x_bytes, X).T, acc)
         else:
             w_scales, x_scales = load_block_scales(w, step, BK, W), load_block_scales(x, step, BK, X)
             if W.block_scale == "e4m3":
@@ -78,9 +95,33 @@ def _accumulate(
         return _widened_dot(_load_values(w, step, BK, W), _load_values(x, step, BK, X), acc, DOT, PIECES)
 
 
+@triton.jit
+def _store(
+    values: tl.tensor,
+    out: Destination,
+    rows: tl.tensor,
+    end_row: tl.tensor,
+    col: tl.tensor,
+    out_cols: tl.tensor,
+    OUT: tl.constexpr,
+    R: tl.constexpr,
+) -> None:
+    rows, cols = rows[:, None].to(tl.int64), col + tl.arange(0, values.shape[1])[None, :]
+    if OUT.element == "plain":
+        tl.store(out.data + rows * out_cols + cols, values, mask=(rows < end_row) & (cols < out_cols))
+    else:
+        data, scales = quantize_tile(tl.where(cols < out_cols, values, 0.0), out, OUT, R)
+        store_bytes(out.data + rows * out.width, col, out.width, rows < end_row, data, OUT)
+        if OUT.block_scale != "none":
+            at = col // OUT.block_cols + tl.arange(0, scales.shape[1])[None, :]
+            tl.store(out.scales + rows * out.blocks + at, scales, mask=(rows < end_row) & (at < out.blocks))
+
+
 @triton.jit(
-    do_not_specialize=["m", "x_row_scale_stride", "w_row_scale_stride", "has_bias"],
-    do_not_specialize_on_alignment=["x_row_scales", "w_row_scales", "bias"],
+    do_not_specialize=[
+        *("m", "row_tiles", "x_row_scale_stride", "w_row_scale_stride", "w_expert_scale_stride", "has_bias"),
+    ],
+    do_not_specialize_on_alignment=["x_row_scales", "w_row_scales", "bias", "out_scale"],
 )
 def linear(
     x_data: tl.tensor,
@@ -95,36 +136,56 @@ def linear(
     w_width: tl.tensor,
     w_blocks: tl.tensor,
     w_row_scale_stride: tl.tensor,
+    w_expert_scale_stride: tl.tensor,
+    out_data: tl.tensor,
+    out_scales: tl.tensor,
+    out_width: tl.tensor,
+    out_blocks: tl.tensor,
+    out_scale: tl.tensor,
+    out_scale_copy: tl.tensor,
     bias: tl.tensor,
     has_bias: tl.tensor,
-    out: tl.tensor,
+    table: tl.tensor,  # of groups.py, or None
+    row_tiles: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
+    out_cols: tl.tensor,
     X: tl.constexpr,
     W: tl.constexpr,
+    E: tl.constexpr,
+    OUT: tl.constexpr,
+    R: tl.constexpr,
     DOT: tl.constexpr,  # "fp8" or "scaled" for the chip's own instruction, else the type to widen to
     PIECES: tl.constexpr,
+    PROMOTES: tl.constexpr,  # start a fresh sum each step
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    group_tiles = GROUP * tl.cdiv(n, BN)
+    copy_scale(out_scale, out_scale_copy)
+    SIDES: tl.constexpr = 2 if E.is_gated else 1  # gate and up rows alternate in the tile
+    COLS: tl.constexpr = BN // SIDES
+    group_tiles = GROUP * tl.cdiv(out_cols, COLS)
     first = tl.program_id(0) // group_tiles * GROUP
-    height = tl.minimum(tl.cdiv(m, BM) - first, GROUP)
+    height = tl.minimum(row_tiles - first, GROUP)
     within = tl.program_id(0) % group_tiles
-    rows = (first + within % height) * BM + tl.arange(0, BM)
-    cols = within // height * BN + tl.arange(0, BN)
+    row_tile, col = first + within % height, within // height * COLS
+    expert, first_row, end_row = 0, row_tile * BM, m
+    if table is not None:
+        if row_tile >= tl.load(table):
+            return
+        expert, first_row, end_row = read_tile(table, row_tile)
+    rows, place = first_row + tl.arange(0, BM), tl.arange(0, BN)
     # Rows past the end repeat the last one, so that the loop needs no row masks.
-    x_rows, w_rows = tl.minimum(rows, m - 1), tl.minimum(cols, n - 1)
-    x = operand_rows(x_data, x_scales, x_rows, x_width, x_blocks, X)
-    w = operand_rows(w_data, w_scales, w_rows, w_width, w_blocks, W)
+    x_rows = tl.minimum(rows, end_row - 1)
+    w_rows = tl.minimum(col + place // SIDES, out_cols - 1) + place % SIDES * out_cols
+    x = operand_rows(x_data, x_scales, 0, m, x_rows, x_width, x_blocks, X)
+    w = operand_rows(w_data, w_scales, expert, n, w_rows, w_width, w_blocks, W)
 
     acc = tl.zeros([BN, BM], tl.float32)
     for step in range(tl.cdiv(k, BK)):
-        # FP8 tensor cores keep too few bits of a running sum, and float32 scales are not exact
-        # in the operand: both call for a fresh sum each step.
-        if DOT == "fp8" or W.block_scale == "float32" or X.block_scale == "float32":
+        if PROMOTES:
             part = _accumulate(tl.zeros([BN, BM], tl.float32), w, x, step, BK, W, X, DOT, PIECES)
             if W.block_scale == "float32":
                 part *= tl.load(w.scales + step * BK // W.block_cols)[:, None]
@@ -134,10 +195,18 @@ def linear(
         else:
             acc = _accumulate(acc, w, x, step, BK, W, X, DOT, PIECES)
 
+    if DOT == "fp8" and W.as_fnuz + X.as_fnuz != "":  # an OCP byte read as FNUZ is half its value
+        acc *= 4.0 if W.as_fnuz != "" and X.as_fnuz != "" else 2.0
     if W.has_row_scale:
-        acc *= tl.load(w_row_scales + w_rows * w_row_scale_stride)[:, None]
+        acc *= tl.load(w_row_scales + expert * w_expert_scale_stride + w_rows * w_row_scale_stride)[:, None]
     if X.has_row_scale:
         acc *= tl.load(x_row_scales + x_rows * x_row_scale_stride)[None, :]
-    acc += tl.load(bias + w_rows, mask=has_bias != 0, other=0.0).to(tl.float32)[:, None]
-    at = rows[None, :].to(tl.int64) * n + cols[:, None]
-    tl.store(out + at, acc.to(out.dtype.element_ty), mask=(rows[None, :] < m) & (cols[:, None] < n))
+    acc += tl.load(bias + expert * n + w_rows, mask=has_bias != 0, other=0.0).to(tl.float32)[:, None]
+    if E.is_gated:
+        gate, up = tl.split(acc.T.reshape(BM, COLS, 2))
+        values = activate(gate, E) * up
+    else:
+        values = activate(acc.T, E)
+    TYPE: tl.constexpr = E.rounds_to
+    out = destination(out_data, out_scales, out_width, out_blocks, out_scale)
+    _store(values.to(named_dtype(TYPE)), out, rows, end_row, col, out_cols, OUT, R)

@@ -22,7 +22,7 @@ _PREFETCH_BYTES_AHEAD = 1 << 20  # gains up to a tenth; at 8 MiB, lines leave L2
 
 def choose_tile(call: QuantizeCall, entry: Entry, target: Target) -> Tile:
     variant = call.variant
-    tiles = entry.tiles_for(variant.role)
+    tiles = entry.tiles_for(variant)
     if variant.role == "columns":  # a small input wants latency, and so little work a thread
         small, large = tiles
         return large if call.x.numel() >= large.m * large.k * target.processors else small

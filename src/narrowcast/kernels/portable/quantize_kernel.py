@@ -92,8 +92,8 @@ def _rms_norm(
 ) -> tl.tensor:
     wide = widen(x, R)
     squares = tl.sum(wide * wide, 1, keep_dims=True)
-    variance = divide(squares, tl.full(squares.shape, k, tl.float32)) + eps
-    normed = wide * divide(tl.full(variance.shape, 1.0, tl.float32), tl.sqrt_rn(variance))
+    variance = divide(squares, k) + eps
+    normed = wide * divide(1.0, tl.sqrt_rn(variance))
     if not ROUNDS_FIRST:
         return (normed * weight.to(tl.float32)).to(x.dtype)
     elif weight.dtype == x.dtype:

@@ -1,0 +1,59 @@
+"""Where a tile of the Hopper matmul lies in its operands."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from narrowcast.kernels.portable.groups import read_tile
+
+# Rows of x that blocks running together share in L2.
+GROUP_ROWS = gl.constexpr(1024)
+
+
+class Problem(NamedTuple):
+    m: gl.tensor
+    n: gl.tensor
+    out_cols: gl.tensor
+    row_tiles: gl.tensor
+    table: gl.tensor  # of portable/groups.py; read only if there are groups
+
+
+class Place(NamedTuple):
+    expert: gl.tensor
+    row: gl.tensor
+    end_row: gl.tensor
+    col: gl.tensor  # of the output
+
+
+@gluon.jit
+def place_of(problem: Problem, tile: gl.tensor, S: gl.constexpr) -> Place:
+    COLS: gl.constexpr = S.BN // S.sides
+    row_tile, col_tile = tile * 0, tile
+    if problem.row_tiles > 1:  # spares small M three divisions on its critical path
+        GROUP: gl.constexpr = GROUP_ROWS // S.BM
+        group_tiles = GROUP * gl.cdiv(problem.out_cols, COLS)
+        first = tile // group_tiles * GROUP
+        height = gl.minimum(problem.row_tiles - first, GROUP)
+        within = tile % group_tiles
+        row_tile, col_tile = first + within % height, within // height
+    if S.is_grouped:
+        expert, row, end_row = read_tile(problem.table, row_tile)
+        return Place(expert, row, end_row, col_tile * COLS)
+    else:
+        return Place(gl.to_tensor(0), row_tile * S.BM, problem.m, col_tile * COLS)
+
+
+@gluon.jit
+def strip_row(problem: Problem, place: Place, strip: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """The first weight row of one of a tile's strips."""
+    if S.sides == 2:
+        return place.col + strip * problem.out_cols
+    else:
+        return place.col + strip * 64
+
+
+@gluon.jit
+def weight_rows(problem: Problem, place: Place, at: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """The weight's rows for rows `at` of a tile. Those past its end repeat the last one."""
+    return gl.minimum(strip_row(problem, place, at // 64, S) + at % 64, problem.n - 1)

@@ -1,0 +1,178 @@
+"""A ring of shared-memory slots, and the warp that fills it."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from narrowcast.kernels.hopper import signals, stream_k
+from narrowcast.kernels.hopper.compat import barrier, tma_load
+from narrowcast.kernels.hopper.overlap import let_next_kernel_start, wait_for_previous_kernel
+from narrowcast.kernels.hopper.placement import Place, Problem, place_of, strip_row, weight_rows
+
+
+class Sources(NamedTuple):
+    """What a call lacks is filled with a stand-in, and never read."""
+
+    x: tma.tensor_descriptor
+    codes: tma.tensor_descriptor
+    scales: tma.tensor_descriptor  # in a fragment order
+    words: gl.tensor  # canonical block scales
+    x_words: gl.tensor
+    row_words: gl.tensor
+    x_row_words: gl.tensor
+
+
+class Ring(NamedTuple):
+    x: gl.shared_memory_descriptor
+    codes: gl.shared_memory_descriptor
+    scales: gl.shared_memory_descriptor
+    x_scales: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    emptied: gl.shared_memory_descriptor
+    signals: gl.tensor  # for each slot "ready", then for each "emptied"
+
+
+@gluon.jit
+def allocate(sources: Sources, S: gl.constexpr) -> Ring:
+    x = gl.allocate_shared_memory(sources.x.dtype, [S.slots, S.BM, S.BK], sources.x.layout)
+    filled = gl.allocate_shared_memory(gl.int64, [S.slots, 1], mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [S.slots, 1], mbarrier.MBarrierLayout())
+    if S.is_woven:
+        codes = gl.allocate_shared_memory(gl.int32, [S.slots, S.BN // 64, S.BK // 32, 256], sources.codes.layout)
+        SHAPE: gl.constexpr = [S.slots, S.BN // 64, S.BK // 64, sources.scales.block_type.shape[2]]
+        scales = gl.allocate_shared_memory(gl.int32, SHAPE, sources.scales.layout)
+    else:
+        SHAPE: gl.constexpr = [S.slots, S.BN, sources.codes.block_type.shape[1]]  # type: ignore[no-redef]
+        codes = gl.allocate_shared_memory(sources.codes.dtype, SHAPE, sources.codes.layout)
+        if S.word_cols:
+            WORDS: gl.constexpr = (S.BK + S.word_cols - 1) // S.word_cols
+            scales = gl.allocate_shared_memory(gl.int32, [S.slots, S.BN, WORDS], _words_layout())
+        else:
+            scales = filled
+    if S.has_x_words:
+        x_scales = gl.allocate_shared_memory(gl.int32, [S.slots, S.BM, S.BK // 128], _words_layout())
+    else:
+        x_scales = filled
+    own = signals.allocate() if S.relays else gl.to_tensor(0)
+    for slot in gl.static_range(gl.constexpr(S.slots)):
+        if S.relays:
+            signals.init(own, gl.to_tensor(slot), 1 + 0 * own)
+            signals.init(own, gl.to_tensor(S.slots + slot), gl.num_warps() + 0 * own)
+        mbarrier.init(filled.index(slot), count=1)
+        mbarrier.init(emptied.index(slot), count=1)
+    hopper.fence_async_shared()
+    return Ring(x, codes, scales, x_scales, filled, emptied, own)
+
+
+@gluon.constexpr_function
+def _words_layout() -> gl.SwizzledSharedLayout:
+    return gl.SwizzledSharedLayout(1, 1, 1, [0, 1])
+
+
+@gluon.jit
+def advance(slot: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    wraps = slot == S.slots - 1
+    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def release_previous(ring: Ring, slot: gl.tensor, wanted: gl.tensor, S: gl.constexpr) -> None:
+    previous = gl.where(slot == 0, ring.x.shape[0], slot) - 1
+    if S.relays:
+        signals.arrive(ring.signals, S.slots + previous, gl.to_tensor(wanted))
+    else:
+        mbarrier.arrive(ring.emptied.index(previous), pred=wanted)
+        barrier()
+
+
+@gluon.jit
+def wait_until_ready(ring: Ring, slot: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> None:
+    if S.relays:
+        signals.wait(ring.signals, slot, phase)
+    else:
+        mbarrier.wait(ring.filled.index(slot), phase)
+
+
+@gluon.jit
+def relay(ring: Ring, schedule: stream_k.Schedule, S: gl.constexpr) -> None:
+    """TMA reports to one of Triton's barriers. This warp passes that on to one of ours."""
+    if S.relays:
+        slot, phase = 0, 0
+        for _ in range(stream_k.total_steps(schedule) * S.step_slots):
+            mbarrier.wait(ring.filled.index(slot), phase)
+            signals.arrive(ring.signals, slot, gl.to_tensor(True))
+            slot, phase = advance(slot, phase, S)
+
+
+@gluon.constexpr_function
+def _copy_layout(words: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 1], [32 // words, words], [1, 1], [1, 0])
+
+
+@gluon.jit
+def _rows_of(words: gl.shared_memory_descriptor) -> gl.tensor:
+    return gl.arange(0, words.shape[1], gl.SliceLayout(1, _copy_layout(words.shape[2])))[:, None]
+
+
+@gluon.jit
+def _copy_words(
+    target: gl.shared_memory_descriptor, words: gl.tensor, rows: gl.tensor, first: gl.tensor, row_words: gl.tensor
+) -> None:
+    """Rows of scales are too short and too loosely aligned for TMA."""
+    at = first + gl.arange(0, target.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :]
+    async_copy.async_copy_global_to_shared(target, words + (rows * row_words + at), mask=at < row_words)
+
+
+@gluon.jit
+def _fill(
+    ring: Ring, slot: gl.tensor, sources: Sources, problem: Problem, place: Place, k: gl.tensor, S: gl.constexpr
+) -> None:
+    filled = ring.filled.index(slot)
+    if S.word_cols:
+        rows = weight_rows(problem, place, _rows_of(ring.scales), S) // S.scale_rows
+        words = sources.words + place.expert.to(gl.int64) * gl.cdiv(problem.n, S.scale_rows) * sources.row_words
+        _copy_words(ring.scales.index(slot), words, rows, k * S.BK // S.word_cols, sources.row_words)
+    if S.has_x_words:
+        x_rows = gl.minimum(place.row + _rows_of(ring.x_scales), problem.m - 1)
+        _copy_words(ring.x_scales.index(slot), sources.x_words, x_rows, k * (S.BK // 128), sources.x_row_words)
+    if S.word_cols or S.has_x_words:
+        async_copy.mbarrier_arrive(filled)
+    WEIGHT_BYTES: gl.constexpr = sources.codes.block_type.nbytes + S.is_woven * sources.scales.block_type.nbytes
+    mbarrier.expect(filled, sources.x.block_type.nbytes + S.sides * WEIGHT_BYTES)
+    BOX: gl.constexpr = sources.codes.block_type.shape[0]
+    for side in gl.static_range(gl.constexpr(S.sides)):
+        row, codes = strip_row(problem, place, side, S), ring.codes.index(slot).slice(side * BOX, BOX)
+        if S.is_woven:
+            strip = place.expert * gl.cdiv(problem.n, 64) + row // 64
+            scales = ring.scales.index(slot).slice(side * BOX, BOX)
+            tma_load(sources.codes, [strip, k * (S.BK // 32), 0], filled, codes)
+            tma_load(sources.scales, [strip, k * (S.BK // 64), 0], filled, scales)
+        else:
+            tma_load(sources.codes, [place.expert * problem.n + row, k * codes.shape[1]], filled, codes)
+    tma_load(sources.x, [place.row, k * S.BK], filled, ring.x.index(slot))
+
+
+@gluon.jit
+def produce(
+    sources: Sources, ring: Ring, schedule: stream_k.Schedule, problem: Problem, lead: gl.tensor, S: gl.constexpr
+) -> None:
+    total = stream_k.total_steps(schedule)
+    done, slot, phase = 0, 0, 1
+    while done < total:
+        tile, first, count = stream_k.locate(schedule, done)
+        place = place_of(problem, tile, S)
+        wait_for_previous_kernel()
+        for k in range(first * S.step_slots, (first + count) * S.step_slots):
+            if S.relays:
+                signals.wait(ring.signals, S.slots + slot, phase)
+            else:
+                mbarrier.wait(ring.emptied.index(slot), phase)
+            _fill(ring, slot, sources, problem, place, k, S)
+            slot, phase = advance(slot, phase, S)
+            if total - done - (k // S.step_slots - first) <= lead:
+                let_next_kernel_start()
+        done += count

@@ -1,0 +1,87 @@
+"""Undo a fragment order in one launch, for kernels that read canonical weights. Its twin is in formats/."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from narrowcast.formats.catalog import ceil_div
+from narrowcast.formats.fragments import FP8_FRAGMENTS
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels.launch import Launch
+
+_ROWS, _BYTES = 16, 256
+
+
+def plan(weight: Parts) -> tuple[Parts, Launch]:
+    """The canonical weight, and the launch that fills it."""
+    format, shape, is_mx = weight.format, weight.shape, not weight.format.has_global_scale
+    codes = weight.codes.new_empty(format.codes_shape(shape), dtype=torch.uint8)
+    scales = weight.codes.new_empty(format.scales_shape(shape), dtype=torch.uint8)
+    sizes = (shape[-2], weight.codes.shape[-2], codes.shape[-1], scales.shape[-1])
+    constants = (64 // format.block_cols, weight.layout == FP8_FRAGMENTS, _ROWS, _BYTES)
+    args = (weight.codes, weight.scales, weight.global_scale, codes, scales, *sizes, *constants)
+    blocks = math.prod(shape[:-2]) * ceil_div(shape[-2], _ROWS) * ceil_div(codes.shape[-1], _BYTES)
+    canonical = Parts(format, shape, codes, scales, None if is_mx else weight.global_scale)
+    return canonical, Launch(unweave, blocks, args, {"num_warps": 4})
+
+
+@triton.jit
+def _byte_of_16_bit_order(word: tl.tensor, register: tl.tensor) -> tl.tensor:
+    bits = tl.where(register == 3, (word >> 7 & 0x00D800D8) * 0x821, word << 3 * register)
+    nibbles = bits >> 6 & 0x00070007 | bits >> 12 & 0x00080008
+    return nibbles | nibbles >> 12
+
+
+@triton.jit
+def _byte_of_8_bit_order(word: tl.tensor, register: tl.tensor, pair: tl.tensor) -> tl.tensor:
+    signs = word >> (16 * pair + 4 - 4 * register)
+    return word >> (16 * register + 8 * pair) & 0x77 | signs & 0x08 | signs >> 4 & 0x80
+
+
+@triton.jit(do_not_specialize=["n", "chunks"], do_not_specialize_on_alignment=["tops"])
+def unweave(
+    woven_codes: tl.tensor,
+    woven_scales: tl.tensor,
+    tops: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    n: tl.tensor,
+    chunks: tl.tensor,
+    width: tl.tensor,
+    blocks: tl.tensor,
+    CHUNK_BLOCKS: tl.constexpr,
+    FOR_FP8: tl.constexpr,
+    ROWS: tl.constexpr,
+    BYTES: tl.constexpr,
+) -> None:
+    """A block takes one warp's rows of a strip."""
+    band, piece = tl.program_id(0) // tl.cdiv(width, BYTES), tl.program_id(0) % tl.cdiv(width, BYTES)
+    matrix, warp = (band // tl.cdiv(n, ROWS)).to(tl.int64), band % tl.cdiv(n, ROWS)
+    first_chunk = (matrix * tl.cdiv(n, 64) + warp // 4) * chunks
+    within = tl.arange(0, ROWS)[:, None]
+    quad, is_lower, rows = warp % 4 * 8 + within % 8, within // 8, warp * ROWS + within
+    out_rows = matrix * n + rows
+
+    at = piece * BYTES + tl.arange(0, BYTES)[None, :]
+    inside, words = (rows < n) & (at < width), woven_codes + first_chunk * 512 + (at // 32 * 512 + quad * 16)
+    if FOR_FP8:
+        word = tl.load(words + (at % 8 // 2 * 4 + at % 32 // 16 * 2 + is_lower), mask=inside)
+        data = _byte_of_8_bit_order(word, at % 16 // 8, at % 2)
+    else:
+        word = tl.load(words + (at % 4 * 4 + at % 32 // 8), mask=inside)
+        data = _byte_of_16_bit_order(word, at % 8 // 4 * 2 + is_lower)
+    tl.store(codes + out_rows * width + at, data.to(tl.uint8), mask=inside)
+
+    COUNT: tl.constexpr = BYTES // 32 * CHUNK_BLOCKS
+    block = piece * COUNT + tl.arange(0, COUNT)[None, :]
+    exists = (rows < n) & (block < blocks)
+    pair = ((first_chunk + block // CHUNK_BLOCKS) * 32 + quad) * (CHUNK_BLOCKS // 2) + block % CHUNK_BLOCKS // 2
+    recoded = tl.load(woven_scales + pair, mask=exists) >> (16 * is_lower + 8 * (block % 2)) & 0xFF
+    if CHUNK_BLOCKS == 2:
+        byte = recoded - 254 + (tl.load(tops + out_rows, mask=rows < n).to(tl.int32, bitcast=True) >> 23)
+    else:  # from e5m3, in which e4m3's exponents stand 15 higher
+        subnormal = (8 + recoded % 8) >> tl.minimum(16 - recoded // 8, 4)
+        byte = tl.where(recoded >= 0xF8, 0x7F, tl.where(recoded >= 16 * 8, recoded - 15 * 8, subnormal))
+    tl.store(scales + out_rows * blocks + block, byte.to(tl.uint8), mask=exists)

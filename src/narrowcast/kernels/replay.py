@@ -1,0 +1,114 @@
+"""Repeat an eager call's launches without the Python that chose them, which takes longer than a small kernel.
+
+A call is recorded the second time its key is seen. It can be replayed if all it did was allocate, take
+views and launch our kernels. The key must therefore hold everything but addresses that the call depends on.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from narrowcast.kernels import direct, dispatch
+from narrowcast.kernels.launch import observe_launches
+
+_KEYS_KEPT = 4096
+_ALIGNMENT = 16  # Triton specialises on it
+_TEMPORARY_ALIGNMENT = 512  # the allocator's own
+_aten = torch.ops.aten
+_ALLOCATING = (_aten.new_empty.default, _aten.empty.memory_format, _aten.empty_like.default)
+
+# Our ops' Python functions. A dispatch mode has to call them itself to see inside.
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+
+class Replay(NamedTuple):
+    results: list[tuple[torch.Size, torch.dtype]]
+    temporaries: list[int]  # offsets into one allocation
+    temporary_bytes: int
+    launchers: list[direct.Launcher]
+
+    def run(self, like: Tensor, addresses: list[int], device: int) -> list[Tensor]:
+        results = [like.new_empty(shape, dtype=dtype) for shape, dtype in self.results]
+        addresses += map(Tensor.data_ptr, results)
+        if self.temporaries:
+            memory = like.new_empty(self.temporary_bytes, dtype=torch.uint8)
+            addresses += map(memory.data_ptr().__add__, self.temporaries)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        for launcher in self.launchers:
+            launcher(addresses, stream)
+        return results
+
+
+class _Known(threading.local):
+    """By thread, since a launcher is not shared and a thread's first launch must set up its CUDA context."""
+
+    def __init__(self) -> None:
+        self.replays: dict[Hashable, Replay | bool] = {}  # True: seen once; False: cannot be replayed
+
+
+_known = _Known()
+
+
+def replayed(key: Hashable, inputs: Sequence[Tensor], compute: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """`compute()`, where `inputs` are all the tensors it reads, and the first is on a GPU."""
+    first, addresses, replays = inputs[0], list(map(Tensor.data_ptr, inputs)), _known.replays
+    device = first.get_device()
+    if device != torch._C._cuda_getDevice() or dispatch.recorders:
+        return compute()
+    key = (key, device, *[address % _ALIGNMENT for address in addresses])
+    found = replays.get(key)
+    if isinstance(found, Replay):
+        return found.run(first, addresses, device)
+    if found:
+        results, replay = _record(addresses, compute)
+        replays[key] = replay or False
+        return results
+    results = compute()
+    if len(replays) >= _KEYS_KEPT:
+        replays.clear()
+    replays.setdefault(key, torch.version.hip is None)
+    return results
+
+
+def described(tensor: Tensor | None) -> Hashable:
+    """A tensor's share of a key."""
+    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device())
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.allocated: list[Tensor] = []  # held, so that no two get one address
+        self.only_allocates = True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in IMPLEMENTATIONS:
+            with self:
+                return IMPLEMENTATIONS[func](*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func in _ALLOCATING:
+            self.allocated.append(result)
+        elif not (func.is_view and result.data_ptr() == args[0].data_ptr()):
+            self.only_allocates = False
+        return result
+
+
+def _record(addresses: list[int], compute: Callable[[], list[Tensor]]) -> tuple[list[Tensor], Replay | None]:
+    with observe_launches() as launched, _Watcher() as watcher:
+        results = compute()
+    sizes = {tensor.data_ptr(): tensor.nbytes for tensor in watcher.allocated}
+    owns_results = all(each.is_contiguous() and sizes.pop(each.data_ptr(), None) == each.nbytes for each in results)
+    everything = [*addresses, *map(Tensor.data_ptr, results), *sizes]
+    index_of = {address: index for index, address in enumerate(everything)}
+    if not (launched and watcher.only_allocates and owns_results and len(index_of) == len(everything)):
+        return results, None
+    launchers = [each for launch, binary in launched if (each := direct.launcher(launch, binary, index_of))]
+    offsets = [0]
+    for size in sizes.values():
+        offsets.append(offsets[-1] + size + -size % _TEMPORARY_ALIGNMENT)
+    replay = Replay([(each.shape, each.dtype) for each in results], offsets[:-1], offsets[-1], launchers)
+    return results, replay if len(launchers) == len(launched) else None
