@@ -85,7 +85,8 @@ def test_activation_checkpointing_changes_nothing(recipe, reentrant, device):
 
 
 @recipes
-def test_compiles_whole_under_autocast_and_checkpointing(recipe, device, fresh_dynamo):
+def test_compiles_whole_under_autocast_and_checkpointing(recipe, device, fresh_dynamo, monkeypatch):
+    monkeypatch.setattr(training, "_measures_in_graph", lambda x: torch.compiler.is_compiling())  # as on a GPU
     model = converted(nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 32)), recipe, device, torch.float32)
 
     def run(x):

@@ -46,7 +46,8 @@ def training_linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str,
     trains = torch.is_grad_enabled()
     wanted = (trains and x.requires_grad, trains and weight.requires_grad)
     out: Tensor = _NarrowMatmuls.apply(rows, weight, bias, recipe, fast_accumulation, *wanted)
-    return out.view(*x.shape[:-1], weight.shape[0])
+    # As in F.linear, the result must not count as a view: FSDP's hooks on a view are lost to in-place ops.
+    return torch.ops.aten._unsafe_view(out, (*x.shape[:-1], weight.shape[0]))  # type: ignore[no-any-return]
 
 
 class _NarrowMatmuls(torch.autograd.Function):
@@ -116,4 +117,11 @@ def _tensor_scale(x: Tensor, format: str) -> Tensor:
     # Rows first: Inductor splits a reduction over everything, and then often cannot fuse it.
     amax = x.abs().amax(-1).amax()
     # Its float32 division is approximate; in float64, the quotient rounds to the exact one.
-    return (amax.double() / FORMATS[format].element.max).float().clamp(min=MIN_FP8_SCALE)
+    largest, least_scale = _limits(format)
+    return (amax.double() / largest).float().clamp(min=least_scale)
+
+
+@torch.compiler.assume_constant_result
+def _limits(format: str) -> tuple[float, float]:
+    """With dynamic=True, Dynamo would make these floats symbolic, and then fail to use them in both passes."""
+    return FORMATS[format].element.max, MIN_FP8_SCALE
