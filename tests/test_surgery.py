@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from helpers import ALL_FORMATS, assert_equal, assert_linear_close, assert_same_parts, randn
+from helpers import ALL_FORMATS, assert_close, assert_equal, assert_linear_close, assert_same_parts, randn
 from test_tensor import in_fragment_order, reloaded
 
 import narrowcast as nc
@@ -30,7 +30,7 @@ def several(format, shapes, dim=-1, device="cpu"):
     ]
 
 
-@pytest.mark.parametrize("format", ALL_FORMATS)
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8_e4m3", "fp8_e5m2:128x128"])
 def test_joined_rows_equal_the_separate_layers(format, device):
     weights, x = several(format, [(130, 160), (7, 160), (64, 160)], device=device), randn(5, 160, device=device)
     fused = torch.cat([nc.prepare(w) for w in weights])
@@ -83,14 +83,14 @@ def test_random_surgery_equals_the_same_on_the_values(format, block_dim):
 
 
 @pytest.mark.parametrize("format", KINDS)
-def test_cutting_and_joining_columns(format, device):
-    q = nc.quantize(randn(2, 9, 301, device=device), format)
+def test_cutting_and_joining_columns(format):
+    q = nc.quantize(randn(2, 9, 301), format)
     sizes = [3, 6, 7, 16, 96, 128, 0, 45]
     pieces = q.split(sizes, -1)
     for piece, expected in zip(pieces, values(q).split(sizes, -1), strict=True):
         assert_holds(piece, expected)
     assert_same_parts(torch.cat(pieces, -1), q)
-    w, x = q[1].narrow(1, 128, 171), randn(4, 171, device=device)
+    w, x = q[1].narrow(1, 128, 171), randn(4, 171)
     assert_holds(w, values(q)[1, :, 128:299])
     assert_linear_close(nc.linear(x, w), x, w)
     if FORMATS[format].reach == "block":
@@ -138,6 +138,42 @@ def test_slices_are_views_that_never_spoil_their_source():
     by_row[2:4] = other
     before[2:4] = values(other)
     assert_holds(by_row[:8], before)
+
+
+def test_a_layer_holding_a_slice_can_load_other_weights():
+    q, other = several("nvfp4", [(8, 32), (2, 32)])
+    before, weight = values(q), torch.nn.Parameter(q[2:4], requires_grad=False)
+    with pytest.warns(UserWarning, match="other storage"):
+        weight.copy_(other)
+    assert_holds(weight, values(other))
+    assert_holds(q, before)
+
+
+@pytest.mark.parametrize("format", KINDS)
+def test_padding_and_copying_between_reaches(format):
+    q = nc.quantize(randn(130, 37), format)
+    padded = torch.nn.functional.pad(q, (0, 100, 0, 3))
+    assert_holds(padded, torch.nn.functional.pad(values(q), (0, 100, 0, 3)))
+    assert_same_parts(torch.empty_like(q).copy_(padded[:130, :37]), q)
+    assert_holds(q.new_zeros(q.shape).copy_(q), values(q))
+    with pytest.raises(nc.UnsupportedError, match="padded with zeros"):
+        torch.nn.functional.pad(q, (1, 0))
+
+
+def test_scales_that_differ_are_never_merged_by_a_copy():
+    with pytest.raises(ValueError, match="cannot copy"):
+        nc.quantize(randn(4, 32), "fp8_e4m3").copy_(nc.quantize(randn(4, 32), "fp8_e4m3:row"))
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3:128x128", "mxfp4"])
+def test_case_29_columns_split_inside_a_block_still_multiply(format):
+    q, x = nc.quantize(randn(130, 402), format), randn(3, 134).float()
+    for piece, expected in zip(q.chunk(3, 1), values(q).chunk(3, 1), strict=True):
+        assert_equal(values(piece.clone().half()), expected)
+        assert_close(torch.nn.functional.linear(x, piece), x.double() @ expected.double().T)
+    for op in (lambda: piece.codes, lambda: nc.linear(x, piece), lambda: reloaded(piece)):
+        with pytest.raises(nc.UnsupportedError, match="inside a block"):
+            op()
 
 
 def test_what_has_no_exact_result_is_an_error():

@@ -154,3 +154,19 @@ def test_copying_into_fragment_order():
     with pytest.warns(UserWarning, match="capture CUDA graphs again"):
         target.copy_(source)
     assert_same_parts(target, source)
+
+
+def test_assigning_data_takes_the_parts_too():
+    q, other = nc.quantize(randn(8, 32), "mxfp4"), nc.quantize(randn(4, 64), "nvfp4").float()
+    q.data = other
+    assert_same_parts(q, other)
+    assert q.dtype == torch.float32
+    with pytest.raises(nc.UnsupportedError, match="only be another QTensor"):
+        q.data = randn(4, 64)
+
+
+def test_flattening_gives_nothing_that_could_be_misread():
+    q = nc.quantize(randn(8, 32), "mxfp4")
+    assert_same_parts(q.view(-1, 32), q)
+    with pytest.raises(nc.UnsupportedError, match="before flattening"):
+        q.flatten().sum()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from narrowcast.formats import fnuz
+from narrowcast.formats import fnuz, gathering
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
 from narrowcast.formats.layouts import to_canonical
 from narrowcast.formats.parts import CANONICAL, SWIZZLED, Parts
@@ -25,7 +25,7 @@ class QTensor(Tensor):
     `x.movedim(block_dim, -1)`, so blocks always run along their last dimension.
     """
 
-    # What torch functions and ATen ops do with a QTensor; narrowcast.ops fills them.
+    # What torch functions and ATen ops (or their names) do with a QTensor; narrowcast.ops fills them.
     _function_handlers: ClassVar[dict[Any, Handler]] = {}
     _handlers: ClassVar[dict[Any, Handler]] = {}
 
@@ -128,6 +128,27 @@ class QTensor(Tensor):
         """The same values in the FNUZ type that gfx942 multiplies. For the fp8_ formats."""
         return wrap(fnuz.to_fnuz(canonical_parts(self)), self._block_dim, self.dtype)
 
+    def fsdp_pre_all_gather(
+        self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
+    ) -> tuple[tuple[Tensor, ...], Any]:
+        """FSDP2 calls this on a shard, for the plain tensors to gather."""
+        if self.shape[1:] != outer_size[1:] or self._block_dim == -self.ndim:
+            raise UnsupportedError(f"FSDP can shard a QTensor only along dim 0, and not along its blocks as in {self}")
+        return gathering.to_send(canonical_parts(self), outer_size[0], mesh.size())
+
+    def fsdp_post_all_gather(
+        self, gathered: tuple[Tensor, ...], are_parts: bool, param_dtype: torch.dtype, *, out: Any = None
+    ) -> tuple["QTensor", list[Tensor]] | None:
+        """And this for the whole. From the second time on, the whole is `out`, whose memory it has allocated again."""
+        parts = gathering.received(gathered, stored_parts(self), are_parts)
+        if out is None:
+            return wrap(parts, self._block_dim, param_dtype), parts.tensors
+        if not are_parts:  # otherwise they were gathered straight into it
+            whole = out if isinstance(out, QTensor) else out._local_tensor
+            for target, values in zip(stored_parts(whole).tensors, parts.tensors, strict=True):
+                target.data.copy_(values.flatten()[: target.numel()].view_as(target))  # without the padding
+        return None
+
     def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"QTensor({self._format}, shape={tuple(self.shape)}, dim={self._block_dim}, "
@@ -159,8 +180,8 @@ class QTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func in cls._handlers:
-            return cls._handlers[func](*args, **(kwargs or {}))
+        if handler := cls._handlers.get(func) or cls._handlers.get(func.name()):
+            return handler(*args, **(kwargs or {}))
         # Inference mode hands us composite ops whole.
         result = func.decompose(*args, **(kwargs or {}))
         if result is NotImplemented:
@@ -229,6 +250,7 @@ def canonical_parts(q: QTensor) -> Parts:
 def replace_storage(q: QTensor, parts: Parts) -> None:
     """Swap in parts of the same shape, so that everything holding `q` sees them."""
     q._codes, q._scales, q._global_scale, q._layout = parts.codes, parts.scales, parts.global_scale, parts.layout
+    q._format, q._read_only = parts.format.name, False
 
 
 def move_last(shape: tuple[int, ...], dim: int) -> tuple[int, ...]:

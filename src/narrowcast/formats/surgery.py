@@ -38,6 +38,40 @@ def rows_share_scales(parts: Parts) -> bool:
     return parts.format.has_row_scale and parts.tensors[-1].shape != (*parts.shape[:-1], 1)
 
 
+def scaled_like(parts: Parts, like: Parts) -> Parts | None:
+    """`parts` with its scales shared among rows as in `like`, of the same shape; None if that would change a value."""
+    by_row = scaled_by_row(parts)
+    if not rows_share_scales(like):
+        return by_row
+    if like.format.block_rows > 1:
+        shared = by_row._replace(format=like.format, scales=by_row.scales[..., :: like.format.block_rows, :].clone())
+    else:
+        first_rows = tuple(slice(size) for size in aligned_shape(like.tensors[-1], len(parts.shape)))
+        scale = by_row.tensors[-1][first_rows].reshape(like.tensors[-1].shape).clone()
+        shared = by_row._replace(format=like.format).with_row_scales(scale)
+    return shared if _known_equal([scaled_by_row(shared).tensors[-1], by_row.tensors[-1]]) else None
+
+
+def zeros(format: Format, shape: tuple[int, ...], device: torch.device) -> Parts:
+    """Zeros scaled by row, so that any rows of `format` can be copied in."""
+    format = by_row_format(format)
+    codes = torch.zeros(format.codes_shape(shape), dtype=torch.uint8, device=device)
+    scales = codes.new_ones(format.scales_shape(shape), dtype=format.stored_scale_dtype)
+    global_scale = codes.new_ones((*shape[:-1], 1), dtype=torch.float32) if format.has_global_scale else None
+    return Parts(format, shape, codes, scales, global_scale)
+
+
+def padded(parts: Parts, axis: int, count: int) -> Parts:
+    """With `count` zeros at the end of `axis`. They repeat the last scale, so `scaled_like` is not hindered."""
+    size = parts.shape[axis]
+    out = zeros(parts.format, (*parts.shape[:axis], size + count, *parts.shape[axis + 1 :]), parts.codes.device)
+    out.codes.narrow(axis, 0, parts.codes.shape[axis]).copy_(parts.codes)
+    for target, scales in zip(out.tensors[1:], scaled_by_row(parts).tensors[1:], strict=True):
+        if known := scales.shape[axis]:
+            target.copy_(scales.narrow(axis, known - 1, 1)).narrow(axis, 0, known).copy_(scales)
+    return out
+
+
 def cut(parts: Parts, axis: int, start: int, stop: int, step: int = 1) -> Parts:
     """The slice start:stop:step, in bounds. It is made of views of `parts`, or else wholly of copies."""
     if axis == len(parts.shape) - 1:
@@ -57,13 +91,19 @@ def cut(parts: Parts, axis: int, start: int, stop: int, step: int = 1) -> Parts:
     return piece
 
 
+def has_exact_columns(format: Format, start: int, stop: int) -> bool:
+    """Whether those columns start a block, or lie within one."""
+    size = format.block_cols
+    return start % size == 0 or stop <= (start // size + 1) * size
+
+
 def _cut_columns(parts: Parts, start: int, stop: int, step: int) -> Parts:
     format, bits = parts.format, parts.format.element.bits
     piece = parts._replace(shape=(*parts.shape[:-1], len(range(start, stop, step))))
     if format.reach == "block":
         size = format.block_cols
         first, count = start // size, ceil_div(stop - start, size)
-        if step != 1 or (start % size and stop > (first + 1) * size):
+        if step != 1 or not has_exact_columns(format, start, stop):
             raise UnsupportedError(
                 f"{format.name} has a scale for every {size} columns, so columns {start}:{stop}:{step} have no exact "
                 f"form: take adjacent columns that start at a multiple of {size}, or lie within one block"

@@ -16,7 +16,14 @@ class TrainingLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(self.weight, QTensor):  # quantize_model came after training
             return F.linear(input, self.weight, self.bias)
-        return training_linear(input, self.weight, self.bias, self.recipe, self.fast_accumulation)
+        if hasattr(self.weight, "placements"):  # a DTensor, whose module only some builds of torch can import
+            from narrowcast.ops.sharded import on_shards
+
+            return on_shards(self._linear, input, self.weight, self.bias)
+        return self._linear(input, self.weight, self.bias)
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return training_linear(x, weight, bias, self.recipe, self.fast_accumulation)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe}"

@@ -3,14 +3,17 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats import surgery
+from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import CANONICAL, Parts
-from narrowcast.tensor import QTensor, block_dim_of, canonical_parts, handles, view_of, wrap
+from narrowcast.ops.column_shard import ColumnShard
+from narrowcast.tensor import QTensor, block_dim_of, canonical_parts, handles, move_last, view_of, wrap
 
 aten = torch.ops.aten
 
@@ -31,7 +34,15 @@ def _split_with_sizes(q: QTensor, sizes: Sequence[int], dim: int = 0) -> list[QT
     axis, parts = _axis(q, dim), _source(q)
     if sum(sizes) != q.shape[dim] or min(sizes, default=0) < 0:
         raise ArgumentError(f"sizes {list(sizes)} do not divide up dim {dim} of {q}")
-    return [_piece(q, parts, axis, *ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+    pieces: list[QTensor] = []
+    for start, stop in itertools.pairwise([0, *itertools.accumulate(sizes)]):
+        # DTensor shards by splitting, and cannot choose where.
+        is_last = axis == q.ndim - 1 and q._block_dim == -1
+        is_exact = not is_last or surgery.has_exact_columns(parts.format, start, stop)
+        skip = 0 if is_exact else start % parts.format.block_cols
+        piece = _piece(q, parts, axis, start - skip, stop)
+        pieces.append(ColumnShard(piece, skip) if skip else piece)
+    return pieces
 
 
 @handles(aten.split.Tensor)
@@ -91,6 +102,59 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> QTensor:
     if any(q.shape != pieces[0].shape for q in pieces):
         raise ArgumentError(f"only tensors of one shape can be stacked, not {[tuple(q.shape) for q in pieces]}")
     return _cat([_unsqueeze(q, dim) for q in pieces], dim)
+
+
+@handles(aten.constant_pad_nd.default)
+def _pad(q: QTensor, pad: Sequence[int], value: float = 0) -> QTensor:
+    if value != 0 or any(pad[::2]) or min(pad, default=0) < 0:
+        raise UnsupportedError(f"{q} can only be padded with zeros, at the end of a dimension")
+    parts = canonical_parts(q)
+    for from_end, count in enumerate(pad[1::2], 1):
+        if count:
+            parts = surgery.padded(parts, _axis(q, -from_end), count)
+    return wrap(parts if any(pad) else parts.map(Tensor.clone), q._block_dim, q.dtype)
+
+
+@handles(aten.new_zeros.default, aten.new_empty.default)
+def _new_zeros(q: QTensor, size: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    """Room for rows like those of `q`. Any other request is for an ordinary tensor."""
+    dtype, device = dtype or q.dtype, device or q.device
+    if len(size) != q.ndim or dtype != q.dtype:
+        return torch.zeros(size, dtype=dtype, device=device)
+    return wrap(surgery.zeros(FORMATS[q._format], move_last(tuple(size), q._block_dim), device), q._block_dim, dtype)
+
+
+@handles(aten.view.default)
+def _view(q: QTensor, size: Sequence[int]) -> Tensor:
+    shape = torch.empty(q.shape, device="meta").view(size).shape
+    if shape == q.shape:
+        return view_of(q)
+    if len(shape) != 1:
+        raise UnsupportedError(f"{q} cannot be reshaped to {tuple(shape)}; call .dequantize() first")
+    with torch.inference_mode(q.is_inference()):
+        return Tensor._make_wrapper_subclass(_Flattened, shape, dtype=q.dtype, device=q.device)
+
+
+class _Flattened(Tensor):
+    """FSDP2 flattens every shard, though it never reads the result for one that gathers itself."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"a flattened QTensor of {self.numel()} values, which cannot be read"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise UnsupportedError(f"{func} does not take a flattened QTensor; call .dequantize() before flattening")
+
+
+@handles(aten.as_strided.default)
+def _as_strided(q: QTensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None) -> QTensor:
+    """FSDP2 drops its padding so."""
+    is_prefix = tuple(size[1:]) == q.shape[1:] and size[0] <= q.shape[0] and not storage_offset
+    if not is_prefix or tuple(stride) != q.stride():
+        raise UnsupportedError(f"as_strided can only take the first rows of {q}")
+    return _slice(q, 0, 0, size[0])
 
 
 def _checked(tensors: Sequence[Tensor]) -> list[QTensor]:

@@ -9,8 +9,8 @@ from torch import Tensor
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.formats.layouts import in_layout
-from narrowcast.formats.surgery import by_row_format, rows_share_scales, scaled_by_row
-from narrowcast.ops import surgery  # noqa: F401  (it registers slicing and joining)
+from narrowcast.formats.surgery import by_row_format, rows_share_scales, scaled_like
+from narrowcast.ops import collectives, surgery  # noqa: F401  (they register more handlers)
 from narrowcast.ops.linear import linear
 from narrowcast.targets import target_of
 from narrowcast.tensor import QTensor, canonical_parts, handles, replace_storage, stored_parts, view_of, wrap
@@ -54,26 +54,70 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         return target.copy_(source.dequantize(torch.float32), non_blocking)
     if not isinstance(source, QTensor):
         raise UnsupportedError(f"copying plain values into {target} would round them; quantize them first")
-    if target._read_only:
+    if target._read_only and (target._is_view() or target.is_inference()):
         raise UnsupportedError(
             f"{target} is a slice that cannot be written without changing its neighbours or missing its source; "
             "clone() it, or build the whole with torch.cat"
         )
     old, new = stored_parts(target), stored_parts(source)
-    fits = old.format in (new.format, by_row_format(new.format))
-    if not fits or (source.shape, source.block_dim) != (target.shape, target.block_dim):
+    is_alike = (by_row_format(old.format), target.shape, target.block_dim) == (
+        by_row_format(new.format),
+        source.shape,
+        source.block_dim,
+    )
+    if is_alike and (old.format, rows_share_scales(old)) != (new.format, rows_share_scales(new)):
+        new = scaled_like(canonical_parts(source), old) or new
+    if not is_alike or old.format != new.format:
         raise ArgumentError(f"cannot copy {source} into {target}")
-    if old.format != new.format or (rows_share_scales(new) and not rows_share_scales(old)):
-        new = scaled_by_row(canonical_parts(source))
     new = in_layout(new.map(lambda part: part.to(target.device)), old.layout)
     pairs = list(zip(old.tensors, new.tensors, strict=False))
-    if new.layout == old.layout and all(a.squeeze().shape == b.squeeze().shape for a, b in pairs):
+    fits = new.layout == old.layout and all(a.squeeze().shape == b.squeeze().shape for a, b in pairs)
+    if fits and not target._read_only:
         for part, values in pairs:
             part.copy_(values.reshape(part.shape))
     else:
         warnings.warn(f"the new values of {target} need other storage: capture CUDA graphs again", stacklevel=2)
         replace_storage(target, new.map(Tensor.clone))
     return target
+
+
+@handles(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(q: QTensor, value: Tensor) -> None:
+    """torch's own would take the new shape and type, and keep the old parts."""
+    if type(value) is not QTensor:
+        raise UnsupportedError(f"the data of {q} can only be another QTensor; assign a new Parameter instead")
+    with torch._C.DisableTorchFunctionSubclass():
+        q.data = value
+    replace_storage(q, stored_parts(value))
+    q._block_dim, q._read_only = value._block_dim, value._read_only
+
+
+@handles(aten.add_.Tensor, aten.sub_.Tensor)
+def _add_in_place(target: Tensor, other: Tensor, alpha: float = 1) -> NoReturn:
+    """PEFT's own merge ends up here."""
+    raise UnsupportedError(
+        "adding in place does not take a QTensor, whose rounding could lose the change unseen; "
+        "call .dequantize() first, or narrowcast.merge_lora to merge an adapter"
+    )
+
+
+@handles(aten.baddbmm.default)
+def _baddbmm(*args: Any, **kwargs: Any) -> NoReturn:
+    """PEFT adds an adapter to stacked experts so, which would expand them all at every call."""
+    raise UnsupportedError(
+        "baddbmm does not take a QTensor, so LoRA cannot adapt quantized experts; "
+        "name the other layers in target_modules, or call .dequantize() first"
+    )
+
+
+@handles(aten._pin_memory.default)
+def _pin_memory(q: QTensor, device: Any = None) -> QTensor:
+    return wrap(stored_parts(q).map(Tensor.pin_memory), q._block_dim, q.dtype)
+
+
+@handles(aten.is_pinned.default)
+def _is_pinned(q: QTensor, device: Any = None) -> bool:
+    return q._codes.is_pinned()
 
 
 @handles(Tensor.share_memory_)

@@ -117,7 +117,8 @@ def _tensor_scale(x: Tensor, format: str) -> Tensor:
     # Rows first: Inductor splits a reduction over everything, and then often cannot fuse it.
     amax = x.abs().amax(-1).amax()
     # Its float32 division is approximate; in float64, the quotient rounds to the exact one.
-    largest, least_scale = _limits(format)
+    limits: tuple[float, float] = _limits(format)
+    largest, least_scale = limits
     return (amax.double() / largest).float().clamp(min=least_scale)
 
 
