@@ -20,7 +20,7 @@ config = LlamaConfig(
 )
 with torch.device("cuda"):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-nc.quantize_model(model, "nvfp4")
+nc.quantize_model(model, "nvfp4", fuse=True)
 
 packed = [weight for weight in model.parameters() if isinstance(weight, nc.QTensor)]
 bits = 8 * sum(weight.nbytes for weight in packed) / sum(weight.numel() for weight in packed)

@@ -1,10 +1,14 @@
+import functools
 import json
 import shutil
 import subprocess
 import sys
 
 import pytest
+from checkpoint_helpers import edit_config
 from helpers import GOLDEN
+
+from narrowcast.models import decoding
 
 
 @pytest.fixture
@@ -45,12 +49,36 @@ def test_generate_from_a_folder_is_greedy_and_prints_no_control_characters(cli, 
         5,
         "--device",
         device,
+        "--no-compile",
     )
     first, second = cli(*command), cli(*command)
     assert (first.code, first.out) == (0, second.out)
     assert r"\x1b[0m" in first.out
     assert "\x1b" not in first.out
     assert "14 mxfp4 layers" in first.err
+
+
+def test_generate_writes_the_same_text_compiled(cli, tiny_model, device, monkeypatch, fresh_dynamo):
+    if device.type == "cpu":  # Inductor would need a C++ compiler, and a minute
+        monkeypatch.setattr(decoding, "Decoder", functools.partial(decoding.Decoder, backend="eager"))
+    edit_config(tiny_model, lambda config: config.update(dtype="float32"))  # so that no near tie flips
+    command = (
+        "generate",
+        tiny_model,
+        "--format",
+        "nvfp4",
+        "--prompt",
+        "a b",
+        "--max-new-tokens",
+        6,
+        "--device",
+        device,
+    )
+    fast, eager = cli(*command, *(["--compile"] if device.type == "cpu" else [])), cli(*command, "--no-compile")
+    assert (fast.code, fast.out) == (0, eager.out)
+    assert ("compiled in" in fast.err, "compiled in" in eager.err) == (True, False)
+    edit_config(tiny_model, lambda config: config.update(model_type="gemma", architectures=None))
+    assert "running eagerly" in cli(*command, "--compile").err
 
 
 @pytest.mark.parametrize(

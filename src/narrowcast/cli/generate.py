@@ -8,22 +8,21 @@ from typing import Annotated, Any
 import torch
 import typer
 from rich.filesize import decimal
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from narrowcast import extras
 from narrowcast.checkpoints.files import locate
-from narrowcast.cli.terminal import note, printable, progress_bar, quiet_transformers, show_log
+from narrowcast.cli.terminal import note, printable, progress_bar, quiet_transformers, show_log, warnings_as_notes
 from narrowcast.errors import ArgumentError, CheckpointError, UnsupportedError
 from narrowcast.formats.catalog import get_format
 from narrowcast.kernels.dispatch import record_kernels
 from narrowcast.kernels.entry import Entry
+from narrowcast.models import decoding
 from narrowcast.models.loading import load
 from narrowcast.models.tokenizer import load_tokenizer
+from narrowcast.ops.supports import supports
 from narrowcast.targets import target_of, usable_device
 from narrowcast.tensor import QTensor, stored_parts
-
-# Not cuDNN's, which builds a plan for every new sequence length.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def generate(
@@ -33,6 +32,12 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(help="Stop after this many tokens.")] = 128,
     temperature: Annotated[float, typer.Option(help="Sample at this temperature; 0 is greedy.")] = 0.0,
     device: Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")] = None,
+    compiled: Annotated[
+        bool | None,
+        typer.Option(
+            "--compile/--no-compile", help="A static cache, torch.compile and CUDA graphs. By default on a GPU."
+        ),
+    ] = None,
 ) -> None:
     """Generate text. It streams to stdout; all else goes to stderr."""
     if not prompt:
@@ -44,6 +49,8 @@ def generate(
     if format is not None:
         get_format(format)  # before a download that may be long
     chosen = usable_device(device)
+    if compiled is None:
+        compiled = supports("linear", "bf16", "nvfp4", target=chosen).level != "reference"  # a GPU with Triton
     transformers = extras.require("transformers", "transformers")
     quiet_transformers()
     show_log()
@@ -52,8 +59,8 @@ def generate(
     tokenizer = load_tokenizer(folder)
     inputs = _encode(tokenizer, prompt).to(chosen)
     note(f"loading {model} on {chosen} ({target_of(chosen).name})")
-    with progress_bar("loading") as progress:
-        loaded = load(folder, chosen, format=format, progress=progress)
+    with warnings_as_notes(), progress_bar("loading") as progress:
+        loaded = load(folder, chosen, format=format, fuse=compiled, progress=progress)
     if not loaded.can_generate():
         raise UnsupportedError(f"{model} is a {type(loaded).__name__}, which does not generate text")
     budget = _token_budget(loaded, inputs["input_ids"].shape[1], max_new_tokens)
@@ -61,12 +68,31 @@ def generate(
 
     streamer = _timed_streamer(transformers, tokenizer)
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    with record_kernels() as kernels, torch.no_grad(), sdpa_kernel(_ATTENTION):
+    ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+    with record_kernels() as kernels, torch.no_grad(), sdpa_kernel(decoding.ATTENTION_BACKENDS):
+        decoder = _decoder(loaded, ids, budget) if compiled else None
         started = time.perf_counter()
-        ids, mask = inputs["input_ids"], inputs.get("attention_mask")
-        loaded.generate(ids, attention_mask=mask, max_new_tokens=budget, num_beams=1, streamer=streamer, **sampling)
+        if decoder is None:
+            loaded.generate(ids, attention_mask=mask, max_new_tokens=budget, num_beams=1, streamer=streamer, **sampling)
+        else:
+            streamer.put(ids.cpu())
+            decoding.generate(decoder, ids, streamer.put, max_new_tokens=budget, **sampling)
+            streamer.end()
     note(_describe_speed(started, streamer.arrivals[1:]))  # the first arrival is the prompt
     note(_describe_kernels(kernels))
+
+
+def _decoder(model: Any, prompt: torch.Tensor, new_tokens: int) -> decoding.Decoder | None:
+    """Compiled and ready, so that the speed that we report is that of generating."""
+    length = prompt.shape[1] + new_tokens
+    if reason := decoding.why_not_decodable(model, length):
+        note(f"running eagerly, without the compiled path: {reason}")
+        return None
+    note("compiling; --no-compile starts sooner")
+    started, decoder = time.perf_counter(), decoding.Decoder(model, length)
+    decoder.warm_up(prompt)
+    note(f"compiled in {time.perf_counter() - started:.1f} s")
+    return decoder
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:
@@ -131,5 +157,5 @@ def _describe_speed(started: float, arrivals: list[float]) -> str:
 
 
 def _describe_kernels(kernels: Counter[Entry]) -> str:
-    used = [f"{entry.op} on {entry.name} ({entry.level}, {calls} calls)" for entry, calls in kernels.most_common()]
+    used = [f"{entry.op} on {entry.name} ({entry.level})" for entry, _ in kernels.most_common()]
     return f"kernels: {'; '.join(used) or 'none of ours'}"

@@ -15,8 +15,11 @@ class QuantizedLinear(PackedModule, nn.Linear):
     weight: QTensor
     activations: str | None
     activation_scale: Tensor | None
+    ahead: tuple[Tensor, Tensor] | None = None  # an input and its output, while a fused parent runs
 
     def forward(self, input: Tensor) -> Tensor:
+        if (ahead := self.ahead) is not None and ahead[0] is input:
+            return ahead[1]
         return linear(input, self.weight, self.bias, self.activations, activation_scale=self.activation_scale)
 
     def activations_of(self, weight_name: str) -> str | None:

@@ -17,6 +17,7 @@ from narrowcast.errors import ArgumentError, CheckpointError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
 from narrowcast.models import placement
 from narrowcast.models.experts import adopt_experts, quantize_experts, stack
+from narrowcast.models.fusing import fuse_layers
 from narrowcast.models.linear import adopt, input_dim
 from narrowcast.models.packed import attach_kv_scale, set_origin
 from narrowcast.models.quantize_model import DEFAULT_SKIP, chosen_layers, quantize_model, weight_names
@@ -34,6 +35,7 @@ def load(
     activations: str | None = "auto",
     *,
     format: str | None = None,
+    fuse: bool = False,
     device_map: placement.DeviceMap | None = None,
     max_memory: dict[int | str, int | str] | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -43,7 +45,8 @@ def load(
     `device` defaults to the current GPU, or else the CPU; `dtype` to the checkpoint's. `device_map` and
     `max_memory` are as in transformers. `activations` is None (weights only), "checkpoint" (as calibrated,
     on any chip) or "auto" (as calibrated where that is native, else weights only). With `format`, an
-    unquantized checkpoint is quantized a layer at a time. `progress` gets the weights done and their total.
+    unquantized checkpoint is quantized a layer at a time. `fuse` runs q, k and v as one matmul, and gate
+    and up as another. `progress` gets the weights done and their total.
     """
     chooser = RecipeChooser(activations)
     if dtype is not None:
@@ -51,6 +54,8 @@ def load(
     format = None if format is None else get_format(format).name
     if device is not None and device_map is not None:
         raise ArgumentError("give device or device_map, not both")
+    if fuse and device_map is not None:
+        raise ArgumentError("fuse needs the whole model on one device, so give device in place of device_map")
     if max_memory is not None and device_map is None:
         raise ArgumentError('max_memory needs a device_map, such as "auto"')
     places: dict[str, Any] = {"": usable_device(device)}
@@ -76,7 +81,12 @@ def load(
         attention, _, part = name.rpartition(".")
         neighbour, _ = skeleton.rename(f"{attention}.o_proj.weight")
         attach_kv_scale(model, f"{neighbour.removesuffix('.o_proj.weight')}.{part}", scale)
-    return model.to(places[""]) if device_map is None else placement.dispatch(model, places)
+    if device_map is not None:
+        return placement.dispatch(model, places)
+    model.to(places[""])
+    if fuse:
+        fuse_layers(model)
+    return model
 
 
 def format_to_apply(contents: Contents, format: str | None, source: object) -> str | None:

@@ -13,6 +13,7 @@ from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.surgery import by_row_format
 from narrowcast.models.experts import adopt_experts, expert_weights, quantize_experts
+from narrowcast.models.fusing import fuse_layers
 from narrowcast.models.linear import adopt, input_dim
 from narrowcast.models.packed import set_origin
 from narrowcast.ops.quantize import quantize
@@ -31,6 +32,7 @@ def quantize_model(
     *,
     scale_rule: str | None = None,
     device: torch.device | str | None = None,
+    fuse: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> ModuleT:
     """Quantize every linear layer and every set of transformers' experts, in place, and return the model.
@@ -38,7 +40,8 @@ def quantize_model(
     `skip` names modules to leave alone, with all inside them: by whole dotted components
     ("lm_head", "layers.0", "mlp.gate"), with shell wildcards allowed. With `device`, each weight
     is quantized there and the model follows, so the device never holds the dense model.
-    `scale_rule` is for the weights. `progress` is called with the number of layers done and their total.
+    `scale_rule` is for the weights. `fuse` runs q, k and v as one matmul, and gate and up as another.
+    `progress` is called with the number of layers done and their total.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
@@ -66,7 +69,11 @@ def quantize_model(
             set_origin(layer, weight_name, format)
         if progress is not None:
             progress(done, len(layers))
-    return model if device is None else model.to(device)
+    if device is not None:
+        model.to(device)
+    if fuse:
+        fuse_layers(model)
+    return model
 
 
 def weight_names(module: nn.Module) -> tuple[str, ...]:

@@ -31,7 +31,7 @@ def save(
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if any(isinstance(weight, QTensor) for weight in model.parameters(recurse=False)):
         raise ArgumentError("dialects name a layer by its path; put a bare layer in a container such as nn.Sequential")
-    if getattr(model, "peft_config", None):
+    if any(hasattr(module, "base_layer") for module in model.modules()):
         raise ArgumentError("the model holds PEFT adapters; save those with save_pretrained, or merge them first")
     writer, destination = writing.writer_for(dialect), output.checked_destination(path, overwrite)
     kv_scales = {

@@ -1,0 +1,148 @@
+"""Run q, k and v as one matmul, and gate and up as another.
+
+The layers stay where they are, with their names and hooks. Their weights become views of one joined weight, which
+their parent multiplies by. Whatever replaces a weight only ends the shortcut.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.formats.parts import Parts
+from narrowcast.formats.surgery import scaled_by_row
+from narrowcast.models.experts import is_silu
+from narrowcast.models.linear import QuantizedLinear
+from narrowcast.models.packed import mix_in
+from narrowcast.ops.linear import linear
+from narrowcast.ops.prepare import prepare
+from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
+
+_ATTENTION, _GATED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+# Their forward is down_proj(act_fn(gate_proj(x)) * up_proj(x)), and nothing else.
+_PLAIN_MLPS = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen2MoeMLP", "Qwen3MoeMLP")
+
+
+def fuse_layers(model: nn.Module) -> None:
+    """Layers that differ in format or activation recipe are left apart."""
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return  # cross-attention gives q one input, and k and v another
+    for module in list(model.modules()):
+        for names in (_ATTENTION, _GATED):
+            if all(type(getattr(module, name, None)) is QuantizedLinear for name in names):
+                _make_parent(module, names)
+
+
+def _make_parent(module: Any, names: tuple[str, ...]) -> None:
+    if not isinstance(module, FusedParent):
+        is_plain = type(module).__name__ in _PLAIN_MLPS and type(module).__module__.startswith("transformers.")
+        mix_in(module, FusedMLP if is_plain and is_silu(module.act_fn) else FusedParent)
+        module.register_load_state_dict_post_hook(rejoin)
+    module.members, module.joined = tuple(getattr(module, name) for name in names), None
+    rejoin(module)
+
+
+class FusedParent(nn.Module):
+    """Computes its members' outputs at once, for them to hand back if they are then called on the same input."""
+
+    members: tuple[QuantizedLinear, ...]
+    joined: QTensor | None
+    member_codes: tuple[Tensor, ...]  # tells whether a member's weight is still a view of `joined`
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get("hidden_states")
+        if not isinstance(x, Tensor) or not self.is_joined() or x.shape[-1] != self.members[0].in_features:
+            return super().forward(*args, **kwargs)
+        outputs, start = self.multiply(x), 0
+        for layer in self.members:
+            layer.ahead = (x, outputs.narrow(-1, start, layer.out_features).contiguous())  # models call .view on it
+            start += layer.out_features
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            for layer in self.members:
+                layer.ahead = None
+
+    def is_joined(self) -> bool:
+        if self.joined is None or any(layer.activations != self.members[0].activations for layer in self.members):
+            return False
+        pairs = zip(self.members, self.member_codes, strict=True)
+        return all(isinstance(layer.weight, QTensor) and layer.weight._codes is codes for layer, codes in pairs)
+
+    def multiply(self, x: Tensor, epilogue: str | None = None) -> Tensor:
+        first = self.members[0]
+        bias = None if first.bias is None else torch.cat([layer.bias for layer in self.members])
+        assert self.joined is not None
+        return linear(x, self.joined, bias, first.activations, epilogue, activation_scale=first.activation_scale)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        rejoin(self)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the views shares nothing with a copy of the whole."""
+        return super().__getstate__() | {"joined": None, "member_codes": ()}  # type: ignore[no-any-return]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        rejoin(self)
+
+
+class FusedMLP(FusedParent):
+    """Applies SiLU-mul inside the matmul, unless an adapter or a hook needs to see gate and up."""
+
+    def forward(self, x: Tensor) -> Any:
+        children: Any = self
+        is_watched = any(
+            each._forward_hooks or each._forward_pre_hooks or each._backward_hooks
+            for each in (*self.members, children.act_fn)
+        )
+        is_wrapped = children.gate_proj is not self.members[0] or children.up_proj is not self.members[1]
+        if is_watched or is_wrapped or not self.is_joined():
+            return super().forward(x)
+        return children.down_proj(self.multiply(x, "silu_mul"))
+
+
+def rejoin(parent: FusedParent, _loading_report: Any = None) -> None:
+    if not _are_alike(parent.members):
+        parent.joined, parent.member_codes = None, ()
+    elif not parent.is_joined():
+        parent.joined = _join(parent.members)
+        parent.member_codes = tuple(layer.weight._codes for layer in parent.members)
+
+
+def _are_alike(layers: tuple[QuantizedLinear, ...]) -> bool:
+    if not all(isinstance(layer.weight, QTensor) and not layer.weight.is_meta for layer in layers):
+        return False
+
+    def traits(layer: QuantizedLinear) -> tuple[Any, ...]:
+        weight, scale = layer.weight, layer.activation_scale
+        inputs = (layer.in_features, layer.activations, None if scale is None else scale.tolist())
+        return weight.format, weight.dtype, weight.device, layer.bias is None, inputs
+
+    return all(traits(layer) == traits(layers[0]) for layer in layers)
+
+
+def _join(layers: tuple[QuantizedLinear, ...]) -> QTensor | None:
+    """None if the kernel's order does not keep each layer's rows apart, so that views would not do."""
+    dtype, activations = layers[0].weight.dtype, layers[0].activations
+    pieces = [wrap(_with_own_row_scales(canonical_parts(layer.weight)), -1, dtype) for layer in layers]
+    joined = prepare(torch.cat(list(pieces)), activations)  # type: ignore[arg-type]
+    whole, apart = stored_parts(joined), [stored_parts(prepare(piece, activations)) for piece in pieces]
+    if any((parts.format, parts.layout) != (whole.format, whole.layout) for parts in apart):
+        return None
+    by_tensor = list(zip(*(parts.tensors for parts in apart), strict=True))
+    if not all(torch.equal(torch.cat(each), tensor) for each, tensor in zip(by_tensor, whole.tensors, strict=True)):
+        return None
+    views = [tensor.split([len(part) for part in each]) for each, tensor in zip(by_tensor, whole.tensors, strict=True)]
+    for layer, parts, (codes, scales, *rest) in zip(layers, apart, zip(*views, strict=True), strict=True):
+        shared = parts._replace(codes=codes, scales=scales, global_scale=rest[0] if rest else None)
+        layer.weight = nn.Parameter(wrap(shared, -1, dtype), requires_grad=False)  # type: ignore[assignment]
+    return joined
+
+
+def _with_own_row_scales(parts: Parts) -> Parts:
+    """Even where the layers' scales are equal now: loading other weights into one must not change its neighbours."""
+    return scaled_by_row(parts) if parts.format.has_row_scale else parts
