@@ -87,12 +87,12 @@ def test_we_store_tensors_as_the_exporters_do(name, cli, tmp_path):
         assert ours["quantization"] == theirs["quantization"]
 
 
-def opened_by_compressed_tensors(folder):
+def opened_by_compressed_tensors(folder, model_class=None):
     pytest.importorskip("compressed_tensors")
     from transformers import AutoModelForCausalLM
 
     options = {"output_loading_info": True, "use_kernels": False}
-    model, report = AutoModelForCausalLM.from_pretrained(folder, **options)
+    model, report = (model_class or AutoModelForCausalLM).from_pretrained(folder, **options)
     assert not any(report.values())
     return model
 
@@ -114,6 +114,19 @@ def test_compressed_tensors_runs_the_recipes_we_write(name, cli, tmp_path):
     ours = logits(nc.load(CHECKPOINTS / name, "cpu", activations="checkpoint"), name)
     # One flipped rounding of an activation spreads, so this is as near as the exporters come to themselves.
     assert relative_error(theirs, ours) < (0.1 if "fp8" in name else 0.25)
+
+
+def test_compressed_tensors_finds_the_layers_of_a_model_that_transformers_renames(tmp_path):
+    from transformers import LlavaConfig, LlavaForConditionalGeneration
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text, vision = {"model_type": "llama", "vocab_size": 48}, {"image_size": 16, "patch_size": 8}
+    torch.manual_seed(0)
+    model = LlavaForConditionalGeneration(LlavaConfig(text_config=text | sizes, vision_config=vision | sizes)).eval()
+    nc.quantize_model(model.model.language_model.layers[0].mlp, "fp8_e4m3")
+    nc.save(nc.quantize_model(model, "fp8_e4m3:row", skip=["lm_head", "vision_tower", "mlp", "o_proj"]), tmp_path)
+    assert relative_error(logits(opened_by_compressed_tensors(tmp_path, type(model))), logits(model)) < 1e-5
+    assert_equal(logits(nc.load(tmp_path, "cpu")), logits(model))
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_e4m3", "fp8_e4m3:128x128"])

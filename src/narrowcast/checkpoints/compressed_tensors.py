@@ -1,5 +1,6 @@
 """The compressed-tensors dialect, which llm-compressor writes. Its NVFP4 global scales are divisors."""
 
+import bisect
 import re
 from typing import Any, NamedTuple
 
@@ -102,8 +103,10 @@ def _format(settings: Any, what: str) -> str:
         for format, known in _SETTINGS.items():
             if all(known.get(key) == value for key, value in found.items()):
                 return format
-    shown = {"type": settings["type"], "symmetric": settings["symmetric"], **found}
-    described = ", ".join(f"{key} {value}" for key, value in shown.items() if value is not None)
+    shown = {"symmetric": settings["symmetric"], **found}
+    described = f"type {settings['type']}" + "".join(
+        f", {k} {value!r}" for k, value in shown.items() if value is not None
+    )
     raise CheckpointError(f"config.json gives {what} as {described}; only FP8, MX and NVFP4 floats are read")
 
 
@@ -184,6 +187,28 @@ def _targets(layers: list[str], schemes: dict[str, Scheme]) -> list[str]:
     split = {owner for layer, owner in owners.items() if layer not in chosen} | {""}
     targets = (layer if owners[layer] in split else rf"re:{re.escape(owners[layer])}\.experts\." for layer in layers)
     return list(dict.fromkeys(targets))
+
+
+def allow_for_renaming(described: dict[str, Any], quantized: list[str]) -> None:
+    """transformers gives a multimodal model's parts other prefixes, and matches these lists against those.
+
+    So each name gets a regex beside it: its shortest ending that no layer outside its list has.
+    """
+    everything = {*quantized, *described["ignore"]}
+    for names in (described["ignore"], *(group["targets"] for group in described["config_groups"].values())):
+        others = sorted(other[::-1] for other in everything - set(names))
+        endings = dict.fromkeys(_own_ending(name, others) for name in names if name in everything)
+        names += [f"re:.*{re.escape(ending)}$" for ending in endings if ending]
+
+
+def _own_ending(name: str, reversed_others: list[str]) -> str | None:
+    parts = name.split(".")
+    for count in range(1, len(parts) + 1):
+        backwards = ".".join(parts[-count:])[::-1]
+        at = bisect.bisect_left(reversed_others, backwards)
+        if at == len(reversed_others) or not reversed_others[at].startswith(backwards):
+            return backwards[::-1]
+    return None
 
 
 def _described(format: str, dynamic: bool | str) -> dict[str, Any]:

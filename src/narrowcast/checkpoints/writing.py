@@ -71,6 +71,8 @@ def write(folder: Path, writer: Writer, contents: Contents, tensors: Iterable[tu
     if schemes:
         ignore = sorted({*unquantized, "lm_head"} - schemes.keys())  # a tied head has no tensor of its own
         config["quantization_config"] = described = writer.describe(schemes, ignore, bool(contents.kv_scales))
+        if writer is compressed_tensors and "text_config" in config:
+            compressed_tensors.allow_for_renaming(described, list(schemes))
         if writer is modelopt:
             write_json(folder / modelopt.SETTINGS_FILE, modelopt.as_settings_file(described))
     write_json(folder / files.CONFIG, config)
