@@ -136,8 +136,8 @@ def test_lora_on_fused_layers(device):
         model = peft.get_peft_model(llama(fuse=fuse, device=device), settings)
         out = model(torch.arange(8, device=device)[None]).logits
         gradients = torch.autograd.grad(out.square().sum(), [each for each in model.parameters() if each.requires_grad])
-        results.append([out, *gradients])
         assert matmuls(model) == (4 if fuse else 7)
+        results.append([out, *gradients, logits(nc.merge_lora(model, dense=True)[0])])
     assert max(map(relative_error, *results)) < 1e-4
 
 

@@ -65,10 +65,11 @@ class FusedParent(nn.Module):
                 layer.ahead = None
 
     def is_joined(self) -> bool:
-        if self.joined is None or any(layer.activations != self.members[0].activations for layer in self.members):
+        if self.joined is None:
             return False
         pairs = zip(self.members, self.member_codes, strict=True)
-        return all(isinstance(layer.weight, QTensor) and layer.weight._codes is codes for layer, codes in pairs)
+        are_views = all(isinstance(layer.weight, QTensor) and layer.weight._codes is codes for layer, codes in pairs)
+        return are_views and all(layer.activations == self.members[0].activations for layer in self.members)
 
     def multiply(self, x: Tensor, epilogue: str | None = None) -> Tensor:
         first = self.members[0]
