@@ -6,6 +6,7 @@ from narrowcast.formats.swizzle import swizzle_scales, unswizzle_scales
 from narrowcast.fusion import fusion_options
 from narrowcast.models.load_into import load_into
 from narrowcast.models.loading import load
+from narrowcast.models.lora import merge_lora
 from narrowcast.models.quantize_model import quantize_model
 from narrowcast.models.saving import save
 from narrowcast.ops.fused import rms_norm_quantize, silu_mul_quantize
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "load_into",
     "load_tensors",
+    "merge_lora",
     "prepare",
     "quantize",
     "quantize_both",
