@@ -67,7 +67,8 @@ def test_large_fp8_products_go_to_torch(x_format, w_format):
     x, w = operand(x_format, 4096, 512, device="cuda"), weight(w_format, 256, 512, "cuda")
     bias = None if x_format in BLOCKS else randn(256, device="cuda")
     with record_kernels() as used:
-        assert_linear_close(nc.linear(x, w, bias), x, w, bias)
+        y = nc.linear(x, w, bias)
+    assert_linear_close(y, x, w, bias)
     assert (
         [entry.name for entry in used] == [nc.supports("linear", x_format, w_format, rows=4096).kernel] == ["scaled_mm"]
     )

@@ -37,7 +37,8 @@ def compile_tiles(entry: Entry, call: Call, target: Target) -> None:
         return
     with torch.cuda.device(call.device):
         prebuilt.adopt()
-        plans = (entry.load().plan(call, entry, target, tile) for tile in entry.tiles_for(call.variant))
+        tiles = entry.tiles_for(call.variant)  # the last takes longest, so it starts first
+        plans = (entry.load().plan(call, entry, target, tile) for tile in reversed(tiles))
         compile_together(launch for plan in plans for launch in plan)
     _compiled.add(key)
 

@@ -119,11 +119,13 @@ _scaled_mm = partial(
     how="torch._scaled_mm multiplies them with the FP8 matrix instruction",
     targets=("sm_90",),
     instruction=_WGMMA_FP8,
-    min_rows=512,
+    fits=lambda variant: _is_bare(variant) and variant.k % 16 == variant.n % 16 == 0,
+    min_rows=192,  # below these sizes our own kernel is faster
 )
 
 _HOPPER = (
-    _scaled_mm(accepts=_cublas_pair, fits=lambda variant: _is_bare(variant) and variant.k % 16 == variant.n % 16 == 0),
+    _scaled_mm(accepts=lambda x, w: _cublas_pair(x, w) and "row" not in x + w),
+    _scaled_mm(accepts=_cublas_pair, min_rows=1024),
     _scaled_mm(
         accepts=lambda *formats: formats == ("fp8_e4m3:1x128", "fp8_e4m3:128x128"),
         fits=lambda variant: _is_bare(variant) and not variant.has_bias and variant.k % 512 == variant.n % 128 == 0,
@@ -156,6 +158,7 @@ _HOPPER = (
         tiles=(
             Tile(16, 64, 256, warps=4, stages=6, registers=80),
             Tile(16, 128, 256, warps=8, stages=5, registers=80),
+            Tile(32, 128, 256, warps=8, stages=4, registers=80),
             Tile(64, 64, 128, warps=4, stages=7, registers=128),
             Tile(64, 128, 128, warps=8, stages=6, registers=80),
             Tile(128, 128, 128, warps=8, stages=8, registers=168),
@@ -170,13 +173,11 @@ _HOPPER = (
         layout=FRAGMENTS,
         tiles=(
             Tile(8, 128, 256, warps=8, stages=4, registers=80),
-            Tile(16, 64, 256, warps=4, stages=4, registers=80),
             Tile(16, 128, 256, warps=8, stages=4, registers=80),
             Tile(32, 64, 256, warps=4, stages=3, registers=80),
             Tile(32, 128, 128, warps=8, stages=6, registers=80),
             Tile(64, 64, 128, warps=4, stages=5, registers=128),
             Tile(64, 128, 128, warps=8, stages=4, registers=80),
-            Tile(128, 64, 128, warps=4, stages=5, registers=128),
             Tile(128, 128, 128, warps=8, stages=5, registers=168),
             Tile(256, 128, 64, warps=8, stages=6, registers=168),
         ),

@@ -14,7 +14,7 @@ from narrowcast.formats.parts import Parts
 from narrowcast.kernels.calls import LinearCall
 from narrowcast.kernels.entry import Entry, Tile
 from narrowcast.kernels.hopper.linear_kernel import COUNTER_WORDS, hopper_linear
-from narrowcast.kernels.hopper.schedule import MIN_STEP, Schedule, Work, best_schedule, best_tile
+from narrowcast.kernels.hopper.schedule import MIN_STEP, Schedule, Work, best_schedule, best_tile, can_fold
 from narrowcast.kernels.hopper.spec import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Spec
 from narrowcast.kernels.launch import Launch
 from narrowcast.kernels.portable import dequantize
@@ -34,7 +34,6 @@ _PREFETCH_BYTES = 1 << 16
 # slows our split sums (by 2 us); later, our first blocks have left and its blocks pile up in their place.
 _LEAD_SHARE = 8
 _MOST_PARTS = 4  # that a grouped matmul's last tiles are split into
-RELAYS = True
 
 
 class _Descriptor(TensorDescriptor):  # type: ignore[misc]
@@ -48,15 +47,26 @@ def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
 
 def work_of(call: LinearCall, entry: Entry) -> Work:
     *experts, n, k = call.weight.shape
-    return Work(entry.method, call.weight.format.element.bits, call.rows, n, k, sum(experts), not call.batch_invariant)
+    bits, may_split = call.weight.format.element.bits, not call.batch_invariant
+    return Work(
+        entry.method, bits, call.rows, n, k, sum(experts), may_split, may_split and _is_foldable(call, entry.method)
+    )
+
+
+def _is_foldable(call: LinearCall, method: str) -> bool:
+    has_x_words = method == FRAGMENTS_8 and isinstance(call.x, Parts) and call.x.format.reach == "block"
+    is_simple = call.offsets is None and call.epilogue != "silu_mul" and not has_x_words
+    return method in (FRAGMENTS_16, FRAGMENTS_8) and is_simple
 
 
 def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: Schedule | None = None) -> list[Launch]:
     weight, spec = call.weight, _spec(call, entry.method, tile)
-    (m, out_cols), n = call.out.shape, weight.shape[-2]
+    (m, out_cols), (n, k) = call.out.shape, weight.shape[-2:]
     x, launches = _activations(call.x, spec.is_fp8, target)
     processors = target.processors or 1  # any count gives the same binary
     schedule = schedule or best_schedule(work_of(call, entry), tile, processors)
+    if schedule.is_folded:
+        weight, n = _folded(weight), 2 * len(weight.codes) * STRIP_ROWS
     most_parts = _MOST_PARTS if spec.is_grouped and not call.batch_invariant else 1
     partials = 2 * schedule.blocks * tile.m * tile.n if schedule.split_tiles or most_parts > 1 else 0
     scratch = x.new_empty(COUNTER_WORDS.value + partials, dtype=torch.float32)
@@ -65,15 +75,15 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
         table, cutting = tile_table(call.offsets, call.out, tile.m, target)
         launches.append(cutting)
     x_words = call.x.scales if isinstance(call.x, Parts) and spec.has_x_words else scratch
-    row_scales, x_scales = _row_scales(weight, scratch), _row_scales(call.x, scratch)
+    row_scales, x_scales = _row_scales(call.weight, scratch), _row_scales(call.x, scratch)
     step_bytes = tile.n * tile.k * spec.step_slots * weight.format.element.bits // 8
     args = (
-        _matrix_descriptor(x, call.x.shape[1], tile.m, tile.k),
+        _x_descriptor(x, k, spec),
         *(_fragment_descriptors(weight, spec) if spec.is_woven else (_canonical_descriptor(weight, spec), None)),
         *(weight.codes, weight.scales, x_words, weight.codes.shape[-2 if spec.is_woven else -1]),
-        *(ceil_div(weight.shape[-1], spec.word_cols or 1), x_words.shape[-1]),
+        *(ceil_div(k, spec.word_cols or 1), x_words.shape[-1]),
         *(*row_scales, *x_scales[:2], x_scales[3], bias_or_stand_in(call), int(call.bias is not None)),
-        *(*destination_args(call), scratch, table, m, n, out_cols, ceil_div(m, tile.m)),
+        *(*destination_args(call), scratch, table, m, n, out_cols, ceil_div(m, tile.m), k // 2 * schedule.is_folded),
         *(schedule.tiles, schedule.steps, schedule.split_tiles, schedule.share, most_parts),
         _PREFETCH_BYTES // (step_bytes * ceil_div(schedule.blocks, processors)),
         ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE),
@@ -101,8 +111,9 @@ def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
         word_cols=format.block_cols * 4 // format.stored_scale_dtype.itemsize if has_words else 0,
         scale_rows=format.block_rows,
         has_x_words=has_x_words,
+        x_scale_rows=call.x.format.block_rows if is_fp8 and isinstance(call.x, Parts) else 1,
         gain=gain,
-        relays=RELAYS,
+        may_fold=can_fold(tile) and _is_foldable(call, method),
     )
 
 
@@ -118,6 +129,19 @@ def _matrix_descriptor(data: Tensor, cols: int, box_rows: int, box_cols: int) ->
     size, stride = data.element_size(), data.shape[-1]
     layout = NVMMASharedLayout(swizzle_byte_width=min(128, box_cols * size), element_bitwidth=8 * size, rank=2)
     return _Descriptor(data, [data.numel() // stride, cols], [stride, 1], [box_rows, box_cols], layout)
+
+
+def _x_descriptor(x: Tensor, k: int, spec: Spec) -> TensorDescriptor:
+    rows = spec.BM // 2 if spec.may_fold else spec.BM
+    descriptor = _matrix_descriptor(x, k, rows, spec.BK)
+    if len(x) == 1:  # TMA repeats a row much faster than it fills one that is out of bounds
+        descriptor.shape[0], descriptor.strides[0] = rows, 0
+    return descriptor
+
+
+def _folded(weight: Parts) -> Parts:
+    codes, scales = (part.view(2 * len(part), -1, part.shape[2]) for part in (weight.codes, weight.scales))
+    return weight._replace(codes=codes, scales=scales)
 
 
 def _canonical_descriptor(weight: Parts, spec: Spec) -> TensorDescriptor:

@@ -13,10 +13,10 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from narrowcast.kernels.hopper import stream_k
 from narrowcast.kernels.hopper.multiply import multiply, sums_layout
-from narrowcast.kernels.hopper.output import store_tile
+from narrowcast.kernels.hopper.output import store_tile, store_tile_or_folded
 from narrowcast.kernels.hopper.overlap import prefetch_fragments, prefetch_rows, wait_for_previous_kernel
 from narrowcast.kernels.hopper.placement import Problem, place_of, weight_rows
-from narrowcast.kernels.hopper.ring import Ring, Sources, allocate, produce, relay
+from narrowcast.kernels.hopper.ring import Ring, Sources, allocate, produce
 from narrowcast.kernels.portable.epilogue import Destination, copy_scale, destination
 
 COUNTER_WORDS = gl.constexpr(1024)  # room for 512 blocks' int64 counters
@@ -59,10 +59,15 @@ def _consume(
     while done < total:
         tile, _, count = stream_k.locate(schedule, done)
         place = place_of(problem, tile, S)
-        cols = weight_rows(problem, place, gl.arange(0, S.BN, gl.SliceLayout(1, MMA)), S)
+        within, rows = gl.arange(0, S.BN, gl.SliceLayout(1, MMA)), gl.arange(0, S.BM, gl.SliceLayout(0, MMA))
+        cols, takes_bias = weight_rows(problem, place, within, S), (within >= 0) & (factors.has_bias != 0)
+        if S.may_fold:
+            is_folded = problem.fold != 0
+            cols = gl.minimum(gl.where(is_folded, place.col // 2 + within % 64, cols), problem.out_cols - 1)
+            rows, takes_bias = gl.where(is_folded, rows % (S.BM // 2), rows), takes_bias & ((within < 64) | ~is_folded)
         at = place.expert * factors.expert_scale_stride + cols * factors.row_scale_stride
         row_scales = gl.load(factors.row_scales + at, mask=factors.has_row_scales != 0, other=1.0)
-        bias = gl.load(factors.bias + place.expert * problem.n + cols, mask=factors.has_bias != 0, other=0.0)
+        bias = gl.load(factors.bias + place.expert * problem.n + cols, mask=takes_bias, other=0.0)
 
         acc, slot, phase = multiply(ring, slot, phase, count, S, W, MMA)
 
@@ -71,17 +76,20 @@ def _consume(
             acc, is_complete = stream_k.combine(schedule, tile, acc, partials, counters)
         if is_complete:
             if factors.has_x_scales != 0:
-                rows = gl.minimum(place.row + gl.arange(0, S.BM, gl.SliceLayout(0, MMA)), problem.m - 1)
-                acc *= gl.load(factors.x_scales + rows * factors.x_scale_stride)[None, :]
+                x_rows = gl.minimum(place.row + rows, problem.m - 1)
+                acc *= gl.load(factors.x_scales + x_rows * factors.x_scale_stride)[None, :]
             sums = acc * S.gain * row_scales[:, None] + bias.to(gl.float32)[:, None]
-            store_tile(sums, out, problem, place, E, OUT, R)
+            if S.may_fold:
+                store_tile_or_folded(sums, out, problem, place, E, OUT, R)
+            else:
+                store_tile(sums, out, problem, place, E, OUT, R)
         done += count
 
 
 @gluon.jit(
     do_not_specialize=[
         *("row_length", "row_words", "x_row_words", "row_scale_stride", "expert_scale_stride", "has_row_scales"),
-        *("x_scale_stride", "has_x_scales", "has_bias", "m", "row_tiles"),
+        *("x_scale_stride", "has_x_scales", "has_bias", "m", "n", "row_tiles", "fold"),
         *("tiles", "steps", "split_tiles", "share", "most_parts", "prefetch_steps", "lead"),
     ],
     do_not_specialize_on_alignment=["raw_scales", "x_words", "row_scales", "x_scales", "bias", "out_scale"],
@@ -117,6 +125,7 @@ def hopper_linear(
     n: gl.tensor,
     out_cols: gl.tensor,
     row_tiles: gl.tensor,
+    fold: gl.tensor,
     tiles: gl.tensor,
     steps: gl.tensor,
     split_tiles: gl.tensor,
@@ -134,10 +143,10 @@ def hopper_linear(
     sources = Sources(x, codes, scales if S.is_woven else codes, words, x_words, row_words, x_row_words)
     if S.is_grouped:  # only the device knows how many tiles there are
         wait_for_previous_kernel()
-        problem = Problem(m, n, out_cols, gl.load(table), table)
+        problem = Problem(m, n, out_cols, gl.load(table), table, fold)
         schedule = stream_k.schedule_for(problem.row_tiles * gl.cdiv(n, S.BN), steps, most_parts)
     else:
-        problem = Problem(m, n, out_cols, row_tiles, scratch)
+        problem = Problem(m, n, out_cols, row_tiles, scratch, fold)
         schedule = stream_k.Schedule(tiles, steps, split_tiles, share)
         if S.is_woven:
             SCALE_WORDS: gl.constexpr = scales.block_type.shape[2]
@@ -157,8 +166,7 @@ def hopper_linear(
         [
             (_consume, (ring, schedule, problem, factors, out, scratch, S, W, E, OUT, R)),
             (produce, (sources, ring, schedule, problem, lead, S)),
-            (relay, (ring, schedule, S)),
         ],
-        [1, 1],
-        [40, 40],
+        [1],
+        [40],
     )

@@ -3,10 +3,11 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from narrowcast.kernels.hopper.compat import barrier
 from narrowcast.kernels.hopper.decode import decode_chunk, decode_chunk_to_e4m3, load_chunk
-from narrowcast.kernels.hopper.ring import Ring, advance, release_previous, wait_until_ready
+from narrowcast.kernels.hopper.ring import Ring, advance, release_previous
 from narrowcast.kernels.hopper.widen import load_pairs, widen_pairs
 
 
@@ -32,7 +33,7 @@ def _in_16_bits(
     acc = gl.full([S.BN, S.BM], 0.0, gl.float32, MMA)
     for step in range(steps):
         for i in gl.static_range(gl.constexpr(S.step_slots)):
-            wait_until_ready(ring, slot, phase, S)
+            mbarrier.wait(ring.filled.index(slot), phase)
             x = ring.x.index(slot)
             words = _load_words(ring, slot, 0, S, MMA)
             for chunk in gl.static_range(CHUNKS):
@@ -45,7 +46,7 @@ def _in_16_bits(
                 columns = x.slice(64 * chunk, 64, dim=1).permute((1, 0))
                 acc = hopper.warpgroup_mma_wait(1, [hopper.warpgroup_mma(operand, columns, acc, is_async=True)])
                 if chunk == 0:  # the previous slot's last product has now finished
-                    release_previous(ring, slot, step + i > 0, S)
+                    release_previous(ring, slot, step + i > 0)
             slot, phase = advance(slot, phase, S)
     return hopper.warpgroup_mma_wait(0, [acc]), slot, phase
 
@@ -71,7 +72,7 @@ def _in_fp8(
     """Leaves the whole sum to the tensor cores, which keep about 14 bits of it."""
     acc = gl.full([S.BN, S.BM], 0.0, gl.float32, MMA)
     for step in range(steps):
-        wait_until_ready(ring, slot, phase, S)
+        mbarrier.wait(ring.filled.index(slot), phase)
         for chunk in gl.static_range(gl.constexpr(S.BK // 128)):
             operand = _fp8_operand(ring, slot, chunk, S, MMA)
             columns = ring.x.index(slot).slice(128 * chunk, 128, dim=1).permute((1, 0))
@@ -80,7 +81,7 @@ def _in_fp8(
             else:
                 acc = hopper.warpgroup_mma_wait(1, [hopper.warpgroup_mma(operand, columns, acc, is_async=True)])
             if chunk == 0:
-                release_previous(ring, slot, step > 0, S)
+                release_previous(ring, slot, step > 0)
         slot, phase = advance(slot, phase, S)
     return hopper.warpgroup_mma_wait(0, [acc]), slot, phase
 
@@ -102,7 +103,7 @@ def _add_product(
     running = hopper.warpgroup_mma(operand, columns, gl.zeros_like(acc), use_acc=False, is_async=True)
     # Releasing makes the warpgroups meet. Here that costs nothing, since this one has to wait anyway.
     if CHUNK + FIRST_ROW == 0:
-        release_previous(ring, slot, releases, S)
+        release_previous(ring, slot, releases)
     part = hopper.warpgroup_mma_wait(0, [running])
     if S.word_cols:
         part *= ring.scales.index(slot).slice(CHUNK, 1, dim=1).load(MMA).to(gl.float32, bitcast=True)
@@ -124,7 +125,7 @@ def _in_fp8_promoted(
     PART: gl.constexpr = sums_layout(gl.num_warps(), ROWS, True)
     first, second = gl.full([S.BN, ROWS], 0.0, gl.float32, PART), gl.full([S.BN, ROWS], 0.0, gl.float32, PART)
     for step in range(steps):
-        wait_until_ready(ring, slot, phase, S)
+        mbarrier.wait(ring.filled.index(slot), phase)
         for chunk in gl.static_range(gl.constexpr(S.BK // 128)):
             operand = _fp8_operand(ring, slot, chunk, S, PART)
             first = _add_product(first, operand, ring, slot, step > 0, chunk, 0, S)
@@ -142,13 +143,12 @@ def _in_fp8_promoted(
 def multiply(
     ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, S: gl.constexpr, W: gl.constexpr, MMA: gl.constexpr
 ) -> gl.tuple:
-    if not S.relays:
-        barrier()
+    barrier()  # or Triton would put one at the head of the loop
     if S.promotes:
         acc, slot, phase = _in_fp8_promoted(ring, slot, phase, steps, S, MMA)
     elif S.is_fp8:
         acc, slot, phase = _in_fp8(ring, slot, phase, steps, S, MMA)
     else:
         acc, slot, phase = _in_16_bits(ring, slot, phase, steps, S, W, MMA)
-    release_previous(ring, slot, True, S)
+    release_previous(ring, slot, True)
     return acc, slot, phase

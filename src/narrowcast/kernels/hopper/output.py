@@ -18,6 +18,28 @@ def _store_rows(
     gl.store(data + rows.to(gl.int64) * width + cols, values, mask=(rows < place.end_row) & (cols < end))
 
 
+@gluon.constexpr_function
+def _rowwise(cols: int, run: int, warps: int, sides: int = 1) -> gl.BlockedLayout:
+    """A thread holds `run` adjacent columns, from each of the sides."""
+    lanes = cols // run
+    if sides == 1:
+        return gl.BlockedLayout([1, run], [32 // lanes, lanes], [warps, 1], [1, 0])
+    return gl.BlockedLayout([1, run, sides], [32 // lanes, lanes, 1], [warps, 1, 1], [2, 1, 0])
+
+
+@gluon.jit
+def _halves(sums: gl.tensor) -> gl.tuple:
+    """By rows of x."""
+    return gl.split(sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1))
+
+
+@gluon.jit
+def _strips(sums: gl.tensor) -> gl.tuple:
+    """The two strips, transposed. They were in different warpgroups, and meet here."""
+    both = sums.reshape(2, 64, sums.shape[1]).permute(2, 1, 0)
+    return gl.split(gl.convert_layout(both, _rowwise(64, 8, gl.num_warps(), 2)))
+
+
 @gluon.jit
 def store_tile(
     sums: gl.tensor,
@@ -31,15 +53,18 @@ def store_tile(
     """Where the epilogue needs shared memory or registers, it takes a few rows of x at a time."""
     HALF: gl.constexpr = sums.shape[1] // 2
     if HALF >= 32 and (E.is_gated or OUT.element != "plain"):
-        first, second = gl.split(sums.reshape(sums.shape[0], 2, HALF).permute(0, 2, 1))
+        first, second = _halves(sums)
         store_tile(first, out, problem, place, E, OUT, R)
         store_tile(second, out, problem, Place(place.expert, place.row + HALF, place.end_row, place.col), E, OUT, R)
+    elif E.is_gated:
+        gate, up = _strips(sums)
+        _store_values(activate(gate, E) * up, out, problem, place, E, OUT, R)
     else:
-        _store_piece(sums, out, problem, place, E, OUT, R)
+        _store_values(activate(sums, E).permute(1, 0), out, problem, place, E, OUT, R)
 
 
 @gluon.jit
-def _store_piece(
+def store_tile_or_folded(
     sums: gl.tensor,
     out: Destination,
     problem: Problem,
@@ -48,25 +73,37 @@ def _store_piece(
     OUT: gl.constexpr,
     R: gl.constexpr,
 ) -> None:
-    BM: gl.constexpr = sums.shape[1]
-    COLS: gl.constexpr = 64 if E.is_gated else sums.shape[0]
+    if problem.fold != 0:
+        first, second = _halves(sums)
+        is_first = gl.arange(0, 128, gl.SliceLayout(1, first.type.layout))[:, None] < 64
+        left, right = _strips(gl.where(is_first, first, second))
+        unfolded = Place(place.expert, place.row, place.end_row, place.col // 2)
+        _store_values(activate(left + right, E), out, problem, unfolded, E, OUT, R)
+    else:
+        store_tile(sums, out, problem, place, E, OUT, R)
+
+
+@gluon.jit
+def _store_values(
+    values: gl.tensor,
+    out: Destination,
+    problem: Problem,
+    place: Place,
+    E: gl.constexpr,
+    OUT: gl.constexpr,
+    R: gl.constexpr,
+) -> None:
+    COLS: gl.constexpr = values.shape[1]
     TYPE: gl.constexpr = E.rounds_to
     # A thread holds 16 bytes of plain output, or if there are enough a block of values to quantize.
-    RUN: gl.constexpr = 8 if OUT.element == "plain" or E.is_gated else 16
-    LANES: gl.constexpr = COLS // RUN
-    ROWWISE: gl.constexpr = gl.BlockedLayout([1, RUN], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0])
-    if E.is_gated:  # the two strips are in different warpgroups, and meet here
-        SIDES: gl.constexpr = gl.BlockedLayout([1, RUN, 2], [32 // LANES, LANES, 1], [gl.num_warps(), 1, 1], [2, 1, 0])
-        gate, up = gl.split(gl.convert_layout(sums.reshape(2, 64, BM).permute(2, 1, 0), SIDES))
-        values = (activate(gate, E) * up).to(named_dtype(TYPE))
-    else:
-        values = activate(sums, E).to(named_dtype(TYPE)).permute(1, 0)
-    values = gl.convert_layout(values, ROWWISE)
+    ROWWISE: gl.constexpr = _rowwise(COLS, 8 if OUT.element == "plain" or COLS == 64 else 16, gl.num_warps())
+    values = gl.convert_layout(values.to(named_dtype(TYPE)), ROWWISE)
+    first = place.col // 64 * 64  # as it is, but now the compiler knows
     if OUT.element == "plain":
-        _store_rows(out.data, problem.out_cols, values, place, place.col, problem.out_cols)
+        _store_rows(out.data, problem.out_cols, values, place, first, problem.out_cols)
     else:
-        cols = place.col + gl.arange(0, COLS, gl.SliceLayout(0, ROWWISE))[None, :]
+        cols = first + gl.arange(0, COLS, gl.SliceLayout(0, ROWWISE))[None, :]
         data, scales = quantize_tile(gl.where(cols < problem.out_cols, values, 0.0), out, OUT, R)
-        _store_rows(out.data, out.width, data, place, place.col // COLS * data.shape[1], out.width)
+        _store_rows(out.data, out.width, data, place, first // COLS * data.shape[1], out.width)
         if OUT.block_scale != "none":
-            _store_rows(out.scales, out.blocks, scales, place, place.col // OUT.block_cols, out.blocks)
+            _store_rows(out.scales, out.blocks, scales, place, first // OUT.block_cols, out.blocks)

@@ -1,4 +1,9 @@
-"""Where a tile of the Hopper matmul lies in its operands."""
+"""Where a tile of the Hopper matmul lies in its operands.
+
+A small problem may be folded, to give every processor two busy warpgroups without splitting tiles
+between blocks. In fragment order a strip's two halves along K read as two strips of half the length.
+A tile multiplies both by both halves of x, and keeps the two products that belong together.
+"""
 
 from typing import NamedTuple
 
@@ -17,6 +22,7 @@ class Problem(NamedTuple):
     out_cols: gl.tensor
     row_tiles: gl.tensor
     table: gl.tensor  # of portable/groups.py; read only if there are groups
+    fold: gl.tensor  # K / 2 if it is folded, and n then counts each strip twice; else 0
 
 
 class Place(NamedTuple):

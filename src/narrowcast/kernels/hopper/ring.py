@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from narrowcast.kernels.hopper import signals, stream_k
+from narrowcast.kernels.hopper import stream_k
 from narrowcast.kernels.hopper.compat import barrier, tma_load
 from narrowcast.kernels.hopper.overlap import let_next_kernel_start, wait_for_previous_kernel
 from narrowcast.kernels.hopper.placement import Place, Problem, place_of, strip_row, weight_rows
@@ -33,7 +33,6 @@ class Ring(NamedTuple):
     x_scales: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
     emptied: gl.shared_memory_descriptor
-    signals: gl.tensor  # for each slot "ready", then for each "emptied"
 
 
 @gluon.jit
@@ -57,15 +56,11 @@ def allocate(sources: Sources, S: gl.constexpr) -> Ring:
         x_scales = gl.allocate_shared_memory(gl.int32, [S.slots, S.BM, S.BK // 128], _words_layout())
     else:
         x_scales = filled
-    own = signals.allocate() if S.relays else gl.to_tensor(0)
     for slot in gl.static_range(gl.constexpr(S.slots)):
-        if S.relays:
-            signals.init(own, gl.to_tensor(slot), 1 + 0 * own)
-            signals.init(own, gl.to_tensor(S.slots + slot), gl.num_warps() + 0 * own)
         mbarrier.init(filled.index(slot), count=1)
         mbarrier.init(emptied.index(slot), count=1)
     hopper.fence_async_shared()
-    return Ring(x, codes, scales, x_scales, filled, emptied, own)
+    return Ring(x, codes, scales, x_scales, filled, emptied)
 
 
 @gluon.constexpr_function
@@ -80,32 +75,9 @@ def advance(slot: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def release_previous(ring: Ring, slot: gl.tensor, wanted: gl.tensor, S: gl.constexpr) -> None:
-    previous = gl.where(slot == 0, ring.x.shape[0], slot) - 1
-    if S.relays:
-        signals.arrive(ring.signals, S.slots + previous, gl.to_tensor(wanted))
-    else:
-        mbarrier.arrive(ring.emptied.index(previous), pred=wanted)
-        barrier()
-
-
-@gluon.jit
-def wait_until_ready(ring: Ring, slot: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> None:
-    if S.relays:
-        signals.wait(ring.signals, slot, phase)
-    else:
-        mbarrier.wait(ring.filled.index(slot), phase)
-
-
-@gluon.jit
-def relay(ring: Ring, schedule: stream_k.Schedule, S: gl.constexpr) -> None:
-    """TMA reports to one of Triton's barriers. This warp passes that on to one of ours."""
-    if S.relays:
-        slot, phase = 0, 0
-        for _ in range(stream_k.total_steps(schedule) * S.step_slots):
-            mbarrier.wait(ring.filled.index(slot), phase)
-            signals.arrive(ring.signals, slot, gl.to_tensor(True))
-            slot, phase = advance(slot, phase, S)
+def release_previous(ring: Ring, slot: gl.tensor, wanted: gl.tensor) -> None:
+    mbarrier.arrive(ring.emptied.index(gl.where(slot == 0, ring.x.shape[0], slot) - 1), pred=wanted)
+    barrier()  # Triton puts one before the arrival, and would put another amid the work that follows
 
 
 @gluon.constexpr_function
@@ -137,12 +109,12 @@ def _fill(
         words = sources.words + place.expert.to(gl.int64) * gl.cdiv(problem.n, S.scale_rows) * sources.row_words
         _copy_words(ring.scales.index(slot), words, rows, k * S.BK // S.word_cols, sources.row_words)
     if S.has_x_words:
-        x_rows = gl.minimum(place.row + _rows_of(ring.x_scales), problem.m - 1)
+        x_rows = gl.minimum(place.row + _rows_of(ring.x_scales), problem.m - 1) // S.x_scale_rows
         _copy_words(ring.x_scales.index(slot), sources.x_words, x_rows, k * (S.BK // 128), sources.x_row_words)
     if S.word_cols or S.has_x_words:
         async_copy.mbarrier_arrive(filled)
     WEIGHT_BYTES: gl.constexpr = sources.codes.block_type.nbytes + S.is_woven * sources.scales.block_type.nbytes
-    mbarrier.expect(filled, sources.x.block_type.nbytes + S.sides * WEIGHT_BYTES)
+    mbarrier.expect(filled, (1 + S.may_fold) * sources.x.block_type.nbytes + S.sides * WEIGHT_BYTES)
     BOX: gl.constexpr = sources.codes.block_type.shape[0]
     for side in gl.static_range(gl.constexpr(S.sides)):
         row, codes = strip_row(problem, place, side, S), ring.codes.index(slot).slice(side * BOX, BOX)
@@ -153,7 +125,13 @@ def _fill(
             tma_load(sources.scales, [strip, k * (S.BK // 64), 0], filled, scales)
         else:
             tma_load(sources.codes, [place.expert * problem.n + row, k * codes.shape[1]], filled, codes)
-    tma_load(sources.x, [place.row, k * S.BK], filled, ring.x.index(slot))
+    if S.may_fold:  # a second half with no rows of its own repeats the first: rows out of bounds are slow
+        HALF: gl.constexpr = S.BM // 2
+        second = gl.where(place.row + HALF < problem.m, place.row + HALF, place.row)
+        tma_load(sources.x, [place.row, k * S.BK], filled, ring.x.index(slot).slice(0, HALF))
+        tma_load(sources.x, [second, k * S.BK + problem.fold], filled, ring.x.index(slot).slice(HALF, HALF))
+    else:
+        tma_load(sources.x, [place.row, k * S.BK], filled, ring.x.index(slot))
 
 
 @gluon.jit
@@ -167,10 +145,7 @@ def produce(
         place = place_of(problem, tile, S)
         wait_for_previous_kernel()
         for k in range(first * S.step_slots, (first + count) * S.step_slots):
-            if S.relays:
-                signals.wait(ring.signals, S.slots + slot, phase)
-            else:
-                mbarrier.wait(ring.emptied.index(slot), phase)
+            mbarrier.wait(ring.emptied.index(slot), phase)
             _fill(ring, slot, sources, problem, place, k, S)
             slot, phase = advance(slot, phase, S)
             if total - done - (k // S.step_slots - first) <= lead:

@@ -25,7 +25,6 @@ _STEP_COST: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
         (32, 128): (0.34, 0.52),
         (64, 64): (0.32, 0.50),
         (64, 128): (0.45, 0.8),
-        (128, 64): (0.43,),
         (128, 128): (0.66,),
         (256, 128): (1.19,),
     },
@@ -48,6 +47,7 @@ _STEP_COST: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
     FRAGMENTS_8: {
         (16, 64): (0.2, 0.28),
         (16, 128): (0.26, 0.4),
+        (32, 128): (0.28, 0.43),
         (64, 64): (0.25, 0.4),
         (64, 128): (0.33, 0.55),
         (128, 128): (0.45,),
@@ -67,6 +67,7 @@ class Work(NamedTuple):
     k: int
     experts: int = 0
     may_split: bool = True
+    may_fold: bool = False
 
 
 class Schedule(NamedTuple):
@@ -78,6 +79,7 @@ class Schedule(NamedTuple):
     steps: int
     split_tiles: int
     share: int
+    is_folded: bool = False
 
 
 @functools.lru_cache(maxsize=4096)
@@ -90,7 +92,18 @@ def best_schedule(work: Work, tile: Tile, processors: int) -> Schedule:
     return min(schedules(work, tile, processors))
 
 
+def can_fold(tile: Tile) -> bool:
+    return tile.n == 128 and 16 <= tile.m <= 32
+
+
 def schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
+    yield from _schedules(work, tile, processors)
+    if work.may_fold and can_fold(tile) and 2 * work.m <= tile.m and work.k % 256 == 0:
+        folded = work._replace(n=2 * (work.n + -work.n % 64), k=work.k // 2)
+        yield from (each._replace(is_folded=True) for each in _schedules(folded, tile, processors))
+
+
+def _schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
     step, values, step_costs = max(tile.k, MIN_STEP), tile.m * tile.n, _STEP_COST[work.method][tile.m, tile.n]
     row_tiles = _expected_tiles(work, tile.m) if work.experts else ceil_div(work.m, tile.m)
     tiles, steps = row_tiles * ceil_div(work.n, tile.n), ceil_div(work.k, step)

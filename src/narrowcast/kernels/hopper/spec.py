@@ -24,5 +24,6 @@ class Spec(NamedTuple):
     word_cols: int
     scale_rows: int  # weight rows that share a word
     has_x_words: bool  # x has a float32 scale for each 128 columns
+    x_scale_rows: int
     gain: float  # undoes the factor that decoding leaves in the operand
-    relays: bool = True
+    may_fold: bool  # see placement.py
