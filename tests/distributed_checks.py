@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -160,6 +161,61 @@ def training_recipes_shard(mesh):
         assert_same_results(fully_shard(copy.deepcopy(unsharded), mesh=mesh), unsharded, x, mesh)
     # Shards of whole MX blocks round as the whole does. A tensor's scale is each shard's own.
     assert_same_results(tensor_parallel(unsharded, mesh), unsharded, x, mesh)
+
+
+@check
+def case_29_tensor_parallel_equals_unsharded(mesh):
+    for format in formats_on(mesh):
+        for hidden in (97, 256, 400):  # uneven; whole blocks; cut inside a block of every format
+            unsharded, x = nc.quantize_model(mlp(mesh, 64, hidden), format), inputs(mesh, 3, 5, 64)
+            for rank in (0, None):
+                model = tensor_parallel(unsharded, mesh, src_data_rank=rank)
+                assert_same_results(model, unsharded, x, mesh)
+            assert "format=" in repr(model)
+
+
+@check
+def tensor_parallel_keeps_the_activation_recipe(mesh):
+    for format, scale in [
+        ("fp8_e4m3", None),
+        ("fp8_e4m3", 0.01),
+        ("fp8_e4m3:row", None),
+        ("nvfp4", None),
+        ("mxfp8", None),
+    ]:
+        unsharded, x = nc.quantize_model(mlp(mesh, 64, 128), format, format), inputs(mesh, 3, 5, 64)
+        if scale is not None:
+            unsharded[2].activation_scale = x.new_tensor(scale)
+        assert_same_results(tensor_parallel(unsharded, mesh), unsharded, x, mesh)
+
+
+@check
+def sharded_layers_move_load_and_compile(mesh):
+    x = inputs(mesh, 6, 64)
+    for hidden in (128, 400):
+        first, second = (nc.quantize_model(mlp(mesh, 64, hidden), "nvfp4", scale_rule=rule) for rule in (None, "mse"))
+        model = tensor_parallel(first, mesh).to(mesh.device_type)
+        model.load_state_dict(tensor_parallel(second, mesh).state_dict())
+        assert_close(model(model(x)), second(second(x)), mesh)
+        assert_same_results(torch.compile(model, fullgraph=True, backend="aot_eager"), second, x, mesh)
+    if mesh.size() > 1:
+        with pytest.raises(nc.UnsupportedError, match="inside a block"):
+            model[2].weight.full_tensor()
+    model = fully_shard(copy.deepcopy(first), mesh=mesh).to(mesh.device_type)
+    assert "format=nvfp4" in repr(model)
+    with pytest.raises(TypeError, match="must all be DTensors"):
+        model[0](x)
+    assert_same_results(model, first, x, mesh)
+
+
+@check
+def fsdp_on_top_of_tensor_parallel(mesh):
+    for shape in [(mesh.size(), 1), (1, mesh.size())]:
+        both = init_device_mesh(mesh.device_type, shape, mesh_dim_names=("dp", "tp"))
+        unsharded = nc.quantize_model(mlp(mesh, 64, 128), "nvfp4")
+        model = fully_shard(tensor_parallel(unsharded, both["tp"]), mesh=both["dp"])
+        for _ in range(2):
+            assert_same_results(model, unsharded, inputs(mesh, 4, 64), mesh)
 
 
 if __name__ == "__main__":

@@ -30,3 +30,11 @@ def test_every_sharding_check_passes_on_every_rank(device):
     result = torchrun(ranks, TESTS / "distributed_checks.py", device.type)
     assert result.returncode == 0, result.stderr
     assert sorted(re.findall(r"passed: (\w+);", result.stdout)) == sorted([*CHECKS] * ranks)
+
+
+def test_the_tensor_parallel_example_runs():
+    result = torchrun(2, TESTS.parent / "examples" / "tensor_parallel.py", "--width=32", "--device=cpu")
+    assert result.returncode == 0, result.stderr
+    errors = re.findall(r"nvfp4, shape=\(64, 32\).*? from unsharded (0\.\d{4})", result.stdout)
+    assert len(errors) == 2
+    assert max(map(float, errors)) < 6e-3  # two results, each rounded to bf16

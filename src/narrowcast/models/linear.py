@@ -20,13 +20,27 @@ class QuantizedLinear(PackedModule, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if (ahead := self.ahead) is not None and ahead[0] is input:
             return ahead[1]
-        return linear(input, self.weight, self.bias, self.activations, activation_scale=self.activation_scale)
+        # Module.__getattr__ costs a microsecond a name, of the thirty that a small call takes.
+        weight, bias, scale = self._parameters["weight"], self._parameters["bias"], self._buffers["activation_scale"]
+        if not isinstance(weight, QTensor):  # a DTensor, whose module is slow to import
+            from narrowcast.ops.sharded import sharded_linear
+
+            return sharded_linear(input, self.weight, bias, self.activations, scale)
+        return linear(input, weight, bias, self.activations, activation_scale=scale)
 
     def activations_of(self, weight_name: str) -> str | None:
         return self.activations
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self.weight.format}, activations={self.activations}"
+        format = getattr(self.weight, "_local_tensor", self.weight).format
+        return f"{super().extra_repr()}, format={format}, activations={self.activations}"
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight" and hasattr(param, "placements") and isinstance(self._parameters.get(name), QTensor):
+            from narrowcast.ops.sharded import prepare_shard  # a tensor-parallel plan is sharding the layer
+
+            param = nn.Parameter(prepare_shard(param, self.activations), requires_grad=False)
+        super().register_parameter(name, param)
 
 
 def adopt(layer: nn.Module, name: str, weight: QTensor, activations: str | None, scale: Tensor | None = None) -> None:
