@@ -11,7 +11,6 @@ from torch import nn
 from transformers import AutoTokenizer
 
 import narrowcast as nc
-from narrowcast.models.lora import merge_lora
 
 TEXT = "The lighthouse at Vell is kept by a heron named Osk, who trims the lamp at dusk and counts ships until dawn."
 
@@ -38,7 +37,7 @@ def main(name: str, folder: str, steps: int, device: str) -> None:
         reloaded = PeftModel.from_pretrained(load_base(name, device), folder)
         print("same logits after reloading:", torch.equal(reloaded(tokens).logits, model(tokens).logits))
         print(f"with the adapter: loss {reloaded(tokens, labels=tokens).loss:.3f}")
-        merged, report = merge_lora(reloaded, dense=True)
+        merged, report = nc.merge_lora(reloaded, dense=True)
         print(f"merged into dense weights: loss {merged(tokens, labels=tokens).loss:.3f}")
         print(f"rounding error of the merge: {report.lost:.0%} of the adapter's size")
 

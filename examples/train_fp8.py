@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from narrowcast.models.training import convert_for_training
+import narrowcast as nc
 
 CONTEXT, HEADS = 32, 4
 
@@ -45,7 +45,7 @@ def train(recipe: str, steps: int, device: str, width: int = 64, layers: int = 2
     windows = torch.tensor(list(inspect.getsource(argparse).encode())).unfold(0, CONTEXT + 1, 1)
     model = Transformer(width, layers).to(device)
     if recipe != "bf16":
-        convert_for_training(model, recipe)
+        nc.convert_for_training(model, recipe)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     losses = []

@@ -15,7 +15,6 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import narrowcast as nc
-from narrowcast.models.training import convert_for_training
 
 FORMATS = ["nvfp4", "mxfp4", "mxfp6_e2m3", "fp8_e4m3:tensor", "fp8_e4m3:row", "fp8_e4m3:1x128", "fp8_e4m3:128x128"]
 CHECKS = {}
@@ -157,7 +156,7 @@ def ddp_trains_beside_frozen_weights(mesh):
 def training_recipes_shard(mesh):
     x = inputs(mesh, 32, 64)
     for recipe in ("fp8_hybrid", "mxfp8"):
-        unsharded = convert_for_training(mlp(mesh, 64, 128), recipe)
+        unsharded = nc.convert_for_training(mlp(mesh, 64, 128), recipe)
         assert_same_results(fully_shard(copy.deepcopy(unsharded), mesh=mesh), unsharded, x, mesh)
     # Shards of whole MX blocks round as the whole does. A tensor's scale is each shard's own.
     assert_same_results(tensor_parallel(unsharded, mesh), unsharded, x, mesh)

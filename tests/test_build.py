@@ -87,7 +87,7 @@ triton.runtime.driver.set_active(_StandInDriver(TARGETS["sm_86"]))
 prebuilt.adopt()
 w = stored_parts(nc.quantize(torch.ones(64, 128), "nvfp4"))
 call = LinearCall(torch.ones(7, 128).bfloat16(), w, None, torch.ones(7, 64).bfloat16())
-entry = selection.serving_entry("linear", call.formats, TARGETS["sm_86"])
+entry = selection.serving_entries("linear", call.formats, TARGETS["sm_86"])[0]
 entry.load().plan(call, entry, TARGETS["sm_86"], entry.tiles[0])[0].compile()
 """
 

@@ -11,7 +11,6 @@ from helpers import GOLDEN, TOLERANCE, assert_equal, assert_same_parts, randn, r
 from torch import nn
 
 import narrowcast as nc
-from narrowcast.models.lora import merge_lora
 
 EXAMPLE = str(Path(__file__).parent.parent / "examples" / "lora.py")
 
@@ -50,7 +49,7 @@ def test_case_27_a_small_delta_works_while_separate_and_merging_reports_its_loss
     torch.testing.assert_close(model(x), (1 + delta)[:, None].expand(32, 16))
 
     with pytest.warns(UserWarning, match="rounding error of 100%"):
-        merged, report = merge_lora(model)
+        merged, report = nc.merge_lora(model)
     assert report.lost == report.layers["0"] == pytest.approx(1, rel=1e-4)
     assert (merged[0].weight.format, len(values(merged[0]).unique())) == ("nvfp4", 1)
 
@@ -61,7 +60,7 @@ def test_the_report_is_the_true_error(format, device):
     layers = list(model.get_base_model())[:2]
     deltas = [layer.get_delta_weight("default").detach() for layer in layers]
     exact = [values(layer.base_layer) + delta for layer, delta in zip(layers, deltas, strict=True)]
-    merged, report = merge_lora(model)
+    merged, report = nc.merge_lora(model)
     errors = [(values(merged[at]) - exact[at]).norm() for at in range(2)]
     assert report.layers == pytest.approx({str(at): float(errors[at] / deltas[at].norm()) for at in range(2)})
     assert report.lost == pytest.approx(float(torch.hypot(*errors) / torch.hypot(*(each.norm() for each in deltas))))
@@ -72,7 +71,7 @@ def test_the_report_is_the_true_error(format, device):
 def test_a_dense_merge_keeps_the_outputs():
     model, x = with_adapter(lora_bias=True), randn(5, 64).float()
     expected = model(x)
-    merged, report = merge_lora(model, dense=True)
+    merged, report = nc.merge_lora(model, dense=True)
     assert relative_error(merged(x), expected) < TOLERANCE[torch.float32]
     assert report.lost < TOLERANCE[torch.float32]
     assert all(type(layer) is nn.Linear for layer in merged)
@@ -81,7 +80,7 @@ def test_a_dense_merge_keeps_the_outputs():
 def test_an_untrained_adapter_changes_no_byte():
     model = with_adapter(size=0)
     before = model.get_base_model()[0].base_layer.weight.clone()
-    merged, report = merge_lora(model)
+    merged, report = nc.merge_lora(model)
     assert_same_parts(merged[0].weight, before)
     assert report.lost == 0
 
@@ -89,17 +88,17 @@ def test_an_untrained_adapter_changes_no_byte():
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
 def test_a_refused_merge_leaves_the_model_whole():
     with pytest.raises(TypeError, match="must be a PeftModel"):
-        merge_lora(nn.Linear(4, 4))
+        nc.merge_lora(nn.Linear(4, 4))
     with pytest.raises(nc.UnsupportedError, match="has a bias"):
-        merge_lora(with_adapter(bias=False, lora_bias=True))
+        nc.merge_lora(with_adapter(bias=False, lora_bias=True))
     model = with_adapter()
     model.get_base_model()[1].lora_B["default"].weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match="adapter of 1 holds inf or NaN"):
-        merge_lora(model)
+        nc.merge_lora(model)
     assert isinstance(model.get_base_model()[0], peft.tuners.lora.Linear)
     scaled = nc.quantize_model(nn.Sequential(nn.Linear(32, 32)), "nvfp4")
     with pytest.raises(nc.UnsupportedError, match="only plain LoRA"):
-        merge_lora(peft.get_peft_model(scaled, peft.IA3Config(target_modules=["0"], feedforward_modules=[])))
+        nc.merge_lora(peft.get_peft_model(scaled, peft.IA3Config(target_modules=["0"], feedforward_modules=[])))
 
 
 def test_gradients_equal_those_through_the_dequantized_model(device):

@@ -55,7 +55,7 @@ SMALL = (Tile(16, 64, 128, 4, 3),)
     ],
 )
 def test_a_planted_wrong_entry_fails_it(source, target, formats, change, message, monkeypatch):
-    honest = selection.entries_for("linear", formats, source)[0]
+    honest = next(each for each in selection.entries_for("linear", formats, source) if each.module == "portable.linear")
     planted = dataclasses.replace(honest, **{"targets": (target,), "tiles": SMALL, **change})
     monkeypatch.setattr(selection, "TABLE", (planted, *(entry for entry in TABLE if not entry.targets)))
     selection.candidates.cache_clear()

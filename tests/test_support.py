@@ -127,7 +127,7 @@ def pretend_gpus(monkeypatch):
 def test_a_newer_chip_inherits_nothing_and_still_works(pretend_gpus):
     (chip,) = pretend_gpus("sm_130")
     call = sample_call(Variant("linear", ("nvfp4", "nvfp4"), 64, 8), 3, torch.device("cpu"))
-    entry = selection.serving_entry("linear", call.formats, chip)
+    entry = selection.serving_entries("linear", call.formats, chip)[0]
     runner.run_entry(entry, call, chip)
     assert entry.level == "reference"
     assert call.out.isfinite().all()
@@ -249,7 +249,9 @@ def test_the_table_in_the_docs_is_current():
 
 def test_the_support_command(cli):
     records = json.loads(cli("support", "--target", "GFX942", "--triton", "3.7", "--json").out)
-    assert [record["formats"][1] for record in records if record["level"] == "native"][:2] == [
+    assert [record["formats"][1] for record in records if record["level"] == "native"][:4] == [
+        "fp8_e4m3",
+        "fp8_e5m2",
         "fp8_e4m3fnuz",
         "fp8_e5m2fnuz",
     ]

@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowcast as nc
 from narrowcast.bench import training as bench
-from narrowcast.models.training import convert_for_training
 from narrowcast.ops import training
 from narrowcast.targets import TARGETS
 
@@ -27,7 +26,7 @@ recipes = pytest.mark.parametrize("recipe", FORMATS)
 def converted(model, recipe, device="cpu", dtype=torch.bfloat16):
     for seed, parameter in enumerate(model.parameters()):
         parameter.data = randn(*parameter.shape, dtype=dtype, device=device, seed=seed) / 8
-    return convert_for_training(model, recipe)
+    return nc.convert_for_training(model, recipe)
 
 
 def results(run, model, x):
@@ -162,10 +161,10 @@ def test_conversion_keeps_parameters_and_names():
     model = nn.ModuleDict({name: nn.Linear(32, 32) for name in ("a", "frozen", "lm_head")}).bfloat16()
     nc.quantize_model(model["frozen"], "nvfp4")
     before, keys = [id(each) for each in model.parameters()], list(model.state_dict())
-    assert convert_for_training(model, "fp8_hybrid") is model
+    assert nc.convert_for_training(model, "fp8_hybrid") is model
     assert ([id(each) for each in model.parameters()], list(model.state_dict())) == (before, keys)
     assert [type(layer).__name__ for layer in model.values()] == ["TrainingLinear", "QuantizedLinear", "Linear"]
-    assert "recipe=mxfp8" in repr(convert_for_training(model, "mxfp8"))
+    assert "recipe=mxfp8" in repr(nc.convert_for_training(model, "mxfp8"))
     layer, x = nc.quantize_model(model["a"], "mxfp4"), randn(3, 32)
     assert_linear_close(layer(x), x, layer.weight, layer.bias)
 
@@ -178,11 +177,11 @@ def test_conversion_says_what_it_cannot_do():
         ("a path", "mxfp8", "nn.Module"),
     ]:
         with pytest.raises(nc.NarrowcastError, match=message):
-            convert_for_training(model, recipe)
+            nc.convert_for_training(model, recipe)
     with pytest.warns(UserWarning, match="self_attn.out_proj"):
-        convert_for_training(nn.TransformerEncoderLayer(8, 2, 8), "mxfp8")
+        nc.convert_for_training(nn.TransformerEncoderLayer(8, 2, 8), "mxfp8")
     with pytest.raises(ValueError, match=r"x must be \[\.\.\., 4\]"):
-        convert_for_training(nn.Linear(4, 4), "mxfp8")(torch.ones(2, 5))
+        nc.convert_for_training(nn.Linear(4, 4), "mxfp8")(torch.ones(2, 5))
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from narrowcast.models.loading import load
 from narrowcast.models.lora import merge_lora
 from narrowcast.models.quantize_model import quantize_model
 from narrowcast.models.saving import save
+from narrowcast.models.training import convert_for_training
 from narrowcast.ops.fused import rms_norm_quantize, silu_mul_quantize
 from narrowcast.ops.linear import grouped_linear, linear
 from narrowcast.ops.prepare import prepare
@@ -23,6 +24,7 @@ __all__ = [
     "NarrowcastError",
     "QTensor",
     "UnsupportedError",
+    "convert_for_training",
     "fusion_options",
     "grouped_linear",
     "is_arch",

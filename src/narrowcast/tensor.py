@@ -35,6 +35,7 @@ class QTensor(Tensor):
     _format: str
     _layout: str
     _block_dim: int
+    _summary: str | None = None  # all of it but addresses and values, once `linear` has needed that
     _read_only = False  # a slice whose scales also serve values outside it, or that had to be copied
 
     @staticmethod
@@ -250,7 +251,7 @@ def canonical_parts(q: QTensor) -> Parts:
 def replace_storage(q: QTensor, parts: Parts) -> None:
     """Swap in parts of the same shape, so that everything holding `q` sees them."""
     q._codes, q._scales, q._global_scale, q._layout = parts.codes, parts.scales, parts.global_scale, parts.layout
-    q._format, q._read_only = parts.format.name, False
+    q._format, q._read_only, q._summary = parts.format.name, False, None
 
 
 def move_last(shape: tuple[int, ...], dim: int) -> tuple[int, ...]:

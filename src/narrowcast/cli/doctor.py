@@ -11,7 +11,7 @@ from narrowcast.kernels.calls import Variant
 from narrowcast.kernels.entry import Entry
 from narrowcast.kernels.selection import candidates, installed_triton
 from narrowcast.kernels.self_check import find_fault
-from narrowcast.ops.supports import supports
+from narrowcast.ops.supports import answer
 from narrowcast.proof.coverage import COVERING
 from narrowcast.targets import target_of
 
@@ -33,11 +33,12 @@ def doctor() -> None:
 
 def _check_chip(device: torch.device) -> Iterator[bool]:
     print(f"\nchecks on {device}:")
+    target = target_of(device)
     for variant in COVERING:
-        *kernels, _reference = candidates(variant.op, variant.formats, target_of(device).name, installed_triton())
+        *kernels, _reference = candidates(variant.op, variant.formats, target.name, installed_triton())
         if not kernels:
-            print(f"  none    {variant}: {supports(variant.op, *variant.formats, target=device).reason}")
-        for entry in kernels:
+            print(f"  none    {variant}: {answer(variant.op, variant.formats, target, installed_triton()).reason}")
+        for entry in (each for each in kernels if each.fits(variant)):
             fault = _fault(entry, variant, device)
             line = f"  {'FAILED' if fault else 'ok':7} {variant} on {entry.name} ({entry.level})"
             print(f"{line}: {fault}" if fault else line, flush=True)

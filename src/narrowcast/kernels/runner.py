@@ -1,7 +1,5 @@
 """Run a call on one given entry of the table."""
 
-import importlib
-
 import torch
 
 from narrowcast.formats.fragments import WOVEN
@@ -47,8 +45,9 @@ def canonical_weight(parts: Parts) -> Parts:
     """A packed copy for one call."""
     if parts.layout not in WOVEN or not parts.codes.is_cuda:
         return to_canonical(parts)
-    canonical: Parts
-    canonical, launch = importlib.import_module("narrowcast.kernels.hopper.unweave").plan(parts)
+    from narrowcast.kernels.hopper import unweave  # it needs Triton, which the package does not
+
+    canonical, launch = unweave.plan(parts)
     with torch.cuda.device(parts.codes.device):
         launch.run()
     return canonical

@@ -8,8 +8,7 @@ import torch
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.fragments import FP8_FRAGMENTS, FRAGMENTS
 from narrowcast.kernels.calls import MAX_ROW_IN_REGISTERS, Variant
-from narrowcast.kernels.entry import Defect, Entry, Tile, any_formats
-from narrowcast.kernels.hopper import spec
+from narrowcast.kernels.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Defect, Entry, Tile, any_formats
 from narrowcast.targets import GPU_TARGETS
 
 # Values have been checked on these chips with these Triton versions. All else is compiled only.
@@ -136,7 +135,7 @@ _HOPPER = (
         accepts=_OCP_FP8,
         how="the FP8 matrix instruction multiplies them",
         instruction=_WGMMA_FP8,
-        method=spec.SHARED,
+        method=SHARED,
         fits=_has_aligned_rows,
         tiles=(
             Tile(16, 64, 256, warps=4, stages=5, registers=80),
@@ -152,7 +151,7 @@ _HOPPER = (
         "hopper_fp4_fp8",
         accepts=lambda x, w: w == "mxfp4" and _OCP_FP8(x, x),
         how="our kernel decodes the weight to e4m3 in registers, exactly",
-        method=spec.FRAGMENTS_8,
+        method=FRAGMENTS_8,
         layout=FP8_FRAGMENTS,
         widens_to="e4m3",
         tiles=(
@@ -169,7 +168,7 @@ _HOPPER = (
         "hopper_fp4",
         accepts=lambda x, w: w in ("nvfp4", "mxfp4") and _widens_to_16_bits(x),
         how="our kernel decodes the weight to 16 bits in registers",
-        method=spec.FRAGMENTS_16,
+        method=FRAGMENTS_16,
         layout=FRAGMENTS,
         tiles=(
             Tile(8, 128, 256, warps=8, stages=4, registers=80),
@@ -186,7 +185,7 @@ _HOPPER = (
         "hopper_widened",
         accepts=_both_widen,
         how="our kernel decodes the weight to 16 bits in registers",
-        method=spec.WIDENED,
+        method=WIDENED,
         fits=_has_aligned_rows,
         tiles=(
             Tile(16, 64, 256, warps=4, stages=4, registers=128),

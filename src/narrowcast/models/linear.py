@@ -21,7 +21,7 @@ class QuantizedLinear(PackedModule, nn.Linear):
         if (ahead := self.ahead) is not None and ahead[0] is input:
             return ahead[1]
         # Module.__getattr__ costs a microsecond a name, of the thirty that a small call takes.
-        weight, bias, scale = self._parameters["weight"], self._parameters["bias"], self._buffers["activation_scale"]
+        weight, scale, bias = self._parameters["weight"], self._buffers["activation_scale"], self.bias
         if not isinstance(weight, QTensor):  # a DTensor, whose module is slow to import
             from narrowcast.ops.sharded import sharded_linear
 

@@ -12,7 +12,7 @@ from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.kernels.replay import described, replayed
 from narrowcast.ops.linear_autograd import differentiable_product
 from narrowcast.ops.linear_op import Options, product
-from narrowcast.tensor import QTensor, check_plain_dtype
+from narrowcast.tensor import QTensor, check_plain_dtype, stored_parts
 
 _PLAIN_OR_ABSENT = (type(None), Tensor, torch.nn.Parameter)
 
@@ -78,15 +78,19 @@ def grouped_linear(
 def _linear(
     x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype | None, options: Options
 ) -> Tensor:
-    scale = options.activation_scale
+    scale: Any = options.activation_scale
     if not _is_plain_eager_call(x, w, bias, scale) or options.out_format is not None:
         return _checked_linear(x, w, bias, offsets, dtype, options)
     # Checks and torch's dispatcher cost more than a small matmul, so a call that repeats skips them too.
     inputs = [each for each in (x, w._codes, w._scales, w._global_scale, bias, offsets, scale) if each is not None]
-    with torch._C.DisableTorchFunctionSubclass():
-        weight = (w.shape, w._format, w._layout, w._block_dim)
-    key = (*weight, bias is None, offsets is None, dtype, options[0], options[2:], *map(described, inputs))
+    others = (described(bias), described(offsets), described(scale))
+    key = (w._summary or _summarise(w), described(x), others, dtype, options[0], options[2:])
     return replayed(key, inputs, lambda: [_checked_linear(x, w, bias, offsets, dtype, options)])[0]
+
+
+def _summarise(w: QTensor) -> str:
+    w._summary = repr((w.shape, w._format, w._layout, w._block_dim, *map(described, stored_parts(w).tensors)))
+    return w._summary
 
 
 def _is_plain_eager_call(x: Tensor, w: QTensor, bias: Tensor | None, scale: Tensor | float | None) -> bool:

@@ -20,10 +20,10 @@ def differentiable_product(
     x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype, options: Options
 ) -> Tensor:
     """The epilogue runs after the kernel, on the same float32 sums, since its gradient needs them."""
-    bare = Options(*options[:2], None, None, None, *options[5:])
+    bare = options._replace(epilogue=None, out_format=None, out_scale=None)
     sums = _ThroughFrozenWeight.apply(x, w, bias, offsets, torch.float32 if options.epilogue else dtype, *bare)
     y = EPILOGUES[options.epilogue](sums).to(dtype)
-    return y if options.out_format is None else _StraightThrough.apply(y, options.out_format, options.out_scale)  # type: ignore[no-any-return]
+    return y if options.out_format is None else _StraightThrough.apply(y, options.out_format, options.out_scale)
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,6 +15,8 @@ from narrowcast.kernels import prebuilt
 from narrowcast.kernels.calls import Norm, Variant
 from narrowcast.kernels.entry import Version
 from narrowcast.kernels.samples import shrunk
+from narrowcast.models.experts import expert_weights, scale_buffer
+from narrowcast.models.packed import PackedModule
 from narrowcast.models.quantize_model import DEFAULT_SKIP, chosen_layers, input_dim
 from narrowcast.ops.supports import answer
 from narrowcast.proof.jobs import Job, compile_jobs, dispatched_jobs
@@ -37,6 +39,7 @@ def format_variants(formats: Iterable[str], dtype: torch.dtype) -> list[Variant]
     for name in formats:
         activations = name.replace(":128x128", ":1x128")
         variants += [Variant("linear", (x, name), out_dtype=dtype) for x in (plain, activations)]
+        variants += [Variant("grouped_linear", (x, name), out_dtype=dtype, experts=8) for x in (plain, activations)]
         variants += [Variant("dequantize", (name, plain)), Variant("quantize_both", (plain, name), by_columns=True)]
         variants += [Variant(op, (plain, name)) for op in ("quantize", "silu_mul_quantize")]
         variants += [Variant("rms_norm_quantize", (plain, name), norm=Norm(dtype))]
@@ -47,23 +50,35 @@ def model_variants(model: nn.Module, format: str | None) -> list[Variant]:
     """What a model's layers will call, once `format`, if given, is applied to the unquantized ones."""
     variants = []
     to_quantize = set(chosen_layers(model, list(DEFAULT_SKIP)).values()) if format else set()
-    for layer in filter(input_dim, model.modules()):
-        weight = layer.get_parameter("weight")
-        n, k = weight.shape if input_dim(layer) == -1 else weight.shape[::-1]
-        plain, activations = PLAIN_FORMATS[weight.dtype], getattr(layer, "activations", None)
-        if isinstance(weight, QTensor):
-            w_format = weight.format
-        elif format and layer in to_quantize:
-            w_format = format
-            variants.append(Variant("quantize", (plain, format), k))
-        else:
-            continue
-        variants += [Variant("linear", (x, w_format), k, n, weight.dtype) for x in (plain, activations) if x]
-        if activations:
-            variants.append(Variant("quantize", (plain, activations), k, is_static=layer.activation_scale is not None))
+    for name, layer in model.named_modules():
+        for weight_name in ("weight",) if input_dim(layer) else expert_weights(layer):
+            weight = layer.get_parameter(weight_name)
+            if isinstance(weight, QTensor):
+                variants += _weight_variants(name, layer, weight_name, weight.format)
+            elif format and layer in to_quantize:
+                calls = _weight_variants(name, layer, weight_name, format)
+                variants += [*calls, Variant("quantize", (PLAIN_FORMATS[weight.dtype], format), calls[0].k)]
     if not variants:
         raise ArgumentError("the model has no quantized layers; name a --format for them, such as nvfp4")
     return list(dict.fromkeys(map(shrunk, variants)))
+
+
+def _weight_variants(name: str, layer: Any, weight_name: str, format: str) -> list[Variant]:
+    weight = layer.get_parameter(weight_name)
+    *experts, n, k = weight.shape
+    if input_dim(layer) == -2 or getattr(layer, "is_transposed", False):
+        n, k = k, n
+    activations = layer.activations_of(weight_name) if isinstance(layer, PackedModule) else None
+    plain, op = PLAIN_FORMATS[weight.dtype], "grouped_linear" if experts else "linear"
+    variants = [Variant(op, (x, format), k, n, weight.dtype, experts=sum(experts)) for x in (plain, activations) if x]
+    if weight_name == "gate_up_proj":
+        variants += [each._replace(epilogue="silu_mul") for each in variants]
+    elif name.endswith(".gate_proj"):  # fused with up
+        variants += [each._replace(n=2 * n, epilogue="silu_mul") for each in variants]
+    if activations:
+        scale = getattr(layer, scale_buffer(weight_name) if experts else "activation_scale")
+        variants.append(Variant("quantize", (plain, activations), k, is_static=scale is not None))
+    return variants
 
 
 def plan(architecture: str, variants: list[Variant], triton: Version) -> Plan:

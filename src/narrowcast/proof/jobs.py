@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from narrowcast.errors import UnsupportedError
+from narrowcast.formats.fragments import WOVEN
 from narrowcast.formats.parts import CANONICAL
 from narrowcast.kernels.calls import Variant
-from narrowcast.kernels.entry import TRITON_VERSIONS, Entry, Tile, Version, any_formats
-from narrowcast.kernels.selection import candidates, installed_triton
+from narrowcast.kernels.entry import TRITON_VERSIONS, Entry, Tile, Version, any_formats, any_variant
+from narrowcast.kernels.selection import candidates, first_fitting, installed_triton
 from narrowcast.targets import Target
 
 _BATCH = 6
@@ -45,7 +46,8 @@ def compiler_version() -> Version:
 
 def dispatched_jobs(variant: Variant, target: Target, triton: Version) -> list[Job]:
     """Every configuration that the dispatcher can pick, whether or not the weight is prepared."""
-    picked = (candidates(variant.op, variant.formats, target.name, triton, layout)[0] for layout in (None, CANONICAL))
+    by_layout = (candidates(variant.op, variant.formats, target.name, triton, layout) for layout in (*WOVEN, CANONICAL))
+    picked = (first_fitting(entries, variant, rows=0) for entries in by_layout)
     return [Job(target, entry, variant, tile) for entry in dict.fromkeys(picked) for tile in entry.tiles_for(variant)]
 
 
@@ -76,7 +78,9 @@ def _in_own_process(batch: list[Job], cache: Path | None) -> dict[Job, Outcome]:
     from narrowcast.proof.worker import compile_batch
 
     # An entry's predicates cannot be pickled, and compiling does not need them.
-    portable = [job._replace(entry=replace(job.entry, accepts=any_formats, defects=())) for job in batch]
+    portable = [
+        job._replace(entry=replace(job.entry, accepts=any_formats, fits=any_variant, defects=())) for job in batch
+    ]
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
         try:
             return dict(zip(batch, process.submit(compile_batch, portable, cache).result(), strict=True))

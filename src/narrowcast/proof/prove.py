@@ -7,7 +7,7 @@ from typing import NamedTuple
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.calls import Variant
 from narrowcast.kernels.entry import Defect, Version
-from narrowcast.kernels.selection import entries_for
+from narrowcast.kernels.selection import entries_for, first_fitting
 from narrowcast.proof.coverage import COVERING
 from narrowcast.proof.jobs import Job, Outcome, compile_jobs, compiler_version, dispatched_jobs
 from narrowcast.targets import GPU_TARGETS, Target, get_target
@@ -40,7 +40,7 @@ def prove(
 
 def proof_jobs(variant: Variant, target: Target, triton: Version) -> list[Job]:
     """What is dispatched, and also the entry that the gate says this Triton cannot serve."""
-    best = entries_for(variant.op, variant.formats, target.name)[0]
+    best = first_fitting(entries_for(variant.op, variant.formats, target.name), variant, rows=0)
     is_blamed = best.defect(variant.formats, target.name, triton)
     blamed = [Job(target, best, variant, best.tiles_for(variant)[0])] if is_blamed else []
     return blamed + dispatched_jobs(variant, target, triton)
@@ -52,7 +52,7 @@ def _defect(job: Job, triton: Version) -> Defect | None:
 
 def _fault(job: Job, outcome: Outcome, defect: Defect | None) -> str | None:
     narrow = sorted(
-        filter((_NARROW_MATRIX if job.entry.op == "linear" else _NARROW_CONVERT).match, outcome.instructions)
+        filter((_NARROW_CONVERT if "quantize" in job.entry.op else _NARROW_MATRIX).match, outcome.instructions)
     )
     wanted = _wanted_instruction(job)
     is_native = wanted is not None and any(re.match(wanted, name) for name in outcome.instructions)
@@ -64,8 +64,10 @@ def _fault(job: Job, outcome: Outcome, defect: Defect | None) -> str | None:
         return f"does not compile: {outcome.error}"
     if wanted and not is_native:
         return f"is listed as native, but has no {wanted}"
-    if not wanted and narrow:
-        return f"is listed as emulated, but has {narrow[0]}"
+    # An exact widening to a wider narrow type is still emulation.
+    unlisted = [name for name in narrow if not job.entry.widens_to or f".f32.{job.entry.widens_to}." not in name]
+    if not wanted and unlisted:
+        return f"is listed as emulated, but has {unlisted[0]}"
     if _TWO_ROUNDINGS in outcome.instructions:
         return f"rounds twice, through {_TWO_ROUNDINGS}"
     return misfit(job, outcome)

@@ -29,6 +29,8 @@ COLUMNS = {
 }
 # The other ops. They follow from the columns, so only the view of one chip lists them.
 MORE_REQUESTS = (
+    ("grouped_linear", "bf16", "nvfp4"),
+    ("grouped_linear", "fp8_e4m3:row", "mxfp4"),
     ("quantize_both", "bf16", "mxfp8"),
     ("silu_mul_quantize", "bf16", "nvfp4"),
     ("rms_norm_quantize", "bf16", "fp8_e4m3:row"),

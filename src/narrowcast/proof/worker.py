@@ -13,6 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import triton_key
 
+from narrowcast.formats.fragments import WOVEN
+from narrowcast.kernels.calls import LinearCall
+from narrowcast.kernels.hopper import unweave
 from narrowcast.kernels.samples import sample_call
 from narrowcast.proof.jobs import Job, Outcome
 from narrowcast.targets import Target
@@ -54,6 +57,8 @@ def _compile(job: Job) -> Outcome:
     signal.alarm(_SECONDS_A_JOB)
     call = sample_call(job.variant, _ROWS, torch.device("meta"), job.entry.layout)
     launches = job.entry.load().plan(call, job.entry, job.target, job.tile)
+    if isinstance(call, LinearCall) and call.layout in WOVEN:  # a backward pass unweaves it
+        launches.append(unweave.plan(call.weight)[1])
     # A failing compiler writes its cause, amid pages of IR, straight to the file descriptors.
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         os.dup2(log.fileno(), 1)

@@ -12,10 +12,10 @@ from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.fragments import CHUNK_COLS, CHUNK_WORDS, STRIP_ROWS
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.calls import LinearCall
-from narrowcast.kernels.entry import Entry, Tile
+from narrowcast.kernels.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Entry, Tile
 from narrowcast.kernels.hopper.linear_kernel import COUNTER_WORDS, hopper_linear
 from narrowcast.kernels.hopper.schedule import MIN_STEP, Schedule, Work, best_schedule, best_tile, can_fold
-from narrowcast.kernels.hopper.spec import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Spec
+from narrowcast.kernels.hopper.spec import Spec
 from narrowcast.kernels.launch import Launch
 from narrowcast.kernels.portable import dequantize
 from narrowcast.kernels.portable.encoding import encoding_of, row_scale_args
@@ -68,8 +68,10 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
     if schedule.is_folded:
         weight, n = _folded(weight), 2 * len(weight.codes) * STRIP_ROWS
     most_parts = _MOST_PARTS if spec.is_grouped and not call.batch_invariant else 1
-    partials = 2 * schedule.blocks * tile.m * tile.n if schedule.split_tiles or most_parts > 1 else 0
-    scratch = x.new_empty(COUNTER_WORDS.value + partials, dtype=torch.float32)
+    if schedule.split_tiles or most_parts > 1:
+        scratch = x.new_empty(COUNTER_WORDS.value + 2 * schedule.blocks * tile.m * tile.n, dtype=torch.float32)
+    else:  # it is never touched, and an allocation takes microseconds
+        scratch = weight.codes.view(torch.float32)
     table = None
     if call.offsets is not None:
         table, cutting = tile_table(call.offsets, call.out, tile.m, target)

@@ -10,8 +10,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from narrowcast.formats.catalog import ceil_div
-from narrowcast.kernels.entry import Tile
-from narrowcast.kernels.hopper.spec import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
+from narrowcast.kernels.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Tile
 
 MIN_STEP = 128  # two chunks, so that their operand registers alternate
 

@@ -17,6 +17,7 @@ from narrowcast.kernels.launch import Launch, overlap_options
 from narrowcast.targets import Target
 
 _NVFP4_SCALE_OF_ZEROS = 0x08
+_FEW_EXPERTS = 512  # up to here they share one binary
 _VALUES_A_BLOCK, _MAX_BLOCKS = 1 << 17, 128
 FILL = tl.constexpr(2048)
 
@@ -35,7 +36,7 @@ def tile_table(offsets: Tensor, out: Tensor | Parts, tile_rows: int, target: Tar
     scales: tuple[Any, ...] = (None, 0, 0)
     if isinstance(out, Parts) and out.format.reach == "block":
         scales = (out.scales, out.scales.shape[1], _NVFP4_SCALE_OF_ZEROS if out.format.has_global_scale else 0)
-    padded = max(128, triton.next_power_of_2(experts))
+    padded = max(_FEW_EXPERTS, triton.next_power_of_2(experts))
     args = (offsets, experts, rows, tile_rows, table, data, data.shape[1], *scales, padded, target.overlaps_launches)
     options = {"num_warps": 4} | overlap_options(target)
     return table, Launch(cut_groups, min(_MAX_BLOCKS, ceil_div(data.numel(), _VALUES_A_BLOCK)), args, options)
