@@ -9,7 +9,7 @@ import torch
 import narrowcast as nc
 from narrowcast.bench import experts, linear, scaled_mm
 from narrowcast.bench.case import ExpertShape, Settings
-from narrowcast.bench.catalog import CASES
+from narrowcast.bench.catalog import CASES, WHOLE_CASES
 from narrowcast.bench.cell import OURS, Cell
 from narrowcast.bench.contenders import activations_for
 from narrowcast.bench.limits import Limits
@@ -61,6 +61,13 @@ def test_the_default_run_has_every_case_and_keeps_its_old_keys(cli, tmp_path):
     assert [each["format"] for each in document["cells"]] == ["nvfp4", "nvfp4", "mxfp4", "mxfp4", "mxfp8", "mxfp8"]
     assert all(list(each) == ["format", "n", "k", "m", "microseconds"] for each in document["cells"])
     assert result.err.count(" us; ratio ") == len(document["results"])
+
+
+@pytest.mark.parametrize("name", WHOLE_CASES)
+def test_whole_cases_run_when_named(name, cli, fresh_dynamo):
+    results = json.loads(cli("bench", "--cases", name, "--device", "cpu", "--json").out)["results"]
+    assert {each["case"] for each in results} == {name}
+    assert all(list(each["microseconds"]).count(OURS) == 1 and each["speedup"] > 0 for each in results)
 
 
 def test_shapes_alone_choose_the_dense_cases(cli):

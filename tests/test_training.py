@@ -208,7 +208,6 @@ def test_the_benchmark_checks_values_and_times_everyone(fresh_dynamo):
     contenders = {name: bench.conversions(cpu)[name] for name in FORMATS}
     times = bench.time_steps(bench.mlp_steps(cpu, contenders, 32, 64, 96, "aot_eager"), cpu)
     assert list(times) == ["bf16", *FORMATS]
-    assert "1.00x bf16" in bench.report("MLP", times)
     assert list(bench.input_gradient_steps(cpu, "nvfp4", 8, 64, 32)) == ["bf16", "nvfp4"]
     with pytest.raises(nc.NarrowcastError, match="away from bf16"):
         bench.mlp_steps(cpu, {"wrong": lambda model: model.up_proj.weight.data.mul_(2)}, 32, 64, 96, "aot_eager")

@@ -1,9 +1,10 @@
 """Every case, in the order of the report. A new suite is a function that yields cells, and its entries here."""
 
-from narrowcast.bench import experts, host, linear
+from narrowcast.bench import experts, host, linear, whole
 from narrowcast.bench.case import Case
 from narrowcast.bench.humming import HUMMING
 from narrowcast.bench.scaled_mm import SCALED_MM
+from narrowcast.bench.training import TORCHAO
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import get_format
 
@@ -40,10 +41,21 @@ CASES = {
         Case("host-linear", "Host time, nc.linear", host.measure_function, "nvfp4", peers=(HUMMING,)),
     ]
 }
+# These compile for a minute or so each, and so run only when named.
+WHOLE_CASES = {
+    case.name: case
+    for case in [
+        Case("model", "Llama-3.1-8B in NVFP4", whole.measure_model, "nvfp4"),
+        Case("train-fp8", "Training an MLP, fp8_hybrid", whole.measure_training, "fp8_hybrid", peers=(TORCHAO,)),
+        Case("train-mxfp8", "Training an MLP, mxfp8", whole.measure_training, "mxfp8"),
+        Case("train-frozen", "Gradient through NVFP4", whole.measure_input_gradient, "nvfp4"),
+    ]
+}
 DENSE_CASES = [case for case in CASES.values() if case.measure is linear.measure]
 
 
 def get_case(name: str) -> Case:
-    if name.lower() not in CASES:
-        raise ArgumentError(f"unknown case {name!r}; the cases are {', '.join(CASES)}")
-    return CASES[name.lower()]
+    known = CASES | WHOLE_CASES
+    if name.lower() not in known:
+        raise ArgumentError(f"unknown case {name!r}; the cases are {', '.join(known)}")
+    return known[name.lower()]

@@ -1,16 +1,11 @@
-"""A whole model, quantized beside bf16, through the code that `narrowcast generate` runs.
+"""A whole model, quantized beside bf16, through the code that `narrowcast generate` runs."""
 
-python -m narrowcast.bench.model [--layers 32] [--format nvfp4] prints the figures as JSON.
-"""
-
-import json
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import typer
 
 from narrowcast import extras
 from narrowcast.errors import ArgumentError
@@ -105,11 +100,3 @@ def _medians(samplers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     """The first two rounds compile and capture, and do not count."""
     rounds = [{name: sample() for name, sample in samplers.items()} for _ in range(2 + _SAMPLES)]
     return {name: statistics.median(each[name] for each in rounds[2:]) for name in samplers}
-
-
-def _main(format: str = "nvfp4", layers: int = 32, new_tokens: int = 128, prefill_tokens: int = 2048) -> None:
-    print(json.dumps(measure_model(format, layers, new_tokens=new_tokens, prefill_tokens=prefill_tokens), indent=2))
-
-
-if __name__ == "__main__":
-    typer.run(_main)

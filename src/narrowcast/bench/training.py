@@ -46,7 +46,6 @@ def conversions(device: torch.device) -> dict[str, Conversion]:
     """What turns a bf16 model into each contender. torchao's default has fast accumulation in the forward matmul."""
     found: dict[str, Conversion] = {
         "fp8_hybrid": partial(convert_for_training, recipe="fp8_hybrid"),
-        "fp8_hybrid, fast accumulation": partial(convert_for_training, recipe="fp8_hybrid", fast_accumulation=True),
         "mxfp8": partial(convert_for_training, recipe="mxfp8"),
     }
     if device.type == "cuda" and importlib.util.find_spec("torchao"):
@@ -133,25 +132,8 @@ def _milliseconds(step: Step, device: torch.device) -> float:
     return float(start.elapsed_time(end))
 
 
-def report(title: str, times: Mapping[str, float]) -> str:
-    lines = (f"  {name:32}{ms:9.3f} ms{times[BF16] / ms:7.2f}x bf16" for name, ms in times.items())
-    return "\n".join([title, *lines])
-
-
 def _check(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
     for ours, theirs in zip(actual, expected, strict=True):
         error = float((ours.float() - theirs.float()).norm() / theirs.float().norm())
         if not error < tolerance:
             raise NarrowcastError(f"{name} is {error:.3g} away from bf16, so its time would mean nothing")
-
-
-def main(device: torch.device, tokens: int = TOKENS, hidden: int = HIDDEN, intermediate: int = INTERMEDIATE) -> None:
-    for n, k in [(intermediate, hidden), (hidden, intermediate)]:
-        times = time_steps(input_gradient_steps(device, "nvfp4", tokens, n, k), device)
-        print(report(f"Input gradient through a frozen {n}x{k} weight, {tokens} tokens", times), flush=True)
-    times = time_steps(mlp_steps(device, conversions(device), tokens, hidden, intermediate), device)
-    print(report(f"MLP {hidden}x{intermediate}, {tokens} tokens, forward plus backward, compiled", times))
-
-
-if __name__ == "__main__":
-    main(torch.device("cuda"))

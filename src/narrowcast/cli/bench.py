@@ -16,7 +16,7 @@ from narrowcast.bench import casts as cast_bench
 from narrowcast.bench import chart as charts
 from narrowcast.bench import tables
 from narrowcast.bench.case import Case, ExpertShape, Settings
-from narrowcast.bench.catalog import CASES, DENSE_CASES, get_case, weight_only
+from narrowcast.bench.catalog import CASES, DENSE_CASES, WHOLE_CASES, get_case, weight_only
 from narrowcast.bench.cell import by_case, rivals_of
 from narrowcast.bench.report import Report, load, write_whole
 from narrowcast.cli.terminal import console, note, one_line, plain_dtype
@@ -39,7 +39,10 @@ _CAST_SHAPES = "16384x16384,16x8192"
 def bench(
     cases: Annotated[
         str | None,
-        typer.Option(help=f"Any of {', '.join(CASES)}. By default all; with --shapes or --rows, the dense ones."),
+        typer.Option(
+            help=f"Any of {', '.join(CASES)}. By default all; with --shapes or --rows, the dense ones. "
+            f"Only when named: {', '.join(WHOLE_CASES)}."
+        ),
     ] = None,
     format: Annotated[
         str | None, typer.Option(help="Formats, separated by commas: of weights for plain activations, or of casts.")

@@ -80,7 +80,7 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
     row_scales, x_scales = _row_scales(call.weight, scratch), _row_scales(call.x, scratch)
     step_bytes = tile.n * tile.k * spec.step_slots * weight.format.element.bits // 8
     args = (
-        _x_descriptor(x, k, spec),
+        _matrix_descriptor(x, k, tile.m // 2 if spec.may_fold else tile.m, tile.k),
         *(_fragment_descriptors(weight, spec) if spec.is_woven else (_canonical_descriptor(weight, spec), None)),
         *(weight.codes, weight.scales, x_words, weight.codes.shape[-2 if spec.is_woven else -1]),
         *(ceil_div(k, spec.word_cols or 1), x_words.shape[-1]),
@@ -131,14 +131,6 @@ def _matrix_descriptor(data: Tensor, cols: int, box_rows: int, box_cols: int) ->
     size, stride = data.element_size(), data.shape[-1]
     layout = NVMMASharedLayout(swizzle_byte_width=min(128, box_cols * size), element_bitwidth=8 * size, rank=2)
     return _Descriptor(data, [data.numel() // stride, cols], [stride, 1], [box_rows, box_cols], layout)
-
-
-def _x_descriptor(x: Tensor, k: int, spec: Spec) -> TensorDescriptor:
-    rows = spec.BM // 2 if spec.may_fold else spec.BM
-    descriptor = _matrix_descriptor(x, k, rows, spec.BK)
-    if len(x) == 1:  # TMA repeats a row much faster than it fills one that is out of bounds
-        descriptor.shape[0], descriptor.strides[0] = rows, 0
-    return descriptor
 
 
 def _folded(weight: Parts) -> Parts:

@@ -1,6 +1,7 @@
 """Choose a tile and a stream-K split from a cost model, so that no shape needs tuning.
 
-The constants are microseconds, fitted on an H100.
+The constants are microseconds, fitted on an H100 to 172 combinations of method, shape and M.
+Over those, the model's choice was on average within 1% of the best one timed.
 """
 
 import functools
@@ -17,45 +18,45 @@ MIN_STEP = 128  # two chunks, so that their operand registers alternate
 # By tile (m, n): 128 columns of K for a block alone on its processor and, if two fit, for two.
 _STEP_COST: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
     FRAGMENTS_16: {
-        (8, 128): (0.315, 0.46),
-        (16, 64): (0.22, 0.345),
-        (16, 128): (0.32, 0.47),
-        (32, 64): (0.26, 0.35),
-        (32, 128): (0.34, 0.52),
-        (64, 64): (0.32, 0.50),
-        (64, 128): (0.45, 0.8),
-        (128, 128): (0.66,),
-        (256, 128): (1.19,),
-    },
-    WIDENED: {
-        (16, 64): (0.3, 0.45),
-        (16, 128): (0.42, 0.7),
-        (64, 64): (0.4, 0.65),
-        (64, 128): (0.55,),
-        (128, 128): (0.75,),
-        (256, 128): (1.25,),
-    },
-    SHARED: {
-        (16, 64): (0.15, 0.25),
-        (16, 128): (0.25, 0.45),
-        (64, 64): (0.25, 0.45),
-        (64, 128): (0.35, 0.65),
-        (128, 128): (0.45,),
-        (256, 128): (0.75,),
+        (8, 128): (0.32, 0.585),
+        (16, 128): (0.335, 0.595),
+        (32, 64): (0.263, 0.35),
+        (32, 128): (0.375, 0.66),
+        (64, 64): (0.32, 0.48),
+        (64, 128): (0.58, 0.88),
+        (128, 128): (0.67,),
+        (256, 128): (1.26,),
     },
     FRAGMENTS_8: {
-        (16, 64): (0.2, 0.28),
-        (16, 128): (0.26, 0.4),
-        (32, 128): (0.28, 0.43),
-        (64, 64): (0.25, 0.4),
-        (64, 128): (0.33, 0.55),
-        (128, 128): (0.45,),
-        (256, 128): (0.75,),
+        (16, 64): (0.175, 0.253),
+        (16, 128): (0.26, 0.42),
+        (32, 128): (0.295, 0.43),
+        (64, 64): (0.27, 0.39),
+        (64, 128): (0.35, 0.62),
+        (128, 128): (0.49,),
+        (256, 128): (0.825,),
+    },
+    WIDENED: {
+        (16, 64): (0.295, 0.475),
+        (16, 128): (0.565, 1.0),
+        (64, 64): (0.44, 0.67),
+        (64, 128): (0.625,),
+        (128, 128): (0.83,),
+        (256, 128): (1.27,),
+    },
+    SHARED: {
+        (16, 64): (0.17, 0.235),
+        (16, 128): (0.34, 0.5),
+        (64, 64): (0.26, 0.45),
+        (64, 128): (0.35, 0.65),
+        (128, 128): (0.445,),
+        (256, 128): (0.755,),
     },
 }
-_BITS_PER_MICROSECOND = 24e6
-_STORE_COST_PER_VALUE = 5e-5
-_PUBLISH_COST, _PUBLISH_COST_PER_VALUE, _ADD_COST_PER_VALUE = 1.9, 1.8e-4, 6e-5
+_BITS_PER_MICROSECOND = 25e6
+_STORE_COST_PER_VALUE = 5.2e-5
+_PUBLISH_COST, _PUBLISH_COST_PER_VALUE, _ADD_COST_PER_VALUE = 1.57, 1.8e-4, 6.4e-5
+_UNEVEN_SLOWDOWN = 1.055  # where shares do not divide a tile, and blocks split two
 
 
 class Work(NamedTuple):
@@ -121,7 +122,7 @@ def _schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
         # A soft maximum: near the memory limit, slack in the arithmetic still helps.
         cost = (computing**4 + reading**4) ** 0.25
         if split_tiles:
-            publishes = 2 if steps % share else 1
+            publishes, cost = (2, cost * _UNEVEN_SLOWDOWN) if steps % share else (1, cost)
             cost += publishes * (_PUBLISH_COST + resident * values * _PUBLISH_COST_PER_VALUE)
             cost += ceil_div(steps, share) * values * _ADD_COST_PER_VALUE
         yield Schedule(cost, blocks, tiles, steps, split_tiles, share)

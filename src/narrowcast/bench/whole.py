@@ -1,0 +1,50 @@
+"""Generation and training as cases of the benchmark. Without a GPU they are tiny, and only show that they run."""
+
+from collections.abc import Iterator
+
+from narrowcast.bench import model, training
+from narrowcast.bench.case import Case, Settings
+from narrowcast.bench.cell import OURS, Cell
+
+_TINY_LLAMA = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+
+
+def measure_model(case: Case, settings: Settings) -> Iterator[Cell]:
+    """The time of one token, as M = 1, and of a long prompt."""
+    on_gpu = settings.device.type == "cuda"
+    shape = model.LLAMA_8B if on_gpu else _TINY_LLAMA
+    if on_gpu:
+        found = model.measure_model(case.format, device=settings.device)
+    else:
+        found = model.measure_model(
+            case.format, 1, settings.device, new_tokens=3, prefill_tokens=8, shape=shape, backend="eager"
+        )
+    a_token = {name: 1e3 / rate for name, rate in found["tokens_per_second"].items()}
+    for m, times in ((1, a_token), (found["prefill_tokens"], found["prefill_milliseconds"])):
+        yield _cell(case, settings, case.format, times, m, shape["intermediate_size"], shape["hidden_size"])
+
+
+def measure_training(case: Case, settings: Settings) -> Iterator[Cell]:
+    """The case's format is the recipe."""
+    device, (tokens, hidden, intermediate) = settings.device, _mlp_sizes(settings)
+    wanted = {name: each for name, each in training.conversions(device).items() if name in (case.format, *case.peers)}
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    times = training.time_steps(training.mlp_steps(device, wanted, tokens, hidden, intermediate, backend), device)
+    yield _cell(case, settings, case.format, times, tokens, intermediate, hidden)
+
+
+def measure_input_gradient(case: Case, settings: Settings) -> Iterator[Cell]:
+    device, (tokens, hidden, intermediate) = settings.device, _mlp_sizes(settings)
+    for n, k in ((intermediate, hidden), (hidden, intermediate)):
+        times = training.time_steps(training.input_gradient_steps(device, case.format, tokens, n, k), device)
+        yield _cell(case, settings, case.format, times, tokens, n, k)
+
+
+def _mlp_sizes(settings: Settings) -> tuple[int, int, int]:
+    return (training.TOKENS, training.HIDDEN, training.INTERMEDIATE) if settings.device.type == "cuda" else (32, 64, 96)
+
+
+def _cell(case: Case, settings: Settings, ours: str, milliseconds: dict[str, float], m: int, n: int, k: int) -> Cell:
+    times = {OURS if name == ours else name: 1e3 * time for name, time in milliseconds.items()}
+    peers = [name for name in case.peers if name in times] or [training.BF16]
+    return case.cell(settings, n=n, k=k, m=m, microseconds=times, peers=peers)
