@@ -7,7 +7,8 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from helpers import GOLDEN, TOLERANCE, assert_equal, assert_same_parts, randn, relative_error
+from checkpoint_helpers import CHECKPOINTS, dense_twin, logits, packed
+from helpers import TOLERANCE, assert_equal, assert_same_parts, randn, relative_error
 from torch import nn
 
 import narrowcast as nc
@@ -118,9 +119,10 @@ def test_gradients_equal_those_through_the_dequantized_model(device):
 
 
 @pytest.mark.parametrize("activations", [None, "checkpoint"])
-def test_a_quantized_checkpoint_trains_and_its_adapter_reloads(activations, device, tmp_path):
+@pytest.mark.parametrize("name", ["ct_nvfp4", "ct_nvfp4_qwen3moe"])
+def test_a_quantized_checkpoint_trains_and_its_adapter_reloads(name, activations, device, tmp_path):
     def load():
-        return nc.load(GOLDEN / "checkpoints" / "ct_nvfp4", device=device, activations=activations)
+        return nc.load(CHECKPOINTS / name, device=device, activations=activations)
 
     torch.manual_seed(0)
     model = peft.get_peft_model(load(), peft.LoraConfig(r=4, target_modules="all-linear"))
@@ -139,17 +141,67 @@ def test_a_quantized_checkpoint_trains_and_its_adapter_reloads(activations, devi
         assert_equal(peft.PeftModel.from_pretrained(load(), tmp_path)(tokens).logits, model.eval()(tokens).logits)
 
 
-def test_quantized_experts_pass_gradients_but_take_no_adapter():
-    def loss(targets):
-        base, tokens = nc.load(GOLDEN / "checkpoints" / "ct_nvfp4_qwen3moe", device="cpu"), torch.arange(9)[None]
-        model = peft.get_peft_model(base, peft.LoraConfig(**targets))
-        return model, model(tokens, labels=tokens).loss
+MIXTURES = ["ct_nvfp4_qwen3moe", "hf_fp8_ue8m0_qwen3moe", "gptoss_mxfp4"]
+TOKENS = torch.arange(9)[None]
 
-    model, value = loss({"target_modules": ["q_proj"]})
-    value.backward()
-    assert all(each.grad.any() for name, each in model.named_parameters() if "lora_B" in name)
-    with pytest.raises(nc.UnsupportedError, match="does not take a QTensor"):
-        loss({"target_modules": [], "target_parameters": ["experts.down_proj"]})
+
+def with_expert_adapters(base, size=0.05, targets=("experts.gate_up_proj", "experts.down_proj")):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=[], target_parameters=list(targets))
+    model = peft.get_peft_model(base, config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.detach().normal_(std=size)
+    return model
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_adapters_on_experts_equal_those_on_dense_experts(name, device):
+    base, tokens = nc.load(CHECKPOINTS / name, device, torch.float32, None), TOKENS.to(device)
+    theirs, ours = with_expert_adapters(dense_twin(base)), with_expert_adapters(base)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        actual = ours(tokens, labels=tokens)
+    stacks = {weight.numel() for weight in packed(ours.state_dict()).values() if weight.ndim == 3}
+    assert all(isinstance(each, nc.QTensor) for each in saved if each.ndim == 3 and each.numel() in stacks)
+    expected = theirs(tokens, labels=tokens)
+    assert relative_error(actual.logits, expected.logits) < TOLERANCE[torch.float32]
+    gradients = (
+        torch.autograd.grad(output.loss, [p for p in model.parameters() if p.requires_grad])
+        for model, output in ((ours, actual), (theirs, expected))
+    )
+    for found, wanted in zip(*gradients, strict=True):
+        assert relative_error(found, wanted) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("targets", [["experts.down_proj"], ["experts.gate_up_proj", "experts.down_proj"]])
+def test_adapters_on_experts_merge(name, targets, device, tmp_path):
+    def adapted():
+        return with_expert_adapters(nc.load(CHECKPOINTS / name, device, torch.float32, None), 1.0, targets)
+
+    expected = logits(adapted())
+    dense, _ = nc.merge_lora(adapted(), dense=True)
+    assert relative_error(logits(dense), expected) < TOLERANCE[torch.float32]
+    assert not packed(dense.model.layers[0].mlp.experts.state_dict())
+
+    merged, report = nc.merge_lora(adapted())
+    before = nc.load(CHECKPOINTS / name, device, torch.float32, None)
+    assert len(report.layers) == len(targets) * len(before.model.layers)
+    for key, lost in report.layers.items():
+        exact, new, old = dense.get_parameter(key), merged.get_parameter(key), before.get_parameter(key)
+        assert (new.format, new.block_dim) == (old.format, old.block_dim)
+        assert lost == pytest.approx(float((new.dequantize() - exact).norm() / (old.dequantize() - exact).norm()), 1e-3)
+    nc.save(merged, tmp_path, "gpt-oss" if "gptoss" in name else "compressed-tensors")
+    assert relative_error(logits(nc.load(tmp_path, device, activations=None)), logits(merged)) < 1e-5
+
+
+def test_the_sum_that_peft_makes_is_never_expanded():
+    weight, left, right = nc.quantize(randn(2, 8, 32), "nvfp4"), randn(2, 8, 1), randn(2, 1, 32)
+    with pytest.raises(nc.UnsupportedError, match="dequantize"):
+        torch.baddbmm(weight, left, right).sum()
+    with pytest.raises(nc.UnsupportedError, match="dequantize"):
+        torch.baddbmm(weight, left, right, beta=2)
 
 
 def test_the_example_lowers_smollm2s_loss(monkeypatch, capsys, tmp_path):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import FORMATS
+from narrowcast.models.adapted_experts import AdaptedWeight
 from narrowcast.models.packed import PackedModule, mix_in, set_origin, set_weight
 from narrowcast.ops.linear import grouped_linear
 from narrowcast.ops.quantize import quantize
@@ -38,6 +39,8 @@ class QuantizedExperts(PackedModule):
     activations: dict[str, str | None]
     uncalibrated: dict[str, bool]  # whether some of the weight's static scales are 0
     gate_is_silu: bool
+    gate_up_proj: Tensor
+    down_proj: Tensor
     _apply_gate: Any
     act_fn: Any
 
@@ -45,10 +48,10 @@ class QuantizedExperts(PackedModule):
         """Nothing here waits for the GPU, so it can be captured."""
         tokens, top_k = top_k_index.shape
         experts, order = top_k_index.flatten().sort(stable=True)
-        every_expert = torch.arange(self.get_parameter("down_proj").shape[0], device=experts.device)
+        every_expert = torch.arange(self.down_proj.shape[0], device=experts.device)
         offsets = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
         rows = hidden_states[order // top_k]
-        if self.gate_is_silu:
+        if self.gate_is_silu and not isinstance(self.gate_up_proj, AdaptedWeight):
             rows = self._project("gate_up_proj", rows, experts, offsets, "silu_mul")
         elif self.has_gate:
             rows = self._apply_gate(self._project("gate_up_proj", rows, experts, offsets))
@@ -66,15 +69,17 @@ class QuantizedExperts(PackedModule):
         weight, format, scales = getattr(self, name), self.activations[name], getattr(self, scale_buffer(name))
         if format is not None and self.uncalibrated[name]:
             scales = _with_dynamic_scales(scales, rows, experts, format)
-        return grouped_linear(
+        packed = weight.base if isinstance(weight, AdaptedWeight) else weight
+        product = grouped_linear(
             rows,
-            weight.transpose(1, 2) if self.is_transposed else weight,
+            packed.transpose(1, 2) if self.is_transposed else packed,  # type: ignore[arg-type]
             offsets,
             getattr(self, f"{name}_bias") if self.has_bias else None,
             format,
             epilogue,
             activation_scale=None if scales is None else scales[experts],
         )
+        return product if packed is weight else product + weight.change(rows, experts, self.is_transposed)
 
     def activations_of(self, weight_name: str) -> str | None:
         return self.activations[weight_name]
@@ -111,6 +116,16 @@ def adopt_experts(
     set_origin(module, name, weight.format)
     module.register_buffer(scale_buffer(name), None if scales is None else scales.to(weight.device))
     set_weight(module, name, weight, activations)
+
+
+def release_experts(module: Any) -> None:
+    """Undo `adopt_experts`. A weight that is still packed is dequantized."""
+    for name in expert_weights(module):
+        if isinstance(weight := getattr(module, name), QTensor):
+            setattr(module, name, nn.Parameter(weight.dequantize(), requires_grad=False))
+        delattr(module, scale_buffer(name))
+    del module.activations, module.uncalibrated, module.gate_is_silu, module.origins
+    module.__class__ = type(module).__bases__[-1]
 
 
 def quantize_experts(module: nn.Module, matrices: Iterable[Tensor], format: str, rule: str | None = None) -> QTensor:

@@ -101,15 +101,6 @@ def _add_in_place(target: Tensor, other: Tensor, alpha: float = 1) -> NoReturn:
     )
 
 
-@handles(aten.baddbmm.default)
-def _baddbmm(*args: Any, **kwargs: Any) -> NoReturn:
-    """PEFT adds an adapter to stacked experts so, which would expand them all at every call."""
-    raise UnsupportedError(
-        "baddbmm does not take a QTensor, so LoRA cannot adapt quantized experts; "
-        "name the other layers in target_modules, or call .dequantize() first"
-    )
-
-
 @handles(aten._pin_memory.default)
 def _pin_memory(q: QTensor, device: Any = None) -> QTensor:
     return wrap(stored_parts(q).map(Tensor.pin_memory), q._block_dim, q.dtype)
@@ -129,7 +120,10 @@ def _share_memory(q: QTensor) -> QTensor:
 @handles(Tensor.storage)
 def _storage(q: QTensor) -> NoReturn:
     """safetensors, and so save_pretrained, end up here. They would swallow a NotImplementedError."""
-    raise ArgumentTypeError(f"{q} has no single storage: save it with torch.save, or save its codes and scales")
+    raise ArgumentTypeError(
+        f"{q} has no single storage for safetensors or save_pretrained to write; "
+        "save a model with narrowcast.save(model, path), or a tensor with torch.save"
+    )
 
 
 @handles(aten.t.default)
