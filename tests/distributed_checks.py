@@ -3,11 +3,12 @@
 import copy
 import sys
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import TOLERANCE, assert_equal, assert_same_parts, randn, relative_error
+from helpers import GOLDEN, TOLERANCE, assert_equal, assert_same_parts, randn, relative_error
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
@@ -134,6 +135,29 @@ def fsdp_frees_the_gathered_weight_and_loads_new_ones(mesh):
             model.load_state_dict(other.state_dict())
             assert_equal(model(x), other(x))
             assert not torch.equal(model(x), before)
+
+
+@check
+def fsdp_trains_adapters_on_a_mixture_of_experts(mesh):
+    def adapted():
+        base = nc.load(GOLDEN / "checkpoints" / "ct_nvfp4_qwen3moe", mesh.device_type, torch.float32, None)
+        torch.manual_seed(0)
+        return peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+    unsharded, model, tokens = adapted(), adapted(), torch.arange(9, device=mesh.device_type)[None]
+    for module in (*model.get_base_model().model.layers, model):
+        fully_shard(module, mesh=mesh)
+    for each in (unsharded, model):
+        each(tokens, labels=tokens).loss.backward()
+    for ours, theirs in zip(model.parameters(), unsharded.parameters(), strict=True):
+        if theirs.requires_grad:
+            assert_close(ours.grad.full_tensor(), theirs.grad, mesh)
+
+
+@check
+def a_sharded_model_is_not_saved_in_pieces(mesh):
+    with pytest.raises(nc.UnsupportedError, match="is sharded"):
+        nc.save(fully_shard(nc.quantize_model(mlp(mesh, 64, 96), "nvfp4"), mesh=mesh), "never written")
 
 
 @check

@@ -360,3 +360,48 @@ def test_loading_other_weights_keeps_addresses(name, device):
     if device.type == "cuda":
         graph.replay()
         assert_equal(replayed, mlp(x))
+
+
+def test_dtype_may_be_named_as_in_transformers():
+    assert [nc.load(CHECKPOINTS / "ct_nvfp4", dtype=name).dtype for name in ("auto", "float16")] == [
+        torch.bfloat16,
+        torch.float16,
+    ]
+    with pytest.raises(nc.NarrowcastError, match="dtype must be"):
+        nc.load(CHECKPOINTS / "ct_nvfp4", dtype="int8")
+
+
+def test_errors_name_what_the_user_can_change(folder):
+    (folder / "generation_config.json").write_text('{"max_new_tokens": -3}')
+    with pytest.raises(nc.CheckpointError, match=r"generation_config\.json is not a valid"):
+        nc.load(folder)
+    (folder / "model.safetensors").rename(folder / "flux.safetensors")
+    with pytest.raises(nc.CheckpointError, match=r"one file such as flux\.safetensors"):
+        nc.load_tensors(folder)
+    with pytest.raises(nc.NarrowcastError, match="not by a NoneType"):
+        nc.load(None)
+
+
+def test_routers_keep_their_precision(tmp_path):
+    model = tiny("phimoe", num_local_experts=3)
+    model.save_pretrained(tmp_path)
+    for each in (nc.load(tmp_path, format="mxfp4"), nc.quantize_model(model, "mxfp4")):
+        assert packed(each.model.layers[0].mlp.state_dict()).keys() == {"experts.gate_up_proj", "experts.down_proj"}
+
+
+def test_experts_that_stay_dense_are_named():
+    with pytest.warns(UserWarning, match="keep their precision: Llama4TextExperts"):
+        nc.quantize_model(tiny("llama4_text", num_local_experts=2, intermediate_size_mlp=64), "mxfp4")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["ct_nvfp4", MOE, "gptoss_mxfp4"])
+def test_load_into_keeps_experts_packed(name):
+    model = nc.load(CHECKPOINTS / name, "cpu", torch.float32, None)
+    calibrated = nc.load(CHECKPOINTS / name, "cpu", torch.float32, "checkpoint")
+    # Separate experts have other names than the model's stack, so only a state dict can fill that.
+    for source in [calibrated.state_dict(), *([] if name == MOE else [CHECKPOINTS / name])]:
+        for target in (dense_twin(model), copy.deepcopy(calibrated)):
+            nc.load_into(target, source, None)
+            assert packed(target.state_dict()).keys() == packed(model.state_dict()).keys()
+            assert_equal(logits(target), logits(model))

@@ -196,6 +196,15 @@ def test_adapters_on_experts_merge(name, targets, device, tmp_path):
     assert relative_error(logits(nc.load(tmp_path, device, activations=None)), logits(merged)) < 1e-5
 
 
+@pytest.mark.parametrize("name", MIXTURES)
+def test_adapted_experts_run_twice_before_one_backward_pass(name):
+    model = with_expert_adapters(nc.load(CHECKPOINTS / name, "cpu", torch.float32))
+    factors = [each for each in model.parameters() if each.requires_grad]
+    once = torch.autograd.grad(model(TOKENS, labels=TOKENS).loss, factors)
+    twice = torch.autograd.grad(sum(model(TOKENS, labels=TOKENS).loss for _ in range(2)), factors)
+    torch.testing.assert_close(twice, [2 * each for each in once])
+
+
 def test_the_sum_that_peft_makes_is_never_expanded():
     weight, left, right = nc.quantize(randn(2, 8, 32), "nvfp4"), randn(2, 8, 1), randn(2, 1, 32)
     with pytest.raises(nc.UnsupportedError, match="dequantize"):

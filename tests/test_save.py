@@ -116,6 +116,15 @@ def test_compressed_tensors_runs_the_recipes_we_write(name, cli, tmp_path):
     assert relative_error(theirs, ours) < (0.1 if "fp8" in name else 0.25)
 
 
+@pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e4m3:row", "mxfp4"])
+def test_compressed_tensors_gets_our_experts(format, tmp_path):
+    model = nc.quantize_model(tiny("mixtral", num_local_experts=3).bfloat16(), format)
+    nc.save(model, tmp_path)
+    theirs = opened_by_compressed_tensors(tmp_path).model.layers[0].mlp.experts
+    for name, weight in model.model.layers[0].mlp.experts.named_parameters():
+        assert_equal(theirs.get_parameter(name).detach(), weight.dequantize())
+
+
 def test_compressed_tensors_finds_the_layers_of_a_model_that_transformers_renames(tmp_path):
     from transformers import LlavaConfig, LlavaForConditionalGeneration
 
@@ -199,7 +208,8 @@ def test_files_are_replaced_only_on_request(cli, tmp_path):
     for arguments, message in [
         ((out,), "exists"),
         ((source, "--overwrite"), "holds the source"),
-        ((tmp_path, "--overwrite"), "not a checkpoint"),
+        ((source,), "holds the source"),
+        ((tmp_path, "--overwrite"), "holds the source"),
         ((tmp_path / "notes", "--overwrite"), "not a checkpoint"),
     ]:
         assert message in cli("convert", source, *arguments, "--format", "nvfp4").err
@@ -340,3 +350,23 @@ def test_inspect(cli, tmp_path):
 def test_inspect_counts_what_is_read(name, cli):
     summary, tensors = json.loads(cli("inspect", CHECKPOINTS / name, "--json").out), nc.load_tensors(CHECKPOINTS / name)
     assert sum(group["bytes"] for group in summary["formats"]) == sum(each.nbytes for each in packed(tensors).values())
+
+
+def test_a_compiled_model_is_saved_under_its_own_names(tmp_path):
+    model = nc.load(CHECKPOINTS / "ct_nvfp4_qwen3moe", "cpu", activations="checkpoint")
+    nc.save(model, tmp_path / "eager")
+    model.model.layers[0] = torch.compile(model.model.layers[0])
+    nc.save(torch.compile(model), tmp_path / "compiled")
+    for name in ("config.json", "model.safetensors"):
+        assert (tmp_path / "compiled" / name).read_bytes() == (tmp_path / "eager" / name).read_bytes()
+
+
+def test_save_pretrained_points_to_save(tmp_path):
+    with pytest.raises(nc.NarrowcastError, match=r"narrowcast\.save\(model, path\)"):
+        nc.load(CHECKPOINTS / "ct_nvfp4").save_pretrained(tmp_path)
+
+
+def test_the_current_folder_is_not_replaced_under_the_shell(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "name a new folder inside it" in cli("convert", CHECKPOINTS / "ct_nvfp4", ".").err
+    assert cli("convert", CHECKPOINTS / "ct_nvfp4", "out").code == 0

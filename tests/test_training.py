@@ -169,6 +169,13 @@ def test_conversion_keeps_parameters_and_names():
     assert_linear_close(layer(x), x, layer.weight, layer.bias)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_trained_layer_is_quantized_like_any_other():
+    plain, x = nn.Sequential(nn.Linear(32, 16)).bfloat16(), randn(3, 32)
+    trained = nc.convert_for_training(copy.deepcopy(plain), "mxfp8")
+    assert_equal(*(nc.quantize_model(model, "nvfp4", activations="nvfp4")(x) for model in (trained, plain)))
+
+
 def test_conversion_says_what_it_cannot_do():
     for model, recipe, message in [
         (nn.Linear(4, 4), "fp8", "the recipes are fp8_hybrid, mxfp8"),

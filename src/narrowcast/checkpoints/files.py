@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from narrowcast import extras
-from narrowcast.errors import CheckpointError
+from narrowcast.errors import ArgumentTypeError, CheckpointError
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -35,6 +35,8 @@ def is_hub_id(source: str | os.PathLike[str]) -> bool:
 
 def locate(source: str | os.PathLike[str], *, may_be_file: bool = False) -> Path:
     """Where a checkpoint lies, downloaded first if `source` is a hub id."""
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentTypeError(f"a checkpoint is named by a path or a hub id, not by a {type(source).__name__}")
     if is_hub_id(source):
         with _hub(str(source)) as hub:
             return Path(hub.snapshot_download(source, allow_patterns=_HUB_FILES, ignore_patterns=_OTHER_COPIES))
@@ -103,7 +105,12 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 def _weight_map(folder: Path) -> dict[str, str]:
     if not (folder / INDEX).exists():
-        raise CheckpointError(f"{folder} has no {SINGLE} or {INDEX}; pickled weights (.bin, .pt) are never read")
+        names, hint = sorted(path.name for path in folder.iterdir()), ""
+        if others := [name for name in names if name.endswith(".safetensors")]:
+            hint = f"; to read one file such as {others[0]}, give its path to load_tensors, load_into or inspect"
+        elif any(name.endswith(_PICKLES) for name in names):
+            hint = "; pickled weights (.bin, .pt) are never read"
+        raise CheckpointError(f"{folder} has no {SINGLE} or {INDEX}{hint}")
     weight_map = read_json(folder / INDEX).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(n, str) for n in weight_map.values()):
         raise CheckpointError(f"{folder / INDEX} has no weight_map from tensor names to file names")

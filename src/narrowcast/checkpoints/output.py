@@ -17,12 +17,17 @@ def checked_destination(path: str | os.PathLike[str], overwrite: bool, source: P
     destination = Path(path).expanduser().resolve()
     if source is not None and source.resolve().is_relative_to(destination):
         raise ArgumentError(f"{destination} holds the source; write to another folder")
+    # The finished folder takes its place, which would fail at the very end, or strand the user's shell.
+    if destination.is_mount() or destination == Path.cwd():
+        raise ArgumentError(f"{destination} is the current folder or a mount point; name a new folder inside it")
     if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
         return destination
     if not ((destination / files.SINGLE).is_file() or (destination / files.INDEX).is_file()):
-        raise OutputExistsError(f"{destination} exists and is not a checkpoint, so it is never replaced")
+        raise OutputExistsError(
+            f"{destination} exists and is not a checkpoint, so it is never replaced; name a new folder"
+        )
     if not overwrite:
-        raise OutputExistsError(f"{destination} exists; to replace it and all it holds, ask to overwrite")
+        raise OutputExistsError(f"{destination} exists; --overwrite or overwrite=True replaces it, with all it holds")
     return destination
 
 

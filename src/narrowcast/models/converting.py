@@ -13,7 +13,7 @@ from torch import Tensor
 
 from narrowcast.checkpoints import dialects, gpt_oss, output, writing
 from narrowcast.checkpoints.contents import Contents, Recipe
-from narrowcast.checkpoints.files import locate
+from narrowcast.checkpoints.files import is_hub_id, locate
 from narrowcast.errors import ArgumentError, CheckpointError
 from narrowcast.formats import codec, scale_rules
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
@@ -21,7 +21,7 @@ from narrowcast.formats.windows import windows
 from narrowcast.models.experts import stack
 from narrowcast.models.linear import input_dim
 from narrowcast.models.loading import format_to_apply
-from narrowcast.models.quantize_model import DEFAULT_SKIP, chosen_layers, weight_names
+from narrowcast.models.quantize_model import DEFAULT_SKIP, chosen_layers
 from narrowcast.models.skeleton import Skeleton
 from narrowcast.ops.quantize import quantize
 from narrowcast.targets import usable_device
@@ -55,7 +55,8 @@ def convert(
         scale_rules.check_rule(FORMATS[format], scale_rule)
     if activations == "nvfp4":
         raise ArgumentError("nvfp4 activations need calibration, which convert does not do; leave --activations out")
-    output.checked_destination(destination, overwrite)  # before a download that may be long
+    if is_hub_id(source):
+        output.checked_destination(destination, overwrite)  # before a download that may be long
     folder = locate(source)
     target = output.checked_destination(destination, overwrite, folder)
     contents = dialects.read(folder)
@@ -86,10 +87,7 @@ def _chosen_tensors(folder: Path, contents: Contents, format: str, skip: Sequenc
     """Only the model can tell a linear layer's matrix from an embedding's. `stacked` picks stacks of experts."""
     skeleton = Skeleton(folder, contents.config)
     layers = chosen_layers(skeleton.model, [*DEFAULT_SKIP, *skip])
-    keys = {
-        f"{path}.{name}" for path, layer in layers.items() if input_dim(layer) != -2 for name in weight_names(layer)
-    }
-    keys -= skeleton.tied_keys()
+    keys = skeleton.own_weights({path: layer for path, layer in layers.items() if input_dim(layer) != -2})
     sources = [source for key, source in skeleton.sources(contents.tensors).items() if key in keys]
     names = [name for source in sources if not source.is_converted for name in source.names]
     if stacked and skeleton.config.model_type != "gpt_oss":
@@ -97,7 +95,8 @@ def _chosen_tensors(folder: Path, contents: Contents, format: str, skip: Sequenc
     if not stacked and (
         stacks := [name for source in sources for name in source.names if contents.tensors[name].ndim == 3]
     ):
-        warnings.warn(f"{stacks[0]} and its like hold stacked experts, which stay unquantized here", stacklevel=2)
+        hint = "; --dialect gpt-oss quantizes them" if skeleton.config.model_type == "gpt_oss" else ""
+        warnings.warn(f"{stacks[0]} and its like hold stacked experts, which stay unquantized here{hint}", stacklevel=2)
     block = 1 if FORMATS[format].scale_type == "float32" else FORMATS[format].block_cols
     names = [name for name in names if contents.tensors[name].ndim == (3 if stacked else 2)]
     ragged = {name for name in names if contents.tensors[name].shape[1] % block}  # K, in either rank

@@ -69,17 +69,20 @@ class QuantizedExperts(PackedModule):
         weight, format, scales = getattr(self, name), self.activations[name], getattr(self, scale_buffer(name))
         if format is not None and self.uncalibrated[name]:
             scales = _with_dynamic_scales(scales, rows, experts, format)
-        packed = weight.base if isinstance(weight, AdaptedWeight) else weight
+        is_adapted = isinstance(weight, AdaptedWeight)
+        packed = weight.base if is_adapted else weight
+        if torch.is_grad_enabled():
+            packed = packed.detach()  # PEFT swaps the parameter at each call, which fails while a graph holds it
         product = grouped_linear(
             rows,
-            packed.transpose(1, 2) if self.is_transposed else packed,  # type: ignore[arg-type]
+            packed.transpose(1, 2) if self.is_transposed else packed,
             offsets,
             getattr(self, f"{name}_bias") if self.has_bias else None,
             format,
             epilogue,
             activation_scale=None if scales is None else scales[experts],
         )
-        return product if packed is weight else product + weight.change(rows, experts, self.is_transposed)
+        return product + weight.change(rows, experts, self.is_transposed) if is_adapted else product
 
     def activations_of(self, weight_name: str) -> str | None:
         return self.activations[weight_name]

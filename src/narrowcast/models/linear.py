@@ -5,6 +5,7 @@ import warnings
 from torch import Tensor, nn
 
 from narrowcast.models.packed import PackedModule, set_origin, set_weight
+from narrowcast.models.training_linear import TrainingLinear
 from narrowcast.ops.linear import linear
 from narrowcast.tensor import QTensor
 
@@ -46,7 +47,7 @@ class QuantizedLinear(PackedModule, nn.Linear):
 def adopt(layer: nn.Module, name: str, weight: QTensor, activations: str | None, scale: Tensor | None = None) -> None:
     """Give a layer a quantized weight, in place, so that its hooks and other references to it stay good."""
     set_origin(layer, "weight", weight.format)
-    if type(layer) not in (nn.Linear, QuantizedLinear):
+    if type(layer) not in (nn.Linear, QuantizedLinear, TrainingLinear):
         # Its own forward, or its parent's, reaches our kernels through F.linear or addmm.
         if activations is not None:
             warnings.warn(f"{name} is a {type(layer).__name__}, so only its weight is quantized", stacklevel=3)

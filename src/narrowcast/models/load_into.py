@@ -13,11 +13,12 @@ from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.files import locate
 from narrowcast.errors import ArgumentTypeError, CheckpointError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS
+from narrowcast.models.experts import adopt_experts
 from narrowcast.models.linear import adopt, input_dim
 from narrowcast.models.packed import attach_kv_scale, set_origin
-from narrowcast.models.quantize_model import ModuleT
+from narrowcast.models.quantize_model import ModuleT, weight_names
 from narrowcast.models.recipes import RecipeChooser
-from narrowcast.models.skeleton import owner_of
+from narrowcast.models.skeleton import as_parameter, owner_of
 from narrowcast.tensor import QTensor, canonical_parts, wrap
 
 
@@ -28,7 +29,7 @@ def load_into(
     *,
     strict: bool = True,
 ) -> ModuleT:
-    """Load a checkpoint into any module, in place, and return it. Linear layers take their weights packed.
+    """Load a checkpoint into any module, in place, and return it. Linear layers and stacked experts stay packed.
 
     `source` is what `load_tensors` takes, or what it returns; only the former has activation recipes.
     Each tensor goes to its parameter's device and dtype, or to the CPU if that is on meta. Unless
@@ -40,14 +41,18 @@ def load_into(
     contents = (
         Contents(dict(source)) if isinstance(source, Mapping) else dialects.read(locate(source, may_be_file=True))
     )
-    state = model.state_dict(keep_vars=True)
-    tensors = {name: _fitted(name, tensor, state[name]) for name, tensor in contents.tensors.items() if name in state}
-    spare = {name: tensor for name, tensor in contents.tensors.items() if name not in state} | contents.kv_scales
+    state, offered = (_without_input_scales(each) for each in (model.state_dict(keep_vars=True), contents.tensors))
+    tensors = {
+        name: _fitted(name, as_parameter(model, name, tensor), state[name])
+        for name, tensor in offered.items()
+        if name in state
+    }
+    spare = {name: tensor for name, tensor in offered.items() if name not in state} | contents.kv_scales
     factors = {name: spare.pop(name) for name in list(spare) if _is_input_factor(name, tensors)}
     kv_scales = {name: spare.pop(name) for name in list(spare) if name.endswith((".k_scale", ".v_scale"))}
     given = {id(state[name]): tensor for name, tensor in tensors.items()}
     tensors = {name: tensors.get(name, given[id(own)]) for name, own in state.items() if id(own) in given}  # tied
-    missing = [name for name in state if name not in tensors and not name.endswith("activation_scale")]
+    missing = [name for name in state if name not in tensors]
     if strict and (missing or spare):
         raise CheckpointError(f"the checkpoint lacks {missing[0]}" if missing else f"the model has no {min(spare)}")
 
@@ -55,10 +60,13 @@ def load_into(
     for key, tensor in tensors.items():
         (module, name), own = owner_of(model, key), state[key]
         device = tensor.device if own.is_meta else own.device
-        if isinstance(tensor, QTensor) and name == "weight" and input_dim(module) == tensor.block_dim:
+        if isinstance(tensor, QTensor) and _stays_packed(module, key, tensors):
             weight = wrap(canonical_parts(tensor).map(lambda part: part.to(device)), tensor.block_dim, own.dtype)  # noqa: B023
             recipe = contents.recipes.get(key) if chooser.wants_recipes else None
-            adopt(module, key.rpartition(".")[0], weight, *chooser.running(recipe, "linear", weight.format, device))
+            if input_dim(module):
+                adopt(module, key.rpartition(".")[0], weight, *chooser.running(recipe, "linear", weight.format, device))
+            else:  # no dialect has a recipe for stacked experts
+                adopt_experts(module, name, weight, None)
             set_origin(module, name, weight.format, recipe)
             continue
         if isinstance(tensor, QTensor):
@@ -80,6 +88,19 @@ def load_into(
 
 def scale_input(layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return (args[0] * layer.pre_quant_scale.to(args[0].dtype), *args[1:])
+
+
+def _without_input_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """They belong to a recipe, which only a file can state."""
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith("activation_scale")}
+
+
+def _stays_packed(module: nn.Module, key: str, tensors: dict[str, Tensor]) -> bool:
+    """A set of experts needs both its weights packed."""
+    name, names = key.rpartition(".")[2], weight_names(module)
+    dim = input_dim(module) or (-2 if getattr(module, "is_transposed", False) else -1)
+    weights = (tensors.get(key.removesuffix(name) + each) for each in names)
+    return name in names and all(isinstance(weight, QTensor) and weight.block_dim == dim for weight in weights)
 
 
 def _is_input_factor(name: str, tensors: dict[str, Tensor]) -> bool:

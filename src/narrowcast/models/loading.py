@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from narrowcast.models.linear import adopt, input_dim
 from narrowcast.models.packed import attach_kv_scale, set_origin
 from narrowcast.models.quantize_model import DEFAULT_SKIP, chosen_layers, quantize_model, weight_names
 from narrowcast.models.recipes import RecipeChooser, joined_recipe
-from narrowcast.models.skeleton import Skeleton, Source, owner_of
+from narrowcast.models.skeleton import Skeleton, Source, as_parameter, owner_of
 from narrowcast.ops.quantize import quantize
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype, stored_parts, wrap
@@ -31,7 +31,7 @@ from narrowcast.tensor import QTensor, check_plain_dtype, stored_parts, wrap
 def load(
     path_or_hub_id: str | os.PathLike[str],
     device: torch.device | str | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     activations: str | None = "auto",
     *,
     format: str | None = None,
@@ -49,8 +49,7 @@ def load(
     and up as another. `progress` gets the weights done and their total.
     """
     chooser = RecipeChooser(activations)
-    if dtype is not None:
-        check_plain_dtype("dtype", dtype)
+    dtype = _dtype_named(dtype)
     format = None if format is None else get_format(format).name
     if device is not None and device_map is not None:
         raise ArgumentError("give device or device_map, not both")
@@ -65,7 +64,8 @@ def load(
 
     skeleton = Skeleton(folder, contents.config)
     sources = skeleton.sources(contents.tensors)
-    ours = _sources_to_pack(skeleton, sources, contents, format)
+    chosen = {} if format is None else chosen_layers(skeleton.model, DEFAULT_SKIP)
+    ours = _sources_to_pack(skeleton, sources, contents, None if format is None else skeleton.own_weights(chosen))
     model = _build(folder, skeleton, contents, ours, dtype)
     model.name_or_path = model.config.name_or_path = str(path_or_hub_id)
     if device_map is not None:
@@ -76,7 +76,7 @@ def load(
         if progress is not None:
             progress(done, len(ours))
     if format is not None:
-        _quantize_the_rest(model, format)
+        _quantize_the_rest(map(model.get_submodule, chosen), format)
     for name, scale in contents.kv_scales.items():
         attention, _, part = name.rpartition(".")
         neighbour, _ = skeleton.rename(f"{attention}.o_proj.weight")
@@ -89,6 +89,15 @@ def load(
     return model
 
 
+def _dtype_named(dtype: Any) -> torch.dtype | None:
+    """As in transformers, it may be a name, or "auto" for the checkpoint's."""
+    if dtype in (None, "auto"):
+        return None
+    named: torch.dtype = vars(torch).get(dtype, dtype)
+    check_plain_dtype("dtype", named)
+    return named
+
+
 def format_to_apply(contents: Contents, format: str | None, source: object) -> str | None:
     """`format`, unless the checkpoint is in it already."""
     present = {weight.format for weight in contents.packed.values()}
@@ -98,14 +107,11 @@ def format_to_apply(contents: Contents, format: str | None, source: object) -> s
 
 
 def _sources_to_pack(
-    skeleton: Skeleton, sources: dict[str, Source], contents: Contents, format: str | None
+    skeleton: Skeleton, sources: dict[str, Source], contents: Contents, to_quantize: set[str] | None
 ) -> dict[str, Source]:
     """The parameters that we fill ourselves, checked before any is read."""
-    if format is not None:
-        layers = chosen_layers(skeleton.model, list(DEFAULT_SKIP))
-        keys = {f"{path}.{name}" for path, layer in layers.items() for name in weight_names(layer)}
-        keys -= skeleton.tied_keys()
-        ours = {key: source for key, source in sources.items() if key in keys and not source.is_converted}
+    if to_quantize is not None:
+        ours = {key: source for key, source in sources.items() if key in to_quantize and not source.is_converted}
     else:
         packed, ours = contents.packed, {}
         for key, source in sources.items():
@@ -117,7 +123,7 @@ def _sources_to_pack(
         _check_shapes(skeleton, key, source, contents.tensors)
         for name in weight_names(owner_of(skeleton.model, key)[0]):
             partner = f"{key.rpartition('.')[0]}.{name}"
-            if format is None and partner in sources and partner not in ours:
+            if to_quantize is None and partner in sources and partner not in ours:
                 raise UnsupportedError(f"{key} is quantized and {partner} is not, but experts need both or neither")
     return ours
 
@@ -146,24 +152,16 @@ def _check_shapes(skeleton: Skeleton, key: str, source: Source, tensors: dict[st
     elif len(source.names) > 1:
         raise CheckpointError(f"{source.names[0]} and {source.names[1]} are both {key}")
     for name in source.names:
-        found = tuple(
-            tensors[name].shape if source.experts else _as_parameter(skeleton.model, key, tensors[name]).shape
-        )
+        found = tuple(tensors[name].shape if source.experts else as_parameter(skeleton.model, key, tensors[name]).shape)
         if found != expected:
             raise CheckpointError(f"{name} has shape {found}, but config.json implies {expected}")
-
-
-def _as_parameter(model: nn.Module, key: str, tensor: Tensor) -> Tensor:
-    """A stack of quantized experts is [E, N, K] in a file; gpt-oss's parameter is its transpose."""
-    is_transposed = getattr(owner_of(model, key)[0], "is_transposed", False)
-    return tensor.transpose(-1, -2) if is_transposed and isinstance(tensor, QTensor) else tensor
 
 
 def _build(
     folder: Path, skeleton: Skeleton, contents: Contents, ours: dict[str, Source], dtype: torch.dtype | None
 ) -> Any:
     """transformers loads the rest. In place of our weights it gets tensors that have a shape and no memory."""
-    transformers, config = extras.require("transformers", "transformers"), skeleton.config
+    config = skeleton.config
     taken = {name for source in ours.values() for name in source.names} | contents.packed.keys()
     tensors = {name: tensor for name, tensor in contents.tensors.items() if name not in taken}
     plain = (tensor.dtype for tensor in tensors.values() if tensor.dtype in PLAIN_FORMATS)
@@ -173,15 +171,12 @@ def _build(
         tensors[key if source.experts else source.names[0]] = stand_in
     if ours.keys() & skeleton.tied_keys():  # a head with a quantized weight of its own
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    generation = None
-    if (folder / "generation_config.json").exists():
-        generation = transformers.GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
     model, report = skeleton.model_class.from_pretrained(
         None,
         config=config,
         state_dict=tensors,
         dtype=dtype,
-        generation_config=generation,
+        generation_config=_generation_config(folder / "generation_config.json"),
         use_kernels=False,  # they would be downloaded, and would read our weights as dense ones
         ignore_mismatched_sizes=True,  # to report them ourselves
         output_loading_info=True,
@@ -193,6 +188,16 @@ def _build(
         raise CheckpointError(f"{name} has shape {tuple(found)}, but config.json implies {tuple(expected)}")
     model._weight_conversions = skeleton.used_transforms()  # saving undoes them; its loader saw no separate experts
     return model
+
+
+def _generation_config(path: Path) -> Any:
+    if not path.exists():
+        return None
+    settings = read_json(path)
+    try:
+        return extras.require("transformers", "transformers").GenerationConfig.from_dict(settings)
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{path} is not a valid generation config: {error}") from error
 
 
 def _packed_bytes(tensor: Tensor, format: str | None) -> int:
@@ -232,16 +237,16 @@ def _install(
     set_origin(module, name, stored_format, recipe if chooser.wants_recipes else None)
 
 
-def _quantize_the_rest(model: nn.Module, format: str) -> None:
+def _quantize_the_rest(layers: Iterable[nn.Module], format: str) -> None:
     """The few weights that transformers had to rearrange or tie first."""
-    for layer in chosen_layers(model, list(DEFAULT_SKIP)).values():
+    for layer in layers:
         if not all(isinstance(getattr(layer, name), QTensor) for name in weight_names(layer)):
             quantize_model(layer, format)
 
 
 def _assembled(model: nn.Module, key: str, source: Source, tensors: dict[str, Any]) -> QTensor:
     if not source.experts:
-        return _as_parameter(model, key, tensors[source.names[0]])  # type: ignore[return-value]
+        return as_parameter(model, key, tensors[source.names[0]])  # type: ignore[return-value]
     return stack([torch.cat([tensors[name] for name in names]) for names in source.names_by_expert()])  # type: ignore[misc]
 
 

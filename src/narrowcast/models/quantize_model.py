@@ -22,6 +22,7 @@ from narrowcast.tensor import QTensor, check_plain_dtype
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 DEFAULT_SKIP = ("lm_head",)
 __all__ = ["DEFAULT_SKIP", "chosen_layers", "input_dim", "quantize_model", "weight_names"]
+_ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 def quantize_model(
@@ -48,7 +49,7 @@ def quantize_model(
     check_rule(get_format(format), scale_rule)
     format = get_format(format).name
     activations = None if activations is None else get_format(activations).name
-    layers = chosen_layers(model, [skip] if isinstance(skip, str) else list(skip or ()))
+    layers = chosen_layers(model, skip)
     for name, layer in layers.items():  # before any change, so that an error leaves the model whole
         for weight_name in weight_names(layer):
             _check_weight(name or "the model", layer, weight_name, format)
@@ -81,15 +82,35 @@ def weight_names(module: nn.Module) -> tuple[str, ...]:
     return ("weight",) if input_dim(module) else expert_weights(module)
 
 
-def chosen_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Module]:
+def chosen_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, nn.Module]:
     modules = dict(model.named_modules(remove_duplicate=False))
-    skipped: set[nn.Module] = set()
-    for pattern in skip:
+    skipped = {router for module in modules.values() for router in _routers(module)}
+    for pattern in [skip] if isinstance(skip, str) else skip or ():
         matches = {module for name, module in modules.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
         if not matches and pattern not in DEFAULT_SKIP:
             warnings.warn(f"skip entry {pattern!r} matches no module", stacklevel=3)
         skipped |= matches
-    return {name: module for name, module in model.named_modules() if weight_names(module) and module not in skipped}
+    kept = {name: module for name, module in model.named_modules() if module not in skipped}
+    if odd := [name for name, module in kept.items() if _has_other_experts(module)]:
+        warnings.warn(
+            f"{odd[0]} and its like keep their precision: {type(kept[odd[0]]).__name__} lacks transformers' "
+            "experts interface",
+            stacklevel=3,
+        )
+    return {name: module for name, module in kept.items() if weight_names(module)}
+
+
+def _routers(module: nn.Module) -> list[nn.Module]:
+    """A few of transformers' are linear layers. They are tiny, and rounding them sends tokens to other experts."""
+    children = dict(module.named_children())
+    if "experts" not in children or not type(module).__module__.startswith("transformers."):
+        return []
+    return [each for name in _ROUTERS if name in children for each in children[name].modules()]
+
+
+def _has_other_experts(module: nn.Module) -> bool:
+    has_stacks = any(weight.ndim == 3 for weight in module.parameters(recurse=False))
+    return has_stacks and "Experts" in type(module).__name__ and not expert_weights(module)
 
 
 def _check_weight(name: str, layer: nn.Module, weight_name: str, format: str) -> None:

@@ -29,6 +29,9 @@ def save(
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    if any(hasattr(weight, "placements") for weight in model.parameters()):
+        raise UnsupportedError("the model is sharded; load its full state dict into an unsharded one, and save that")
     if any(isinstance(weight, QTensor) for weight in model.parameters(recurse=False)):
         raise ArgumentError("dialects name a layer by its path; put a bare layer in a container such as nn.Sequential")
     if any(hasattr(module, "base_layer") for module in model.modules()):
@@ -63,6 +66,7 @@ def _config(model: Any) -> dict[str, Any]:
 
 def _as_in_files(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """transformers renames some tensors, and stacks experts, as it loads."""
+    tensors = {name.replace("._orig_mod.", "."): tensor for name, tensor in tensors.items()}  # compiled blocks
     if not _is_transformers(model) or not tensors:
         return tensors
     loading = extras.require("transformers.core_model_loading", "transformers")

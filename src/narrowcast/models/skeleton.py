@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from narrowcast import extras
 from narrowcast.checkpoints import files
 from narrowcast.errors import CheckpointError
 from narrowcast.models.experts import expert_weights
+from narrowcast.models.quantize_model import weight_names
+from narrowcast.tensor import QTensor
 
 # What transformers does to make one parameter of separate experts: stack each projection, then join gate and up.
 _EXPERT_MERGES = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
@@ -83,6 +85,10 @@ class Skeleton:
         """Such as DeepSeek's extra layer for speculative decoding, which transformers leaves out."""
         return any(re.search(pattern, key) for pattern in self.model._keys_to_ignore_on_load_unexpected or ())
 
+    def own_weights(self, layers: dict[str, nn.Module]) -> set[str]:
+        """The keys of these layers' weights, less the tied ones."""
+        return {f"{path}.{name}" for path, layer in layers.items() for name in weight_names(layer)} - self.tied_keys()
+
     def tied_keys(self) -> set[str]:
         return {key for pair in self.model.all_tied_weights_keys.items() for key in pair}
 
@@ -90,6 +96,13 @@ class Skeleton:
 def owner_of(model: nn.Module, key: str) -> tuple[nn.Module, str]:
     path, _, name = key.rpartition(".")
     return model.get_submodule(path), name
+
+
+def as_parameter(model: nn.Module, key: str, tensor: Tensor) -> Tensor:
+    """A stack of quantized experts is [E, N, K] in a file; gpt-oss's parameter is its transpose."""
+    if not isinstance(tensor, QTensor) or tensor.block_dim != -1:
+        return tensor
+    return tensor.transpose(-1, -2) if getattr(owner_of(model, key)[0], "is_transposed", False) else tensor
 
 
 def _architecture(transformers: Any, path: Path, settings: dict[str, Any]) -> tuple[Any, Any]:

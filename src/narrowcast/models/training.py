@@ -8,6 +8,7 @@ from torch import nn
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.models.quantize_model import DEFAULT_SKIP, chosen_layers
+from narrowcast.models.training_linear import TrainingLinear
 from narrowcast.tensor import QTensor, check_plain_dtype
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -22,15 +23,14 @@ def convert_for_training(
     optimizers and checkpoints are not affected. `skip` is as in `quantize_model`; quantized layers
     stay as they are. `fast_accumulation` lets the forward matmul keep its sums in fewer bits.
     """
-    # These load torch's compiler, which takes a second that inference should not pay.
-    from narrowcast.models.training_linear import TrainingLinear
+    # This loads torch's compiler, which takes a second that inference should not pay.
     from narrowcast.ops.training import RECIPES
 
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if not isinstance(recipe, str) or recipe not in RECIPES:
         raise ArgumentError(f"unknown recipe {recipe!r}; the recipes are {', '.join(RECIPES)}")
-    chosen = chosen_layers(model, [skip] if isinstance(skip, str) else list(skip or ()))
+    chosen = chosen_layers(model, skip)
     dense = {name: layer for name, layer in chosen.items() if not any(map(_is_quantized, layer.parameters()))}
     layers = {name: layer for name, layer in dense.items() if type(layer) in (nn.Linear, TrainingLinear)}
     if not layers:

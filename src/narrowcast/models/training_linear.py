@@ -1,10 +1,6 @@
 """The trainable counterpart of nn.Linear, with narrow matmuls."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
-
-from narrowcast.ops.training import training_linear
-from narrowcast.tensor import QTensor
 
 
 class TrainingLinear(nn.Linear):
@@ -14,8 +10,6 @@ class TrainingLinear(nn.Linear):
     fast_accumulation: bool
 
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(self.weight, QTensor):  # quantize_model came after training
-            return F.linear(input, self.weight, self.bias)
         if hasattr(self.weight, "placements"):  # a DTensor, whose module only some builds of torch can import
             from narrowcast.ops.sharded import on_shards
 
@@ -23,6 +17,8 @@ class TrainingLinear(nn.Linear):
         return self._linear(input, self.weight, self.bias)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        from narrowcast.ops.training import training_linear  # it loads torch's compiler, which inference should not
+
         return training_linear(x, weight, bias, self.recipe, self.fast_accumulation)
 
     def extra_repr(self) -> str:
