@@ -122,7 +122,7 @@ def _storage(q: QTensor) -> NoReturn:
     """safetensors, and so save_pretrained, end up here. They would swallow a NotImplementedError."""
     raise ArgumentTypeError(
         f"{q} has no single storage for safetensors or save_pretrained to write; "
-        "save a model with narrowcast.save(model, path), or a tensor with torch.save"
+        "save it with torch.save, or its model with narrowcast.save(model, path)"
     )
 
 
