@@ -27,7 +27,7 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts import in_layout
 from narrowcast.kernels.calls import LinearCall
 from narrowcast.kernels.dispatch import record_kernels
-from narrowcast.kernels.hopper.schedule import Work, best_tile, schedules
+from narrowcast.kernels.hopper.schedule import Work, best_tile, can_fold, schedules
 from narrowcast.kernels.runner import run_entry
 from narrowcast.kernels.table import TABLE
 from narrowcast.targets import target_of
@@ -106,13 +106,14 @@ def test_every_tile_and_schedule(entry, tile, x_format, w_format):
     ragged = [((1, tile.m - 1, 1100), 1360, 3000, 132), ((1, 1100), 1360, 3000, 4), ((300,), 16, 8, 132)]
     ragged += [((1, 300), 333, 1001, 5)] * (entry is ENTRY)
     small = [((128,), 128, 128, 132), ((128,), 128, 256, 132), ((256,), 128, 128, 132), ((128,), 256, 256, 132)]
-    for rows, n, k, processors in ragged + small:
+    folded = [((1, 3, tile.m // 2), 333, 1280, 132), ((5,), 1360, 4096, 7)] * can_fold(tile)
+    for rows, n, k, processors in ragged + small + folded:
         k += -k % multiple
         w, bias = weight_for(entry, w_format, n, k), randn(n, dtype=dtype, device="cuda")
         for m in rows:
             x = operand(x_format, m, k, device="cuda")
             expected = exact_linear(x, w, bias)
-            for schedule in schedules(Work(entry.method, 4, m, n, k), tile, processors):
+            for schedule in schedules(entry.load().work_of(linear_call(x, w, bias, dtype), entry), tile, processors):
                 assert_close(run(entry, tile, linear_call(x, w, bias, dtype), processors, schedule), expected)
 
 
@@ -133,9 +134,10 @@ def test_every_tile_in_groups(entry, tile, x_format, w_format):
     ]:
         x, w = operand(x_format, rows, k, device="cuda"), weight_for(entry, w_format, len(sizes), n, k)
         bias, offsets = randn(len(sizes), n, device="cuda"), offsets_of(sizes, "cuda")
-        y = run(entry, tile, linear_call(x, w, bias, torch.bfloat16, offsets), processors)
-        assert_close(y, exact_grouped(x, w, offsets, bias))
-        assert not y[sum(sizes) :].any()
+        for schedule in schedules(Work(entry.method, 4, rows, n, k, len(sizes)), tile, processors):
+            y = run(entry, tile, linear_call(x, w, bias, torch.bfloat16, offsets), processors, schedule)
+            assert_close(y, exact_grouped(x, w, offsets, bias))
+            assert not y[sum(sizes) :].any()
 
 
 def check_epilogue(entry, tile, x, w, offsets, epilogue, out_format):
@@ -168,6 +170,7 @@ def test_every_tile_with_an_epilogue(entry, tile, x_format, w_format):
     }[entry.name]
     x, w = operand(x_format, 300, 1024, device="cuda"), weight_for(entry, w_format, 203, 1024)
     check_epilogue(entry, tile, x, w, None, epilogue, out_format)
+    check_epilogue(entry, tile, operand(x_format, 5, 1024, device="cuda"), w, None, epilogue, out_format)  # may fold
 
 
 @needs_hopper

@@ -12,6 +12,7 @@ import narrowcast as nc
 from narrowcast.kernels import dispatch, runner, selection, self_check
 from narrowcast.kernels.entry import Entry, Tile, any_formats
 from narrowcast.kernels.reference import linear as reference
+from narrowcast.proof.coverage import COVERING
 from narrowcast.targets import TARGETS
 
 X, W = randn(4, 64), nc.quantize(randn(8, 64), "nvfp4")
@@ -90,7 +91,17 @@ def test_real_kernels_pass(activations, format, unchecked):
     assert dispatch._checked
 
 
-def test_doctor(cli):
+@needs_gpu
+@pytest.mark.parametrize("variant", COVERING, ids=str)
+def test_every_check_of_the_doctor_passes(variant, cli, monkeypatch):
+    monkeypatch.setattr("narrowcast.cli.doctor.COVERING", [variant])
+    result = cli("doctor")
+    assert result.code == 0, result.out
+    assert "  ok " in result.out
+
+
+def test_doctor(cli, monkeypatch):
+    monkeypatch.setattr("narrowcast.cli.doctor.COVERING", COVERING[-1:])
     result = cli("doctor")
     assert result.code == 0
     assert f"torch: {torch.__version__}" in result.out

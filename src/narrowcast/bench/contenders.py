@@ -67,12 +67,13 @@ def checked(case: Case, field: Mapping[str, Contender]) -> dict[str, Any]:
     """A cell's `peers`, `errors` and `wrong`."""
     peer_tolerance = _FP8_PEER_TOLERANCE if (case.activations or "").startswith("fp8") else _PEER_TOLERANCE
     errors = {name: ((calls[-1]() - y).norm() / y.norm()).item() for name, (calls, y) in field.items()}
+    our_tolerance = peer_tolerance if case.fast_accumulation else _OUR_TOLERANCE
     rivals = [name for name in field if name != OURS]
     return {
         "peers": [name for name in rivals if name in case.peers] or rivals,
         "errors": {name: error if math.isfinite(error) else None for name, error in errors.items()},
         "wrong": [
-            name for name, error in errors.items() if not error < (_OUR_TOLERANCE if name == OURS else peer_tolerance)
+            name for name, error in errors.items() if not error < (our_tolerance if name == OURS else peer_tolerance)
         ],
     }
 

@@ -43,7 +43,9 @@ def _measure_shape(case: Case, settings: Settings, shape: ExpertShape) -> Iterat
         _, x, x_values = activations_for(case, random(tokens * top_k, k))
         groups = x_values.split(counts.tolist())
         expected = torch.cat([group @ weight.T for group, weight in zip(groups, values, strict=True)])
-        grouped = partial(grouped_linear, offsets=ends.int(), activations=case.activations)
+        grouped = partial(
+            grouped_linear, offsets=ends.int(), activations=case.activations, fast_accumulation=case.fast_accumulation
+        )
         field = {OURS: Contender([partial(grouped, x, each) for each in ours], expected)}
         if layers:
             bounds = F.pad(ends, (1, 0))

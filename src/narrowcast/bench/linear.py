@@ -42,11 +42,12 @@ def _measure_shape(case: Case, settings: Settings, n: int, k: int) -> Iterator[C
     layers = humming.layers(w, case.activations, settings.rows, copy_count(w)) if has_humming else []
     fp8_weights = rotation(w) if SCALED_MM in case.peers and scaled_mm.takes(case.format, dense) else []
     cast = case.activations if case.cast_is_timed else None
+    product = partial(linear, activations=cast, fast_accumulation=case.fast_accumulation)
 
     for m in settings.rows:
         plain, x, x_values = activations_for(case, random(m, k))
         expected = x_values @ values.T
-        field = {OURS: Contender([partial(linear, x, each, activations=cast) for each in ours], expected)}
+        field = {OURS: Contender([partial(product, x, each) for each in ours], expected)}
         if layers:
             operands = _humming_operands(x)
             field[HUMMING] = Contender([partial(layer, **operands) for layer in layers], expected)

@@ -13,7 +13,7 @@ from narrowcast.formats.parts import CANONICAL, SWIZZLED, Parts, empty_parts
 FUSED_OPS = ("silu_mul_quantize", "rms_norm_quantize")
 CAST_OPS = ("quantize", "quantize_both", *FUSED_OPS)
 LINEAR_OPS = ("linear", "grouped_linear")
-MAX_ROW_IN_REGISTERS = 16384
+MAX_ROW_IN_REGISTERS = 32768
 MAX_EXPERTS = 4096  # one block holds all offsets in registers
 
 Reorder = Callable[[Parts], Parts]

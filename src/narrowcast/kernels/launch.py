@@ -1,6 +1,8 @@
 """A Triton launch as a value, so that the same one can be run, compiled ahead or cross-compiled."""
 
 import contextlib
+import gc
+import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -43,10 +45,28 @@ def overlap_options(target: Target) -> dict[str, Any]:
     return {"launch_pdl": True} if target.overlaps_launches else {}
 
 
+@contextlib.contextmanager
+def _python_at_full_speed() -> Iterator[None]:
+    """Triton's front end is Python: it makes many objects, and threads that take turns at it all finish late."""
+    collects, interval = gc.isenabled(), sys.getswitchinterval()
+    gc.disable()
+    sys.setswitchinterval(max(interval, 0.1))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval)
+        if collects:
+            gc.enable()
+
+
 def compile_together(launches: Iterable[Launch]) -> None:
     """Compile in threads: Triton releases the GIL in its passes and in the assembler."""
     import triton
+    from triton.runtime.cache import triton_key
 
-    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+    with _python_at_full_speed(), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+        hashing = pool.submit(triton_key)  # both take half a second, once a process
+        triton.runtime.driver.active.get_current_target()
+        hashing.result()
         for launch in launches:
             launch.compile()

@@ -173,7 +173,6 @@ _HOPPER = (
         tiles=(
             Tile(8, 128, 256, warps=8, stages=4, registers=80),
             Tile(16, 128, 256, warps=8, stages=4, registers=80),
-            Tile(32, 64, 256, warps=4, stages=3, registers=80),
             Tile(32, 128, 128, warps=8, stages=6, registers=80),
             Tile(64, 64, 128, warps=4, stages=5, registers=128),
             Tile(64, 128, 128, warps=8, stages=4, registers=80),
@@ -274,8 +273,8 @@ _CAST_TILES = (
     Tile(32, 1, 64, 4, 1, role="columns"),
     Tile(128, 1, 128, 8, 1, role="columns"),
     Tile(128, 1, 128, 8, 1, role="square"),
-    # A shorter row takes a share of this one. The cap on registers lets two blocks share a processor.
-    Tile(1, 1, MAX_ROW_IN_REGISTERS, 8, 1, registers=128, role="whole rows"),
+    # A shorter row takes a share of this one. The cap on registers lets two half-sized blocks share a processor.
+    Tile(1, 1, MAX_ROW_IN_REGISTERS, 16, 1, registers=128, role="whole rows"),
 )
 _NVIDIA_FP8 = ("sm_89", "sm_90", *_TCGEN, *_RTX_BLACKWELL)
 

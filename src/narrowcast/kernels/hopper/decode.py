@@ -132,8 +132,8 @@ def _four_times(words: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def decode_chunk_to_e4m3(codes: gl.tensor, scales: gl.tensor) -> gl.tensor:
-    """The [rows, 64] bytes of an FP8 operand: exactly MXFP4's values times 2^6 / the row's top scale."""
+def decode_chunk_to_e4m3(codes: gl.tensor, scales: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
+    """The [rows, 64] operand in e4m3: exactly MXFP4's values times 2^6 / the row's top scale."""
     STRIPS: gl.constexpr = codes.shape[0]
     # [strip and warp, row, lane, block, row + 8]
     codes = codes.reshape(4 * STRIPS, 8, 4, 2, 2)
@@ -146,4 +146,7 @@ def decode_chunk_to_e4m3(codes: gl.tensor, scales: gl.tensor) -> gl.tensor:
         _to_e4m3_ptx(), "=&r,=&r" + ",r" * 8, [_four_times(codes), _four_times(each)], (gl.int8, gl.int8), True, 4
     )
     # The joins have added [column + 2, column + 1, column + 16].
-    return gl.join(first, second).permute(0, 4, 1, 3, 7, 2, 5, 6).reshape(64 * STRIPS, 64)
+    values = gl.join(first, second).permute(0, 4, 1, 3, 7, 2, 5, 6).reshape(64 * STRIPS, 64)
+    return gl.convert_layout(
+        values.to(gl.float8e4nv, bitcast=True), gl.DotOperandLayout(0, MMA, 4), assert_trivial=True
+    )

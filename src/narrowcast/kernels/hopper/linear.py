@@ -1,5 +1,6 @@
 """The Hopper matmul: operands and launch."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,13 @@ from narrowcast.formats.parts import Parts
 from narrowcast.kernels.calls import LinearCall
 from narrowcast.kernels.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Entry, Tile
 from narrowcast.kernels.hopper.linear_kernel import COUNTER_WORDS, hopper_linear
-from narrowcast.kernels.hopper.schedule import MIN_STEP, Schedule, Work, best_schedule, best_tile, can_fold
+from narrowcast.kernels.hopper.schedule import MIN_STEP, STUB_TILE, Schedule, Work, best_schedule, best_tile, can_fold
 from narrowcast.kernels.hopper.spec import Spec
 from narrowcast.kernels.launch import Launch
 from narrowcast.kernels.portable import dequantize
 from narrowcast.kernels.portable.encoding import encoding_of, row_scale_args
 from narrowcast.kernels.portable.epilogue import bias_or_stand_in, destination_args, epilogue_constants
-from narrowcast.kernels.portable.groups import tile_table
+from narrowcast.kernels.portable.groups import tile_tables
 from narrowcast.targets import Target
 
 _WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)
@@ -47,9 +48,12 @@ def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
 
 def work_of(call: LinearCall, entry: Entry) -> Work:
     *experts, n, k = call.weight.shape
-    bits, may_split = call.weight.format.element.bits, not call.batch_invariant
+    follows_cast = isinstance(call.x, Parts) and entry.method != SHARED  # that one waits for memory wherever it sits
     return Work(
-        entry.method, bits, call.rows, n, k, sum(experts), may_split, may_split and _is_foldable(call, entry.method)
+        *(entry.method, call.weight.format.element.bits, call.rows, n, k, sum(experts)),
+        may_split=not call.batch_invariant,
+        may_fold=not call.batch_invariant and _is_foldable(call, entry.method),
+        cast_blocks=call.rows * (1 if entry.method == FRAGMENTS_8 else ceil_div(k, _WIDEN_TILE.k)) * follows_cast,
     )
 
 
@@ -60,11 +64,25 @@ def _is_foldable(call: LinearCall, method: str) -> bool:
 
 
 def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: Schedule | None = None) -> list[Launch]:
-    weight, spec = call.weight, _spec(call, entry.method, tile)
+    work, processors = work_of(call, entry), target.processors or 1  # any count gives the same binary
+    schedule = schedule or best_schedule(work, tile, processors)
+    x, launches = _activations(call.x, entry.method in (SHARED, FRAGMENTS_8), target)
+    multiply = partial(_launch, call, entry.method, target, x)
+    if call.offsets is None:
+        return [*launches, multiply(tile, schedule, None)]
+    table, stubs, cutting = tile_tables(call.offsets, call.out, tile.m, target, STUB_TILE[0] * schedule.leaves_stubs)
+    launches += [cutting, multiply(tile, schedule, table)]
+    if schedule.leaves_stubs:
+        small = next(each for each in entry.tiles if (each.m, each.n) == STUB_TILE)
+        launches.append(multiply(small, best_schedule(work, small, processors), stubs))
+    return launches
+
+
+def _launch(
+    call: LinearCall, method: str, target: Target, x: Tensor, tile: Tile, schedule: Schedule, table: Tensor | None
+) -> Launch:
+    weight, spec = call.weight, _spec(call, method, tile)
     (m, out_cols), (n, k) = call.out.shape, weight.shape[-2:]
-    x, launches = _activations(call.x, spec.is_fp8, target)
-    processors = target.processors or 1  # any count gives the same binary
-    schedule = schedule or best_schedule(work_of(call, entry), tile, processors)
     if schedule.is_folded:
         weight, n = _folded(weight), 2 * len(weight.codes) * STRIP_ROWS
     most_parts = _MOST_PARTS if spec.is_grouped and not call.batch_invariant else 1
@@ -72,10 +90,6 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
         scratch = x.new_empty(COUNTER_WORDS.value + 2 * schedule.blocks * tile.m * tile.n, dtype=torch.float32)
     else:  # it is never touched, and an allocation takes microseconds
         scratch = weight.codes.view(torch.float32)
-    table = None
-    if call.offsets is not None:
-        table, cutting = tile_table(call.offsets, call.out, tile.m, target)
-        launches.append(cutting)
     x_words = call.x.scales if isinstance(call.x, Parts) and spec.has_x_words else scratch
     row_scales, x_scales = _row_scales(call.weight, scratch), _row_scales(call.x, scratch)
     step_bytes = tile.n * tile.k * spec.step_slots * weight.format.element.bits // 8
@@ -87,12 +101,12 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
         *(*row_scales, *x_scales[:2], x_scales[3], bias_or_stand_in(call), int(call.bias is not None)),
         *(*destination_args(call), scratch, table, m, n, out_cols, ceil_div(m, tile.m), k // 2 * schedule.is_folded),
         *(schedule.tiles, schedule.steps, schedule.split_tiles, schedule.share, most_parts),
-        _PREFETCH_BYTES // (step_bytes * ceil_div(schedule.blocks, processors)),
+        _PREFETCH_BYTES // (step_bytes * ceil_div(schedule.blocks, target.processors or 1)),
         ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE),
         *(spec, encoding_of(weight.format, target), *epilogue_constants(call, target)),
     )
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
-    return [*launches, Launch(hopper_linear, schedule.blocks, args, options)]
+    return Launch(hopper_linear, schedule.blocks, args, options)
 
 
 def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:

@@ -18,17 +18,34 @@ def sums_layout(warps: int, rows: int, is_fp8: bool) -> gl.NVMMADistributedLayou
 
 @gluon.jit
 def _load_words(ring: Ring, slot: gl.tensor, CHUNK: gl.constexpr, S: gl.constexpr, MMA: gl.constexpr) -> gl.tuple:
+    """What a thread needs to decode one chunk of 64 columns."""
     if S.is_woven:
         return load_chunk(ring.codes.index(slot), ring.scales.index(slot), CHUNK)
+    elif S.is_fp8:
+        return ring.codes.index(slot).slice(64 * CHUNK, 64, dim=1), 0
     else:
         return load_pairs(ring.codes.index(slot), ring.scales.index(slot), CHUNK, S, MMA)
 
 
 @gluon.jit
-def _in_16_bits(
+def _operand(
+    words: gl.tuple, CHUNK: gl.constexpr, DTYPE: gl.constexpr, S: gl.constexpr, W: gl.constexpr, MMA: gl.constexpr
+) -> gl.tensor:
+    if S.is_woven and S.is_fp8:
+        return decode_chunk_to_e4m3(words[0], words[1], MMA)
+    elif S.is_woven:
+        return decode_chunk(words[0], words[1], DTYPE, MMA)
+    elif S.is_fp8:
+        return words[0]
+    else:
+        return widen_pairs(words[0], words[1], CHUNK, DTYPE, W, MMA)
+
+
+@gluon.jit
+def _in_one_sum(
     ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, S: gl.constexpr, W: gl.constexpr, MMA: gl.constexpr
 ) -> gl.tuple:
-    """Decodes one chunk of 64 columns while the tensor cores multiply the last."""
+    """Decodes one chunk while the tensor cores multiply the last."""
     CHUNKS: gl.constexpr = S.BK // 64
     acc = gl.full([S.BN, S.BM], 0.0, gl.float32, MMA)
     for step in range(steps):
@@ -37,10 +54,7 @@ def _in_16_bits(
             x = ring.x.index(slot)
             words = _load_words(ring, slot, 0, S, MMA)
             for chunk in gl.static_range(CHUNKS):
-                if S.is_woven:
-                    operand = decode_chunk(words[0], words[1], x.dtype, MMA)
-                else:
-                    operand = widen_pairs(words[0], words[1], i * CHUNKS + chunk, x.dtype, W, MMA)
+                operand = _operand(words, 0 if S.is_woven else i * CHUNKS + chunk, x.dtype, S, W, MMA)
                 if chunk + 1 < CHUNKS:
                     words = _load_words(ring, slot, chunk + 1, S, MMA)
                 columns = x.slice(64 * chunk, 64, dim=1).permute((1, 0))
@@ -52,70 +66,34 @@ def _in_16_bits(
 
 
 @gluon.jit
-def _fp8_operand(ring: Ring, slot: gl.tensor, CHUNK: gl.constexpr, S: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
-    """128 columns of the weight."""
-    codes = ring.codes.index(slot)
-    if S.is_woven:
-        left = load_chunk(codes, ring.scales.index(slot), 2 * CHUNK)
-        right = load_chunk(codes, ring.scales.index(slot), 2 * CHUNK + 1)
-        both = gl.join(decode_chunk_to_e4m3(left[0], left[1]), decode_chunk_to_e4m3(right[0], right[1]))
-        values = both.permute(0, 2, 1).reshape(S.BN, 128).to(gl.float8e4nv, bitcast=True)
-        return gl.convert_layout(values, gl.DotOperandLayout(0, MMA, 4), assert_trivial=True)
-    else:
-        return codes.slice(128 * CHUNK, 128, dim=1)
-
-
-@gluon.jit
-def _in_fp8(
-    ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, S: gl.constexpr, MMA: gl.constexpr
-) -> gl.tuple:
-    """Leaves the whole sum to the tensor cores, which keep about 14 bits of it."""
-    acc = gl.full([S.BN, S.BM], 0.0, gl.float32, MMA)
-    for step in range(steps):
-        mbarrier.wait(ring.filled.index(slot), phase)
-        for chunk in gl.static_range(gl.constexpr(S.BK // 128)):
-            operand = _fp8_operand(ring, slot, chunk, S, MMA)
-            columns = ring.x.index(slot).slice(128 * chunk, 128, dim=1).permute((1, 0))
-            if S.is_woven:  # the last product must have read its operand's registers before this one takes them
-                acc = hopper.warpgroup_mma_wait(0, [hopper.warpgroup_mma(operand, columns, acc, is_async=True)])
-            else:
-                acc = hopper.warpgroup_mma_wait(1, [hopper.warpgroup_mma(operand, columns, acc, is_async=True)])
-            if chunk == 0:
-                release_previous(ring, slot, step > 0)
-        slot, phase = advance(slot, phase, S)
-    return hopper.warpgroup_mma_wait(0, [acc]), slot, phase
-
-
-@gluon.jit
-def _add_product(
-    acc: gl.tensor,
-    operand: gl.tensor,
-    ring: Ring,
-    slot: gl.tensor,
-    releases: gl.tensor,
-    CHUNK: gl.constexpr,
-    FIRST_ROW: gl.constexpr,
-    S: gl.constexpr,
+def _scaled(
+    part: gl.tensor, ring: Ring, slot: gl.tensor, BLOCK: gl.constexpr, FIRST_ROW: gl.constexpr, S: gl.constexpr
 ) -> gl.tensor:
-    ROWS: gl.constexpr = acc.shape[1]
-    MMA: gl.constexpr = acc.type.layout
-    columns = ring.x.index(slot).slice(FIRST_ROW, ROWS).slice(128 * CHUNK, 128, dim=1).permute((1, 0))
-    running = hopper.warpgroup_mma(operand, columns, gl.zeros_like(acc), use_acc=False, is_async=True)
-    # Releasing makes the warpgroups meet. Here that costs nothing, since this one has to wait anyway.
-    if CHUNK + FIRST_ROW == 0:
-        release_previous(ring, slot, releases)
-    part = hopper.warpgroup_mma_wait(0, [running])
+    """The product of 128 columns, times their float32 scales."""
+    MMA: gl.constexpr = part.type.layout
     if S.word_cols:
-        part *= ring.scales.index(slot).slice(CHUNK, 1, dim=1).load(MMA).to(gl.float32, bitcast=True)
+        part *= ring.scales.index(slot).slice(BLOCK, 1, dim=1).load(MMA).to(gl.float32, bitcast=True)
     if S.has_x_words:
-        words = ring.x_scales.index(slot).slice(FIRST_ROW, ROWS).slice(CHUNK, 1, dim=1)
+        words = ring.x_scales.index(slot).slice(FIRST_ROW, part.shape[1]).slice(BLOCK, 1, dim=1)
         part *= words.permute((1, 0)).load(MMA).to(gl.float32, bitcast=True)
-    return acc + part
+    return part
 
 
 @gluon.jit
-def _in_fp8_promoted(
-    ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, S: gl.constexpr, MMA: gl.constexpr
+def _start_product(
+    left: gl.tensor, right: gl.tensor, x: gl.shared_memory_descriptor, BLOCK: gl.constexpr, MMA: gl.constexpr
+) -> gl.tensor:
+    """Of two chunks, from zero."""
+    unused = gl.full([left.shape[0], x.shape[0]], 0.0, gl.float32, MMA)
+    part = hopper.warpgroup_mma(
+        left, x.slice(128 * BLOCK, 64, dim=1).permute((1, 0)), unused, use_acc=False, is_async=True
+    )
+    return hopper.warpgroup_mma(right, x.slice(128 * BLOCK + 64, 64, dim=1).permute((1, 0)), part, is_async=True)
+
+
+@gluon.jit
+def _in_fresh_sums(
+    ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, S: gl.constexpr, W: gl.constexpr, MMA: gl.constexpr
 ) -> gl.tuple:
     """Adds each 128 columns' product in float32, while the other warpgroup has the tensor cores.
 
@@ -126,11 +104,16 @@ def _in_fp8_promoted(
     first, second = gl.full([S.BN, ROWS], 0.0, gl.float32, PART), gl.full([S.BN, ROWS], 0.0, gl.float32, PART)
     for step in range(steps):
         mbarrier.wait(ring.filled.index(slot), phase)
-        for chunk in gl.static_range(gl.constexpr(S.BK // 128)):
-            operand = _fp8_operand(ring, slot, chunk, S, PART)
-            first = _add_product(first, operand, ring, slot, step > 0, chunk, 0, S)
+        for block in gl.static_range(gl.constexpr(S.BK // 128)):
+            left = _operand(_load_words(ring, slot, 2 * block, S, PART), 0, ring.x.dtype, S, W, PART)
+            right = _operand(_load_words(ring, slot, 2 * block + 1, S, PART), 0, ring.x.dtype, S, W, PART)
+            part = _start_product(left, right, ring.x.index(slot).slice(0, ROWS), block, PART)
+            if block == 0:  # releasing makes the warpgroups meet, which costs least while this one waits anyway
+                release_previous(ring, slot, step > 0)
+            first += _scaled(hopper.warpgroup_mma_wait(0, [part]), ring, slot, block, 0, S)
             if S.BM > ROWS:
-                second = _add_product(second, operand, ring, slot, False, chunk, ROWS, S)
+                part = _start_product(left, right, ring.x.index(slot).slice(ROWS, ROWS), block, PART)
+                second += _scaled(hopper.warpgroup_mma_wait(0, [part]), ring, slot, block, ROWS, S)
         slot, phase = advance(slot, phase, S)
     if S.BM > ROWS:
         both = gl.join(first, second).permute(0, 2, 1).reshape(S.BN, S.BM)
@@ -145,10 +128,8 @@ def multiply(
 ) -> gl.tuple:
     barrier()  # or Triton would put one at the head of the loop
     if S.promotes:
-        acc, slot, phase = _in_fp8_promoted(ring, slot, phase, steps, S, MMA)
-    elif S.is_fp8:
-        acc, slot, phase = _in_fp8(ring, slot, phase, steps, S, MMA)
+        acc, slot, phase = _in_fresh_sums(ring, slot, phase, steps, S, W, MMA)
     else:
-        acc, slot, phase = _in_16_bits(ring, slot, phase, steps, S, W, MMA)
+        acc, slot, phase = _in_one_sum(ring, slot, phase, steps, S, W, MMA)
     release_previous(ring, slot, True)
     return acc, slot, phase

@@ -14,18 +14,18 @@ from narrowcast.formats.catalog import ceil_div
 from narrowcast.kernels.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Tile
 
 MIN_STEP = 128  # two chunks, so that their operand registers alternate
+STUB_TILE = (64, 128)  # for the few rows by which a group overflows a large tile
 
 # By tile (m, n): 128 columns of K for a block alone on its processor and, if two fit, for two.
 _STEP_COST: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
     FRAGMENTS_16: {
         (8, 128): (0.32, 0.585),
         (16, 128): (0.335, 0.595),
-        (32, 64): (0.263, 0.35),
         (32, 128): (0.375, 0.66),
         (64, 64): (0.32, 0.48),
         (64, 128): (0.58, 0.88),
         (128, 128): (0.67,),
-        (256, 128): (1.26,),
+        (256, 128): (1.23,),
     },
     FRAGMENTS_8: {
         (16, 64): (0.175, 0.253),
@@ -56,6 +56,8 @@ _STEP_COST: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
 _BITS_PER_MICROSECOND = 25e6
 _STORE_COST_PER_VALUE = 5.2e-5
 _PUBLISH_COST, _PUBLISH_COST_PER_VALUE, _ADD_COST_PER_VALUE = 1.57, 1.8e-4, 6.4e-5
+_LAST_ROUND = 0.25  # what a grouped matmul loses at its end, in rounds of tiles
+_LAUNCH_COST = 4.0
 _UNEVEN_SLOWDOWN = 1.055  # where shares do not divide a tile, and blocks split two
 
 
@@ -68,6 +70,7 @@ class Work(NamedTuple):
     experts: int = 0
     may_split: bool = True
     may_fold: bool = False
+    cast_blocks: int = 0  # of a cast that is still running when this kernel starts
 
 
 class Schedule(NamedTuple):
@@ -79,7 +82,8 @@ class Schedule(NamedTuple):
     steps: int
     split_tiles: int
     share: int
-    is_folded: bool = False
+    is_folded: bool = False  # see placement.py
+    leaves_stubs: bool = False  # groups' last few rows go to a second launch
 
 
 @functools.lru_cache(maxsize=4096)
@@ -97,30 +101,26 @@ def can_fold(tile: Tile) -> bool:
 
 
 def schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
-    yield from _schedules(work, tile, processors)
+    if work.experts:
+        yield from _grouped_schedules(work, tile, processors)
+        return
+    yield from _dense_schedules(work, tile, processors)
     if work.may_fold and can_fold(tile) and 2 * work.m <= tile.m and work.k % 256 == 0:
         folded = work._replace(n=2 * (work.n + -work.n % 64), k=work.k // 2)
-        yield from (each._replace(is_folded=True) for each in _schedules(folded, tile, processors))
+        yield from (each._replace(is_folded=True) for each in _dense_schedules(folded, tile, processors))
 
 
-def _schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
+def _dense_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
     step, values, step_costs = max(tile.k, MIN_STEP), tile.m * tile.n, _STEP_COST[work.method][tile.m, tile.n]
-    row_tiles = _expected_tiles(work, tile.m) if work.experts else ceil_div(work.m, tile.m)
-    tiles, steps = row_tiles * ceil_div(work.n, tile.n), ceil_div(work.k, step)
-    matrices = _expected_tiles(work, work.m) if work.experts else 1
-    reading = matrices * work.n * work.k * (work.bits + 0.5) / _BITS_PER_MICROSECOND
+    tiles, steps = ceil_div(work.m, tile.m) * ceil_div(work.n, tile.n), ceil_div(work.k, step)
     rooms = [processors * resident for resident in range(1, len(step_costs) + 1)]
-    if work.experts:
-        ways = [(rooms[-1], 0, steps)]
-    else:
-        ways = [way for room in rooms for way in _splits(tiles, steps, room) if work.may_split or not way[1]]
+    ways = [way for room in rooms for way in _splits(tiles, steps, room) if work.may_split or not way[1]]
     for blocks, split_tiles, share in dict.fromkeys(ways):
-        resident = ceil_div(blocks, processors)
-        rounds = tiles / blocks + 0.3 if work.experts else ceil_div(tiles - split_tiles, blocks)
+        # The GPU doubles blocks up on free processors before it puts one beside a cast's.
+        resident = min(len(step_costs), ceil_div(blocks + work.cast_blocks, processors))
+        rounds = ceil_div(tiles - split_tiles, blocks)
         longest = rounds * steps + (share if split_tiles else 0)
-        computing = longest * step / 128 * step_costs[resident - 1] + rounds * values * _STORE_COST_PER_VALUE
-        # A soft maximum: near the memory limit, slack in the arithmetic still helps.
-        cost = (computing**4 + reading**4) ** 0.25
+        cost = _time(work, longest * step / 128 * step_costs[resident - 1] + rounds * values * _STORE_COST_PER_VALUE, 1)
         if split_tiles:
             publishes, cost = (2, cost * _UNEVEN_SLOWDOWN) if steps % share else (1, cost)
             cost += publishes * (_PUBLISH_COST + resident * values * _PUBLISH_COST_PER_VALUE)
@@ -128,12 +128,37 @@ def _schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
         yield Schedule(cost, blocks, tiles, steps, split_tiles, share)
 
 
-def _expected_tiles(work: Work, tile_rows: int) -> int:
-    """Tiles of rows over all experts, if rows choose their expert at random."""
+def _grouped_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
+    def cost_of(shape: tuple[int, int], row_tiles: float) -> float:
+        costs = _STEP_COST[work.method][shape]
+        rounds = row_tiles * ceil_div(work.n, shape[1]) / (processors * len(costs))
+        computing = (rounds + _LAST_ROUND) * (work.k / 128 * costs[-1] + math.prod(shape) * _STORE_COST_PER_VALUE)
+        return _time(
+            work, computing, min(row_tiles, _expected_tiles(work, work.m)) * (1 + _LAST_ROUND / max(rounds, 1))
+        )
+
+    steps, row_tiles = ceil_div(work.k, max(tile.k, MIN_STEP)), _expected_tiles(work, tile.m)
+    blocks = processors * len(_STEP_COST[work.method][tile.m, tile.n])
+    tiles = math.ceil(row_tiles) * ceil_div(work.n, tile.n)
+    whole = Schedule(cost_of((tile.m, tile.n), row_tiles), blocks, tiles, steps, 0, steps)
+    yield whole
+    if tile.m > 2 * STUB_TILE[0]:
+        fewer = _expected_tiles(work, tile.m, STUB_TILE[0])
+        cost = cost_of((tile.m, tile.n), fewer) + cost_of(STUB_TILE, row_tiles - fewer) + _LAUNCH_COST
+        yield whole._replace(cost=cost, leaves_stubs=True)
+
+
+def _time(work: Work, computing: float, matrices_read: float) -> float:
+    """A soft maximum: near the memory limit, slack in the arithmetic still helps."""
+    reading = matrices_read * work.n * work.k * (work.bits + 0.5) / _BITS_PER_MICROSECOND
+    return float((computing**4 + reading**4) ** 0.25)
+
+
+def _expected_tiles(work: Work, tile_rows: int, stub_rows: int = 0) -> float:
+    """Tiles of more than `stub_rows` rows over all experts, if rows choose their expert at random."""
     mean = work.m / work.experts
-    sizes = NormalDist(mean, math.sqrt(mean))
-    further = sum(1 - sizes.cdf(rows + 0.5) for rows in range(tile_rows, min(work.m, int(2 * mean) + 16), tile_rows))
-    return math.ceil(work.experts * (1 - math.exp(-mean) + further))
+    sizes, starts = NormalDist(mean, math.sqrt(mean)), range(stub_rows, min(work.m, int(2 * mean) + 16), tile_rows)
+    return work.experts * sum(1 - (sizes.cdf(start + 0.5) if start else math.exp(-mean)) for start in starts)
 
 
 def _splits(tiles: int, steps: int, room: int) -> Iterator[tuple[int, int, int]]:

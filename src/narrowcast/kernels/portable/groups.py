@@ -2,6 +2,8 @@
 
 The table is int32 [1 + tiles, 4]. Its first word counts the tiles; each later line holds a tile's
 expert, its first row and its group's end row. A matmul that follows only the table stays in bounds.
+
+Groups that end in a few rows may leave those to a second table, for a kernel with a smaller tile.
 """
 
 from typing import Any
@@ -28,18 +30,22 @@ def most_tiles(rows: int, experts: int, tile_rows: int) -> int:
     return used + (rows - used) // tile_rows
 
 
-def tile_table(offsets: Tensor, out: Tensor | Parts, tile_rows: int, target: Target) -> tuple[Tensor, Launch]:
-    """The table, and the launch that fills it."""
+def tile_tables(
+    offsets: Tensor, out: Tensor | Parts, tile_rows: int, target: Target, stub_rows: int = 0
+) -> tuple[Tensor, Tensor, Launch]:
+    """The table, the table of last tiles with at most `stub_rows` rows, and the launch that fills them."""
     rows, experts = out.shape[0], len(offsets)
     table = offsets.new_empty((1 + most_tiles(rows, experts, tile_rows), 4), dtype=torch.int32)
+    stubs = table.new_empty((1 + experts, 4)) if stub_rows else table
     data = out.codes if isinstance(out, Parts) else out
     scales: tuple[Any, ...] = (None, 0, 0)
     if isinstance(out, Parts) and out.format.reach == "block":
         scales = (out.scales, out.scales.shape[1], _NVFP4_SCALE_OF_ZEROS if out.format.has_global_scale else 0)
     padded = max(_FEW_EXPERTS, triton.next_power_of_2(experts))
-    args = (offsets, experts, rows, tile_rows, table, data, data.shape[1], *scales, padded, target.overlaps_launches)
+    tables = (tile_rows, table, stub_rows, stubs)
+    args = (offsets, experts, rows, *tables, data, data.shape[1], *scales, padded, target.overlaps_launches)
     options = {"num_warps": 4} | overlap_options(target)
-    return table, Launch(cut_groups, min(_MAX_BLOCKS, ceil_div(data.numel(), _VALUES_A_BLOCK)), args, options)
+    return table, stubs, Launch(cut_groups, min(_MAX_BLOCKS, ceil_div(data.numel(), _VALUES_A_BLOCK)), args, options)
 
 
 @triton.jit
@@ -60,6 +66,20 @@ def _ends(offsets: tl.tensor, at: tl.tensor, experts: tl.tensor, rows: tl.tensor
 
 
 @triton.jit
+def _write_table(table: tl.tensor, expert: tl.tensor, starts: tl.tensor, ends: tl.tensor, tile_rows: tl.tensor) -> None:
+    counts = tl.cdiv(ends - starts, tile_rows)
+    firsts = tl.cumsum(counts, 0) - counts
+    tl.store(table, tl.sum(counts), mask=tl.program_id(0) == 0)
+    index, most = tl.program_id(0), tl.max(counts)
+    while index < most:
+        lines, exists = table + 4 * (firsts + index + 1), index < counts
+        tl.store(lines, expert, mask=exists)
+        tl.store(lines + 1, starts + index * tile_rows, mask=exists)
+        tl.store(lines + 2, ends, mask=exists)
+        index += tl.num_programs(0)
+
+
+@triton.jit
 def _fill_rows(data: tl.tensor, width: tl.tensor, first: tl.tensor, end: tl.tensor, value: tl.tensor) -> None:
     start, stop = first.to(tl.int64) * width + tl.program_id(0) * FILL, end.to(tl.int64) * width
     while start < stop:
@@ -68,13 +88,15 @@ def _fill_rows(data: tl.tensor, width: tl.tensor, first: tl.tensor, end: tl.tens
         start += tl.num_programs(0) * FILL
 
 
-@triton.jit(do_not_specialize=["experts", "rows", "tile_rows"], do_not_specialize_on_alignment=["offsets"])
+@triton.jit(do_not_specialize=["experts", "rows", "tile_rows", "stub_rows"], do_not_specialize_on_alignment=["offsets"])
 def cut_groups(
     offsets: tl.tensor,
     experts: tl.tensor,
     rows: tl.tensor,
     tile_rows: tl.tensor,
     table: tl.tensor,
+    stub_rows: tl.tensor,
+    stubs: tl.tensor,
     data: tl.tensor,
     width: tl.tensor,
     scales: tl.tensor,
@@ -88,16 +110,11 @@ def cut_groups(
         tl.extra.cuda.gdc_wait()
     expert = tl.arange(0, EXPERTS)
     starts, ends = _ends(offsets, expert - 1, experts, rows), _ends(offsets, expert, experts, rows)
-    counts = tl.cdiv(ends - starts, tile_rows)
-    firsts = tl.cumsum(counts, 0) - counts
-    tl.store(table, tl.sum(counts), mask=tl.program_id(0) == 0)
-    index, most = tl.program_id(0), tl.max(counts)
-    while index < most:
-        lines, exists = table + 4 * (firsts + index + 1), index < counts
-        tl.store(lines, expert, mask=exists)
-        tl.store(lines + 1, starts + index * tile_rows, mask=exists)
-        tl.store(lines + 2, ends, mask=exists)
-        index += tl.num_programs(0)
+    remainders = (ends - starts) % tile_rows
+    stub_starts = ends - tl.where(remainders <= stub_rows, remainders, 0)
+    _write_table(table, expert, starts, stub_starts, tile_rows)
+    if stub_rows > 0:
+        _write_table(stubs, expert, stub_starts, ends, stub_rows)
     used = tl.max(ends)
     _fill_rows(data, width, used, rows, 0)
     if scales is not None:

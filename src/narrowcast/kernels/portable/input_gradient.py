@@ -9,7 +9,7 @@ from narrowcast.kernels.entry import Entry, Tile
 from narrowcast.kernels.launch import Launch
 from narrowcast.kernels.portable.decode import load_scaled_values, operand_rows
 from narrowcast.kernels.portable.encoding import encoding_of, operand_args
-from narrowcast.kernels.portable.groups import read_tile, tile_table
+from narrowcast.kernels.portable.groups import read_tile, tile_tables
 from narrowcast.targets import Target
 
 
@@ -19,7 +19,7 @@ def choose_tile(call: InputGradientCall, entry: Entry, target: Target) -> Tile:
 
 def plan(call: InputGradientCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
     _, n, k = call.weight.shape
-    table, cutting = tile_table(call.offsets, call.out, tile.m, target)
+    table, _, cutting = tile_tables(call.offsets, call.out, tile.m, target)
     step = tile.n * 2 // call.gradient.element_size()
     args = (call.gradient, *operand_args(call.weight), table, call.out, n, k)
     constants = (encoding_of(call.weight.format, target), tile.m, step, tile.k)

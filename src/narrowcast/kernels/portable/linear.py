@@ -9,7 +9,7 @@ from narrowcast.kernels.entry import Entry, Tile
 from narrowcast.kernels.launch import Launch
 from narrowcast.kernels.portable.encoding import Encoding, encoding_of, operand_args
 from narrowcast.kernels.portable.epilogue import bias_or_stand_in, destination_args, epilogue_constants
-from narrowcast.kernels.portable.groups import tile_table
+from narrowcast.kernels.portable.groups import tile_tables
 from narrowcast.kernels.portable.linear_kernel import linear
 from narrowcast.targets import Target
 
@@ -43,7 +43,7 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
         step = max(32, step // 4)  # every piece takes shared memory and registers
     table, before, row_tiles = None, [], ceil_div(m, tile.m)
     if call.offsets is not None:
-        table, cutting = tile_table(call.offsets, call.out, tile.m, target)
+        table, _, cutting = tile_tables(call.offsets, call.out, tile.m, target)
         before, row_tiles = [cutting], len(table) - 1
     args = (
         *operand_args(_without_padding(x, k) if isinstance(x, Parts) else x)[:-1],

@@ -75,7 +75,8 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
 def _fitted(tile: Tile, k: int) -> Tile:
     """Shrink a whole-row tile to the power of two that holds k."""
     cols = max(128, 1 << (k - 1).bit_length())
-    return tile._replace(m=max(1, 1024 // cols), k=cols, warps=min(tile.warps, max(2, cols // 1024)))
+    warps = tile.warps if cols == tile.k else min(tile.warps // 2, max(2, cols // 1024))
+    return tile._replace(m=max(1, 1024 // cols), k=cols, warps=warps)
 
 
 def _rows_ahead(x: Tensor, tile: Tile, target: Target) -> int | None:
