@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -42,13 +43,14 @@ def planted(monkeypatch, unchecked):
             if entry is faulty and tile is tiles[1]:
                 call.out[-1, -1] += call.out.abs().max() / 4
 
-        return [SimpleNamespace(run=run, compile=lambda: None)]
+        return [SimpleNamespace(run=run)]
 
     module = SimpleNamespace(plan=plan, choose_tile=lambda *_: tiles[1])
     monkeypatch.setattr(selection, "TABLE", (faulty, dataclasses.replace(faulty, name="sound"), *selection.TABLE))
     monkeypatch.setattr(Entry, "load", lambda entry: module if entry.targets else load(entry))
     monkeypatch.setattr(dispatch, "target_of", lambda device: TARGETS["sm_80"])
     monkeypatch.setattr(runner, "_compiled", set())
+    monkeypatch.setattr(runner, "compile_together", list)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
     monkeypatch.setattr(self_check, "find_fault", lambda *args: state.checks.append(args[0].name) or find_fault(*args))
@@ -94,14 +96,14 @@ def test_real_kernels_pass(activations, format, unchecked):
 @needs_gpu
 @pytest.mark.parametrize("variant", COVERING, ids=str)
 def test_every_check_of_the_doctor_passes(variant, cli, monkeypatch):
-    monkeypatch.setattr("narrowcast.cli.doctor.COVERING", [variant])
+    monkeypatch.setattr(sys.modules["narrowcast.cli.doctor"], "COVERING", [variant])
     result = cli("doctor")
     assert result.code == 0, result.out
     assert "  ok " in result.out
 
 
 def test_doctor(cli, monkeypatch):
-    monkeypatch.setattr("narrowcast.cli.doctor.COVERING", COVERING[-1:])
+    monkeypatch.setattr(sys.modules["narrowcast.cli.doctor"], "COVERING", COVERING[-1:])
     result = cli("doctor")
     assert result.code == 0
     assert f"torch: {torch.__version__}" in result.out

@@ -157,11 +157,12 @@ def test_the_gate_and_the_launch_follow_the_tensors_device(pretend_gpus, monkeyp
         current.pop()
 
     def plan(call, entry, target, tile):
-        return [SimpleNamespace(compile=lambda: None, run=lambda: launched.append((entry.name, current[-1])))]
+        return [SimpleNamespace(run=lambda: launched.append((entry.name, current[-1])))]
 
     monkeypatch.setattr(torch.cuda, "device", on_device)
     monkeypatch.setattr(dispatch, "_is_trusted", lambda *_: True)
     monkeypatch.setattr(runner, "_compiled", set())
+    monkeypatch.setattr(runner, "compile_together", list)
     monkeypatch.setattr(Entry, "load", lambda _: SimpleNamespace(plan=plan, choose_tile=lambda *_: None))
     formats = ("fp8_e4m3:row", "fp8_e4m3:row")
     call = SimpleNamespace(
