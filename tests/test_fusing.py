@@ -4,6 +4,7 @@ import pytest
 import torch
 from checkpoint_helpers import CHECKPOINTS, logits, packed, tiny
 from helpers import assert_equal, randn, relative_error
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import narrowcast as nc
 from narrowcast.formats.layouts import in_layout
@@ -144,5 +145,6 @@ def test_lora_on_fused_layers(device):
 def test_a_fused_model_compiles_to_one_graph(device, fresh_dynamo):
     model = llama(device=device)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_equal(logits(compiled), logits(model))
-    assert matmuls(compiled) == 4
+    with sdpa_kernel(SDPBackend.MATH):  # under the compiler transformers makes a mask, which may pick another kernel
+        assert_equal(logits(compiled), logits(model))
+        assert matmuls(compiled) == 4

@@ -73,3 +73,16 @@ def test_threads_on_their_own_streams():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(repeat, inputs, expected))
+
+
+def test_calls_inside_a_capture_are_not_recorded(monkeypatch):
+    """A kernel that has yet to check itself must still do so afterwards."""
+    x, w = randn(11, 512, device="cuda"), nc.prepare(operand("nvfp4", 112, 512, device="cuda"))
+    without_replay(nc.linear, x, w)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        for _ in range(3):
+            nc.linear(x, w)
+    dispatched, run = [], dispatch.run
+    monkeypatch.setattr(dispatch, "run", lambda *args: dispatched.append(args) or run(*args))
+    assert_linear_close(nc.linear(x, w), x, w)
+    assert dispatched

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -26,6 +27,7 @@ class Launch(NamedTuple):
         return self.kernel.run(*self.args, grid=(self.blocks,), warmup=True, **self.options)
 
 
+_compiling = threading.Lock()
 _observed: ContextVar[list[tuple[Launch, Any]] | None] = ContextVar("observed", default=None)
 
 
@@ -64,7 +66,7 @@ def compile_together(launches: Iterable[Launch]) -> None:
     import triton
     from triton.runtime.cache import triton_key
 
-    with _python_at_full_speed(), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+    with _compiling, _python_at_full_speed(), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
         hashing = pool.submit(triton_key)  # both take half a second, once a process
         triton.runtime.driver.active.get_current_target()
         hashing.result()

@@ -63,6 +63,8 @@ def replayed(key: Hashable, inputs: Sequence[Tensor], compute: Callable[[], list
     found = replays.get(key)
     if isinstance(found, Replay):
         return found.run(first, addresses, device)
+    if found is False or torch.cuda.is_current_stream_capturing():  # there a kernel may still await its self-check
+        return compute()
     if found:
         results, replay = _record(addresses, compute)
         replays[key] = replay or False
@@ -70,7 +72,7 @@ def replayed(key: Hashable, inputs: Sequence[Tensor], compute: Callable[[], list
     results = compute()
     if len(replays) >= _KEYS_KEPT:
         replays.clear()
-    replays.setdefault(key, torch.version.hip is None)
+    replays[key] = torch.version.hip is None
     return results
 
 
@@ -92,7 +94,7 @@ class _Watcher(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func in _ALLOCATING:
             self.allocated.append(result)
-        elif not (func.is_view and result.data_ptr() == args[0].data_ptr()):
+        elif not (func.is_view and type(result) is Tensor and result.data_ptr() == args[0].data_ptr()):
             self.only_allocates = False
         return result
 

@@ -59,7 +59,8 @@ def sample_call(variant: Variant, rows: int, device: torch.device, layout: str =
 def _weight(variant: Variant, device: torch.device) -> Parts:
     shape = (variant.experts, variant.n, variant.k) if variant.experts else (variant.n, variant.k)
     values = _values(math.prod(shape[:-1]), variant.k, device, seed=1).view(shape)
-    return _quantized(variant.formats[1], values, device)
+    is_gated = variant.epilogue == "silu_mul"  # a product of two large sums would overflow fp16
+    return _quantized(variant.formats[1], values / variant.k**0.5 if is_gated else values, device)
 
 
 def _sample_linear(variant: Variant, x: Tensor | Parts, weight: Parts, offsets: Tensor | None) -> LinearCall:
@@ -72,7 +73,7 @@ def _sample_linear(variant: Variant, x: Tensor | Parts, weight: Parts, offsets: 
     call = LinearCall(x, weight, given_bias, out, offsets, *options, rounds_to=dtype)
     if variant.out_format is not None:
         format = FORMATS[variant.out_format]
-        scale = (variant.k * 16.0 if variant.epilogue == "silu_mul" else variant.k**0.5) / 8
+        scale = (16.0 if variant.epilogue == "silu_mul" else variant.k**0.5) / 8
         call.out_scale = out.new_full((), scale, dtype=torch.float32) if format.has_row_scale else None
         call.out = empty_parts(format, out, call.out_scale)
     return call
