@@ -140,6 +140,16 @@ def test_every_tile_in_groups(entry, tile, x_format, w_format):
             assert not y[sum(sizes) :].any()
 
 
+@needs_hopper
+@each_tile_of(*ONE_OF_EACH)
+def test_every_tile_with_float32_output(entry, tile, x_format, w_format):
+    x, w = operand(x_format, 300, 512, device="cuda"), weight_for(entry, w_format, 200, 512)
+    y = run(entry, tile, linear_call(x, w, None, torch.float32))
+    assert_linear_close(y, x, w, tolerance=3e-3 if "fp8" in entry.name else None)  # FP8 tensor cores keep 14 bits
+    q = run(entry, tile, linear_call(x, w, None, torch.float32, out_format="mxfp8"))
+    assert_same_parts(q, nc.quantize(y.cpu(), "mxfp8"))
+
+
 def check_epilogue(entry, tile, x, w, offsets, epilogue, out_format):
     bias, scale = randn(*w.shape[:-1], device="cuda"), 64.0 if FORMATS[out_format].has_row_scale else None
     y = run(entry, tile, linear_call(x, w, bias, torch.bfloat16, offsets, epilogue))

@@ -9,7 +9,7 @@ from narrowcast.kernels.calls import MAX_ROW_IN_REGISTERS, Norm, Variant
 _grouped = partial(Variant, "grouped_linear", experts=8)
 
 COVERING = (
-    Variant("linear", ("bf16", "nvfp4")),
+    Variant("linear", ("bf16", "nvfp4"), out_dtype=torch.float32),
     _grouped(("fp16", "mxfp4"), epilogue="silu_mul"),
     Variant("linear", ("bf16", "mxfp8"), epilogue="gelu", out_format="mxfp4"),
     Variant("linear", ("fp32", "mxfp6_e2m3")),
@@ -21,7 +21,7 @@ COVERING = (
     _grouped(("fp8_e4m3fnuz:row", "fp8_e4m3fnuz:row")),
     Variant("linear", ("fp8_e5m2fnuz:tensor", "fp8_e4m3fnuz:tensor")),
     Variant("linear", ("fp8_e4m3:row", "mxfp4")),
-    Variant("linear", ("mxfp8_e5m2", "mxfp8"), out_format="mxfp8"),
+    Variant("linear", ("mxfp8_e5m2", "mxfp8"), out_dtype=torch.float32, out_format="mxfp8"),
     _grouped(("mxfp4", "mxfp4")),
     Variant("linear", ("mxfp8", "mxfp4")),
     Variant("linear", ("mxfp6_e3m2", "mxfp6_e3m2")),

@@ -112,12 +112,13 @@ def _launch(
 def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
     format, is_fp8 = call.weight.format, method in (SHARED, FRAGMENTS_8)
     is_gated = call.epilogue == "silu_mul"
+    moves_float32 = is_gated or call.out_dtype == torch.float32  # which takes a slot's worth of shared memory
     has_words = method in (SHARED, WIDENED) and format.reach == "block"
     has_x_words = is_fp8 and isinstance(call.x, Parts) and call.x.format.reach == "block"
     gain = 128.0 if format.has_global_scale else {FRAGMENTS_16: 0.5, FRAGMENTS_8: 2.0**-6}.get(method, 1.0)
     return Spec(
         *(tile.m, tile.n, tile.k),
-        slots=tile.stages - (is_gated and tile.m >= 64),  # room for gate and up to meet
+        slots=tile.stages - (moves_float32 and tile.m >= 64),
         step_slots=ceil_div(MIN_STEP, tile.k),
         sides=2 if is_gated else 1,
         is_grouped=call.offsets is not None,

@@ -96,7 +96,8 @@ def _store_values(
     COLS: gl.constexpr = values.shape[1]
     TYPE: gl.constexpr = E.rounds_to
     # A thread holds 16 bytes of plain output, or if there are enough a block of values to quantize.
-    ROWWISE: gl.constexpr = _rowwise(COLS, 8 if OUT.element == "plain" or COLS == 64 else 16, gl.num_warps())
+    RUN: gl.constexpr = (4 if TYPE == "fp32" else 8) if OUT.element == "plain" else COLS // 8
+    ROWWISE: gl.constexpr = _rowwise(COLS, RUN, gl.num_warps())
     values = gl.convert_layout(values.to(named_dtype(TYPE)), ROWWISE)
     first = place.col // 64 * 64  # as it is, but now the compiler knows
     if OUT.element == "plain":
