@@ -13,7 +13,8 @@ from narrowcast.targets import TARGETS
 
 target = TARGETS["sm_90"]
 triton.runtime.driver.set_active(_StandInDriver(target))
-for variant in Variant("grouped_linear", ("mxfp8", "nvfp4"), 256, 64, experts=2), Variant("quantize", ("bf16", "mxfp8")):
+grouped = Variant("grouped_linear", ("mxfp8", "nvfp4"), 256, 64, experts=2)
+for variant in grouped, Variant("quantize", ("bf16", "mxfp8")):
     entry = selection.entries_for(variant.op, variant.formats, target.name)[0]
     call = sample_call(variant, 8, torch.device("meta"), entry.layout)
     for launch in entry.load().plan(call, entry, target, entry.tiles[0]):

@@ -103,7 +103,11 @@ def test_schedules_meet_what_the_kernel_assumes(entry):
 def test_every_tile_and_schedule(entry, tile, x_format, w_format):
     dtype = torch.float16 if x_format == "fp16" else torch.bfloat16
     multiple = 1 if entry.layout != "canonical" else 16 if ":" in w_format else 128 // (1 + (w_format == "nvfp4"))
-    ragged = [((1, tile.m - 1, 1100), 1360, 3000, 132), ((1, 1100), 1360, 3000, 4), ((300,), 16, 8, 132)]
+    ragged = [
+        ((1, tile.m // 2 + 1, tile.m - 1, 1100), 1360, 3000, 132),
+        ((1, 1100), 1360, 3000, 4),
+        ((300,), 16, 8, 132),
+    ]
     ragged += [((1, 300), 333, 1001, 5)] * (entry is ENTRY)
     small = [((128,), 128, 128, 132), ((128,), 128, 256, 132), ((256,), 128, 128, 132), ((128,), 256, 256, 132)]
     folded = [((1, 3, tile.m // 2), 333, 1280, 132), ((5,), 1360, 4096, 7)] * can_fold(tile)

@@ -15,7 +15,7 @@ _ROTATED_BYTES = 256 << 20
 _MIN_CALLS = 16
 _GRAPH_MICROSECONDS = 4000
 _EAGER_CALLS = 200  # too few to fill the launch queue, which would make the host wait
-_SAMPLES = 7
+_SAMPLES = 12  # two, three or four contenders then come first equally often
 
 
 def copies_for(nbytes: int) -> int:
@@ -36,15 +36,15 @@ def time_side_by_side(
     """
     if device.type != "cuda":
         return time_on_host({name: calls[0] for name, calls in contenders.items()}, device)
-    return _medians({name: _graph_sampler(calls, most_calls) for name, calls in contenders.items()})
+    return medians({name: _graph_sampler(calls, most_calls) for name, calls in contenders.items()})
 
 
 def time_on_host(contenders: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
     """Median microseconds until an eager call returns, without waiting for a GPU to finish it."""
-    return _medians({name: _host_sampler(call, device) for name, call in contenders.items()})
+    return medians({name: _host_sampler(call, device) for name, call in contenders.items()})
 
 
-def _medians(samplers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+def medians(samplers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     order = list(samplers)
     for _ in range(_SAMPLES):

@@ -3,7 +3,6 @@
 import copy
 import importlib
 import importlib.util
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from narrowcast.bench.timing import medians
 from narrowcast.errors import NarrowcastError
 from narrowcast.models.training import convert_for_training
 from narrowcast.ops.linear import linear
@@ -26,7 +26,6 @@ BF16, TORCHAO = "bf16", "torchao float8"
 TOKENS, HIDDEN, INTERMEDIATE = 8192, 4096, 14336
 
 _RECIPE_TOLERANCE = 0.15  # relative L2 from bf16; two e5m2 roundings and the e4m3 ones come to about 0.1
-_SAMPLES = 7
 _STEPS_A_SAMPLE = 5
 
 
@@ -46,6 +45,7 @@ def conversions(device: torch.device) -> dict[str, Conversion]:
     """What turns a bf16 model into each contender. torchao's default has fast accumulation in the forward matmul."""
     found: dict[str, Conversion] = {
         "fp8_hybrid": partial(convert_for_training, recipe="fp8_hybrid"),
+        "fp8_hybrid, fast accumulation": partial(convert_for_training, recipe="fp8_hybrid", fast_accumulation=True),
         "mxfp8": partial(convert_for_training, recipe="mxfp8"),
     }
     if device.type == "cuda" and importlib.util.find_spec("torchao"):
@@ -107,13 +107,8 @@ def input_gradient_steps(
 
 def time_steps(steps: Mapping[str, Step], device: torch.device) -> dict[str, float]:
     """Median milliseconds a step, with no CUDA graph. Contenders take turns, as a card's clock follows its load."""
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    order = list(steps)
-    for _ in range(_SAMPLES):
-        for name in order:
-            samples[name].append(_milliseconds(steps[name], device) / _STEPS_A_SAMPLE)
-        order.append(order.pop(0))
-    return {name: statistics.median(values) for name, values in samples.items()}
+    totals = medians({name: partial(_milliseconds, step, device) for name, step in steps.items()})
+    return {name: total / _STEPS_A_SAMPLE for name, total in totals.items()}
 
 
 def _milliseconds(step: Step, device: torch.device) -> float:

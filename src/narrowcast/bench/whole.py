@@ -27,7 +27,8 @@ def measure_model(case: Case, settings: Settings) -> Iterator[Cell]:
 def measure_training(case: Case, settings: Settings) -> Iterator[Cell]:
     """The case's format is the recipe."""
     device, (tokens, hidden, intermediate) = settings.device, _mlp_sizes(settings)
-    wanted = {name: each for name, each in training.conversions(device).items() if name in (case.format, *case.peers)}
+    known = training.conversions(device)
+    wanted = {name: each for name, each in known.items() if name.startswith((case.format, *case.peers))}
     backend = "inductor" if device.type == "cuda" else "aot_eager"
     times = training.time_steps(training.mlp_steps(device, wanted, tokens, hidden, intermediate, backend), device)
     yield _cell(case, settings, case.format, times, tokens, intermediate, hidden)

@@ -94,7 +94,7 @@ def _launch(
     row_scales, x_scales = _row_scales(call.weight, scratch), _row_scales(call.x, scratch)
     step_bytes = tile.n * tile.k * spec.step_slots * weight.format.element.bits // 8
     args = (
-        _matrix_descriptor(x, k, tile.m // 2 if spec.may_fold else tile.m, tile.k),
+        _matrix_descriptor(x, k, spec.box_rows, tile.k),
         *(_fragment_descriptors(weight, spec) if spec.is_woven else (_canonical_descriptor(weight, spec), None)),
         *(weight.codes, weight.scales, x_words, weight.codes.shape[-2 if spec.is_woven else -1]),
         *(ceil_div(k, spec.word_cols or 1), x_words.shape[-1]),
@@ -117,7 +117,10 @@ def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
     has_x_words = is_fp8 and isinstance(call.x, Parts) and call.x.format.reach == "block"
     gain = 128.0 if format.has_global_scale else {FRAGMENTS_16: 0.5, FRAGMENTS_8: 2.0**-6}.get(method, 1.0)
     return Spec(
-        *(tile.m, tile.n, tile.k),
+        BM=tile.m,
+        box_rows=tile.m if call.offsets is not None else max(8, tile.m // 2),
+        BN=tile.n,
+        BK=tile.k,
         slots=tile.stages - (moves_float32 and tile.m >= 64),
         step_slots=ceil_div(MIN_STEP, tile.k),
         sides=2 if is_gated else 1,

@@ -15,7 +15,7 @@ from narrowcast.kernels.hopper import stream_k
 from narrowcast.kernels.hopper.multiply import multiply, sums_layout
 from narrowcast.kernels.hopper.output import store_tile, store_tile_or_folded
 from narrowcast.kernels.hopper.overlap import prefetch_fragments, prefetch_rows, wait_for_previous_kernel
-from narrowcast.kernels.hopper.placement import Problem, place_of, weight_rows
+from narrowcast.kernels.hopper.placement import Problem, place_of, weight_rows, x_rows
 from narrowcast.kernels.hopper.ring import Ring, Sources, allocate, produce
 from narrowcast.kernels.portable.epilogue import Destination, copy_scale, destination
 
@@ -59,12 +59,12 @@ def _consume(
     while done < total:
         tile, _, count = stream_k.locate(schedule, done)
         place = place_of(problem, tile, S)
-        within, rows = gl.arange(0, S.BN, gl.SliceLayout(1, MMA)), gl.arange(0, S.BM, gl.SliceLayout(0, MMA))
+        within = gl.arange(0, S.BN, gl.SliceLayout(1, MMA))
         cols, takes_bias = weight_rows(problem, place, within, S), (within >= 0) & (factors.has_bias != 0)
         if S.may_fold:
             is_folded = problem.fold != 0
             cols = gl.minimum(gl.where(is_folded, place.col // 2 + within % 64, cols), problem.out_cols - 1)
-            rows, takes_bias = gl.where(is_folded, rows % (S.BM // 2), rows), takes_bias & ((within < 64) | ~is_folded)
+            takes_bias &= (within < 64) | ~is_folded
         at = place.expert * factors.expert_scale_stride + cols * factors.row_scale_stride
         row_scales = gl.load(factors.row_scales + at, mask=factors.has_row_scales != 0, other=1.0)
         bias = gl.load(factors.bias + place.expert * problem.n + cols, mask=takes_bias, other=0.0)
@@ -76,13 +76,13 @@ def _consume(
             acc, is_complete = stream_k.combine(schedule, tile, acc, partials, counters)
         if is_complete:
             if factors.has_x_scales != 0:
-                x_rows = gl.minimum(place.row + rows, problem.m - 1)
-                acc *= gl.load(factors.x_scales + x_rows * factors.x_scale_stride)[None, :]
+                rows = x_rows(problem, place.row + gl.arange(0, S.BM, gl.SliceLayout(0, MMA)), S)
+                acc *= gl.load(factors.x_scales + gl.minimum(rows, problem.m - 1) * factors.x_scale_stride)[None, :]
             sums = acc * S.gain * row_scales[:, None] + bias.to(gl.float32)[:, None]
             if S.may_fold:
-                store_tile_or_folded(sums, out, problem, place, E, OUT, R)
+                store_tile_or_folded(sums, out, problem, place, S, E, OUT, R)
             else:
-                store_tile(sums, out, problem, place, E, OUT, R)
+                store_tile(sums, out, problem, place, S, E, OUT, R)
         done += count
 
 

@@ -3,19 +3,25 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from narrowcast.kernels.hopper.placement import Place, Problem
+from narrowcast.kernels.hopper.placement import Place, Problem, out_rows
 from narrowcast.kernels.portable.decode import named_dtype
 from narrowcast.kernels.portable.epilogue import Destination, activate, quantize_tile
 
 
 @gluon.jit
 def _store_rows(
-    data: gl.tensor, width: gl.tensor, values: gl.tensor, place: Place, first: gl.tensor, end: gl.tensor
+    data: gl.tensor,
+    width: gl.tensor,
+    values: gl.tensor,
+    first: gl.tensor,
+    problem: Problem,
+    place: Place,
+    S: gl.constexpr,
 ) -> None:
     LAYOUT: gl.constexpr = values.type.layout
-    rows = place.row + gl.arange(0, values.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    rows, is_ours = out_rows(problem, place, gl.arange(0, values.shape[0], gl.SliceLayout(1, LAYOUT))[:, None], S)
     cols = first + gl.arange(0, values.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    gl.store(data + rows.to(gl.int64) * width + cols, values, mask=(rows < place.end_row) & (cols < end))
+    gl.store(data + rows.to(gl.int64) * width + cols, values, mask=is_ours & (cols < width))
 
 
 @gluon.constexpr_function
@@ -46,6 +52,7 @@ def store_tile(
     out: Destination,
     problem: Problem,
     place: Place,
+    S: gl.constexpr,
     E: gl.constexpr,
     OUT: gl.constexpr,
     R: gl.constexpr,
@@ -54,13 +61,13 @@ def store_tile(
     HALF: gl.constexpr = sums.shape[1] // 2
     if HALF >= 32 and (E.is_gated or OUT.element != "plain"):
         first, second = _halves(sums)
-        store_tile(first, out, problem, place, E, OUT, R)
-        store_tile(second, out, problem, Place(place.expert, place.row + HALF, place.end_row, place.col), E, OUT, R)
+        store_tile(first, out, problem, place, S, E, OUT, R)
+        store_tile(second, out, problem, Place(place.expert, place.row + HALF, place.end_row, place.col), S, E, OUT, R)
     elif E.is_gated:
         gate, up = _strips(sums)
-        _store_values(activate(gate, E) * up, out, problem, place, E, OUT, R)
+        _store_values(activate(gate, E) * up, out, problem, place, S, E, OUT, R)
     else:
-        _store_values(activate(sums, E).permute(1, 0), out, problem, place, E, OUT, R)
+        _store_values(activate(sums, E).permute(1, 0), out, problem, place, S, E, OUT, R)
 
 
 @gluon.jit
@@ -69,6 +76,7 @@ def store_tile_or_folded(
     out: Destination,
     problem: Problem,
     place: Place,
+    S: gl.constexpr,
     E: gl.constexpr,
     OUT: gl.constexpr,
     R: gl.constexpr,
@@ -78,9 +86,9 @@ def store_tile_or_folded(
         is_first = gl.arange(0, 128, gl.SliceLayout(1, first.type.layout))[:, None] < 64
         left, right = _strips(gl.where(is_first, first, second))
         unfolded = Place(place.expert, place.row, place.end_row, place.col // 2)
-        _store_values(activate(left + right, E), out, problem, unfolded, E, OUT, R)
+        _store_values(activate(left + right, E), out, problem, unfolded, S, E, OUT, R)
     else:
-        store_tile(sums, out, problem, place, E, OUT, R)
+        store_tile(sums, out, problem, place, S, E, OUT, R)
 
 
 @gluon.jit
@@ -89,6 +97,7 @@ def _store_values(
     out: Destination,
     problem: Problem,
     place: Place,
+    S: gl.constexpr,
     E: gl.constexpr,
     OUT: gl.constexpr,
     R: gl.constexpr,
@@ -101,10 +110,10 @@ def _store_values(
     values = gl.convert_layout(values.to(named_dtype(TYPE)), ROWWISE)
     first = place.col // 64 * 64  # as it is, but now the compiler knows
     if OUT.element == "plain":
-        _store_rows(out.data, problem.out_cols, values, place, first, problem.out_cols)
+        _store_rows(out.data, problem.out_cols, values, first, problem, place, S)
     else:
         cols = first + gl.arange(0, COLS, gl.SliceLayout(0, ROWWISE))[None, :]
         data, scales = quantize_tile(gl.where(cols < problem.out_cols, values, 0.0), out, OUT, R)
-        _store_rows(out.data, out.width, data, place, first // COLS * data.shape[1], out.width)
+        _store_rows(out.data, out.width, data, first // COLS * data.shape[1], problem, place, S)
         if OUT.block_scale != "none":
-            _store_rows(out.scales, out.blocks, scales, place, first // OUT.block_cols, out.blocks)
+            _store_rows(out.scales, out.blocks, scales, first // OUT.block_cols, problem, place, S)

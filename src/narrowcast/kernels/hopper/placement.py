@@ -63,3 +63,27 @@ def strip_row(problem: Problem, place: Place, strip: gl.tensor, S: gl.constexpr)
 def weight_rows(problem: Problem, place: Place, at: gl.tensor, S: gl.constexpr) -> gl.tensor:
     """The weight's rows for rows `at` of a tile. Those past its end repeat the last one."""
     return gl.minimum(strip_row(problem, place, at // 64, S) + at % 64, problem.n - 1)
+
+
+@gluon.jit
+def x_rows(problem: Problem, nominal: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """The rows of x that a tile holds in these places.
+
+    TMA fills rows out of bounds very slowly, so a box that would pass the end of x moves back, and repeats some.
+    """
+    if S.is_grouped:
+        return nominal
+    else:
+        start = nominal // S.box_rows * S.box_rows
+        return nominal - start + gl.maximum(gl.minimum(start, problem.m - S.box_rows), 0)
+
+
+@gluon.jit
+def out_rows(problem: Problem, place: Place, at: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """For rows `at` of a tile, the output's rows, and whether they are this tile's to write."""
+    nominal = place.row + at
+    rows = x_rows(problem, nominal, S)
+    if S.is_grouped:
+        return rows, rows < place.end_row
+    else:
+        return rows, (rows < problem.m) & (rows >= nominal // S.box_rows * S.box_rows)

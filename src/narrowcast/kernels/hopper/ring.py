@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from narrowcast.kernels.hopper import stream_k
 from narrowcast.kernels.hopper.compat import barrier, tma_load
 from narrowcast.kernels.hopper.overlap import let_next_kernel_start, wait_for_previous_kernel
-from narrowcast.kernels.hopper.placement import Place, Problem, place_of, strip_row, weight_rows
+from narrowcast.kernels.hopper.placement import Place, Problem, place_of, strip_row, weight_rows, x_rows
 
 
 class Sources(NamedTuple):
@@ -109,12 +109,14 @@ def _fill(
         words = sources.words + place.expert.to(gl.int64) * gl.cdiv(problem.n, S.scale_rows) * sources.row_words
         _copy_words(ring.scales.index(slot), words, rows, k * S.BK // S.word_cols, sources.row_words)
     if S.has_x_words:
-        x_rows = gl.minimum(place.row + _rows_of(ring.x_scales), problem.m - 1) // S.x_scale_rows
-        _copy_words(ring.x_scales.index(slot), sources.x_words, x_rows, k * (S.BK // 128), sources.x_row_words)
+        scale_rows = (
+            gl.minimum(x_rows(problem, place.row + _rows_of(ring.x_scales), S), problem.m - 1) // S.x_scale_rows
+        )
+        _copy_words(ring.x_scales.index(slot), sources.x_words, scale_rows, k * (S.BK // 128), sources.x_row_words)
     if S.word_cols or S.has_x_words:
         async_copy.mbarrier_arrive(filled)
     WEIGHT_BYTES: gl.constexpr = sources.codes.block_type.nbytes + S.is_woven * sources.scales.block_type.nbytes
-    mbarrier.expect(filled, (1 + S.may_fold) * sources.x.block_type.nbytes + S.sides * WEIGHT_BYTES)
+    mbarrier.expect(filled, S.BM // S.box_rows * sources.x.block_type.nbytes + S.sides * WEIGHT_BYTES)
     BOX: gl.constexpr = sources.codes.block_type.shape[0]
     for side in gl.static_range(gl.constexpr(S.sides)):
         row, codes = strip_row(problem, place, side, S), ring.codes.index(slot).slice(side * BOX, BOX)
@@ -125,13 +127,10 @@ def _fill(
             tma_load(sources.scales, [strip, k * (S.BK // 64), 0], filled, scales)
         else:
             tma_load(sources.codes, [place.expert * problem.n + row, k * codes.shape[1]], filled, codes)
-    if S.may_fold:  # a second half with no rows of its own repeats the first: rows out of bounds are slow
-        HALF: gl.constexpr = S.BM // 2
-        second = gl.where(place.row + HALF < problem.m, place.row + HALF, place.row)
-        tma_load(sources.x, [place.row, k * S.BK], filled, ring.x.index(slot).slice(0, HALF))
-        tma_load(sources.x, [second, k * S.BK + problem.fold], filled, ring.x.index(slot).slice(HALF, HALF))
-    else:
-        tma_load(sources.x, [place.row, k * S.BK], filled, ring.x.index(slot))
+    ROWS: gl.constexpr = S.box_rows
+    for box in gl.static_range(gl.constexpr(S.BM // ROWS)):
+        at = [x_rows(problem, place.row + box * ROWS, S), k * S.BK + box * problem.fold]
+        tma_load(sources.x, at, filled, ring.x.index(slot).slice(box * ROWS, ROWS))
 
 
 @gluon.jit

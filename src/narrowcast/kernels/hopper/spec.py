@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 class Spec(NamedTuple):
     BM: int  # rows of x in a tile
+    box_rows: int  # those that one TMA load brings
     BN: int  # rows of the weight in a tile: one strip of 64 for each warpgroup
     BK: int  # columns in a slot of the ring
     slots: int
