@@ -281,9 +281,10 @@ def test_split_sums_ignore_old_scratch_memory(fill):
 
 
 @needs_hopper
-def test_operands_written_by_the_kernel_just_before():
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_operands_written_by_the_kernel_just_before(format):
     """The kernel starts before its predecessor ends, and must still see that one's writes."""
-    weights = [nc.prepare(nc.quantize(randn(2048, 2048, device="cuda", seed=seed) / 45, "mxfp4")) for seed in range(2)]
+    weights = [nc.prepare(nc.quantize(randn(2048, 2048, device="cuda", seed=seed) / 45, format)) for seed in range(2)]
     w, x = weights[0].clone(), randn(16, 2048, device="cuda")
 
     def chain(between):

@@ -10,6 +10,7 @@ from helpers import (
     PLAIN_DTYPES,
     assert_equal,
     assert_linear_close,
+    exact_values,
     needs_gpu,
     randn,
     relative_error,
@@ -200,13 +201,14 @@ def test_graphs_replay_together_on_several_streams(format, activations):
 
 
 @needs_gpu
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
-def test_a_new_m_compiles_nothing(format, monkeypatch):
+@pytest.mark.parametrize(("format", "first"), [("nvfp4", 3), ("mxfp8", 3), ("fp8_e5m2", 2048)])
+def test_a_new_m_compiles_nothing(format, first, monkeypatch):
     import triton
 
     w, x = weight(1536, 512, format, "cuda"), randn(2048, 512, device="cuda")
-    expected = x.float() @ w.dequantize(torch.float32).T
-    nc.linear(x[:3], w)
+    x = nc.quantize(x, "fp8_e4m3") if format == "fp8_e5m2" else x  # which many rows send to torch
+    expected = (exact_values(x) @ exact_values(w).T).float()
+    nc.linear(x[:first], w)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
     errors = [(nc.linear(x[:m], w) - expected[:m]).norm() / expected[:m].norm() for m in range(1, 2049)]

@@ -54,6 +54,7 @@ def test_pairs_at_small_and_large_sizes(x_format, w_format, device):
         (128, 128, 256),
         (256, 128, 128),
         (128, 256, 256),
+        (256, 128, 512),
         (1024, 256, 512),
         (1027, 256, 512),
     ]:

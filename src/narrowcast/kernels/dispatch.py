@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from narrowcast.kernels import self_check
-from narrowcast.kernels.calls import Call
+from narrowcast.kernels.calls import Call, Variant
 from narrowcast.kernels.entry import Entry
 from narrowcast.kernels.runner import compile_tiles, run_entry
 from narrowcast.kernels.selection import first_fitting, installed_triton, serving_entries, set_aside
@@ -16,15 +16,17 @@ from narrowcast.kernels.table import RUN_ON
 from narrowcast.targets import Target, target_of
 
 _checked: set[tuple[object, ...]] = set()
+_ready_for_few_rows: set[tuple[torch.device, Variant]] = set()
 recorders: list[Counter[Entry]] = []
 
 
 def run(call: Call, check: Callable[[Call], None] | None = None) -> None:
     """`check` may raise. It sees the table as it stands after any self-check."""
-    target = target_of(call.device)
-    entry = _trusted_entry(call, target, call.rows)
-    if entry.min_rows:  # so that no later, smaller M waits for a compiler
-        compile_tiles(_trusted_entry(call, target, 0), call, target)
+    target, variant = target_of(call.device), call.variant
+    entry = _trusted_entry(call, variant, target, call.rows)
+    if entry.min_rows and (call.device, variant) not in _ready_for_few_rows:  # so that no later M waits for a compiler
+        compile_tiles(_trusted_entry(call, variant, target, 0), call, target)
+        _ready_for_few_rows.add((call.device, variant))
     if check is not None:
         check(call)
     for recorder in recorders:
@@ -32,9 +34,9 @@ def run(call: Call, check: Callable[[Call], None] | None = None) -> None:
     run_entry(entry, call, target)
 
 
-def _trusted_entry(call: Call, target: Target, rows: int) -> Entry:
+def _trusted_entry(call: Call, variant: Variant, target: Target, rows: int) -> Entry:
     while True:
-        entry = first_fitting(serving_entries(call.op, call.formats, target, call.layout), call.variant, rows)
+        entry = first_fitting(serving_entries(variant.op, variant.formats, target, call.layout), variant, rows)
         if _is_trusted(entry, call, target):
             return entry
 

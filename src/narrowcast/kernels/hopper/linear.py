@@ -48,7 +48,8 @@ def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
 
 def work_of(call: LinearCall, entry: Entry) -> Work:
     *experts, n, k = call.weight.shape
-    follows_cast = isinstance(call.x, Parts) and entry.method != SHARED  # that one waits for memory wherever it sits
+    # Blocks that pile up beside a cast slow only the methods that decode.
+    follows_cast = isinstance(call.x, Parts) and entry.method != SHARED
     return Work(
         *(entry.method, call.weight.format.element.bits, call.rows, n, k, sum(experts)),
         may_split=not call.batch_invariant,
@@ -91,19 +92,26 @@ def _launch(
     else:  # it is never touched, and an allocation takes microseconds
         scratch = weight.codes.view(torch.float32)
     x_words = call.x.scales if isinstance(call.x, Parts) and spec.has_x_words else scratch
-    row_scales, x_scales = _row_scales(call.weight, scratch), _row_scales(call.x, scratch)
+    descriptors = _fragment_descriptors(weight, spec) if spec.is_woven else (_canonical_descriptor(weight, spec), None)
+    row_length = weight.codes.shape[-2 if spec.is_woven else -1]
     step_bytes = tile.n * tile.k * spec.step_slots * weight.format.element.bits // 8
+    prefetch_steps = _PREFETCH_BYTES // (step_bytes * ceil_div(schedule.blocks, target.processors or 1))
+    lead = ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE)
+
+    sources = (_matrix_descriptor(x, k, spec.box_rows, tile.k), *descriptors, weight.codes, weight.scales, x_words)
+    lengths = (row_length, ceil_div(k, spec.word_cols or 1), x_words.shape[-1])
+    problem = (table, m, n, out_cols, ceil_div(m, tile.m), k // 2 if schedule.is_folded else 0)
+    sharing = (schedule.tiles, schedule.steps, schedule.split_tiles, schedule.share, most_parts, prefetch_steps, lead)
+    constants = (spec, encoding_of(weight.format, target), *epilogue_constants(call, target))
     args = (
-        _matrix_descriptor(x, k, spec.box_rows, tile.k),
-        *(_fragment_descriptors(weight, spec) if spec.is_woven else (_canonical_descriptor(weight, spec), None)),
-        *(weight.codes, weight.scales, x_words, weight.codes.shape[-2 if spec.is_woven else -1]),
-        *(ceil_div(k, spec.word_cols or 1), x_words.shape[-1]),
-        *(*row_scales, *x_scales[:2], x_scales[3], bias_or_stand_in(call), int(call.bias is not None)),
-        *(*destination_args(call), scratch, table, m, n, out_cols, ceil_div(m, tile.m), k // 2 * schedule.is_folded),
-        *(schedule.tiles, schedule.steps, schedule.split_tiles, schedule.share, most_parts),
-        _PREFETCH_BYTES // (step_bytes * ceil_div(schedule.blocks, target.processors or 1)),
-        ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE),
-        *(spec, encoding_of(weight.format, target), *epilogue_constants(call, target)),
+        *sources,
+        *lengths,
+        *_factors(call, scratch),
+        *destination_args(call),
+        scratch,
+        *problem,
+        *sharing,
+        *constants,
     )
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
     return Launch(hopper_linear, schedule.blocks, args, options)
@@ -137,11 +145,12 @@ def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
     )
 
 
-def _row_scales(operand: Tensor | Parts, stand_in: Tensor) -> tuple[Any, ...]:
-    """The scales, their two strides, and whether there are any."""
-    if isinstance(operand, Parts) and operand.row_scales is not None:
-        return *row_scale_args(operand), 1
-    return stand_in, 0, 0, 0
+def _factors(call: LinearCall, stand_in: Tensor) -> tuple[Any, ...]:
+    """The fields of the kernel's Factors."""
+    of_weight = (stand_in, 0, 0, 0) if call.weight.row_scales is None else (*row_scale_args(call.weight), 1)
+    x_scales = call.x.row_scales if isinstance(call.x, Parts) else None
+    of_x = (stand_in, 0, 0) if x_scales is None else (x_scales, x_scales.stride(0), 1)
+    return *of_weight, *of_x, bias_or_stand_in(call), int(call.bias is not None)
 
 
 def _matrix_descriptor(data: Tensor, cols: int, box_rows: int, box_cols: int) -> TensorDescriptor:
