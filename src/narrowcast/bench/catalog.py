@@ -22,7 +22,7 @@ CASES = {
     for case in [
         *map(weight_only, ("nvfp4", "mxfp4", "mxfp8")),
         Case("mxfp4-fp8", "MXFP4 x FP8, with the cast", linear.measure, "mxfp4", _ROW, True, (HUMMING,)),
-        Case("mxfp4-fp8-fast", "MXFP4 x FP8, fast accumulation", linear.measure, "mxfp4", _ROW, True, (HUMMING,), True),
+        Case("mxfp4-fp8-fast", "MXFP4 x FP8, fast sums", linear.measure, "mxfp4", _ROW, True, (HUMMING,), True),
         Case("fp8-tensor", "FP8, one scale", linear.measure, _TENSOR, _TENSOR, peers=(SCALED_MM,)),
         Case("fp8-row", "FP8 by rows", linear.measure, _ROW, _ROW, peers=(SCALED_MM,)),
         Case("fp8-mixed", "FP8 e4m3 x e5m2", linear.measure, "fp8_e5m2:tensor", _TENSOR, peers=(SCALED_MM,)),
@@ -39,7 +39,7 @@ CASES = {
         Case("moe-nvfp4", "Experts, NVFP4 x {x}", experts.measure, "nvfp4", peers=(HUMMING,)),
         Case("moe-mxfp4-fp8", "Experts, MXFP4 x FP8", experts.measure, "mxfp4", _ROW, True, (HUMMING,)),
         Case(
-            "moe-mxfp4-fp8-fast", "Experts, fast accumulation", experts.measure, "mxfp4", _ROW, True, (HUMMING,), True
+            "moe-mxfp4-fp8-fast", "Experts, the same, fast sums", experts.measure, "mxfp4", _ROW, True, (HUMMING,), True
         ),
         Case("host-layer", "Host time, a layer", host.measure_layer, "nvfp4", peers=(HUMMING,)),
         Case("host-linear", "Host time, nc.linear", host.measure_function, "nvfp4", peers=(HUMMING,)),
