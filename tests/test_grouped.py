@@ -63,6 +63,17 @@ def test_random_groups_with_a_global_scale_for_each_expert_or_row(device):
         assert_close(nc.grouped_linear(x, w, offsets), exact_grouped(x, w, offsets))
 
 
+@pytest.mark.parametrize("sizes", [(2, 0, 1), (20, 0, 25)])
+def test_input_and_output_scales_for_each_expert(sizes, device):
+    x, w = randn(sum(sizes), 128, device=device), experts("nvfp4", 3, 64, 128, device=device)
+    scales, offsets = torch.tensor([0.003, 0.5, 0.07], device=device), offsets_of(sizes, device)
+    by_row = scales.repeat_interleave(torch.tensor(sizes, device=device))[:, None]
+    y = nc.grouped_linear(nc.quantize(x, "nvfp4", scale=by_row), w, offsets)
+    for given in (scales, by_row):
+        options = {"activations": "nvfp4", "activation_scale": given, "out_format": "nvfp4", "out_scale": given}
+        assert_same_parts(nc.grouped_linear(x, w, offsets, **options), nc.quantize(y, "nvfp4", scale=by_row))
+
+
 @pytest.mark.parametrize("cols", [128, 72])
 def test_gated_experts_with_quantized_output(cols, device):
     x, w = randn(50, 128, device=device), experts("mxfp4", 3, 2 * cols, 128, device=device)
@@ -107,6 +118,19 @@ def test_gradients(epilogue, device):
     # The gradient of the sums is rounded to bf16 on its way, and so is the weight.
     assert_close(x.grad, exact_x.grad, 4e-3)
     assert_close(bias.grad, exact_bias.grad)
+
+
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_gradients_of_gradients(is_grouped):
+    w, offsets = operand("mxfp4", 2, 16, 32), offsets_of((2, 3) if is_grouped else (6, 0))
+
+    def penalty_gradient(layer, x):
+        (first,) = torch.autograd.grad(layer(x.requires_grad_()).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0]
+
+    ours = (lambda x: nc.grouped_linear(x, w, offsets)) if is_grouped else (lambda x: nc.linear(x, w[0]))
+    expected = penalty_gradient(lambda x: exact_grouped(x, w, offsets), randn(6, 32).double())
+    assert_close(penalty_gradient(ours, randn(6, 32).float()), expected)
 
 
 def test_it_compiles_whole(device, fresh_dynamo):
@@ -160,6 +184,10 @@ W, OFFSETS = operand("nvfp4", 2, 8, 32), offsets_of((1, 1))
         (lambda: nc.grouped_linear(randn(2, 32), W, OFFSETS[:1]), r"it is \(1,\), w \(2, 8, 32\)"),
         (lambda: nc.grouped_linear(randn(2, 32), W, OFFSETS.to("meta")), "offsets is on meta, but w is on cpu"),
         (lambda: nc.grouped_linear(randn(2, 32), W, OFFSETS, randn(8)), r"bias must have shape \(2, 8\)"),
+        (
+            lambda: nc.grouped_linear(randn(3, 32), W, OFFSETS, None, "nvfp4", activation_scale=torch.ones(3)),
+            r"one an expert \(2,\) or one a row \(3, 1\)",
+        ),
         (lambda: nc.grouped_linear(randn(2, 8), W.transpose(1, 2), OFFSETS), "x has dim -1 and w has dim -2"),
         (lambda: nc.grouped_linear(randn(2, 1), operand("mxfp8", 4097, 1, 1), offsets_of([0] * 4097)), "1 to 4096"),
     ],

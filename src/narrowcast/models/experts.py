@@ -80,7 +80,7 @@ class QuantizedExperts(PackedModule):
             getattr(self, f"{name}_bias") if self.has_bias else None,
             format,
             epilogue,
-            activation_scale=None if scales is None else scales[experts],
+            activation_scale=None if scales is None else scales[experts, None],
         )
         return product + weight.change(rows, experts, self.is_transposed) if is_adapted else product
 

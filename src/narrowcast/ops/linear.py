@@ -8,6 +8,7 @@ from torch import Tensor
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
 from narrowcast.kernels.calls import MAX_EXPERTS
+from narrowcast.kernels.reference.groups import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.kernels.replay import described, replayed
 from narrowcast.ops.linear_autograd import differentiable_product
@@ -67,6 +68,7 @@ def grouped_linear(
 
     `offsets` holds each group's end row, as int32 on x's device. Groups may be empty and of any
     size, and rows past the last offset come out as zeros. Nothing waits for the GPU.
+    `activation_scale` and `out_scale` may also hold one value an expert, [E], or one a row, [M, 1].
     """
     if not isinstance(offsets, Tensor) or offsets.dtype != torch.int32:
         found = offsets.dtype if isinstance(offsets, Tensor) else type(offsets).__name__
@@ -115,6 +117,11 @@ def _checked_linear(
 ) -> Tensor:
     _check_operands(x, w, bias, offsets)
     _check_options(x, w, options)
+    if offsets is not None:
+        options = options._replace(
+            activation_scale=_by_row("activation_scale", options.activation_scale, offsets, x.shape[0]),
+            out_scale=_by_row("out_scale", options.out_scale, offsets, x.shape[0]),
+        )
     device_type = x.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         x = x.to(torch.get_autocast_dtype(device_type))
@@ -123,6 +130,18 @@ def _checked_linear(
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return differentiable_product(x, w, bias, offsets, dtype, options)
     return product(x, w, bias, offsets, dtype, options)
+
+
+def _by_row(name: str, scale: Tensor | float | None, offsets: Tensor, rows: int) -> Tensor | float | None:
+    """A vector always holds one scale an expert, so that its meaning cannot change when M equals E."""
+    if not isinstance(scale, Tensor) or scale.ndim != 1 or scale.shape[0] == 1:
+        return scale
+    if scale.shape != offsets.shape or scale.device != offsets.device:
+        raise ArgumentError(
+            f"{name} must hold one value, one an expert ({offsets.shape[0]},) or one a row ({rows}, 1), on "
+            f"{offsets.device}; it is {tuple(scale.shape)} on {scale.device}"
+        )
+    return scale[experts_of_rows(offsets, rows).clamp(max=scale.shape[0] - 1)].unsqueeze(1)
 
 
 def _check_operands(x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from narrowcast.kernels import dispatch
 from narrowcast.kernels.calls import InputGradientCall, aligned
-from narrowcast.kernels.reference.groups import group_ends
+from narrowcast.kernels.reference.groups import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.ops.library import register
 from narrowcast.ops.linear_op import Options, product, weight_parts
@@ -53,7 +53,23 @@ class _ThroughFrozenWeight(torch.autograd.Function):
         return for_x, None, for_bias, None, None, *(None for _ in Options._fields)
 
 
+class _ThroughInputGradient(torch.autograd.Function):
+    """The input gradient is linear too, and its own gradient is the forward product."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, w: QTensor, offsets: Tensor | None) -> Tensor:
+        ctx.save_for_backward(w, offsets)
+        return _input_gradient(gradient, w, offsets)
+
+    @staticmethod
+    def backward(ctx: Any, second: Tensor) -> tuple[Tensor | None, ...]:
+        w, offsets = ctx.saved_tensors
+        return differentiable_product(second, w, None, offsets, second.dtype, Options()), None, None
+
+
 def _input_gradient(gradient: Tensor, w: QTensor, offsets: Tensor | None) -> Tensor:
+    if torch.is_grad_enabled() and gradient.requires_grad:  # create_graph=True
+        return _ThroughInputGradient.apply(gradient, w, offsets)  # type: ignore[no-any-return]
     parts = (w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape)
     return _input_gradient_op(gradient, offsets, *parts)  # type: ignore[no-any-return]
 
@@ -62,10 +78,9 @@ def _bias_gradient(gradient: Tensor, offsets: Tensor | None) -> Tensor:
     if offsets is None:
         return gradient.unsqueeze(0).flatten(0, -2).sum(0)
     # A matmul and not index_add, which is not deterministic on a GPU.
-    rows, ends = torch.arange(gradient.shape[0], device=gradient.device), group_ends(offsets, gradient.shape[0])
-    experts = (rows >= ends[:, None]).sum(0)
-    is_member = experts == torch.arange(ends.shape[0], device=gradient.device)[:, None]
-    return is_member.to(gradient.dtype) @ torch.where(rows[:, None] < ends[-1], gradient, 0)
+    experts, count = experts_of_rows(offsets, gradient.shape[0]), offsets.shape[0]
+    is_member = experts == torch.arange(count, device=gradient.device)[:, None]
+    return is_member.to(gradient.dtype) @ torch.where(experts[:, None] < count, gradient, 0)
 
 
 def _output(gradient: Tensor, *args: Any) -> Tensor:

@@ -1,7 +1,6 @@
 """Choose a tile and a stream-K split from a cost model, so that no shape needs tuning.
 
 The constants are microseconds, fitted on an H100 to 172 combinations of method, shape and M.
-Over those, the model's choice was on average within 1% of the best one timed.
 """
 
 import functools

@@ -15,6 +15,11 @@ def group_ends(offsets: Tensor, rows: int) -> Tensor:
     return offsets.clamp(0, rows).cummax(0).values
 
 
+def experts_of_rows(offsets: Tensor, rows: int) -> Tensor:
+    """Each row's expert; past the last group, the number of experts. It does not wait for the device."""
+    return (torch.arange(rows, device=offsets.device) >= group_ends(offsets, rows)[:, None]).sum(0)
+
+
 def groups(weight: Parts, offsets: Tensor, rows: int) -> Iterator[tuple[int, slice, Parts]]:
     """Each expert that has rows: its index, its rows and its weight. This waits for the device."""
     ends = group_ends(offsets, rows)
