@@ -19,12 +19,16 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
     def run(self) -> None:
-        binary = self.kernel.run(*self.args, grid=(self.blocks,), warmup=False, **self.options)
+        binary = self._call(warmup=False)
         if (observed := _observed.get()) is not None:
             observed.append((self, binary))
 
     def compile(self) -> Any:
-        return self.kernel.run(*self.args, grid=(self.blocks,), warmup=True, **self.options)
+        return self._call(warmup=True)
+
+    def _call(self, warmup: bool) -> Any:
+        # Overflow checks run only in Triton's debug mode, but building them is a fifth of its front end's time.
+        return self.kernel.run(*self.args, grid=(self.blocks,), warmup=warmup, sanitize_overflow=False, **self.options)
 
 
 _compiling = threading.Lock()
