@@ -27,7 +27,7 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts import in_layout
 from narrowcast.kernels.calls import LinearCall
 from narrowcast.kernels.dispatch import record_kernels
-from narrowcast.kernels.hopper.schedule import Work, best_tile, can_fold, schedules
+from narrowcast.kernels.hopper.schedule import Work, best_schedule, best_tile, can_fold, schedules
 from narrowcast.kernels.runner import run_entry
 from narrowcast.kernels.table import TABLE
 from narrowcast.targets import target_of
@@ -79,13 +79,20 @@ def test_schedules_meet_what_the_kernel_assumes(entry):
     draw = random.Random(0)
     for _ in range(300):
         sizes = (int(2 ** draw.uniform(0, top)) for top in (13, 17, 16))
-        work = Work(entry.method, 4, *sizes, draw.choice([0, 0, 1, 128]), may_split=draw.random() < 0.8)
+        work = Work(entry.method, entry.tiles, 4, *sizes, draw.choice([0, 0, 1, 128]), may_split=draw.random() < 0.8)
         processors = draw.choice([14, 78, 114, 132])
-        for each in schedules(work, best_tile(work, entry.tiles, processors), processors):
+        for each in schedules(work, best_tile(work, processors), processors):
             assert 0 < each.share <= each.steps  # so a block splits at most two tiles
-            assert each.blocks * each.share >= each.split_tiles * each.steps
+            assert each.span == each.steps or (each.span % each.share == 0 and 0 < each.span - each.steps < each.share)
+            assert each.blocks * each.share >= each.split_tiles * each.span
             assert 0 < each.blocks <= 2 * processors
             assert each.split_tiles <= each.tiles * work.may_split
+
+
+@pytest.mark.parametrize(("m", "leaves_stubs"), [(768, False), (777, True), (1020, False)])
+def test_a_few_rows_after_large_tiles_get_their_own_launch(m, leaves_stubs):
+    work = Work(ENTRY.method, ENTRY.tiles, 4, m, 8192, 8192)
+    assert best_schedule(work, best_tile(work, 132), 132).leaves_stubs == leaves_stubs
 
 
 @needs_hopper
@@ -133,12 +140,13 @@ def test_every_tile_with_fast_accumulation(entry, tile, x_format, w_format):
 def test_every_tile_in_groups(entry, tile, x_format, w_format):
     for sizes, rows, n, k, processors in [
         ((115, 144, 8, 757), 1024, 128, 256, 132),
+        ((70, 64, 65, 81), 280, 128, 1280, 132),
         ((0, 1, 0, 33, 0), 40, 208, 128, 132),
         ((300, 0, 7, 129), 500, 400, 2048, 7),
     ]:
         x, w = operand(x_format, rows, k, device="cuda"), weight_for(entry, w_format, len(sizes), n, k)
         bias, offsets = randn(len(sizes), n, device="cuda"), offsets_of(sizes, "cuda")
-        for schedule in schedules(Work(entry.method, 4, rows, n, k, len(sizes)), tile, processors):
+        for schedule in schedules(Work(entry.method, entry.tiles, 4, rows, n, k, len(sizes)), tile, processors):
             y = run(entry, tile, linear_call(x, w, bias, torch.bfloat16, offsets), processors, schedule)
             assert_close(y, exact_grouped(x, w, offsets, bias))
             assert not y[sum(sizes) :].any()
@@ -306,6 +314,19 @@ def test_operands_written_by_the_kernel_just_before(format):
     for _ in range(20):
         graph.replay()
         assert torch.equal(y, expected)
+
+
+@needs_hopper
+def test_offsets_written_by_the_kernel_just_before():
+    """The matmul reads them early to guess what to prefetch, and nothing else may depend on that."""
+    x, w = randn(64, 512, device="cuda"), nc.prepare(operand("nvfp4", 4, 256, 512, device="cuda"))
+    routings = [offsets_of(sizes, "cuda") for sizes in ((64, 0, 0, 0), (0, 1, 3, 60))]
+    expected = [nc.grouped_linear(x, w, each) for each in routings]
+    offsets, graph = routings[0].clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [nc.grouped_linear(x, w, torch.mul(each, 1, out=offsets)) for each in routings * 10]
+    graph.replay()
+    assert all(map(torch.equal, results, expected * 10))
 
 
 @needs_hopper

@@ -51,7 +51,7 @@ class Variant(NamedTuple):
     def role(self) -> str:
         """The shape of tile that it needs."""
         if self.op not in CAST_OPS:
-            return ""
+            return "groups" if self.experts else "matrix"
         format = FORMATS[self.formats[1]]
         if format.block_rows > 1 or (self.by_columns and format.block_cols > 32):
             return "square"

@@ -45,7 +45,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
-    role: str = ""  # the kind of call it serves, as Variant.role names it
+    role: str = ""  # the only kind of call it serves, as Variant.role names it
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}"
@@ -99,7 +99,7 @@ class Entry:
 
     def tiles_for(self, variant: Variant) -> tuple[Tile, ...]:
         least_n = self.gated_n if variant.epilogue == "silu_mul" else 0
-        return tuple(tile for tile in self.tiles if tile.role == variant.role and tile.n >= least_n)
+        return tuple(tile for tile in self.tiles if tile.role in ("", variant.role) and tile.n >= least_n)
 
     def defect(self, formats: tuple[str, ...], target: str, triton: Version) -> Defect | None:
         for each in self.defects:

@@ -9,12 +9,10 @@ from torch import Tensor
 
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS, get_format
-from narrowcast.formats.fragments import STRIP_ROWS, WOVEN
 from narrowcast.formats.parts import Parts, empty_parts
 from narrowcast.kernels import dispatch
 from narrowcast.kernels.calls import LinearCall, aligned
 from narrowcast.kernels.reference import linear as reference
-from narrowcast.kernels.runner import canonical_weight
 from narrowcast.ops.library import register
 from narrowcast.ops.quantize import as_qtensor, checked_settings, quantize
 from narrowcast.ops.supports import supports
@@ -149,8 +147,6 @@ def _fill(given: _Arguments, out: Tensor | Parts, out_scale: Tensor | None) -> N
     bias, offsets = (None if each is None else each.contiguous() for each in (given.bias, given.offsets))
     options = (given.epilogue, given.batch_invariant, given.fast_accumulation)
     call = LinearCall(x, weight, bias, out, offsets, *options, out_scale, given.dtype)
-    if given.epilogue == "silu_mul" and weight.layout in WOVEN and out.shape[1] % STRIP_ROWS:
-        call = call.reordered(canonical_weight)  # a strip would hold both gate and up rows
     if 0 not in (*out.shape, k):
         dispatch.run(call, _require_native if given.require else None)
         return

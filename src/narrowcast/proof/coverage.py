@@ -21,6 +21,7 @@ COVERING = (
     _grouped(("fp8_e4m3fnuz:row", "fp8_e4m3fnuz:row")),
     Variant("linear", ("fp8_e5m2fnuz:tensor", "fp8_e4m3fnuz:tensor")),
     Variant("linear", ("fp8_e4m3:row", "mxfp4")),
+    _grouped(("fp8_e4m3:row", "mxfp4"), epilogue="silu_mul"),
     Variant("linear", ("mxfp8_e5m2", "mxfp8"), out_dtype=torch.float32, out_format="mxfp8"),
     _grouped(("mxfp4", "mxfp4")),
     Variant("linear", ("mxfp8", "mxfp4")),

@@ -109,15 +109,15 @@ def decode_chunk(codes: gl.tensor, scales: gl.tensor, DTYPE: gl.constexpr, MMA: 
 
 @gluon.constexpr_function
 def _to_e4m3_ptx() -> str:
-    """Eight codes ($2), by a table of the eight magnitudes that is made for their block's scale byte ($6).
+    """Eight codes ($2), by a table of the eight magnitudes that is made for their block's scale byte ($3).
 
     At the top scale, 254, a value v becomes v * 2^6, and each step down takes one from its exponent field.
     """
     low, high = 0x6C686000, 0x7C787470
     return f"""{{
         .reg .b32 low, high, index, sign;
-        mad.lo.u32 low, $6, 0x08080800, {(low - 254 * 0x08080800) % 2**32};
-        mad.lo.u32 high, $6, 0x08080808, {(high - 254 * 0x08080808) % 2**32};
+        mad.lo.u32 low, $3, 0x08080800, {(low - 254 * 0x08080800) % 2**32};
+        mad.lo.u32 high, $3, 0x08080808, {(high - 254 * 0x08080808) % 2**32};
         and.b32 index, $2, 0x77777777; shl.b32 sign, $2, 4;
         prmt.b32 $0, low, high, index; lop3.b32 $0, $0, $2, 0x80808080, 0xF8;
         shr.u32 index, index, 16;
@@ -126,14 +126,11 @@ def _to_e4m3_ptx() -> str:
 
 
 @gluon.jit
-def _four_times(words: gl.tensor) -> gl.tensor:
-    twice = gl.join(words, words)
-    return gl.join(twice, twice)
+def decode_chunk_to_e4m3(codes: gl.tensor, scales: gl.tensor) -> gl.tensor:
+    """Words of four e4m3 values: exactly MXFP4's times 2^6 / the row's top scale.
 
-
-@gluon.jit
-def decode_chunk_to_e4m3(codes: gl.tensor, scales: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
-    """The [rows, 64] operand in e4m3: exactly MXFP4's values times 2^6 / the row's top scale."""
+    Bytes that pass from one turn of a loop to the next would each take a register, so these stay words until used.
+    """
     STRIPS: gl.constexpr = codes.shape[0]
     # [strip and warp, row, lane, block, row + 8]
     codes = codes.reshape(4 * STRIPS, 8, 4, 2, 2)
@@ -141,12 +138,18 @@ def decode_chunk_to_e4m3(codes: gl.tensor, scales: gl.tensor, MMA: gl.constexpr)
     upper, lower = gl.join(scales & 0xFF, scales >> 8 & 0xFF), gl.join(scales >> 16 & 0xFF, scales >> 24 & 0xFF)
     each = gl.convert_layout(gl.join(upper, lower).reshape(4 * STRIPS, 8, 2, 2), shared_by_lanes, assert_trivial=True)
     each, codes = gl.broadcast(gl.expand_dims(each, 2), codes)
-    # Four copies make one call fill a register of four bytes.
-    first, second = gl.inline_asm_elementwise(
-        _to_e4m3_ptx(), "=&r,=&r" + ",r" * 8, [_four_times(codes), _four_times(each)], (gl.int8, gl.int8), True, 4
-    )
-    # The joins have added [column + 2, column + 1, column + 16].
-    values = gl.join(first, second).permute(0, 4, 1, 3, 7, 2, 5, 6).reshape(64 * STRIPS, 64)
+    # Not pure, so that it stays where the loop has put it.
+    first, second = gl.inline_asm_elementwise(_to_e4m3_ptx(), "=&r,=&r,r,r", [codes, each], (gl.int32,) * 2, False, 1)
+    return gl.join(first, second)
+
+
+@gluon.jit
+def as_e4m3_operand(words: gl.tensor, MMA: gl.constexpr) -> gl.tensor:
+    """The [rows, 64] operand that decode_chunk_to_e4m3's words hold."""
+    twice = gl.join(words, words)  # four copies make one call give a register of four bytes
+    values = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [gl.join(twice, twice)], gl.int8, True, 4)
+    # The joins have added [column + 16, column + 2, column + 1].
+    values = values.permute(0, 4, 1, 3, 5, 2, 6, 7).reshape(16 * words.shape[0], 64)
     return gl.convert_layout(
         values.to(gl.float8e4nv, bitcast=True), gl.DotOperandLayout(0, MMA, 4), assert_trivial=True
     )

@@ -15,7 +15,16 @@ from narrowcast.formats.parts import Parts
 from narrowcast.kernels.calls import LinearCall
 from narrowcast.kernels.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Entry, Tile
 from narrowcast.kernels.hopper.linear_kernel import COUNTER_WORDS, hopper_linear
-from narrowcast.kernels.hopper.schedule import MIN_STEP, STUB_TILE, Schedule, Work, best_schedule, best_tile, can_fold
+from narrowcast.kernels.hopper.schedule import (
+    MIN_STEP,
+    STUB_TILE,
+    Schedule,
+    Work,
+    best_schedule,
+    best_tile,
+    can_fold,
+    stub_of,
+)
 from narrowcast.kernels.hopper.spec import Spec
 from narrowcast.kernels.launch import Launch
 from narrowcast.kernels.portable import dequantize
@@ -34,6 +43,9 @@ _PREFETCH_BYTES = 1 << 16
 # The next kernel may start when a block has this share of its steps left to load. Earlier, its prefetch
 # slows our split sums (by 2 us); later, our first blocks have left and its blocks pile up in their place.
 _LEAD_SHARE = 8
+# Bytes of weights in flight for each of two blocks on a processor. More cost up to 4%, if the method decodes.
+_PAIRED_RING_BYTES = 3 << 14
+_MOST_FRESH_ROWS = 128  # registers hold no larger second sum
 _MOST_PARTS = 4  # that a grouped matmul's last tiles are split into
 
 
@@ -43,7 +55,7 @@ class _Descriptor(TensorDescriptor):  # type: ignore[misc]
 
 
 def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
-    return best_tile(work_of(call, entry), entry.tiles_for(call.variant), target.processors)
+    return best_tile(work_of(call, entry), target.processors)
 
 
 def work_of(call: LinearCall, entry: Entry) -> Work:
@@ -51,7 +63,7 @@ def work_of(call: LinearCall, entry: Entry) -> Work:
     # Blocks that pile up beside a cast slow only the methods that decode.
     follows_cast = isinstance(call.x, Parts) and entry.method != SHARED
     return Work(
-        *(entry.method, call.weight.format.element.bits, call.rows, n, k, sum(experts)),
+        *(entry.method, entry.tiles_for(call.variant), call.weight.format.element.bits, call.rows, n, k, sum(experts)),
         may_split=not call.batch_invariant,
         may_fold=not call.batch_invariant and _is_foldable(call, entry.method),
         cast_blocks=call.rows * (1 if entry.method == FRAGMENTS_8 else ceil_div(k, _WIDEN_TILE.k)) * follows_cast,
@@ -70,7 +82,13 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
     x, launches = _activations(call.x, entry.method in (SHARED, FRAGMENTS_8), target)
     multiply = partial(_launch, call, entry.method, target, x)
     if call.offsets is None:
-        return [*launches, multiply(tile, schedule, None)]
+        end = call.rows - call.rows % tile.m * schedule.leaves_stubs
+        launches.append(multiply(tile, schedule, range(end)))
+        if schedule.leaves_stubs:
+            stub = stub_of(work, tile)
+            small = best_tile(stub, processors)
+            launches.append(multiply(small, best_schedule(stub, small, processors), range(end, call.rows)))
+        return launches
     table, stubs, cutting = tile_tables(call.offsets, call.out, tile.m, target, STUB_TILE[0] * schedule.leaves_stubs)
     launches += [cutting, multiply(tile, schedule, table)]
     if schedule.leaves_stubs:
@@ -80,8 +98,9 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
 
 
 def _launch(
-    call: LinearCall, method: str, target: Target, x: Tensor, tile: Tile, schedule: Schedule, table: Tensor | None
+    call: LinearCall, method: str, target: Target, x: Tensor, tile: Tile, schedule: Schedule, rows: range | Tensor
 ) -> Launch:
+    """`rows` are the rows of x that it multiplies, or the table of its groups' tiles."""
     weight, spec = call.weight, _spec(call, method, tile)
     (m, out_cols), (n, k) = call.out.shape, weight.shape[-2:]
     if schedule.is_folded:
@@ -94,14 +113,14 @@ def _launch(
     x_words = call.x.scales if isinstance(call.x, Parts) and spec.has_x_words else scratch
     descriptors = _fragment_descriptors(weight, spec) if spec.is_woven else (_canonical_descriptor(weight, spec), None)
     row_length = weight.codes.shape[-2 if spec.is_woven else -1]
-    step_bytes = tile.n * tile.k * spec.step_slots * weight.format.element.bits // 8
-    prefetch_steps = _PREFETCH_BYTES // (step_bytes * ceil_div(schedule.blocks, target.processors or 1))
-    lead = ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE)
 
     sources = (_matrix_descriptor(x, k, spec.box_rows, tile.k), *descriptors, weight.codes, weight.scales, x_words)
     lengths = (row_length, ceil_div(k, spec.word_cols or 1), x_words.shape[-1])
-    problem = (table, m, n, out_cols, ceil_div(m, tile.m), k // 2 if schedule.is_folded else 0)
-    sharing = (schedule.tiles, schedule.steps, schedule.split_tiles, schedule.share, most_parts, prefetch_steps, lead)
+    groups = (None, 0, None) if isinstance(rows, range) else (call.offsets, weight.shape[0], rows)
+    row_tiles = (rows.start, ceil_div(len(rows), tile.m)) if isinstance(rows, range) else (0, 0)
+    problem = (*groups, m, n, out_cols, *row_tiles, k // 2 if schedule.is_folded else 0)
+    splits = (schedule.split_tiles, schedule.share, schedule.span, most_parts)
+    sharing = (schedule.tiles, schedule.steps, *splits, *_pacing(spec, weight.format.element.bits, schedule, target))
     constants = (spec, encoding_of(weight.format, target), *epilogue_constants(call, target))
     args = (
         *sources,
@@ -117,6 +136,16 @@ def _launch(
     return Launch(hopper_linear, schedule.blocks, args, options)
 
 
+def _pacing(spec: Spec, bits: int, schedule: Schedule, target: Target) -> tuple[int, int, int]:
+    """The steps to prefetch, the steps left when the next kernel may start, and the slots of the ring to use."""
+    slot_bytes, resident = spec.BN * spec.BK * bits // 8, ceil_div(schedule.blocks, target.processors or 1)
+    prefetch_steps = _PREFETCH_BYTES // (slot_bytes * spec.step_slots * resident)
+    lead = ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE)
+    is_decoded = spec.is_woven or not spec.is_fp8
+    depth = min(spec.slots, _PAIRED_RING_BYTES // slot_bytes) if resident > 1 and is_decoded else spec.slots
+    return prefetch_steps, lead, depth
+
+
 def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
     format, is_fp8 = call.weight.format, method in (SHARED, FRAGMENTS_8)
     is_gated = call.epilogue == "silu_mul"
@@ -124,9 +153,15 @@ def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
     has_words = method in (SHARED, WIDENED) and format.reach == "block"
     has_x_words = is_fp8 and isinstance(call.x, Parts) and call.x.format.reach == "block"
     gain = 128.0 if format.has_global_scale else {FRAGMENTS_16: 0.5, FRAGMENTS_8: 2.0**-6}.get(method, 1.0)
+    # A tile of two unequal sums always promotes, and so must the others if they are to agree with it.
+    is_fast = call.fast_accumulation and tile.m.bit_count() == 1 and not call.batch_invariant
+    promotes = is_fp8 and (has_words or has_x_words or not is_fast)
+    head = min(1 << tile.m.bit_length() - 1, _MOST_FRESH_ROWS if promotes else tile.m)
     return Spec(
         BM=tile.m,
-        box_rows=tile.m if call.offsets is not None else max(8, tile.m // 2),
+        head=head,
+        tail=tile.m - head,
+        box_rows=tile.m - head or (tile.m if call.offsets is not None else max(8, tile.m // 2)),
         BN=tile.n,
         BK=tile.k,
         slots=tile.stages - (moves_float32 and tile.m >= 64),
@@ -135,21 +170,22 @@ def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
         is_grouped=call.offsets is not None,
         is_woven=method in (FRAGMENTS_16, FRAGMENTS_8),
         is_fp8=is_fp8,
-        promotes=is_fp8 and (has_words or has_x_words or not call.fast_accumulation),
+        promotes=promotes,
         word_cols=format.block_cols * 4 // format.stored_scale_dtype.itemsize if has_words else 0,
         scale_rows=format.block_rows,
         has_x_words=has_x_words,
         x_scale_rows=call.x.format.block_rows if is_fp8 and isinstance(call.x, Parts) else 1,
+        has_x_scales=isinstance(call.x, Parts) and call.x.row_scales is not None,
         gain=gain,
         may_fold=can_fold(tile) and _is_foldable(call, method),
     )
 
 
 def _factors(call: LinearCall, stand_in: Tensor) -> tuple[Any, ...]:
-    """The fields of the kernel's Factors."""
+    """The fields of factors.py's Factors."""
     of_weight = (stand_in, 0, 0, 0) if call.weight.row_scales is None else (*row_scale_args(call.weight), 1)
     x_scales = call.x.row_scales if isinstance(call.x, Parts) else None
-    of_x = (stand_in, 0, 0) if x_scales is None else (x_scales, x_scales.stride(0), 1)
+    of_x = (stand_in, 0) if x_scales is None else (x_scales, x_scales.stride(0))
     return *of_weight, *of_x, bias_or_stand_in(call), int(call.bias is not None)
 
 

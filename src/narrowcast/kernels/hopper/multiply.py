@@ -1,4 +1,7 @@
-"""The Hopper matmul's inner loops: consume steps of the ring into one tile of sums."""
+"""The Hopper matmul's inner loops: consume steps of the ring into one tile of sums.
+
+Each returns the sums of the tile's head and, if it has one, of its tail; then the ring's new slot and phase.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,130 +9,155 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from narrowcast.kernels.hopper.compat import barrier
-from narrowcast.kernels.hopper.decode import decode_chunk, decode_chunk_to_e4m3, load_chunk
+from narrowcast.kernels.hopper.operand import as_operand, decode, load_words, sums_layout
 from narrowcast.kernels.hopper.ring import Ring, advance, release_previous
-from narrowcast.kernels.hopper.widen import load_pairs, widen_pairs
-
-
-@gluon.constexpr_function
-def sums_layout(warps: int, rows: int, is_fp8: bool) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, rows, 32 if is_fp8 else 16])
 
 
 @gluon.jit
-def _load_words(ring: Ring, slot: gl.tensor, CHUNK: gl.constexpr, S: gl.constexpr, MMA: gl.constexpr) -> gl.tuple:
-    """What a thread needs to decode one chunk of 64 columns."""
-    if S.is_woven:
-        return load_chunk(ring.codes.index(slot), ring.scales.index(slot), CHUNK)
-    elif S.is_fp8:
-        return ring.codes.index(slot).slice(64 * CHUNK, 64, dim=1), 0
-    else:
-        return load_pairs(ring.codes.index(slot), ring.scales.index(slot), CHUNK, S, MMA)
+def _zeros(ROWS: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    return gl.full([S.BN, ROWS], 0.0, gl.float32, sums_layout(gl.num_warps(), ROWS, S.is_fp8))
 
 
 @gluon.jit
-def _operand(
-    words: gl.tuple, CHUNK: gl.constexpr, DTYPE: gl.constexpr, S: gl.constexpr, W: gl.constexpr, MMA: gl.constexpr
+def _start(
+    decoded: gl.tensor, x: gl.shared_memory_descriptor, CHUNK: gl.constexpr, sums: gl.tensor, S: gl.constexpr
 ) -> gl.tensor:
-    if S.is_woven and S.is_fp8:
-        return decode_chunk_to_e4m3(words[0], words[1], MMA)
-    elif S.is_woven:
-        return decode_chunk(words[0], words[1], DTYPE, MMA)
-    elif S.is_fp8:
-        return words[0]
+    """Set the tensor cores to add one chunk's product to `sums`, or with None to begin a new sum."""
+    operand = as_operand(decoded, sums_layout(gl.num_warps(), x.shape[0], S.is_fp8), S)
+    columns = x.slice(64 * CHUNK, 64, dim=1).permute((1, 0))
+    if sums is None:
+        return hopper.warpgroup_mma(operand, columns, _zeros(x.shape[0], S), use_acc=False, is_async=True)
     else:
-        return widen_pairs(words[0], words[1], CHUNK, DTYPE, W, MMA)
+        return hopper.warpgroup_mma(operand, columns, sums, is_async=True)
 
 
 @gluon.jit
 def _in_one_sum(
-    ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, S: gl.constexpr, W: gl.constexpr, MMA: gl.constexpr
+    ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, S: gl.constexpr, W: gl.constexpr
 ) -> gl.tuple:
     """Decodes one chunk while the tensor cores multiply the last."""
     CHUNKS: gl.constexpr = S.BK // 64
-    acc = gl.full([S.BN, S.BM], 0.0, gl.float32, MMA)
+    sums = _zeros(S.head, S)
     for step in range(steps):
         for i in gl.static_range(gl.constexpr(S.step_slots)):
             mbarrier.wait(ring.filled.index(slot), phase)
-            x = ring.x.index(slot)
-            words = _load_words(ring, slot, 0, S, MMA)
+            words = load_words(ring, slot, 0, S)
             for chunk in gl.static_range(CHUNKS):
-                operand = _operand(words, 0 if S.is_woven else i * CHUNKS + chunk, x.dtype, S, W, MMA)
+                decoded = decode(words, 0 if S.is_woven else i * CHUNKS + chunk, ring.head.dtype, S, W)
                 if chunk + 1 < CHUNKS:
-                    words = _load_words(ring, slot, chunk + 1, S, MMA)
-                columns = x.slice(64 * chunk, 64, dim=1).permute((1, 0))
-                acc = hopper.warpgroup_mma_wait(1, [hopper.warpgroup_mma(operand, columns, acc, is_async=True)])
+                    words = load_words(ring, slot, chunk + 1, S)
+                sums = hopper.warpgroup_mma_wait(1, [_start(decoded, ring.head.index(slot), chunk, sums, S)])
                 if chunk == 0:  # the previous slot's last product has now finished
                     release_previous(ring, slot, step + i > 0)
-            slot, phase = advance(slot, phase, S)
-    return hopper.warpgroup_mma_wait(0, [acc]), slot, phase
+                    barrier()  # Triton puts one before the release, and would put another amid the work that follows
+            slot, phase = advance(ring, slot, phase)
+    return (hopper.warpgroup_mma_wait(0, [sums]),), slot, phase
 
 
 @gluon.jit
-def _scaled(
-    part: gl.tensor, ring: Ring, slot: gl.tensor, BLOCK: gl.constexpr, FIRST_ROW: gl.constexpr, S: gl.constexpr
+def _start_block(
+    left: gl.tensor, right: gl.tensor, x: gl.shared_memory_descriptor, BLOCK: gl.constexpr, S: gl.constexpr
 ) -> gl.tensor:
-    """The product of 128 columns, times their float32 scales."""
-    MMA: gl.constexpr = part.type.layout
+    """A new sum of two chunks."""
+    return _start(right, x, 2 * BLOCK + 1, _start(left, x, 2 * BLOCK, None, S), S)
+
+
+@gluon.jit
+def _promote(
+    sums: gl.tensor,
+    started: gl.tensor,
+    ring: Ring,
+    slot: gl.tensor,
+    BLOCK: gl.constexpr,
+    FIRST_ROW: gl.constexpr,
+    S: gl.constexpr,
+) -> gl.tensor:
+    """Wait for the product of 128 columns, and add it in float32, times its scales."""
+    MMA: gl.constexpr = sums.type.layout
+    part = hopper.warpgroup_mma_wait(0, [started])
     if S.word_cols:
         part *= ring.scales.index(slot).slice(BLOCK, 1, dim=1).load(MMA).to(gl.float32, bitcast=True)
     if S.has_x_words:
         words = ring.x_scales.index(slot).slice(FIRST_ROW, part.shape[1]).slice(BLOCK, 1, dim=1)
         part *= words.permute((1, 0)).load(MMA).to(gl.float32, bitcast=True)
-    return part
-
-
-@gluon.jit
-def _start_product(
-    left: gl.tensor, right: gl.tensor, x: gl.shared_memory_descriptor, BLOCK: gl.constexpr, MMA: gl.constexpr
-) -> gl.tensor:
-    """Of two chunks, from zero."""
-    unused = gl.full([left.shape[0], x.shape[0]], 0.0, gl.float32, MMA)
-    part = hopper.warpgroup_mma(
-        left, x.slice(128 * BLOCK, 64, dim=1).permute((1, 0)), unused, use_acc=False, is_async=True
-    )
-    return hopper.warpgroup_mma(right, x.slice(128 * BLOCK + 64, 64, dim=1).permute((1, 0)), part, is_async=True)
+    # LLVM would otherwise move the adds past the next product, which needs these registers.
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums + part], gl.float32, False, 1)
 
 
 @gluon.jit
 def _in_fresh_sums(
-    ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, S: gl.constexpr, W: gl.constexpr, MMA: gl.constexpr
+    ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, rows: gl.tensor, S: gl.constexpr, W: gl.constexpr
 ) -> gl.tuple:
-    """Adds each 128 columns' product in float32, while the other warpgroup has the tensor cores.
-
-    Registers hold a second sum for 128 rows of x, so a tile of 256 goes in two halves.
-    """
-    ROWS: gl.constexpr = min(S.BM, 128)
-    PART: gl.constexpr = sums_layout(gl.num_warps(), ROWS, True)
-    first, second = gl.full([S.BN, ROWS], 0.0, gl.float32, PART), gl.full([S.BN, ROWS], 0.0, gl.float32, PART)
+    """Adds each 128 columns' product in float32, while other warpgroups have the tensor cores."""
+    head, tail = _zeros(S.head, S), _zeros(S.tail or S.head, S)
     for step in range(steps):
         mbarrier.wait(ring.filled.index(slot), phase)
         for block in gl.static_range(gl.constexpr(S.BK // 128)):
-            left = _operand(_load_words(ring, slot, 2 * block, S, PART), 0, ring.x.dtype, S, W, PART)
-            right = _operand(_load_words(ring, slot, 2 * block + 1, S, PART), 0, ring.x.dtype, S, W, PART)
-            part = _start_product(left, right, ring.x.index(slot).slice(0, ROWS), block, PART)
+            left = decode(load_words(ring, slot, 2 * block, S), 0, ring.head.dtype, S, W)
+            right = decode(load_words(ring, slot, 2 * block + 1, S), 0, ring.head.dtype, S, W)
+            started = _start_block(left, right, ring.head.index(slot), block, S)
             if block == 0:  # releasing makes the warpgroups meet, which costs least while this one waits anyway
                 release_previous(ring, slot, step > 0)
-            first += _scaled(hopper.warpgroup_mma_wait(0, [part]), ring, slot, block, 0, S)
-            if S.BM > ROWS:
-                part = _start_product(left, right, ring.x.index(slot).slice(ROWS, ROWS), block, PART)
-                second += _scaled(hopper.warpgroup_mma_wait(0, [part]), ring, slot, block, ROWS, S)
-        slot, phase = advance(slot, phase, S)
-    if S.BM > ROWS:
-        both = gl.join(first, second).permute(0, 2, 1).reshape(S.BN, S.BM)
-        return gl.convert_layout(both, MMA, assert_trivial=True), slot, phase
-    else:
-        return first, slot, phase
+                barrier()
+            head = _promote(head, started, ring, slot, block, 0, S)
+            if S.tail and rows > S.head:
+                tail = _promote(
+                    tail, _start_block(left, right, ring.tail.index(slot), block, S), ring, slot, block, S.head, S
+                )
+        slot, phase = advance(ring, slot, phase)
+    return (head, tail) if S.tail else (head,), slot, phase
+
+
+@gluon.jit
+def _in_turns(
+    ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, S: gl.constexpr, W: gl.constexpr
+) -> gl.tuple:
+    """As _in_fresh_sums, for two warpgroups that have a processor to themselves.
+
+    One runs a barrier behind the other, so each adds and decodes while the other multiplies. The order
+    within a step is the fastest of about thirty that were timed, 15% ahead of the plain one.
+    """
+    head, tail = _zeros(S.head, S), _zeros(S.tail, S)
+    mbarrier.wait(ring.filled.index(slot), phase)
+    left, right_words = decode(load_words(ring, slot, 0, S), 0, ring.head.dtype, S, W), load_words(ring, slot, 1, S)
+    is_behind = gl.inline_asm_elementwise("mov.b32 $0, %tid.x;", "=r", [], gl.int32, True, 1) < 128
+    barrier()
+    if is_behind:
+        barrier()
+    for step in range(steps):
+        barrier()
+        right = decode(right_words, 0, ring.head.dtype, S, W)
+        started = _start_block(left, right, ring.head.index(slot), 0, S)
+        release_previous(ring, slot, step > 0)  # Triton's barrier before it is the second of this step's four
+        head = _promote(head, started, ring, slot, 0, 0, S)
+        barrier()
+        x = ring.tail.index(slot)
+        started = _start(left, x, 0, None, S)
+        following, phase = advance(ring, slot, phase)
+        mbarrier.wait(ring.filled.index(following), phase, pred=step + 1 < steps)  # else its words go unused
+        left_words = load_words(ring, following, 0, S)
+        started = _start(right, x, 1, started, S)
+        barrier()
+        unfinished = hopper.warpgroup_mma_wait(1, [started])  # which frees the registers of `left`
+        left, right_words = decode(left_words, 0, ring.head.dtype, S, W), load_words(ring, following, 1, S)
+        tail = _promote(tail, unfinished, ring, slot, 0, S.head, S)
+        slot = following
+    if not is_behind:
+        barrier()
+    return (head, tail), slot, phase
 
 
 @gluon.jit
 def multiply(
-    ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, S: gl.constexpr, W: gl.constexpr, MMA: gl.constexpr
+    ring: Ring, slot: gl.tensor, phase: gl.tensor, steps: gl.tensor, rows: gl.tensor, S: gl.constexpr, W: gl.constexpr
 ) -> gl.tuple:
+    """Only the tile's first `rows` rows of x matter."""
     barrier()  # or Triton would put one at the head of the loop
-    if S.promotes:
-        acc, slot, phase = _in_fresh_sums(ring, slot, phase, steps, S, W, MMA)
+    if not S.promotes:
+        sums, slot, phase = _in_one_sum(ring, slot, phase, steps, S, W)
+    elif S.tail == S.head:
+        sums, slot, phase = _in_turns(ring, slot, phase, steps, S, W)
     else:
-        acc, slot, phase = _in_one_sum(ring, slot, phase, steps, S, W, MMA)
+        sums, slot, phase = _in_fresh_sums(ring, slot, phase, steps, rows, S, W)
     release_previous(ring, slot, True)
-    return acc, slot, phase
+    return sums, slot, phase

@@ -57,9 +57,9 @@ def store_tile(
     OUT: gl.constexpr,
     R: gl.constexpr,
 ) -> None:
-    """Where the epilogue needs shared memory or registers, it takes a few rows of x at a time."""
+    """A few rows of x at a time, which saves shared memory and registers, and lets the first stores start early."""
     HALF: gl.constexpr = sums.shape[1] // 2
-    if HALF >= 32 and (E.is_gated or OUT.element != "plain"):
+    if HALF >= 32:
         first, second = _halves(sums)
         store_tile(first, out, problem, place, S, E, OUT, R)
         store_tile(second, out, problem, Place(place.expert, place.row + HALF, place.end_row, place.col), S, E, OUT, R)

@@ -3,11 +3,23 @@
 L2 is coherent, so unlike an early load this is right even if that kernel is writing them.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from narrowcast.kernels.hopper import stream_k
-from narrowcast.kernels.hopper.placement import Problem, place_of, strip_row, weight_rows
+from narrowcast.kernels.hopper.placement import Place, Problem, place_of, position_of, strip_row, weight_rows
+
+_EXPERTS_GUESSED = gl.constexpr(512)
+
+
+class Stretch(NamedTuple):
+    """Steps of one tile."""
+
+    place: Place
+    first: gl.tensor
+    count: gl.tensor
 
 
 @gluon.jit
@@ -35,26 +47,62 @@ def _items() -> gl.tensor:
 
 
 @gluon.jit
+def first_stretch(schedule: stream_k.Schedule, problem: Problem, depth: gl.tensor, S: gl.constexpr) -> Stretch:
+    """Up to `depth` of this block's first steps."""
+    tile, step, count = stream_k.locate(schedule, 0)
+    count = gl.minimum(gl.minimum(count, depth), stream_k.total_steps(schedule))
+    return Stretch(place_of(problem, tile, S), step, count)
+
+
+@gluon.jit
+def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a + b
+
+
+@gluon.jit
+def guessed_stretch(
+    offsets: gl.tensor,
+    experts: gl.tensor,
+    problem: Problem,
+    steps: gl.tensor,
+    most_parts: gl.tensor,
+    depth: gl.tensor,
+    S: gl.constexpr,
+) -> Stretch:
+    """The same for groups, before their table exists. Offsets that are still to be written only waste the prefetch."""
+    expert = gl.arange(0, _EXPERTS_GUESSED, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    # Volatile, so that no stale copy stays in L1.
+    ends = gl.load(offsets + expert, expert < experts, 0, volatile=True)
+    starts = gl.load(offsets + expert - 1, (expert > 0) & (expert < experts), 0, volatile=True)
+    counts = gl.cdiv(gl.minimum(gl.maximum(ends - starts, 0), problem.m).to(gl.int32), S.BM)
+    row_tiles = gl.minimum(gl.maximum(gl.sum(counts, 0), 0), problem.m)
+    guess = Problem(problem.m, problem.n, problem.out_cols, problem.first_row, row_tiles, problem.table, problem.fold)
+    schedule = stream_k.schedule_for(row_tiles * gl.cdiv(problem.n, S.BN), steps, most_parts)
+    tile, step, count = stream_k.locate(schedule, 0)
+    count = gl.minimum(gl.minimum(count, depth), stream_k.total_steps(schedule))
+    row_tile, col = position_of(guess, gl.where(count > 0, tile, 0), S)
+    before = gl.sum((gl.associative_scan(counts, 0, _add) <= row_tile).to(gl.int32), 0)
+    return Stretch(Place(gl.minimum(before, experts - 1), problem.m, problem.m, col), step, count)
+
+
+@gluon.jit
 def prefetch_fragments(
     codes: gl.tensor,
     scales: gl.tensor,
     chunks: gl.tensor,
-    depth: gl.tensor,
-    schedule: stream_k.Schedule,
+    stretch: Stretch,
     problem: Problem,
     S: gl.constexpr,
     SCALE_WORDS: gl.constexpr,
 ) -> None:
-    """The first `depth` steps."""
     STRIPS: gl.constexpr = S.BN // 64
     STEP_CHUNKS: gl.constexpr = S.BK // 64 * S.step_slots
     item = _items()
-    done = item // STRIPS
-    tile, step, _ = stream_k.locate(schedule, done)
-    first_row = strip_row(problem, place_of(problem, tile, S), item % STRIPS, S)
-    wanted = (done < gl.minimum(depth, stream_k.total_steps(schedule))) & (first_row < problem.n)
+    step, first_row = stretch.first + item // STRIPS, strip_row(problem, stretch.place, item % STRIPS, S)
+    wanted = (item // STRIPS < stretch.count) & (first_row < problem.n)
     count = gl.where(wanted, gl.minimum(chunks - step * STEP_CHUNKS, STEP_CHUNKS), 0)
-    chunk = (first_row // 64).to(gl.int64) * chunks + step * STEP_CHUNKS
+    strip = stretch.place.expert * gl.cdiv(problem.n, 64) + first_row // 64
+    chunk = strip.to(gl.int64) * chunks + step * STEP_CHUNKS
     _prefetch(codes + chunk * 512, count * 2048)
     _prefetch(scales + chunk * SCALE_WORDS, count * (4 * SCALE_WORDS))
 
@@ -65,20 +113,19 @@ def prefetch_rows(
     words: gl.tensor,
     row_bytes: gl.tensor,
     row_words: gl.tensor,
-    depth: gl.tensor,
-    schedule: stream_k.Schedule,
+    stretch: Stretch,
     problem: Problem,
     S: gl.constexpr,
     W: gl.constexpr,
 ) -> None:
-    """Up to `depth` steps of the first tile of a canonical weight."""
+    """Of a canonical weight."""
     STEP_COLS: gl.constexpr = S.BK * S.step_slots
-    item = _items()
-    tile, step, count = stream_k.locate(schedule, 0)
-    rows = weight_rows(problem, place_of(problem, tile, S), item % S.BN, S).to(gl.int64)
-    start = step * (STEP_COLS * W.bits // 8)
-    size = gl.minimum(gl.minimum(depth, count) * (STEP_COLS * W.bits // 8), row_bytes - start)
-    _prefetch(codes + rows * row_bytes + start, gl.where(item < S.BN, size, 0))
+    item, expert = _items(), stretch.place.expert.to(gl.int64)
+    rows = weight_rows(problem, stretch.place, item % S.BN, S)
+    start = stretch.first * (STEP_COLS * W.bits // 8)
+    size = gl.minimum(stretch.count * (STEP_COLS * W.bits // 8), row_bytes - start)
+    _prefetch(codes + (expert * problem.n + rows) * row_bytes + start, gl.where(item < S.BN, size, 0))
     if S.word_cols:
-        first = words + rows // S.scale_rows * row_words + step * (STEP_COLS // S.word_cols)
+        scale_rows = expert * gl.cdiv(problem.n, S.scale_rows) + rows // S.scale_rows
+        first = words + scale_rows * row_words + stretch.first * (STEP_COLS // S.word_cols)
         gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [first], gl.int32, False, 1)

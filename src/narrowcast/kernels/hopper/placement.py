@@ -20,6 +20,7 @@ class Problem(NamedTuple):
     m: gl.tensor
     n: gl.tensor
     out_cols: gl.tensor
+    first_row: gl.tensor  # another launch does those before it
     row_tiles: gl.tensor
     table: gl.tensor  # of portable/groups.py; read only if there are groups
     fold: gl.tensor  # K / 2 if it is folded, and n then counts each strip twice; else 0
@@ -33,21 +34,31 @@ class Place(NamedTuple):
 
 
 @gluon.jit
-def place_of(problem: Problem, tile: gl.tensor, S: gl.constexpr) -> Place:
+def position_of(problem: Problem, tile: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """Which tile of rows it belongs to, and its first column."""
     COLS: gl.constexpr = S.BN // S.sides
     row_tile, col_tile = tile * 0, tile
-    if problem.row_tiles > 1:  # spares small M three divisions on its critical path
+    if S.is_grouped and S.BM <= 64:  # such tiles share no weights, and reading one expert at a time is 2% faster
+        row_tile = tile // gl.cdiv(problem.out_cols, COLS)
+        col_tile = tile - row_tile * gl.cdiv(problem.out_cols, COLS)
+    elif problem.row_tiles > 1:  # spares small M three divisions on its critical path
         GROUP: gl.constexpr = GROUP_ROWS // S.BM
         group_tiles = GROUP * gl.cdiv(problem.out_cols, COLS)
         first = tile // group_tiles * GROUP
         height = gl.minimum(problem.row_tiles - first, GROUP)
         within = tile % group_tiles
         row_tile, col_tile = first + within % height, within // height
+    return row_tile, col_tile * COLS
+
+
+@gluon.jit
+def place_of(problem: Problem, tile: gl.tensor, S: gl.constexpr) -> Place:
+    row_tile, col = position_of(problem, tile, S)
     if S.is_grouped:
         expert, row, end_row = read_tile(problem.table, row_tile)
-        return Place(expert, row, end_row, col_tile * COLS)
+        return Place(expert, row, end_row, col)
     else:
-        return Place(gl.to_tensor(0), row_tile * S.BM, problem.m, col_tile * COLS)
+        return Place(gl.to_tensor(0), problem.first_row + row_tile * S.BM, problem.m, col)
 
 
 @gluon.jit

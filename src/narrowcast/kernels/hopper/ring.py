@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from narrowcast.kernels.hopper import stream_k
-from narrowcast.kernels.hopper.compat import barrier, tma_load
+from narrowcast.kernels.hopper.compat import tma_load
 from narrowcast.kernels.hopper.overlap import let_next_kernel_start, wait_for_previous_kernel
 from narrowcast.kernels.hopper.placement import Place, Problem, place_of, strip_row, weight_rows, x_rows
 
@@ -27,17 +27,20 @@ class Sources(NamedTuple):
 
 
 class Ring(NamedTuple):
-    x: gl.shared_memory_descriptor
+    head: gl.shared_memory_descriptor  # rows of x
+    tail: gl.shared_memory_descriptor
     codes: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
     x_scales: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
     emptied: gl.shared_memory_descriptor
+    depth: gl.tensor  # the slots in use
 
 
 @gluon.jit
-def allocate(sources: Sources, S: gl.constexpr) -> Ring:
-    x = gl.allocate_shared_memory(sources.x.dtype, [S.slots, S.BM, S.BK], sources.x.layout)
+def allocate(sources: Sources, depth: gl.tensor, S: gl.constexpr) -> Ring:
+    head = gl.allocate_shared_memory(sources.x.dtype, [S.slots, S.head, S.BK], sources.x.layout)
+    tail = gl.allocate_shared_memory(sources.x.dtype, [S.slots, S.tail, S.BK], sources.x.layout) if S.tail else head
     filled = gl.allocate_shared_memory(gl.int64, [S.slots, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [S.slots, 1], mbarrier.MBarrierLayout())
     if S.is_woven:
@@ -53,14 +56,15 @@ def allocate(sources: Sources, S: gl.constexpr) -> Ring:
         else:
             scales = filled
     if S.has_x_words:
-        x_scales = gl.allocate_shared_memory(gl.int32, [S.slots, S.BM, S.BK // 128], _words_layout())
+        ROWS: gl.constexpr = 2 * S.head if S.tail else S.head
+        x_scales = gl.allocate_shared_memory(gl.int32, [S.slots, ROWS, S.BK // 128], _words_layout())
     else:
         x_scales = filled
     for slot in gl.static_range(gl.constexpr(S.slots)):
         mbarrier.init(filled.index(slot), count=1)
         mbarrier.init(emptied.index(slot), count=1)
     hopper.fence_async_shared()
-    return Ring(x, codes, scales, x_scales, filled, emptied)
+    return Ring(head, tail, codes, scales, x_scales, filled, emptied, depth)
 
 
 @gluon.constexpr_function
@@ -69,15 +73,14 @@ def _words_layout() -> gl.SwizzledSharedLayout:
 
 
 @gluon.jit
-def advance(slot: gl.tensor, phase: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    wraps = slot == S.slots - 1
+def advance(ring: Ring, slot: gl.tensor, phase: gl.tensor) -> gl.tuple:
+    wraps = slot == ring.depth - 1
     return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
 
 
 @gluon.jit
 def release_previous(ring: Ring, slot: gl.tensor, wanted: gl.tensor) -> None:
-    mbarrier.arrive(ring.emptied.index(gl.where(slot == 0, ring.x.shape[0], slot) - 1), pred=wanted)
-    barrier()  # Triton puts one before the arrival, and would put another amid the work that follows
+    mbarrier.arrive(ring.emptied.index(gl.where(slot == 0, ring.depth, slot) - 1), pred=wanted)
 
 
 @gluon.constexpr_function
@@ -130,7 +133,8 @@ def _fill(
     ROWS: gl.constexpr = S.box_rows
     for box in gl.static_range(gl.constexpr(S.BM // ROWS)):
         at = [x_rows(problem, place.row + box * ROWS, S), k * S.BK + box * problem.fold]
-        tma_load(sources.x, at, filled, ring.x.index(slot).slice(box * ROWS, ROWS))
+        part = ring.head if box * ROWS < S.head else ring.tail
+        tma_load(sources.x, at, filled, part.index(slot).slice(box * ROWS % S.head, ROWS))
 
 
 @gluon.jit
@@ -146,7 +150,7 @@ def produce(
         for k in range(first * S.step_slots, (first + count) * S.step_slots):
             mbarrier.wait(ring.emptied.index(slot), phase)
             _fill(ring, slot, sources, problem, place, k, S)
-            slot, phase = advance(slot, phase, S)
+            slot, phase = advance(ring, slot, phase)
             if total - done - (k // S.step_slots - first) <= lead:
                 let_next_kernel_start()
         done += count

@@ -1,6 +1,6 @@
 """Choose a tile and a stream-K split from a cost model, so that no shape needs tuning.
 
-The constants are microseconds, fitted on an H100 to 172 combinations of method, shape and M.
+The constants are microseconds, fitted on an H100 to 237 combinations of method, shape and M.
 """
 
 import functools
@@ -14,54 +14,59 @@ from narrowcast.kernels.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED,
 
 MIN_STEP = 128  # two chunks, so that their operand registers alternate
 STUB_TILE = (64, 128)  # for the few rows by which a group overflows a large tile
+_LEAST_ROWS_BEFORE_STUB = 256  # so that a stub leaves none of its own
 
 # By tile (m, n): 128 columns of K for a block alone on its processor and, if two fit, for two.
 _STEP_COST: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
     FRAGMENTS_16: {
-        (8, 128): (0.32, 0.585),
-        (16, 128): (0.335, 0.595),
-        (32, 128): (0.375, 0.66),
-        (64, 64): (0.32, 0.48),
-        (64, 128): (0.58, 0.88),
-        (128, 128): (0.67,),
-        (256, 128): (1.23,),
+        (8, 128): (0.315, 0.55),
+        (16, 128): (0.33, 0.57),
+        (32, 128): (0.42, 0.66),
+        (64, 64): (0.3, 0.49),
+        (64, 128): (0.48, 0.845),
+        (128, 128): (0.645,),
+        (256, 128): (1.185,),
     },
     FRAGMENTS_8: {
-        (16, 64): (0.175, 0.253),
-        (16, 128): (0.26, 0.42),
-        (32, 128): (0.295, 0.43),
-        (64, 64): (0.27, 0.39),
-        (64, 128): (0.35, 0.62),
-        (128, 128): (0.49,),
-        (256, 128): (0.825,),
+        (16, 64): (0.177, 0.256),
+        (16, 128): (0.26, 0.41),
+        (32, 128): (0.278, 0.47),
+        (64, 64): (0.27, 0.345),
+        (64, 128): (0.38, 0.625),
+        (80, 128): (0.42, 0.72),
+        (128, 128): (0.45,),
+        (256, 128): (0.725,),
     },
     WIDENED: {
-        (16, 64): (0.295, 0.475),
-        (16, 128): (0.565, 1.0),
-        (64, 64): (0.44, 0.67),
-        (64, 128): (0.625,),
-        (128, 128): (0.83,),
-        (256, 128): (1.27,),
+        (16, 64): (0.3, 0.485),
+        (16, 128): (0.585, 1.13),
+        (64, 64): (0.435, 0.625),
+        (64, 128): (0.615,),
+        (128, 128): (0.81,),
+        (256, 128): (1.25,),
     },
     SHARED: {
-        (16, 64): (0.17, 0.235),
+        (16, 64): (0.14, 0.237),
         (16, 128): (0.34, 0.5),
-        (64, 64): (0.26, 0.45),
-        (64, 128): (0.35, 0.65),
-        (128, 128): (0.445,),
-        (256, 128): (0.755,),
+        (64, 64): (0.23, 0.45),
+        (64, 128): (0.337, 0.65),
+        (128, 128): (0.365,),
+        (256, 128): (0.68,),
     },
 }
 _BITS_PER_MICROSECOND = 25e6
-_STORE_COST_PER_VALUE = 5.2e-5
-_PUBLISH_COST, _PUBLISH_COST_PER_VALUE, _ADD_COST_PER_VALUE = 1.57, 1.8e-4, 6.4e-5
+_STORE_COST_PER_VALUE = 6.3e-5
+_PUBLISH_COST, _PUBLISH_COST_PER_VALUE, _ADD_COST_PER_VALUE = 1.85, 1.8e-4, 6.2e-5
 _LAST_ROUND = 0.25  # what a grouped matmul loses at its end, in rounds of tiles
 _LAUNCH_COST = 4.0
+_MOST_PARTS = 8  # of a tile that is split evenly
 _UNEVEN_SLOWDOWN = 1.055  # where shares do not divide a tile, and blocks split two
+_CROWDED_SLOWDOWN = 1.16  # with a block for each processor and room for two, some share one and leave another idle
 
 
 class Work(NamedTuple):
     method: str
+    tiles: tuple[Tile, ...]  # to choose from
     bits: int  # of a weight's element
     m: int
     n: int
@@ -81,13 +86,14 @@ class Schedule(NamedTuple):
     steps: int
     split_tiles: int
     share: int
+    span: int
     is_folded: bool = False  # see placement.py
-    leaves_stubs: bool = False  # groups' last few rows go to a second launch
+    leaves_stubs: bool = False  # the rows after the last whole tile, or groups' last few, go to a second launch
 
 
 @functools.lru_cache(maxsize=4096)
-def best_tile(work: Work, tiles: tuple[Tile, ...], processors: int) -> Tile:
-    return min(tiles, key=lambda tile: best_schedule(work, tile, processors).cost)
+def best_tile(work: Work, processors: int) -> Tile:
+    return min(work.tiles, key=lambda tile: best_schedule(work, tile, processors).cost)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -99,6 +105,11 @@ def can_fold(tile: Tile) -> bool:
     return tile.n == 128 and 16 <= tile.m <= 32
 
 
+def stub_of(work: Work, tile: Tile) -> Work:
+    """The rows after the last whole tile."""
+    return work._replace(m=work.m % tile.m, cast_blocks=0)
+
+
 def schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
     if work.experts:
         yield from _grouped_schedules(work, tile, processors)
@@ -107,6 +118,11 @@ def schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
     if work.may_fold and can_fold(tile) and 2 * work.m <= tile.m and work.k % 256 == 0:
         folded = work._replace(n=2 * (work.n + -work.n % 64), k=work.k // 2)
         yield from (each._replace(is_folded=True) for each in _dense_schedules(folded, tile, processors))
+    stub = stub_of(work, tile)
+    if tile.m >= _LEAST_ROWS_BEFORE_STUB and 0 < stub.m < work.m:
+        whole = best_schedule(work._replace(m=work.m - stub.m), tile, processors)
+        rest = best_schedule(stub, best_tile(stub, processors), processors)
+        yield whole._replace(cost=whole.cost + rest.cost + _LAUNCH_COST, leaves_stubs=True)
 
 
 def _dense_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
@@ -114,17 +130,19 @@ def _dense_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedu
     tiles, steps = ceil_div(work.m, tile.m) * ceil_div(work.n, tile.n), ceil_div(work.k, step)
     rooms = [processors * resident for resident in range(1, len(step_costs) + 1)]
     ways = [way for room in rooms for way in _splits(tiles, steps, room) if work.may_split or not way[1]]
-    for blocks, split_tiles, share in dict.fromkeys(ways):
+    for blocks, split_tiles, share, span in dict.fromkeys(ways):
         # The GPU doubles blocks up on free processors before it puts one beside a cast's.
         resident = min(len(step_costs), ceil_div(blocks + work.cast_blocks, processors))
         rounds = ceil_div(tiles - split_tiles, blocks)
         longest = rounds * steps + (share if split_tiles else 0)
         cost = _time(work, longest * step / 128 * step_costs[resident - 1] + rounds * values * _STORE_COST_PER_VALUE, 1)
+        if blocks == processors and resident < len(step_costs):
+            cost *= _CROWDED_SLOWDOWN
         if split_tiles:
-            publishes, cost = (2, cost * _UNEVEN_SLOWDOWN) if steps % share else (1, cost)
+            publishes, cost = (2, cost * _UNEVEN_SLOWDOWN) if span % share else (1, cost)
             cost += publishes * (_PUBLISH_COST + resident * values * _PUBLISH_COST_PER_VALUE)
             cost += ceil_div(steps, share) * values * _ADD_COST_PER_VALUE
-        yield Schedule(cost, blocks, tiles, steps, split_tiles, share)
+        yield Schedule(cost, blocks, tiles, steps, split_tiles, share, span)
 
 
 def _grouped_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
@@ -139,7 +157,7 @@ def _grouped_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Sche
     steps, row_tiles = ceil_div(work.k, max(tile.k, MIN_STEP)), _expected_tiles(work, tile.m)
     blocks = processors * len(_STEP_COST[work.method][tile.m, tile.n])
     tiles = math.ceil(row_tiles) * ceil_div(work.n, tile.n)
-    whole = Schedule(cost_of((tile.m, tile.n), row_tiles), blocks, tiles, steps, 0, steps)
+    whole = Schedule(cost_of((tile.m, tile.n), row_tiles), blocks, tiles, steps, 0, steps, steps)
     yield whole
     if tile.m > 2 * STUB_TILE[0]:
         fewer = _expected_tiles(work, tile.m, STUB_TILE[0])
@@ -160,11 +178,12 @@ def _expected_tiles(work: Work, tile_rows: int, stub_rows: int = 0) -> float:
     return work.experts * sum(1 - (sizes.cdf(start + 0.5) if start else math.exp(-mean)) for start in starts)
 
 
-def _splits(tiles: int, steps: int, room: int) -> Iterator[tuple[int, int, int]]:
-    """Ways to treat the tiles that do not fill a round of `room` blocks, as (blocks, split tiles, share)."""
-    yield min(room, tiles), 0, steps
-    leftover = tiles % room
-    even_shares = [ceil_div(steps, parts) for parts in (2, 3, 4, 6, 8) if leftover * parts <= room]
-    for share in (ceil_div(leftover * steps, room), *even_shares):
-        if leftover and share < steps:
-            yield (ceil_div(tiles * steps, share) if tiles < room else room), leftover, share
+def _splits(tiles: int, steps: int, room: int) -> Iterator[tuple[int, int, int, int]]:
+    """Ways to treat the tiles that do not fill a round of `room` blocks, as (blocks, split tiles, share, span)."""
+    yield min(room, tiles), 0, steps, steps
+    if leftover := tiles % room:
+        in_parts = [ceil_div(steps, parts) for parts in range(2, min(_MOST_PARTS, room // leftover) + 1)]
+        ways = [(ceil_div(leftover * steps, room), steps), *((share, steps + -steps % share) for share in in_parts)]
+        for share, span in ways:
+            if share < steps:
+                yield (ceil_div(tiles * span, share) if tiles < room else room), leftover, share, span

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 class Spec(NamedTuple):
     BM: int  # rows of x in a tile
+    # They make one or two sums: each is a power of two, and a tile that promotes 256 rows does so in halves.
+    head: int
+    tail: int
     box_rows: int  # those that one TMA load brings
     BN: int  # rows of the weight in a tile: one strip of 64 for each warpgroup
     BK: int  # columns in a slot of the ring
@@ -20,5 +23,6 @@ class Spec(NamedTuple):
     scale_rows: int  # weight rows that share a word
     has_x_words: bool  # x has a float32 scale for each 128 columns
     x_scale_rows: int
+    has_x_scales: bool  # x has a scale for each row, or one for all
     gain: float  # undoes the factor that decoding leaves in the operand
     may_fold: bool  # see placement.py

@@ -3,6 +3,8 @@
 A tile takes `steps` steps along K. The first `split_tiles` tiles form one run of steps, of which
 every block takes `share`; the other tiles are dealt out whole. A block does its split work first,
 so that adding the parts up rarely delays the kernel's end.
+
+In that run a tile has room for `span` steps. Where that is padded to whole shares, no block splits two tiles.
 """
 
 from typing import NamedTuple
@@ -23,6 +25,19 @@ class Schedule(NamedTuple):
     steps: gl.tensor
     split_tiles: gl.tensor
     share: gl.tensor
+    span: gl.tensor
+    split_steps: gl.tensor  # this block's
+
+
+@gluon.jit
+def schedule_of(
+    tiles: gl.tensor, steps: gl.tensor, split_tiles: gl.tensor, share: gl.tensor, span: gl.tensor
+) -> Schedule:
+    start = gl.program_id(0) * share
+    split_steps = gl.maximum(gl.minimum(split_tiles * span - start, share), 0)
+    if span != steps:
+        split_steps = gl.minimum(split_steps, steps - start % span)
+    return Schedule(tiles, steps, split_tiles, share, span, split_steps)
 
 
 @gluon.jit
@@ -30,43 +45,39 @@ def schedule_for(tiles: gl.tensor, steps: gl.tensor, most_parts: gl.tensor) -> S
     """Split the last round's tiles evenly among the blocks that it would leave idle."""
     leftover = tiles % gl.num_programs(0)
     share = gl.cdiv(steps, gl.minimum(gl.num_programs(0) // gl.maximum(leftover, 1), most_parts))
-    return Schedule(tiles, steps, gl.where(share < steps, leftover, 0), share)
-
-
-@gluon.jit
-def _split_steps(schedule: Schedule) -> gl.tensor:
-    left = schedule.split_tiles * schedule.steps - gl.program_id(0) * schedule.share
-    return gl.maximum(gl.minimum(left, schedule.share), 0)
+    split_tiles, span = gl.where(share < steps, leftover, 0), gl.cdiv(steps, share) * share
+    return schedule_of(tiles, steps, split_tiles, share, span)  # type: ignore[no-any-return]
 
 
 @gluon.jit
 def total_steps(schedule: Schedule) -> gl.tensor:
     whole_tiles = gl.cdiv(schedule.tiles - schedule.split_tiles - gl.program_id(0), gl.num_programs(0))
-    return _split_steps(schedule) + whole_tiles * schedule.steps
+    return schedule.split_steps + whole_tiles * schedule.steps
 
 
 @gluon.jit
 def locate(schedule: Schedule, done: gl.tensor) -> gl.tuple:
     """After `done` steps, this block's tile, its next step in it, and how many steps it stays there."""
-    split_left = _split_steps(schedule) - done
+    split_left = schedule.split_steps - done
     is_split = split_left > 0
     position = gl.where(is_split, gl.program_id(0) * schedule.share + done, -split_left)
-    index = position // schedule.steps
-    step = position - index * schedule.steps
+    period = gl.where(is_split, schedule.span, schedule.steps)
+    index = position // period
+    step = position - index * period
     tile = gl.where(is_split, index, schedule.split_tiles + gl.program_id(0) + index * gl.num_programs(0))
     return tile, step, gl.minimum(schedule.steps - step, gl.where(is_split, split_left, schedule.steps))
 
 
 @gluon.jit
 def _first_block(schedule: Schedule, tile: gl.tensor) -> gl.tensor:
-    return tile * schedule.steps // schedule.share
+    return tile * schedule.span // schedule.share
 
 
 @gluon.jit
 def claim_counters(schedule: Schedule, counters: gl.tensor) -> None:
     """Start the counters of this block's split tiles at zero, unless another block already has."""
     tile, _, count = locate(schedule, 0)
-    splits_first, splits_second = count < schedule.steps, count < _split_steps(schedule)
+    splits_first, splits_second = count < schedule.steps, count < schedule.split_steps
     first, second = counters + _first_block(schedule, tile), counters + gl.program_id(0)
     old_first = gl.load(first, mask=splits_first, other=0, volatile=True)
     old_second = gl.load(second, mask=splits_second, other=0, volatile=True)
@@ -81,33 +92,57 @@ def _claim(counter: gl.tensor, old: gl.tensor) -> None:
     gl.atomic_cas(counter, old, gl.where(old >> 16 == COUNTER_TAG, old, COUNTER_TAG << 16), sem="relaxed")
 
 
+@gluon.constexpr_function
+def _by_thread(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([4], [32], [warps], [0])
+
+
 @gluon.jit
-def combine(schedule: Schedule, tile: gl.tensor, acc: gl.tensor, partials: gl.tensor, counters: gl.tensor) -> gl.tuple:
-    """Publish this block's part of a tile. The last block to arrive gets the sum and True.
+def _publish(sums: gl.tensor, start: gl.tensor) -> None:
+    """Stored as the registers lie, which makes every access 16 bytes wide and coalesced."""
+    ROWS: gl.constexpr = sums.shape[0]
+    COLS: gl.constexpr = sums.shape[1]
+    LAYOUT: gl.constexpr = _by_thread(gl.num_warps())
+    flat = sums.reshape(ROWS // 16, 2, 8, COLS // 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(ROWS * COLS)
+    gl.store(start + gl.arange(0, ROWS * COLS, LAYOUT), gl.convert_layout(flat, LAYOUT, assert_trivial=True))
+
+
+@gluon.jit
+def _add_published(like: gl.tensor, start: gl.tensor, count: gl.tensor, STRIDE: gl.constexpr) -> gl.tensor:
+    """Each block has room for two tiles, which is the stride."""
+    ROWS: gl.constexpr = like.shape[0]
+    COLS: gl.constexpr = like.shape[1]
+    LAYOUT: gl.constexpr = _by_thread(gl.num_warps())
+    # Parts in flight at once, as far as registers allow: four, if a thread has at most eight values of the tile.
+    BATCH: gl.constexpr = 4 if 512 * gl.num_warps() >= STRIDE else 1
+    total, at = gl.full([ROWS * COLS], 0.0, gl.float32, LAYOUT), start + gl.arange(0, ROWS * COLS, LAYOUT)
+    for part in range(0, count, BATCH):
+        for i in gl.static_range(BATCH):
+            total += gl.load(at + (part + i) * STRIDE, part + i < count, 0.0, cache_modifier=".cg")
+    total = total.reshape(COLS // 8, ROWS // 16, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(ROWS, COLS)
+    return gl.convert_layout(total, like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def combine(
+    schedule: Schedule, tile: gl.tensor, sums: gl.tuple, partials: gl.tensor, counters: gl.tensor, S: gl.constexpr
+) -> gl.tuple:
+    """Publish this block's part of a tile. The last block to arrive gets the total and True.
 
     Nobody waits for anybody, and parts are added in block order, so the result is deterministic.
     """
-    ROWS: gl.constexpr = acc.shape[0]
-    COLS: gl.constexpr = acc.shape[1]
-    SIZE: gl.constexpr = ROWS * COLS
-    BY_THREAD: gl.constexpr = gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
-    # Parts in flight at once, as far as registers allow.
-    BATCH: gl.constexpr = 4 if 256 * gl.num_warps() >= SIZE else 1
+    SIZE: gl.constexpr = S.BN * S.BM
     first = _first_block(schedule, tile)
-    last = ((tile + 1) * schedule.steps - 1) // schedule.share
+    count = (tile * schedule.span + schedule.steps - 1) // schedule.share - first + 1
     # A block splits at most two tiles, and they are consecutive, so the tile's parity tells them apart.
-    parts = partials + tile % 2 * SIZE + gl.arange(0, SIZE, BY_THREAD)
-
-    # Parts are stored as the registers lie, which makes every access 16 bytes wide and coalesced.
-    flat = acc.reshape(ROWS // 16, 2, 8, COLS // 8, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(SIZE)
-    gl.store(parts + gl.program_id(0) * (2 * SIZE), gl.convert_layout(flat, BY_THREAD, assert_trivial=True))
+    parts = partials + tile % 2 * SIZE
+    for i in gl.static_range(len(sums)):
+        _publish(sums[i], parts + gl.program_id(0) * (2 * SIZE) + i * S.BN * S.head)
     barrier()
-    is_last = (gl.atomic_add(counters + first, 1, sem="acq_rel") & 0xFFFF) == last - first
-    total = gl.full([SIZE], 0.0, gl.float32, BY_THREAD)
-    if is_last:
-        gl.store(counters + first, 0)
-        for block in range(first, last + 1, BATCH):
-            for i in gl.static_range(BATCH):
-                total += gl.load(parts + (block + i) * (2 * SIZE), block + i <= last, 0.0, cache_modifier=".cg")
-    total = total.reshape(COLS // 8, ROWS // 16, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(ROWS, COLS)
-    return gl.convert_layout(total, acc.type.layout, assert_trivial=True), is_last
+    is_last = (gl.atomic_add(counters + first, 1, sem="acq_rel") & 0xFFFF) == count - 1
+    gl.store(counters + first, 0, mask=is_last)
+    totals: gl.tuple = ()
+    for i in gl.static_range(len(sums)):
+        start = parts + first * (2 * SIZE) + i * S.BN * S.head
+        totals += (_add_published(sums[i], start, gl.where(is_last, count, 0), 2 * SIZE),)
+    return totals, is_last

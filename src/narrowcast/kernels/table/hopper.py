@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.formats.fragments import FP8_FRAGMENTS, FRAGMENTS
+from narrowcast.formats.fragments import FP8_FRAGMENTS, FRAGMENTS, STRIP_ROWS
 from narrowcast.kernels.calls import Variant
 from narrowcast.kernels.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Entry, Tile
 from narrowcast.kernels.table.common import OCP_FP8, WGMMA_FP8
@@ -33,6 +33,11 @@ def _has_aligned_rows(variant: Variant) -> bool:
     """TMA takes rows of codes on 16-byte boundaries, and rows of one-byte scales are copied four at a time."""
     format = FORMATS[variant.formats[1]]
     return variant.k % (16 if format.scale_type == "float32" else 4 * format.block_cols) == 0
+
+
+def _has_whole_strips(variant: Variant) -> bool:
+    """In a fragment order, no strip may hold both gate and up rows."""
+    return variant.epilogue != "silu_mul" or variant.n % (2 * STRIP_ROWS) == 0
 
 
 def _cublas_pair(x: str, w: str) -> bool:
@@ -90,13 +95,15 @@ HOPPER = (
         how="our kernel decodes the weight to e4m3 in registers, exactly",
         method=FRAGMENTS_8,
         layout=FP8_FRAGMENTS,
+        fits=_has_whole_strips,
         widens_to="e4m3",
         tiles=(
-            Tile(16, 64, 256, warps=4, stages=6, registers=80),
+            Tile(16, 64, 256, warps=4, stages=6, registers=80, role="matrix"),
             Tile(16, 128, 256, warps=8, stages=5, registers=80),
             Tile(32, 128, 256, warps=8, stages=4, registers=80),
-            Tile(64, 64, 128, warps=4, stages=7, registers=128),
+            Tile(64, 64, 128, warps=4, stages=7, registers=128, role="matrix"),
             Tile(64, 128, 128, warps=8, stages=6, registers=80),
+            Tile(80, 128, 128, warps=8, stages=5, registers=80, role="groups"),
             Tile(128, 128, 128, warps=8, stages=8, registers=168),
             Tile(256, 128, 128, warps=8, stages=5, registers=168),
         ),
@@ -107,11 +114,12 @@ HOPPER = (
         how="our kernel decodes the weight to 16 bits in registers",
         method=FRAGMENTS_16,
         layout=FRAGMENTS,
+        fits=_has_whole_strips,
         tiles=(
             Tile(8, 128, 256, warps=8, stages=4, registers=80),
             Tile(16, 128, 256, warps=8, stages=4, registers=80),
             Tile(32, 128, 128, warps=8, stages=6, registers=80),
-            Tile(64, 64, 128, warps=4, stages=5, registers=128),
+            Tile(64, 64, 128, warps=4, stages=5, registers=128, role="matrix"),
             Tile(64, 128, 128, warps=8, stages=4, registers=80),
             Tile(128, 128, 128, warps=8, stages=5, registers=168),
             Tile(256, 128, 64, warps=8, stages=6, registers=168),

@@ -1,0 +1,52 @@
+"""One chunk of 64 columns of the weight, from a slot of the ring to wgmma's left operand.
+
+It takes three steps, so that a loop can do each one in the shadow of another product.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from narrowcast.kernels.hopper.decode import as_e4m3_operand, decode_chunk, decode_chunk_to_e4m3, load_chunk
+from narrowcast.kernels.hopper.ring import Ring
+from narrowcast.kernels.hopper.widen import load_pairs, widen_pairs
+
+
+@gluon.constexpr_function
+def sums_layout(warps: int, rows: int, is_fp8: bool) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, rows, 32 if is_fp8 else 16])
+
+
+@gluon.jit
+def load_words(ring: Ring, slot: gl.tensor, CHUNK: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """What a thread needs to decode the chunk."""
+    if S.is_woven:
+        return load_chunk(ring.codes.index(slot), ring.scales.index(slot), CHUNK)
+    elif S.is_fp8:
+        return (ring.codes.index(slot).slice(64 * CHUNK, 64, dim=1),)
+    else:
+        MMA: gl.constexpr = sums_layout(gl.num_warps(), S.head, False)
+        return load_pairs(ring.codes.index(slot), ring.scales.index(slot), CHUNK, S, MMA)
+
+
+@gluon.jit
+def decode(words: gl.tuple, CHUNK: gl.constexpr, DTYPE: gl.constexpr, S: gl.constexpr, W: gl.constexpr) -> gl.tensor:
+    MMA: gl.constexpr = sums_layout(gl.num_warps(), S.head, S.is_fp8)
+    if S.is_woven and S.is_fp8:
+        return decode_chunk_to_e4m3(words[0], words[1])
+    elif S.is_woven:
+        return decode_chunk(words[0], words[1], DTYPE, MMA)
+    elif S.is_fp8:
+        return words[0]
+    else:
+        return widen_pairs(words[0], words[1], CHUNK, DTYPE, W, MMA)
+
+
+@gluon.jit
+def as_operand(decoded: gl.tensor, MMA: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    """For sums in the given layout. It costs no instruction."""
+    if S.is_woven and S.is_fp8:
+        return as_e4m3_operand(decoded, MMA)
+    elif S.is_fp8:
+        return decoded
+    else:
+        return gl.convert_layout(decoded, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
