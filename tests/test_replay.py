@@ -4,7 +4,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import assert_equal, assert_linear_close, assert_same_parts, needs_gpu, offsets_of, operand, randn
+from helpers import (
+    assert_equal,
+    assert_linear_close,
+    assert_same_parts,
+    needs_gpu,
+    needs_hopper,
+    offsets_of,
+    operand,
+    randn,
+)
 
 import narrowcast as nc
 from narrowcast.kernels import dispatch
@@ -31,6 +40,25 @@ def test_a_replay_follows_new_operands(format, activations, grouped, monkeypatch
         expected = without_replay(function, *args)
         dispatched.clear()
         assert_equal(function(*args), expected)
+    assert dispatched == []
+
+
+@needs_hopper
+@pytest.mark.parametrize("casts_first", [False, True])
+@pytest.mark.parametrize("format", ["fp8_e4m3:tensor", "fp8_e4m3:row"])
+def test_a_replay_may_end_in_scaled_mm(format, casts_first, monkeypatch):
+    dispatched, run = [], dispatch.run
+    monkeypatch.setattr(dispatch, "run", lambda *args: dispatched.append(args) or run(*args))
+    for seed in range(5):
+        w, bias = operand(format, 256, 512, device="cuda", seed=seed), randn(256, device="cuda", seed=seed)
+        x = operand("bf16" if casts_first else format, 1024, 512, device="cuda", seed=seed + 5)
+        scale = torch.full((), 0.01 * (seed + 1), device="cuda") if casts_first and "tensor" in format else None
+        options = {"activations": format if casts_first else None, "activation_scale": scale}
+        with dispatch.record_kernels() as used:
+            expected = nc.linear(x, w, bias, **options)
+        assert "scaled_mm" in [entry.name for entry in used]
+        dispatched.clear()
+        assert_equal(nc.linear(x, w, bias, **options), expected)
     assert dispatched == []
 
 
