@@ -1,5 +1,7 @@
+import itertools
 import json
 import statistics
+from collections import Counter
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -14,7 +16,7 @@ from narrowcast.bench.cell import OURS, Cell
 from narrowcast.bench.contenders import activations_for
 from narrowcast.bench.limits import Limits
 from narrowcast.bench.report import Report, load, write_whole
-from narrowcast.bench.timing import calls_filling_a_graph
+from narrowcast.bench.timing import calls_filling_a_graph, medians
 
 TINY = ("--shapes", "256x512", "--rows", "1,4", "--experts", "4x2x256x256", "--tokens", "1,5")
 LIMITS = Limits(2.0, {"bf16": 500.0, "fp8": 1000.0})
@@ -150,6 +152,15 @@ def test_the_floor_is_set_by_the_slower_ceiling():
 def test_only_long_calls_get_short_graphs():
     assert calls_filling_a_graph(50) > 24
     assert calls_filling_a_graph(10_000) == 2
+
+
+@pytest.mark.parametrize("names", ["ab", "abc", "abcd"])
+def test_no_contender_always_follows_the_same_one(names):
+    turns = []
+    medians({name: lambda name=name: turns.append(name) or 0.0 for name in names})
+    rounds = [turns[start : start + len(names)] for start in range(0, len(turns), len(names))]
+    pairs = Counter(pair for each in rounds for pair in itertools.pairwise(each))
+    assert pairs == dict.fromkeys(itertools.permutations(names, 2), len(rounds) // len(names))
 
 
 def test_routing_is_seeded_and_a_token_picks_different_experts():

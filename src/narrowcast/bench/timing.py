@@ -1,5 +1,6 @@
 """Cold-cache timing: CUDA graphs that rotate over more weights than L2 holds."""
 
+import itertools
 import math
 import statistics
 import time
@@ -15,7 +16,7 @@ _ROTATED_BYTES = 256 << 20
 _MIN_CALLS = 16
 _GRAPH_MICROSECONDS = 4000
 _EAGER_CALLS = 200  # too few to fill the launch queue, which would make the host wait
-_SAMPLES = 12  # two, three or four contenders then come first equally often
+_SAMPLES = 12  # two, three or four contenders then go through their orders equally often
 
 
 def copies_for(nbytes: int) -> int:
@@ -46,12 +47,18 @@ def time_on_host(contenders: Mapping[str, Callable[[], object]], device: torch.d
 
 def medians(samplers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in samplers}
-    order = list(samplers)
-    for _ in range(_SAMPLES):
+    for order in itertools.islice(itertools.cycle(_balanced_orders(list(samplers))), _SAMPLES):
         for name in order:
             samples[name].append(samplers[name]())
-        order.append(order.pop(0))
     return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def _balanced_orders(names: list[str]) -> list[list[str]]:
+    """Each name takes each place, and follows each other name, equally often (a Williams design)."""
+    count = len(names)
+    zigzag = [(place + 1) // 2 * (1 if place % 2 else -1) for place in range(count)]
+    orders = [[names[(first + step) % count] for step in zigzag] for first in range(count)]
+    return orders + [order[::-1] for order in orders] * (count % 2)
 
 
 def _graph_sampler(calls: Calls, most_calls: int | None) -> Callable[[], float]:

@@ -26,7 +26,7 @@ BF16, TORCHAO = "bf16", "torchao float8"
 TOKENS, HIDDEN, INTERMEDIATE = 8192, 4096, 14336
 
 _RECIPE_TOLERANCE = 0.15  # relative L2 from bf16; two e5m2 roundings and the e4m3 ones come to about 0.1
-_STEPS_A_SAMPLE = 5
+_STEPS_A_SAMPLE = 25  # long enough for the clock to settle at what a contender's own power allows
 
 
 class GatedMlp(nn.Module):
