@@ -47,10 +47,10 @@ def _items() -> gl.tensor:
 
 
 @gluon.jit
-def first_stretch(schedule: stream_k.Schedule, problem: Problem, depth: gl.tensor, S: gl.constexpr) -> Stretch:
-    """Up to `depth` of this block's first steps."""
+def first_stretch(schedule: stream_k.Schedule, problem: Problem, most_steps: gl.tensor, S: gl.constexpr) -> Stretch:
+    """Up to `most_steps` of this block's first steps."""
     tile, step, count = stream_k.locate(schedule, 0)
-    count = gl.minimum(gl.minimum(count, depth), stream_k.total_steps(schedule))
+    count = gl.minimum(gl.minimum(count, most_steps), stream_k.total_steps(schedule))
     return Stretch(place_of(problem, tile, S), step, count)
 
 
@@ -66,7 +66,7 @@ def guessed_stretch(
     problem: Problem,
     steps: gl.tensor,
     most_parts: gl.tensor,
-    depth: gl.tensor,
+    most_steps: gl.tensor,
     S: gl.constexpr,
 ) -> Stretch:
     """The same for groups, before their table exists. Offsets that are still to be written only waste the prefetch."""
@@ -79,7 +79,7 @@ def guessed_stretch(
     guess = Problem(problem.m, problem.n, problem.out_cols, problem.first_row, row_tiles, problem.table, problem.fold)
     schedule = stream_k.schedule_for(row_tiles * gl.cdiv(problem.n, S.BN), steps, most_parts)
     tile, step, count = stream_k.locate(schedule, 0)
-    count = gl.minimum(gl.minimum(count, depth), stream_k.total_steps(schedule))
+    count = gl.minimum(gl.minimum(count, most_steps), stream_k.total_steps(schedule))
     row_tile, col = position_of(guess, gl.where(count > 0, tile, 0), S)
     before = gl.sum((gl.associative_scan(counts, 0, _add) <= row_tile).to(gl.int32), 0)
     return Stretch(Place(gl.minimum(before, experts - 1), problem.m, problem.m, col), step, count)
