@@ -156,12 +156,13 @@ def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
     # A tile of two unequal sums always promotes, and so must the others if they are to agree with it.
     is_fast = call.fast_accumulation and tile.m.bit_count() == 1 and not call.batch_invariant
     promotes = is_fp8 and (has_words or has_x_words or not is_fast)
-    head = min(1 << tile.m.bit_length() - 1, _MOST_FRESH_ROWS if promotes else tile.m)
+    head = min(1 << (tile.m.bit_length() - 1), _MOST_FRESH_ROWS) if promotes else tile.m
+    tail = tile.m - head
     return Spec(
         BM=tile.m,
         head=head,
-        tail=tile.m - head,
-        box_rows=tile.m - head or (tile.m if call.offsets is not None else max(8, tile.m // 2)),
+        tail=tail,
+        box_rows=tail or (tile.m if call.offsets is not None else max(8, tile.m // 2)),
         BN=tile.n,
         BK=tile.k,
         slots=tile.stages - (moves_float32 and tile.m >= 64),

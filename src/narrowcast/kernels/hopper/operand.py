@@ -46,7 +46,5 @@ def as_operand(decoded: gl.tensor, MMA: gl.constexpr, S: gl.constexpr) -> gl.ten
     """For sums in the given layout. It costs no instruction."""
     if S.is_woven and S.is_fp8:
         return as_e4m3_operand(decoded, MMA)
-    elif S.is_fp8:
-        return decoded
     else:
-        return gl.convert_layout(decoded, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+        return decoded

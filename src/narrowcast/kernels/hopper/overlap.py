@@ -47,10 +47,15 @@ def _items() -> gl.tensor:
 
 
 @gluon.jit
-def first_stretch(schedule: stream_k.Schedule, problem: Problem, most_steps: gl.tensor, S: gl.constexpr) -> Stretch:
-    """Up to `most_steps` of this block's first steps."""
+def _first_steps(schedule: stream_k.Schedule, most_steps: gl.tensor) -> gl.tuple:
+    """This block's first tile, its first step there, and a count of up to `most_steps`; none if it has no work."""
     tile, step, count = stream_k.locate(schedule, 0)
-    count = gl.minimum(gl.minimum(count, most_steps), stream_k.total_steps(schedule))
+    return tile, step, gl.minimum(gl.minimum(count, most_steps), stream_k.total_steps(schedule))
+
+
+@gluon.jit
+def first_stretch(schedule: stream_k.Schedule, problem: Problem, most_steps: gl.tensor, S: gl.constexpr) -> Stretch:
+    tile, step, count = _first_steps(schedule, most_steps)
     return Stretch(place_of(problem, tile, S), step, count)
 
 
@@ -69,7 +74,7 @@ def guessed_stretch(
     most_steps: gl.tensor,
     S: gl.constexpr,
 ) -> Stretch:
-    """The same for groups, before their table exists. Offsets that are still to be written only waste the prefetch."""
+    """For groups, before their table exists. Offsets that are still to be written only waste the prefetch."""
     expert = gl.arange(0, _EXPERTS_GUESSED, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     # Volatile, so that no stale copy stays in L1.
     ends = gl.load(offsets + expert, expert < experts, 0, volatile=True)
@@ -78,8 +83,7 @@ def guessed_stretch(
     row_tiles = gl.minimum(gl.maximum(gl.sum(counts, 0), 0), problem.m)
     guess = Problem(problem.m, problem.n, problem.out_cols, problem.first_row, row_tiles, problem.table, problem.fold)
     schedule = stream_k.schedule_for(row_tiles * gl.cdiv(problem.n, S.BN), steps, most_parts)
-    tile, step, count = stream_k.locate(schedule, 0)
-    count = gl.minimum(gl.minimum(count, most_steps), stream_k.total_steps(schedule))
+    tile, step, count = _first_steps(schedule, most_steps)
     row_tile, col = position_of(guess, gl.where(count > 0, tile, 0), S)
     before = gl.sum((gl.associative_scan(counts, 0, _add) <= row_tile).to(gl.int32), 0)
     return Stretch(Place(gl.minimum(before, experts - 1), problem.m, problem.m, col), step, count)
