@@ -18,6 +18,7 @@ lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 prove: .venv/.installed $(TRITON_VERSIONS:%=.venv/triton-%)
 	for version in $(TRITON_VERSIONS); do PYTHONPATH=.venv/triton-$$version $(BIN)/python -m narrowcast.proof || exit; done

@@ -10,11 +10,12 @@ from safetensors.torch import load_file
 import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS
 from narrowcast.formats.parts import empty_parts
-from narrowcast.kernels.calls import LinearCall
+from narrowcast.kernels.contract.calls import LinearCall
 from narrowcast.targets import target_of
 from narrowcast.tensor import stored_parts, wrap
 
-GOLDEN = Path(__file__).parent / "golden"
+ROOT = Path(__file__).parents[1]
+GOLDEN = ROOT / "tests" / "golden"
 ALL_FORMATS = list(FORMATS)
 PLAIN_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 # Relative L2 error against float64, by the type of the output.
@@ -29,6 +30,12 @@ needs_hopper = pytest.mark.skipif(
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 KERNEL_DEVICE = "cpu" if INTERPRETED else "cuda"
 runs_kernels = pytest.mark.skipif(not (INTERPRETED or HAS_GPU), reason="runs on a GPU, and inside test_interpreter.py")
+
+
+def script_environment():
+    """For a script that imports these helpers in a process of its own."""
+    paths = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def golden(name):

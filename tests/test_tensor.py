@@ -6,8 +6,8 @@ import torch
 from helpers import ALL_FORMATS, GOLDEN, assert_equal, assert_same_parts, randn
 
 import narrowcast as nc
-from narrowcast.formats import fragments, windows
-from narrowcast.formats.layouts import in_layout
+from narrowcast.formats import windows
+from narrowcast.formats.layouts import fragments, in_layout
 from narrowcast.tensor import stored_parts, wrap
 
 

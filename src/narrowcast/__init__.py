@@ -1,21 +1,22 @@
 """FP8, MX and NVFP4 for PyTorch on any GPU."""
 
+from narrowcast import distributed, overrides  # noqa: F401  (they teach torch's functions about QTensor)
 from narrowcast.checkpoints.dialects import load_tensors
 from narrowcast.errors import CheckpointError, NarrowcastError, UnsupportedError
 from narrowcast.formats.swizzle import swizzle_scales, unswizzle_scales
 from narrowcast.fusion import fusion_options
-from narrowcast.models.load_into import load_into
-from narrowcast.models.loading import load
-from narrowcast.models.lora import merge_lora
-from narrowcast.models.quantize_model import quantize_model
-from narrowcast.models.saving import save
-from narrowcast.models.training import convert_for_training
+from narrowcast.integrations.transformers.loading import load
+from narrowcast.integrations.transformers.saving import save
 from narrowcast.ops.fused import rms_norm_quantize, silu_mul_quantize
 from narrowcast.ops.linear import grouped_linear, linear
 from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize, quantize_both
 from narrowcast.ops.supports import is_arch, supports
 from narrowcast.tensor import QTensor
+from narrowcast.transforms.load_into import load_into
+from narrowcast.transforms.lora import merge_lora
+from narrowcast.transforms.quantize_model import quantize_model
+from narrowcast.transforms.training import convert_for_training
 
 __version__ = "0.1.0"
 

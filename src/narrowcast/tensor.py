@@ -25,7 +25,7 @@ class QTensor(Tensor):
     `x.movedim(block_dim, -1)`, so blocks always run along their last dimension.
     """
 
-    # What torch functions and ATen ops (or their names) do with a QTensor; narrowcast.ops fills them.
+    # What torch functions and ATen ops (or their names) do with a QTensor; narrowcast.overrides fills them.
     _function_handlers: ClassVar[dict[Any, Handler]] = {}
     _handlers: ClassVar[dict[Any, Handler]] = {}
 

@@ -9,9 +9,9 @@ import torch
 
 from narrowcast import extras
 from narrowcast.errors import ArgumentError
-from narrowcast.models import decoding
-from narrowcast.models.quantize_model import quantize_model
+from narrowcast.generation import decoding
 from narrowcast.targets import usable_device
+from narrowcast.transforms.quantize_model import quantize_model
 
 LLAMA_8B = {
     "vocab_size": 128256,

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from narrowcast.bench.timing import medians
 from narrowcast.errors import NarrowcastError
-from narrowcast.models.training import convert_for_training
 from narrowcast.ops.linear import linear
 from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize
+from narrowcast.transforms.training import convert_for_training
 
 Step = Callable[[], Sequence[Tensor]]
 Conversion = Callable[[nn.Module], object]

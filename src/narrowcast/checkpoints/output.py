@@ -7,7 +7,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from narrowcast.checkpoints import files, modelopt
+from narrowcast.checkpoints import files
+from narrowcast.checkpoints.dialects import modelopt
 from narrowcast.errors import ArgumentError, OutputExistsError
 
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".index.json")

@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from narrowcast.checkpoints import compressed_tensors, files, gpt_oss, modelopt
+from narrowcast.checkpoints import files
 from narrowcast.checkpoints.contents import Contents, Recipe, Scheme
-from narrowcast.checkpoints.dialects import check_is_explained
+from narrowcast.checkpoints.dialects import check_is_explained, compressed_tensors, gpt_oss, modelopt
 from narrowcast.checkpoints.reading import check_scales, multiplier, word
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS

@@ -8,16 +8,16 @@ from typing import Annotated
 import torch
 import typer
 
-from narrowcast.architectures import parse_architectures
+from narrowcast.aot import build as builder
+from narrowcast.aot.jobs import compiler_version
 from narrowcast.cli.terminal import note, plain_dtype, progress_bar, quiet_transformers
 from narrowcast.errors import ArgumentError, NarrowcastError
 from narrowcast.formats.catalog import FORMATS, get_format
-from narrowcast.kernels.calls import Variant
-from narrowcast.kernels.prebuilt import VARIABLE
-from narrowcast.models.loading import load
-from narrowcast.proof import build as builder
-from narrowcast.proof.jobs import compiler_version
+from narrowcast.integrations.transformers.loading import load
+from narrowcast.kernels.contract.calls import Variant
+from narrowcast.runtime.prebuilt import VARIABLE
 from narrowcast.targets import target_of
+from narrowcast.targets.architectures import parse_architectures
 
 _VARIABLES = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
 

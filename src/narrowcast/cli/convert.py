@@ -9,7 +9,7 @@ import typer
 from rich.filesize import decimal
 
 from narrowcast.cli.terminal import note, one_line, progress_bar, warnings_as_notes
-from narrowcast.models import converting
+from narrowcast.integrations.transformers import converting
 
 
 def convert(

@@ -7,12 +7,12 @@ import typer
 
 from narrowcast.cli.terminal import one_line
 from narrowcast.environment import describe_environment
-from narrowcast.kernels.calls import Variant
-from narrowcast.kernels.entry import Entry
-from narrowcast.kernels.selection import candidates, installed_triton
-from narrowcast.kernels.self_check import find_fault
+from narrowcast.kernels.contract.calls import Variant
+from narrowcast.kernels.contract.entry import Entry
 from narrowcast.ops.supports import answer
 from narrowcast.proof.coverage import COVERING
+from narrowcast.runtime.selection import candidates, installed_triton
+from narrowcast.runtime.self_check import find_fault
 from narrowcast.targets import target_of
 
 

@@ -15,12 +15,12 @@ from narrowcast.checkpoints.files import locate
 from narrowcast.cli.terminal import note, printable, progress_bar, quiet_transformers, show_log, warnings_as_notes
 from narrowcast.errors import ArgumentError, CheckpointError, UnsupportedError
 from narrowcast.formats.catalog import get_format
-from narrowcast.kernels.dispatch import record_kernels
-from narrowcast.kernels.entry import Entry
-from narrowcast.models import decoding
-from narrowcast.models.loading import load
-from narrowcast.models.tokenizer import load_tokenizer
+from narrowcast.generation import decoding
+from narrowcast.integrations.transformers.loading import load
+from narrowcast.integrations.transformers.tokenizer import load_tokenizer
+from narrowcast.kernels.contract.entry import Entry
 from narrowcast.ops.supports import supports
+from narrowcast.runtime.dispatch import record_kernels
 from narrowcast.targets import target_of, usable_device
 from narrowcast.tensor import QTensor, stored_parts
 

@@ -1,1 +1,1 @@
-"""Quantized layers, and whole models made of them."""
+"""The nn.Module classes that hold quantized weights. Pickles name these files, so they stay where they are."""

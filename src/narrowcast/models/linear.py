@@ -24,7 +24,7 @@ class QuantizedLinear(PackedModule, nn.Linear):
         # Module.__getattr__ costs a microsecond a name, of the thirty that a small call takes.
         weight, scale, bias = self._parameters["weight"], self._buffers["activation_scale"], self.bias
         if not isinstance(weight, QTensor):  # a DTensor, whose module is slow to import
-            from narrowcast.ops.sharded import sharded_linear
+            from narrowcast.distributed.sharded import sharded_linear
 
             return sharded_linear(input, self.weight, bias, self.activations, scale)
         return linear(input, weight, bias, self.activations, activation_scale=scale)
@@ -38,7 +38,7 @@ class QuantizedLinear(PackedModule, nn.Linear):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight" and hasattr(param, "placements") and isinstance(self._parameters.get(name), QTensor):
-            from narrowcast.ops.sharded import prepare_shard  # a tensor-parallel plan is sharding the layer
+            from narrowcast.distributed.sharded import prepare_shard  # a tensor-parallel plan is sharding the layer
 
             param = nn.Parameter(prepare_shard(param, self.activations), requires_grad=False)
         super().register_parameter(name, param)

@@ -11,7 +11,7 @@ class TrainingLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if hasattr(self.weight, "placements"):  # a DTensor, whose module only some builds of torch can import
-            from narrowcast.ops.sharded import on_shards
+            from narrowcast.distributed.sharded import on_shards
 
             return on_shards(self._linear, input, self.weight, self.bias)
         return self._linear(input, self.weight, self.bias)

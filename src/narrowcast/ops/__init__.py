@@ -1,3 +1,3 @@
 """The public ops: validate, then call a torch.library op that exists on every platform."""
 
-from narrowcast.ops import dequantize, tensor_ops  # noqa: F401  (they register what QTensor's methods call)
+from narrowcast.ops import dequantize  # noqa: F401  (it registers what QTensor.dequantize calls)

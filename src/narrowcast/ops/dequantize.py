@@ -8,9 +8,9 @@ from torch import Tensor
 
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import Parts
-from narrowcast.kernels import dispatch
-from narrowcast.kernels.calls import DequantizeCall
+from narrowcast.kernels.contract.calls import DequantizeCall
 from narrowcast.ops.library import register
+from narrowcast.runtime import dispatch
 
 
 def _output(codes: Tensor, *args: Any) -> Tensor:

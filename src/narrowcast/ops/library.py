@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.kernels.replay import IMPLEMENTATIONS, described, replayed
+from narrowcast.runtime.replay import IMPLEMENTATIONS, described, replayed
 
 # Not torch.library.custom_op: its wrappers cost 10 us a call, more than a small matmul.
 _LIBRARY = torch.library.Library("narrowcast", "DEF")

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
-from narrowcast.kernels.calls import MAX_EXPERTS
+from narrowcast.kernels.contract.calls import MAX_EXPERTS
 from narrowcast.kernels.reference.groups import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
-from narrowcast.kernels.replay import described, replayed
 from narrowcast.ops.linear_autograd import differentiable_product
 from narrowcast.ops.linear_op import Options, product
+from narrowcast.runtime.replay import described, replayed
 from narrowcast.tensor import QTensor, check_plain_dtype, stored_parts
 
 _PLAIN_OR_ABSENT = (type(None), Tensor, torch.nn.Parameter)

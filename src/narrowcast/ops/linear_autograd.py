@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.kernels import dispatch
-from narrowcast.kernels.calls import InputGradientCall, aligned
+from narrowcast.kernels.contract.calls import InputGradientCall, aligned
 from narrowcast.kernels.reference.groups import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.ops.library import register
 from narrowcast.ops.linear_op import Options, product, weight_parts
 from narrowcast.ops.quantize import quantize
+from narrowcast.runtime import dispatch
 from narrowcast.tensor import QTensor
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.parts import Parts, empty_parts
-from narrowcast.kernels import dispatch
-from narrowcast.kernels.calls import LinearCall, aligned
+from narrowcast.kernels.contract.calls import LinearCall, aligned
 from narrowcast.kernels.reference import linear as reference
 from narrowcast.ops.library import register
 from narrowcast.ops.quantize import as_qtensor, checked_settings, quantize
 from narrowcast.ops.supports import supports
+from narrowcast.runtime import dispatch
 from narrowcast.tensor import QTensor, canonical_parts
 
 

@@ -3,7 +3,7 @@
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import PLAIN_FORMATS, get_format
 from narrowcast.formats.layouts import in_layout
-from narrowcast.kernels.selection import serving_entries
+from narrowcast.runtime.selection import serving_entries
 from narrowcast.targets import target_of
 from narrowcast.tensor import QTensor, stored_parts, wrap
 

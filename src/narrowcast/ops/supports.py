@@ -5,12 +5,12 @@ from typing import Literal
 
 import torch
 
-from narrowcast.architectures import matches
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
-from narrowcast.kernels.calls import CAST_OPS, LINEAR_OPS, Variant
-from narrowcast.kernels.entry import TRITON_VERSIONS, Entry, Level, Version, dotted
-from narrowcast.kernels.selection import (
+from narrowcast.kernels.contract.calls import CAST_OPS, LINEAR_OPS, Variant
+from narrowcast.kernels.contract.entry import TRITON_VERSIONS, Entry, Level, Version, dotted
+from narrowcast.kernels.table import RUN_ON, why_not_native
+from narrowcast.runtime.selection import (
     entries_for,
     first_fitting,
     installed_triton,
@@ -18,8 +18,8 @@ from narrowcast.kernels.selection import (
     set_aside,
     usable_entries,
 )
-from narrowcast.kernels.table import RUN_ON, why_not_native
 from narrowcast.targets import TARGETS, Target, get_target, target_of, usable_device
+from narrowcast.targets.architectures import matches
 
 # The formats each op takes, in order. A default may be left out.
 SIGNATURES: dict[str, tuple[tuple[str, str | None], ...]] = {

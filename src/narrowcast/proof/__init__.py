@@ -1,1 +1,1 @@
-"""Cross-compile the table's kernels: to prove what it claims, and to build them ahead of time."""
+"""Hold what the kernel table claims against cross-compiled machine code."""

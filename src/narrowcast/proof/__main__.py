@@ -2,8 +2,8 @@
 
 import sys
 
-from narrowcast.kernels.entry import dotted
-from narrowcast.proof.jobs import compiler_version
+from narrowcast.aot.jobs import compiler_version
+from narrowcast.kernels.contract.entry import dotted
 from narrowcast.proof.prove import prove
 from narrowcast.targets import GPU_TARGETS
 

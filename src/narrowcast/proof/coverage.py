@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from narrowcast.kernels.calls import MAX_ROW_IN_REGISTERS, Norm, Variant
+from narrowcast.kernels.contract.calls import MAX_ROW_IN_REGISTERS, Norm, Variant
 
 _grouped = partial(Variant, "grouped_linear", experts=8)
 

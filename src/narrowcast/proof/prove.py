@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from narrowcast.aot.jobs import Job, Outcome, compile_jobs, compiler_version, dispatched_jobs, misfit
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.kernels.calls import Variant
-from narrowcast.kernels.entry import Defect, Version
-from narrowcast.kernels.selection import entries_for, first_fitting
+from narrowcast.kernels.contract.calls import Variant
+from narrowcast.kernels.contract.entry import Defect, Version
 from narrowcast.proof.coverage import COVERING
-from narrowcast.proof.jobs import Job, Outcome, compile_jobs, compiler_version, dispatched_jobs
+from narrowcast.runtime.selection import entries_for, first_fitting
 from narrowcast.targets import GPU_TARGETS, Target, get_target
 
 # Any matrix instruction on narrow operands. Emulated matmuls may hold FP8 converts, which do not count.
@@ -17,7 +17,6 @@ _NARROW_MATRIX = re.compile(r"(wgmma|tcgen05|mma|v_mfma|v_wmma)\S*(e4m3|e5m2|e2m
 _NARROW_CONVERT = re.compile(r"(cvt|v_cvt)\S*(e4m3|e5m2|e2m1|e2m3|e3m2|fp8|bf8|fp4)")
 _TWO_ROUNDINGS = "cvt.rz.f16.f32"  # how Triton begins its own FP8 cast on sm_89
 _AMD_TYPES = {"e4m3": "fp8", "e5m2": "bf8"}
-_TENSOR_MEMORY_COLUMNS = 512
 
 
 class Proof(NamedTuple):
@@ -71,15 +70,6 @@ def _fault(job: Job, outcome: Outcome, defect: Defect | None) -> str | None:
     if _TWO_ROUNDINGS in outcome.instructions:
         return f"rounds twice, through {_TWO_ROUNDINGS}"
     return misfit(job, outcome)
-
-
-def misfit(job: Job, outcome: Outcome) -> str | None:
-    """The compiler does not check these limits; the launch would."""
-    if outcome.shared_bytes > job.target.shared_kib << 10:
-        return f"needs {outcome.shared_bytes} bytes of shared memory, but the chip has {job.target.shared_kib} KiB"
-    if outcome.tensor_memory > _TENSOR_MEMORY_COLUMNS:
-        return f"needs {outcome.tensor_memory} columns of tensor memory, but the chip has {_TENSOR_MEMORY_COLUMNS}"
-    return None
 
 
 def _wanted_instruction(job: Job) -> str | None:

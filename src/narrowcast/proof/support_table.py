@@ -7,7 +7,7 @@ import re
 import sys
 from pathlib import Path
 
-from narrowcast.kernels.entry import TRITON_VERSIONS, dotted
+from narrowcast.kernels.contract.entry import TRITON_VERSIONS, dotted
 from narrowcast.ops.supports import supports
 from narrowcast.targets import TARGETS
 

@@ -10,10 +10,15 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from narrowcast.formats.catalog import ceil_div
-from narrowcast.formats.fragments import CHUNK_COLS, CHUNK_WORDS, STRIP_ROWS
+from narrowcast.formats.layouts.fragments import CHUNK_COLS, CHUNK_WORDS, STRIP_ROWS
 from narrowcast.formats.parts import Parts
-from narrowcast.kernels.calls import LinearCall
-from narrowcast.kernels.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Entry, Tile
+from narrowcast.kernels.common import dequantize
+from narrowcast.kernels.common.encoding import encoding_of, row_scale_args
+from narrowcast.kernels.common.epilogue import bias_or_stand_in, destination_args, epilogue_constants
+from narrowcast.kernels.common.groups import tile_tables
+from narrowcast.kernels.contract.calls import LinearCall
+from narrowcast.kernels.contract.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Entry, Tile
+from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.hopper.linear_kernel import COUNTER_WORDS, hopper_linear
 from narrowcast.kernels.hopper.schedule import (
     MIN_STEP,
@@ -26,11 +31,6 @@ from narrowcast.kernels.hopper.schedule import (
     stub_of,
 )
 from narrowcast.kernels.hopper.spec import Spec
-from narrowcast.kernels.launch import Launch
-from narrowcast.kernels.portable import dequantize
-from narrowcast.kernels.portable.encoding import encoding_of, row_scale_args
-from narrowcast.kernels.portable.epilogue import bias_or_stand_in, destination_args, epilogue_constants
-from narrowcast.kernels.portable.groups import tile_tables
 from narrowcast.targets import Target
 
 _WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)

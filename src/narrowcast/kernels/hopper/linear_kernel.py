@@ -9,13 +9,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from narrowcast.kernels.common.epilogue import Destination, copy_scale, destination
 from narrowcast.kernels.hopper import overlap, stream_k
 from narrowcast.kernels.hopper.factors import Factors, apply_factors, load_factors
 from narrowcast.kernels.hopper.multiply import multiply
 from narrowcast.kernels.hopper.output import store_tile, store_tile_or_folded
 from narrowcast.kernels.hopper.placement import Place, Problem, place_of
 from narrowcast.kernels.hopper.ring import Ring, Sources, allocate, produce
-from narrowcast.kernels.portable.epilogue import Destination, copy_scale, destination
 
 COUNTER_WORDS = gl.constexpr(1024)  # room for 512 blocks' int64 counters
 

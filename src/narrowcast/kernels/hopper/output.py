@@ -3,9 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from narrowcast.kernels.common.decode import named_dtype
+from narrowcast.kernels.common.epilogue import Destination, activate, quantize_tile
 from narrowcast.kernels.hopper.placement import Place, Problem, out_rows
-from narrowcast.kernels.portable.decode import named_dtype
-from narrowcast.kernels.portable.epilogue import Destination, activate, quantize_tile
 
 
 @gluon.jit

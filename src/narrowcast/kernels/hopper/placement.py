@@ -10,7 +10,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from narrowcast.kernels.portable.groups import read_tile
+from narrowcast.kernels.common.groups import read_tile
 
 # Rows of x that blocks running together share in L2.
 GROUP_ROWS = gl.constexpr(1024)

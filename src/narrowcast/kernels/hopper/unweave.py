@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from narrowcast.formats.catalog import ceil_div
-from narrowcast.formats.fragments import FP8_FRAGMENTS
+from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS
 from narrowcast.formats.parts import Parts
-from narrowcast.kernels.launch import Launch
+from narrowcast.kernels.contract.launch import Launch
 
 _ROWS, _BYTES = 16, 256
 

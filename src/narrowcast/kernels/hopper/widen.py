@@ -6,7 +6,7 @@ A thread loads two neighbouring codes at a time, which is what one register of i
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from narrowcast.kernels.portable.decode import decode_block_scales
+from narrowcast.kernels.common.decode import decode_block_scales
 
 
 @gluon.constexpr_function

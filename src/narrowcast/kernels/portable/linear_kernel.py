@@ -7,7 +7,7 @@ few columns on the right, so this way round even M = 1 reaches them.
 import triton
 import triton.language as tl
 
-from narrowcast.kernels.portable.decode import (
+from narrowcast.kernels.common.decode import (
     Operand,
     decode_block_scales,
     load_block_scales,
@@ -16,9 +16,9 @@ from narrowcast.kernels.portable.decode import (
     named_dtype,
     operand_rows,
 )
-from narrowcast.kernels.portable.encode import store_bytes
-from narrowcast.kernels.portable.epilogue import Destination, activate, copy_scale, destination, quantize_tile
-from narrowcast.kernels.portable.groups import read_tile
+from narrowcast.kernels.common.encode import store_bytes
+from narrowcast.kernels.common.epilogue import Destination, activate, copy_scale, destination, quantize_tile
+from narrowcast.kernels.common.groups import read_tile
 
 # Row tiles of x that blocks running together share in L2.
 GROUP = tl.constexpr(8)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import Parts, spread_over_rows
-from narrowcast.kernels.calls import QuantizeCall
-from narrowcast.kernels.entry import Entry, Tile, least_padded
-from narrowcast.kernels.launch import Launch
-from narrowcast.kernels.portable.encode import rounding_of
-from narrowcast.kernels.portable.encoding import encoding_of
+from narrowcast.kernels.common.encode import rounding_of
+from narrowcast.kernels.common.encoding import encoding_of
+from narrowcast.kernels.contract.calls import QuantizeCall
+from narrowcast.kernels.contract.entry import Entry, Tile, least_padded
+from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.portable.quantize_kernel import quantize
 from narrowcast.kernels.reference.quantize import intermediate
 from narrowcast.targets import Target

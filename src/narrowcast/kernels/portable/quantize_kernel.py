@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from narrowcast.kernels.portable.encode import (
+from narrowcast.kernels.common.encode import (
     INF_BITS,
     divide,
     divide_by_shared,

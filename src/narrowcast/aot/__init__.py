@@ -1,0 +1,1 @@
+"""Compile kernels ahead of time, for chips that need not be here."""

@@ -1,0 +1,108 @@
+"""Compile ahead of time what a model, or a set of formats, will ask for."""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from narrowcast.aot.jobs import Job, compile_jobs, dispatched_jobs, misfit
+from narrowcast.errors import ArgumentError
+from narrowcast.formats.catalog import PLAIN_FORMATS
+from narrowcast.kernels.contract.calls import Norm, Variant
+from narrowcast.kernels.contract.entry import Version
+from narrowcast.kernels.contract.samples import shrunk
+from narrowcast.models.experts import expert_weights, scale_buffer
+from narrowcast.models.packed import PackedModule
+from narrowcast.ops.supports import answer
+from narrowcast.runtime import prebuilt
+from narrowcast.targets import TARGETS, Target
+from narrowcast.tensor import QTensor
+from narrowcast.transforms.quantize_model import DEFAULT_SKIP, chosen_layers, input_dim
+
+
+class Plan(NamedTuple):
+    """One architecture's share of a build."""
+
+    target: Target
+    jobs: list[Job]
+    unbuilt: dict[str, list[Variant]]  # what runs in plain PyTorch there, by the reason
+
+
+def format_variants(formats: Iterable[str], dtype: torch.dtype) -> list[Variant]:
+    """Every op in these formats, for layers whose sizes are multiples of 2048 and norms of 4096 columns."""
+    plain, variants = PLAIN_FORMATS[dtype], []
+    for name in formats:
+        activations = name.replace(":128x128", ":1x128")
+        variants += [Variant("linear", (x, name), out_dtype=dtype) for x in (plain, activations)]
+        variants += [Variant("grouped_linear", (x, name), out_dtype=dtype, experts=8) for x in (plain, activations)]
+        variants += [Variant("dequantize", (name, plain)), Variant("quantize_both", (plain, name), by_columns=True)]
+        variants += [Variant(op, (plain, name)) for op in ("quantize", "silu_mul_quantize")]
+        variants += [Variant("rms_norm_quantize", (plain, name), norm=Norm(dtype))]
+    return variants
+
+
+def model_variants(model: nn.Module, format: str | None) -> list[Variant]:
+    """What a model's layers will call, once `format`, if given, is applied to the unquantized ones."""
+    variants = []
+    to_quantize = set(chosen_layers(model, list(DEFAULT_SKIP)).values()) if format else set()
+    for name, layer in model.named_modules():
+        for weight_name in ("weight",) if input_dim(layer) else expert_weights(layer):
+            weight = layer.get_parameter(weight_name)
+            if isinstance(weight, QTensor):
+                variants += _weight_variants(name, layer, weight_name, weight.format)
+            elif format and layer in to_quantize:
+                calls = _weight_variants(name, layer, weight_name, format)
+                variants += [*calls, Variant("quantize", (PLAIN_FORMATS[weight.dtype], format), calls[0].k)]
+    if not variants:
+        raise ArgumentError("the model has no quantized layers; name a --format for them, such as nvfp4")
+    return list(dict.fromkeys(map(shrunk, variants)))
+
+
+def _weight_variants(name: str, layer: Any, weight_name: str, format: str) -> list[Variant]:
+    weight = layer.get_parameter(weight_name)
+    *experts, n, k = weight.shape
+    if input_dim(layer) == -2 or getattr(layer, "is_transposed", False):
+        n, k = k, n
+    activations = layer.activations_of(weight_name) if isinstance(layer, PackedModule) else None
+    plain, op = PLAIN_FORMATS[weight.dtype], "grouped_linear" if experts else "linear"
+    variants = [Variant(op, (x, format), k, n, weight.dtype, experts=sum(experts)) for x in (plain, activations) if x]
+    if weight_name == "gate_up_proj":
+        variants += [each._replace(epilogue="silu_mul") for each in variants]
+    elif name.endswith(".gate_proj"):  # fused with up
+        variants += [each._replace(n=2 * n, epilogue="silu_mul") for each in variants]
+    if activations:
+        scale = getattr(layer, scale_buffer(weight_name) if experts else "activation_scale")
+        variants.append(Variant("quantize", (plain, activations), k, is_static=scale is not None))
+    return variants
+
+
+def plan(architecture: str, variants: list[Variant], triton: Version) -> Plan:
+    result = Plan(TARGETS.get(architecture, Target(architecture)), [], {})
+    for variant in dict.fromkeys(variants):
+        jobs = dispatched_jobs(variant, result.target, triton)
+        result.jobs.extend(jobs)
+        if not jobs:
+            reason = answer(variant.op, variant.formats, result.target, triton).reason
+            result.unbuilt.setdefault(reason, []).append(variant)
+    return result
+
+
+def build(
+    plans: list[Plan], out: Path | None, progress: Callable[[int, int], None], processes: int | None
+) -> list[str]:
+    """Compile into `out`, or else into Triton's cache. Returns what failed."""
+    if out is not None:
+        out = out.expanduser().absolute()
+        out.mkdir(parents=True, exist_ok=True)
+    outcomes = compile_jobs([job for each in plans for job in each.jobs], out, progress, processes)
+    faults = {job: outcome.error or misfit(job, outcome) for job, outcome in outcomes.items()}
+    failures = [f"{job}: {fault}" for job, fault in faults.items() if fault]
+    if out is not None and not failures:  # last and atomic, so that it marks a finished build
+        draft = out / f"{prebuilt.MANIFEST}.{os.getpid()}"
+        draft.write_text(json.dumps(prebuilt.fingerprint()))
+        draft.replace(out / prebuilt.MANIFEST)
+    return failures

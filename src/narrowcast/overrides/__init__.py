@@ -1,0 +1,3 @@
+"""What torch's own functions do with a QTensor. Importing these modules registers it."""
+
+from narrowcast.overrides import surgery, tensor_ops  # noqa: F401

@@ -1,0 +1,1 @@
+"""Choose a kernel for a call, check it, and launch it."""

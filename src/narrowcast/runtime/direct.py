@@ -1,0 +1,140 @@
+"""Launch a compiled Triton kernel straight through the CUDA driver, changing only its addresses each time."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from narrowcast.kernels.contract.launch import Launch
+
+_SCALARS = {"i1": "b", "u1": "B", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
+_MAP_BYTES, _MAP_ALIGNMENT, _MAPS_KEPT = 128, 128, 1024
+# From cuda.h.
+_UNSIGNED_TYPE_OF_SIZE = {1: 0, 2: 1, 4: 2}
+_L2_PROMOTION_128B = 2
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (("id", c_uint64), ("value", c_uint32 * 16))
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(result: int) -> None:
+    if result:
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(result, byref(text))
+        raise RuntimeError(f"CUDA driver error {result}: {(text.value or b'').decode()}")
+
+
+class _TensorMaps(dict[int, int]):
+    """For the address of a tensor, the address of a TMA descriptor of it."""
+
+    def __init__(self, descriptor: Any, lowered: dict[str, Any]) -> None:
+        rank, size = len(descriptor.shape), lowered["elem_size"]
+        self.kept: list[Any] = []
+        self.kind = (_UNSIGNED_TYPE_OF_SIZE[size], rank)
+        self.layout = (  # innermost dimension first
+            (c_uint64 * rank)(*descriptor.shape[::-1]),
+            (c_uint64 * rank)(*(stride * size for stride in descriptor.strides[-2::-1])),
+            (c_uint32 * rank)(*lowered["block_size"][::-1]),
+            (c_uint32 * rank)(*[1] * rank),
+            *(0, lowered["swizzle"], _L2_PROMOTION_128B, 0),
+        )
+
+    def __missing__(self, address: int) -> int:
+        if len(self) == _MAPS_KEPT:  # the driver has copied those that it was given
+            self.clear()
+            self.kept.clear()
+        self.kept.append(ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT))
+        start = -(-ctypes.addressof(self.kept[-1]) // _MAP_ALIGNMENT) * _MAP_ALIGNMENT
+        _check(_driver().cuTensorMapEncodeTiled(c_void_p(start), *self.kind, c_void_p(address), *self.layout))
+        self[address] = start
+        return start
+
+
+class _Parameter(NamedTuple):
+    size: int
+    value: bytes = b""
+    tensor: Tensor | None = None
+    maps: _TensorMaps | None = None
+
+
+def _parameters(launch: Launch, binary: Any) -> Iterator[_Parameter]:
+    """As Triton's own launcher lays them out."""
+    values = dict(zip(launch.kernel.arg_names, launch.args, strict=False)) | launch.options
+    lowered = iter(getattr(binary.metadata, "tensordesc_meta", None) or ())
+    for name, kind in binary.src.signature.items():
+        value = values[name]
+        if isinstance(value, Tensor):
+            yield _Parameter(8, tensor=value)
+        elif isinstance(kind, str) and kind.startswith("tensordesc"):
+            yield _Parameter(_MAP_BYTES, tensor=value.base, maps=_TensorMaps(value, next(lowered)))
+            yield from (_Parameter(4, struct.pack("i", size)) for size in value.shape)
+            yield from (_Parameter(8, struct.pack("q", stride)) for stride in value.strides)
+        elif kind in _SCALARS:
+            yield _Parameter(struct.calcsize(_SCALARS[kind]), struct.pack(_SCALARS[kind], value))
+    yield from [_Parameter(8)] * 2  # scratch memory, which our kernels do not ask Triton for
+
+
+def _sizes_in_binary(function: c_void_p) -> list[int]:
+    sizes: list[int] = []
+    offset, size = c_size_t(), c_size_t()
+    describe = getattr(_driver(), "cuFuncGetParamInfo", None)  # from CUDA 12.4
+    while describe and not describe(function, c_size_t(len(sizes)), byref(offset), byref(size)):
+        sizes.append(size.value)
+    return sizes
+
+
+Launcher = Callable[[Sequence[int], int], None]
+
+
+def launcher(launch: Launch, binary: Any, index_of: dict[int, int]) -> Launcher | None:
+    """A function of a list of addresses and a stream, for one thread's use.
+
+    `index_of` says where in that list the address of each of this launch's tensors will stand.
+    None if a tensor is not in it, or if the binary does not take the parameters that we expect.
+    """
+    function, parameters, metadata = c_void_p(binary.function), list(_parameters(launch, binary)), binary.metadata
+    tensors = [(at, each.tensor.data_ptr(), each.maps) for at, each in enumerate(parameters) if each.tensor is not None]
+    if any(address not in index_of for _, address, _ in tensors) or metadata.global_scratch_size:
+        return None
+    if [each.size for each in parameters] != _sizes_in_binary(function):
+        return None
+    cells = (c_uint64 * len(parameters))(*(int.from_bytes(each.value, "little") for each in parameters))
+    table = (c_uint64 * len(parameters))(*range(ctypes.addressof(cells), ctypes.addressof(cells) + 8 * len(cells), 8))
+    pointers = [(at, index_of[address]) for at, address, maps in tensors if maps is None]
+    described = [(at, index_of[address], maps) for at, address, maps in tensors if maps is not None]
+    overlap = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
+    block = (32 * metadata.num_warps, 1, 1)
+    config = _Config((launch.blocks, 1, 1), block, metadata.shared, None, overlap, int(metadata.launch_pdl))
+    config_pointer, launch_kernel = byref(config), _driver().cuLaunchKernelEx
+
+    def run(addresses: Sequence[int], stream: int) -> None:
+        for at, index in pointers:
+            cells[at] = addresses[index]
+        for at, index, maps in described:
+            table[at] = maps[addresses[index]]
+        config.stream = stream
+        _check(launch_kernel(config_pointer, function, table, None))
+
+    return run

@@ -1,0 +1,127 @@
+"""narrowcast.load_into"""
+
+import os
+import warnings
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from narrowcast.checkpoints import dialects
+from narrowcast.checkpoints.contents import Contents
+from narrowcast.checkpoints.dialects.comfyui import INPUT_FACTORS
+from narrowcast.checkpoints.files import locate
+from narrowcast.errors import ArgumentTypeError, CheckpointError
+from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS
+from narrowcast.models.experts import adopt_experts
+from narrowcast.models.linear import adopt, input_dim
+from narrowcast.models.load_into import scale_input
+from narrowcast.models.packed import attach_kv_scale, set_origin
+from narrowcast.tensor import QTensor, canonical_parts, wrap
+from narrowcast.transforms.parameters import as_parameter, owner_of
+from narrowcast.transforms.quantize_model import ModuleT, weight_names
+from narrowcast.transforms.recipes import RecipeChooser
+
+
+def load_into(
+    model: ModuleT,
+    source: str | os.PathLike[str] | Mapping[str, Tensor],
+    activations: str | None = "auto",
+    *,
+    strict: bool = True,
+) -> ModuleT:
+    """Load a checkpoint into any module, in place, and return it. Linear layers and stacked experts stay packed.
+
+    `source` is what `load_tensors` takes, or what it returns; only the former has activation recipes.
+    Each tensor goes to its parameter's device and dtype, or to the CPU if that is on meta. Unless
+    `strict` is False, the names must match both ways. An error leaves the model unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    chooser = RecipeChooser(activations)
+    contents = (
+        Contents(dict(source)) if isinstance(source, Mapping) else dialects.read(locate(source, may_be_file=True))
+    )
+    state, offered = (_without_input_scales(each) for each in (model.state_dict(keep_vars=True), contents.tensors))
+    tensors = {
+        name: _fitted(name, as_parameter(model, name, tensor), state[name])
+        for name, tensor in offered.items()
+        if name in state
+    }
+    spare = {name: tensor for name, tensor in offered.items() if name not in state} | contents.kv_scales
+    factors = {name: spare.pop(name) for name in list(spare) if _is_input_factor(name, tensors)}
+    kv_scales = {name: spare.pop(name) for name in list(spare) if name.endswith((".k_scale", ".v_scale"))}
+    given = {id(state[name]): tensor for name, tensor in tensors.items()}
+    tensors = {name: tensors.get(name, given[id(own)]) for name, own in state.items() if id(own) in given}  # tied
+    missing = [name for name in state if name not in tensors]
+    if strict and (missing or spare):
+        raise CheckpointError(f"the checkpoint lacks {missing[0]}" if missing else f"the model has no {min(spare)}")
+
+    made: dict[int, Tensor] = {}
+    for key, tensor in tensors.items():
+        (module, name), own = owner_of(model, key), state[key]
+        device = tensor.device if own.is_meta else own.device
+        if isinstance(tensor, QTensor) and _stays_packed(module, key, tensors):
+            weight = wrap(canonical_parts(tensor).map(lambda part: part.to(device)), tensor.block_dim, own.dtype)  # noqa: B023
+            recipe = contents.recipes.get(key) if chooser.wants_recipes else None
+            if input_dim(module):
+                adopt(module, key.rpartition(".")[0], weight, *chooser.running(recipe, "linear", weight.format, device))
+            else:  # no dialect has a recipe for stacked experts
+                adopt_experts(module, name, weight, None)
+            set_origin(module, name, weight.format, recipe)
+            continue
+        if isinstance(tensor, QTensor):
+            warnings.warn(f"{key} belongs to a {type(module).__name__}, so it is dequantized", stacklevel=2)
+            tensor = tensor.dequantize(own.dtype if own.dtype in PLAIN_FORMATS else None)
+        if id(own) not in made:
+            made[id(own)] = _assigned(own, tensor)
+        setattr(module, name, made[id(own)])
+    for key, tensor in factors.items():
+        layer, name = owner_of(model, key)
+        weight_like = layer.get_parameter("weight")
+        if not hasattr(layer, name):
+            layer.register_forward_pre_hook(scale_input)
+        layer.register_buffer(name, tensor[: weight_like.shape[-1]].to(weight_like.device, copy=True))
+    for key, tensor in kv_scales.items():
+        attach_kv_scale(model, key, tensor)
+    return model
+
+
+def _without_input_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """They belong to a recipe, which only a file can state."""
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith("activation_scale")}
+
+
+def _stays_packed(module: nn.Module, key: str, tensors: dict[str, Tensor]) -> bool:
+    """A set of experts needs both its weights packed."""
+    name, names = key.rpartition(".")[2], weight_names(module)
+    dim = input_dim(module) or (-2 if getattr(module, "is_transposed", False) else -1)
+    weights = (tensors.get(key.removesuffix(name) + each) for each in names)
+    return name in names and all(isinstance(weight, QTensor) and weight.block_dim == dim for weight in weights)
+
+
+def _is_input_factor(name: str, tensors: dict[str, Tensor]) -> bool:
+    return name.endswith(INPUT_FACTORS) and f"{name.removesuffix(INPUT_FACTORS)}.weight" in tensors
+
+
+def _fitted(name: str, tensor: Tensor, own: Tensor) -> Tensor:
+    """ComfyUI pads a weight with zeros to whole blocks, and does not record its shape."""
+    if isinstance(own, QTensor) and not isinstance(tensor, QTensor):
+        raise CheckpointError(f"{name} is unquantized, but the model's is {own.format}")
+    if tensor.shape == own.shape:
+        return tensor
+    if isinstance(tensor, QTensor) and own.ndim == 2:
+        (rows, cols), block = own.shape, FORMATS[tensor.format].block_cols
+        if tensor.shape == (rows + -rows % block, cols + -cols % block):
+            values = tensor.dequantize()
+            if not values[rows:].any() and not values[:, cols:].any():
+                return tensor[:rows, :cols].clone()
+    raise CheckpointError(f"{name} has shape {tuple(tensor.shape)}, but the model's has {tuple(own.shape)}")
+
+
+def _assigned(own: Tensor, values: Tensor) -> Tensor:
+    """`own` with these values: in place, unless it has no memory."""
+    if not own.is_meta:
+        own.detach().copy_(values)
+        return own
+    values = values.detach().to(own.dtype, copy=True)
+    return nn.Parameter(values, own.requires_grad) if isinstance(own, nn.Parameter) else values

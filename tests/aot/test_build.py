@@ -1,0 +1,115 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import GOLDEN, needs_gpu
+
+from narrowcast.targets import target_of
+from narrowcast.targets.architectures import parse_architectures
+
+MODEL = GOLDEN / "checkpoints" / "ct_nvfp4a16"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("9.0a 10.0a 7.5 12.0+PTX", "sm_90 sm_100 sm_75 sm_120"),
+        ("8.0;8.6; 9.0;9.0a;", "sm_80 sm_86 sm_90"),
+        ("Hopper;ampere Blackwell+Tegra Ada+PTX", "sm_90 sm_80 sm_86 sm_110 sm_89"),
+        ("gfx942:xnack-;GFX90A:sramecc+:xnack-,gfx1201", "gfx942 gfx90a gfx1201"),
+        ('"sm_90a, 120f, compute_89, 100-real"\r\n', "sm_90 sm_120 sm_89 sm_100"),
+        ("7.0 gfx908", "sm_70 gfx908"),
+    ],
+)
+def test_architecture_lists(text, expected):
+    assert parse_architectures(text) == expected.split()
+
+
+@pytest.mark.parametrize("text", ["9", "12", "9.0b", "H100", "gfx"])
+def test_a_bad_architecture_lists_the_targets(text):
+    with pytest.raises(ValueError, match="the targets are sm_75"):
+        parse_architectures(f"8.0 {text}")
+
+
+def test_a_dry_run_accounts_for_every_op_on_every_architecture(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.0 9.0a 10.0+PTX")
+    monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx942:xnack-")
+    result = cli("build", "--dry-run", "--out", tmp_path / "out")
+    sections = {}
+    for line in result.out.splitlines():
+        if not line.startswith(" "):
+            section = sections[line.partition(":")[0]] = []
+        section.append(line)
+    sections = {name: "\n".join(lines) for name, lines in sections.items()}
+    assert list(sections) == ["sm_70", "sm_90", "sm_100", "gfx942"]
+    assert all(op in text for text in sections.values() for op in ("linear", " quantize", "dequantize"))
+    assert "sm_70 is not a listed target" in sections["sm_70"]
+    assert [name for name, text in sections.items() if "hopper_fp4" in text] == ["sm_90"]
+    assert [name for name, text in sections.items() if "scaled_dot" in text] == ["sm_100"]
+    assert not (tmp_path / "out").exists()
+
+
+def test_user_errors(cli):
+    assert "no architecture to build for" in cli("build", "--arch", " ").err
+    assert "no quantized layers" in cli("build", "--arch", "8.0", "--model", GOLDEN / "checkpoints" / "base_bf16").err
+
+
+def python(*arguments, **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def build_and_move(arch, folder):
+    command = ("-m", "narrowcast", "build", "--arch", arch, "--model", MODEL, "--out", folder / "built")
+    python(*command, CUDA_VISIBLE_DEVICES="", TRITON_CACHE_DIR=folder / "unused")
+    return (folder / "built").rename(folder / "moved")
+
+
+COUNT_COMPILES = """
+import sys, torch, triton, narrowcast as nc
+hits = []
+triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+{}
+print(hits.count(True), hits.count(False))
+"""
+WITH_A_STAND_IN_DRIVER = """
+from narrowcast.runtime import prebuilt, selection
+from narrowcast.kernels.contract.calls import LinearCall
+from narrowcast.aot.worker import _StandInDriver
+from narrowcast.targets import TARGETS
+from narrowcast.tensor import stored_parts
+triton.runtime.driver.set_active(_StandInDriver(TARGETS["sm_86"]))
+prebuilt.adopt()
+w = stored_parts(nc.quantize(torch.ones(64, 128), "nvfp4"))
+call = LinearCall(torch.ones(7, 128).bfloat16(), w, None, torch.ones(7, 64).bfloat16())
+entry = selection.serving_entries("linear", call.formats, TARGETS["sm_86"])[0]
+entry.load().plan(call, entry, TARGETS["sm_86"], entry.tiles[0])[0].compile()
+"""
+
+
+def test_a_moved_build_is_found_by_triton(tmp_path):
+    moved, script = build_and_move("8.6", tmp_path), COUNT_COMPILES.format(WITH_A_STAND_IN_DRIVER)
+    assert python("-c", script, NARROWCAST_KERNELS=moved, TRITON_CACHE_DIR=tmp_path / "a").stdout == "1 0\n"
+    assert python("-c", script, TRITON_CACHE_DIR=moved).stdout == "1 0\n"
+
+    (moved / "narrowcast.json").write_text(json.dumps({"triton": "3.1"}))
+    done = python("-c", script, NARROWCAST_KERNELS=moved, TRITON_CACHE_DIR=tmp_path / "b")
+    assert done.stdout == "0 1\n"
+    assert "compiling anew" in done.stderr
+
+
+@needs_gpu
+def test_a_moved_build_serves_a_model_with_no_compile(tmp_path):
+    moved = build_and_move(target_of(torch.device("cuda")).name, tmp_path)
+    generate = "nc.load(sys.argv[1]).generate(torch.arange(40).cuda()[None], min_new_tokens=8, max_new_tokens=8)"
+    done = python(
+        "-c", COUNT_COMPILES.format(generate), MODEL, NARROWCAST_KERNELS=moved, TRITON_CACHE_DIR=tmp_path / "a"
+    )
+    hits, misses = map(int, done.stdout.split())
+    assert hits > 0
+    assert misses == 0

@@ -1,0 +1,338 @@
+"""The Hopper kernel: its schedules anywhere, and every shipped tile on the chip."""
+
+import dataclasses
+import itertools
+import random
+
+import pytest
+import torch
+from helpers import (
+    EPILOGUES,
+    assert_close,
+    assert_equal,
+    assert_linear_close,
+    assert_same_parts,
+    exact_grouped,
+    exact_linear,
+    linear_call,
+    needs_hopper,
+    offsets_of,
+    operand,
+    randn,
+    result_of,
+)
+
+import narrowcast as nc
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.formats.layouts import in_layout
+from narrowcast.kernels.contract.calls import LinearCall
+from narrowcast.kernels.hopper.schedule import Work, best_schedule, best_tile, can_fold, schedules
+from narrowcast.kernels.table import TABLE
+from narrowcast.runtime.dispatch import record_kernels
+from narrowcast.runtime.runner import run_entry
+from narrowcast.targets import target_of
+from narrowcast.tensor import stored_parts, wrap
+
+ENTRIES = {entry.name: entry for entry in TABLE if entry.module == "hopper.linear"}
+ENTRY = ENTRIES["hopper_fp4"]
+ROW, BLOCKS = "fp8_e4m3:row", ("fp8_e4m3:1x128", "fp8_e4m3:128x128")
+each_type = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+each_format = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+
+
+def each_tile_of(*requests, gated=False):
+    return pytest.mark.parametrize(
+        ("entry", "tile", "x_format", "w_format"),
+        [
+            pytest.param(ENTRIES[name], tile, *formats, id=f"{name}-{tile}-{'-'.join(formats)}")
+            for name, *formats in requests
+            for tile in ENTRIES[name].tiles
+            if not gated or tile.n >= ENTRIES[name].gated_n
+        ],
+    )
+
+
+ONE_OF_EACH = [
+    ("hopper_fp4", "bf16", "nvfp4"),
+    ("hopper_widened", "bf16", "mxfp8"),
+    ("hopper_fp8", *BLOCKS),
+    ("hopper_fp4_fp8", ROW, "mxfp4"),
+]
+
+
+def weight_for(entry, format, *shape):
+    parts = in_layout(stored_parts(operand(format, *shape, device="cuda", seed=1)), entry.layout)
+    assert parts.layout == entry.layout
+    return wrap(parts, -1, torch.bfloat16)
+
+
+def run(entry, tile, call, processors=None, schedule=None):
+    target = target_of(call.device)
+    chip = dataclasses.replace(target, processors=processors or target.processors)
+    for launch in entry.load().plan(call, entry, chip, tile, schedule):
+        launch.run()
+    return result_of(call)
+
+
+@pytest.mark.parametrize("entry", ENTRIES.values(), ids=ENTRIES)
+def test_schedules_meet_what_the_kernel_assumes(entry):
+    draw = random.Random(0)
+    for _ in range(300):
+        sizes = (int(2 ** draw.uniform(0, top)) for top in (13, 17, 16))
+        work = Work(entry.method, entry.tiles, 4, *sizes, draw.choice([0, 0, 1, 128]), may_split=draw.random() < 0.8)
+        processors = draw.choice([14, 78, 114, 132])
+        for each in schedules(work, best_tile(work, processors), processors):
+            assert 0 < each.share <= each.steps  # so a block splits at most two tiles
+            assert each.span == each.steps or (each.span % each.share == 0 and 0 < each.span - each.steps < each.share)
+            assert each.blocks * each.share >= each.split_tiles * each.span
+            assert 0 < each.blocks <= 2 * processors
+            assert each.split_tiles <= each.tiles * work.may_split
+
+
+@pytest.mark.parametrize(("m", "leaves_stubs"), [(768, False), (777, True), (1020, False)])
+def test_a_few_rows_after_large_tiles_get_their_own_launch(m, leaves_stubs):
+    work = Work(ENTRY.method, ENTRY.tiles, 4, m, 8192, 8192)
+    assert best_schedule(work, best_tile(work, 132), 132).leaves_stubs == leaves_stubs
+
+
+@needs_hopper
+@each_tile_of(
+    *ONE_OF_EACH,
+    ("hopper_fp4", "fp16", "nvfp4"),
+    ("hopper_fp4", "fp16", "mxfp4"),
+    ("hopper_fp4", "mxfp4", "mxfp4"),
+    ("hopper_widened", "nvfp4", "nvfp4"),
+    ("hopper_widened", "bf16", "mxfp4"),
+    ("hopper_widened", "fp16", "fp8_e5m2:row"),
+    ("hopper_fp8", "fp8_e5m2:tensor", ROW),
+    ("hopper_fp4_fp8", "fp8_e5m2:1x128", "mxfp4"),
+)
+def test_every_tile_and_schedule(entry, tile, x_format, w_format):
+    dtype = torch.float16 if x_format == "fp16" else torch.bfloat16
+    multiple = 1 if entry.layout != "canonical" else 16 if ":" in w_format else 128 // (1 + (w_format == "nvfp4"))
+    ragged = [
+        ((1, tile.m // 2 + 1, tile.m - 1, 1100), 1360, 3000, 132),
+        ((1, 1100), 1360, 3000, 4),
+        ((300,), 16, 8, 132),
+    ]
+    ragged += [((1, 300), 333, 1001, 5)] * (entry is ENTRY)
+    small = [((128,), 128, 128, 132), ((128,), 128, 256, 132), ((256,), 128, 128, 132), ((128,), 256, 256, 132)]
+    folded = [((1, 3, tile.m // 2), 333, 1280, 132), ((5,), 1360, 4096, 7)] * can_fold(tile)
+    for rows, n, k, processors in ragged + small + folded:
+        k += -k % multiple
+        w, bias = weight_for(entry, w_format, n, k), randn(n, dtype=dtype, device="cuda")
+        for m in rows:
+            x = operand(x_format, m, k, device="cuda")
+            expected = exact_linear(x, w, bias)
+            for schedule in schedules(entry.load().work_of(linear_call(x, w, bias, dtype), entry), tile, processors):
+                assert_close(run(entry, tile, linear_call(x, w, bias, dtype), processors, schedule), expected)
+
+
+@needs_hopper
+@each_tile_of(("hopper_fp8", ROW, "fp8_e5m2:row"), ("hopper_fp4_fp8", ROW, "mxfp4"))
+def test_every_tile_with_fast_accumulation(entry, tile, x_format, w_format):
+    x, w = operand(x_format, 300, 1024, device="cuda"), weight_for(entry, w_format, 272, 1024)
+    assert_linear_close(run(entry, tile, linear_call(x, w, None, torch.bfloat16, fast_accumulation=True)), x, w)
+
+
+@needs_hopper
+@each_tile_of(*ONE_OF_EACH)
+def test_every_tile_in_groups(entry, tile, x_format, w_format):
+    for sizes, rows, n, k, processors in [
+        ((115, 144, 8, 757), 1024, 128, 256, 132),
+        ((70, 64, 65, 81), 280, 128, 1280, 132),
+        ((0, 1, 0, 33, 0), 40, 208, 128, 132),
+        ((300, 0, 7, 129), 500, 400, 2048, 7),
+    ]:
+        x, w = operand(x_format, rows, k, device="cuda"), weight_for(entry, w_format, len(sizes), n, k)
+        bias, offsets = randn(len(sizes), n, device="cuda"), offsets_of(sizes, "cuda")
+        for schedule in schedules(Work(entry.method, entry.tiles, 4, rows, n, k, len(sizes)), tile, processors):
+            y = run(entry, tile, linear_call(x, w, bias, torch.bfloat16, offsets), processors, schedule)
+            assert_close(y, exact_grouped(x, w, offsets, bias))
+            assert not y[sum(sizes) :].any()
+
+
+@needs_hopper
+@each_tile_of(*ONE_OF_EACH)
+def test_every_tile_with_float32_output(entry, tile, x_format, w_format):
+    x, w = operand(x_format, 300, 512, device="cuda"), weight_for(entry, w_format, 200, 512)
+    y = run(entry, tile, linear_call(x, w, None, torch.float32))
+    assert_linear_close(y, x, w, tolerance=3e-3 if "fp8" in entry.name else None)  # FP8 tensor cores keep 14 bits
+    q = run(entry, tile, linear_call(x, w, None, torch.float32, out_format="mxfp8"))
+    assert_same_parts(q, nc.quantize(y.cpu(), "mxfp8"))
+
+
+def check_epilogue(entry, tile, x, w, offsets, epilogue, out_format):
+    bias, scale = randn(*w.shape[:-1], device="cuda"), 64.0 if FORMATS[out_format].has_row_scale else None
+    y = run(entry, tile, linear_call(x, w, bias, torch.bfloat16, offsets, epilogue))
+    sums = exact_linear(x, w, bias) if offsets is None else exact_grouped(x, w, offsets, bias)
+    assert_close(y, EPILOGUES[epilogue](sums))
+    q = run(entry, tile, linear_call(x, w, bias, torch.bfloat16, offsets, epilogue, out_format, scale))
+    assert_same_parts(q, nc.quantize(y.cpu(), out_format, scale=scale))
+
+
+@needs_hopper
+@each_tile_of(*ONE_OF_EACH, gated=True)
+def test_every_tile_gated(entry, tile, x_format, w_format):
+    cols = 200 if entry.layout == "canonical" else 192
+    offsets = offsets_of((20, 270), "cuda") if entry.name in ("hopper_fp8", "hopper_fp4_fp8") else None
+    w = weight_for(entry, w_format, *[2] * (offsets is not None), 2 * cols, 1024)
+    x = operand(x_format, 300, 1024, device="cuda")
+    check_epilogue(entry, tile, x, w, offsets, "silu_mul", "nvfp4" if offsets is None else "mxfp8")
+
+
+@needs_hopper
+@each_tile_of(*ONE_OF_EACH)
+def test_every_tile_with_an_epilogue(entry, tile, x_format, w_format):
+    epilogue, out_format = {
+        "hopper_fp4": ("gelu", "nvfp4"),
+        "hopper_widened": ("silu", "mxfp8"),
+        "hopper_fp8": ("relu", "fp8_e4m3:tensor"),
+        "hopper_fp4_fp8": (None, "mxfp4"),
+    }[entry.name]
+    x, w = operand(x_format, 300, 1024, device="cuda"), weight_for(entry, w_format, 203, 1024)
+    check_epilogue(entry, tile, x, w, None, epilogue, out_format)
+    check_epilogue(entry, tile, operand(x_format, 5, 1024, device="cuda"), w, None, epilogue, out_format)  # may fold
+
+
+@needs_hopper
+@pytest.mark.parametrize(("name", "x_format", "w_format"), ONE_OF_EACH)
+def test_all_tiles_add_in_one_order_unless_they_split(name, x_format, w_format):
+    entry = ENTRIES[name]
+    x, w = operand(x_format, 300, 2048, device="cuda"), weight_for(entry, w_format, 272, 2048)
+    first, *others = (
+        run(entry, tile, linear_call(x, w, None, torch.bfloat16, batch_invariant=True)) for tile in entry.tiles
+    )
+    assert all(torch.equal(first, other) for other in others)
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [
+        *itertools.product(["nvfp4", "fp8_e4m3:row", "fp8_e5m2:row"], [torch.bfloat16, torch.float16]),
+        *itertools.product(["mxfp4", "mxfp8", "mxfp8_e5m2"], [torch.bfloat16]),
+    ],
+)
+def test_every_canonical_code_and_scale_widens_exactly(format, dtype):
+    generator, w = torch.Generator().manual_seed(0), operand(format, 512, 256)
+    w.codes.copy_(torch.randint(0, 256, w.codes.shape, generator=generator))
+    if w.scales.element_size() == 1:
+        low, high = (0, 256) if format == "nvfp4" else (20, 230)
+        w.scales.view(torch.uint8).copy_(torch.randint(low, high, w.scales.shape, generator=generator))
+    if FORMATS[format].element.bits == 8:
+        w.codes[1:] *= w.dequantize(torch.float32)[1:].isfinite()
+    with record_kernels() as used:
+        y = nc.linear(torch.eye(256, dtype=dtype, device="cuda"), w.cuda(), out_dtype=torch.float32).T.cpu()
+    assert list(used) == [ENTRIES["hopper_widened"]]
+    expected = w.dequantize(torch.float32)
+    is_finite = expected.isfinite().all(1)
+    assert is_finite.sum() > 400
+    torch.testing.assert_close(y[is_finite], expected[is_finite], rtol=2**-22 if format == "nvfp4" else 0, atol=0)
+    assert y[~is_finite].isnan().any(1).all()
+
+
+@needs_hopper
+@pytest.mark.parametrize(("span", "kernel"), [(11, "hopper_fp4_fp8"), (12, "hopper_fp4")])
+def test_mxfp4_becomes_e4m3_only_where_that_is_exact(span, kernel):
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(0, 256, (512, 128), generator=generator).to(torch.uint8)
+    scales = torch.randint(0, span + 1, (512, 8), generator=generator) + torch.randint(
+        20, 200, (512, 1), generator=generator
+    )
+    codes[256:, :16], scales[256:, 0] = 0, torch.arange(256).minimum(scales[256:, 1:].amax(1))
+    w = nc.QTensor.from_parts("mxfp4", codes, scales.to(torch.uint8))
+    x = nc.quantize(torch.eye(256, device="cuda"), "fp8_e4m3", scale=1.0)
+    with record_kernels() as used:
+        y = nc.linear(x, nc.prepare(w.cuda(), "fp8_e4m3"))
+    assert [entry.name for entry in used] == [kernel]
+    assert_equal(y.T, w.dequantize(torch.float32))
+
+
+@needs_hopper
+@each_format
+@each_type
+def test_every_code_and_scale_decodes_exactly(format, dtype):
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(0, 256, (512, 128), generator=generator).to(torch.uint8)
+    if format == "nvfp4":
+        scales = torch.randint(0, 127, (512, 16), generator=generator)
+        scales[5, 3] = 0x7F
+    else:
+        scales = torch.randint(0, 25, (512, 8), generator=generator) + torch.randint(
+            3, 226, (512, 1), generator=generator
+        )
+        scales[5, 3] = 0xFF
+        codes[256:, :16], scales[256:, 0] = 0, torch.arange(256).minimum(scales[256:, 1:].amax(1))
+    w = nc.QTensor.from_parts(format, codes, scales.to(torch.uint8)).cuda()
+    with record_kernels() as used:
+        y = nc.linear(torch.eye(256, dtype=dtype, device="cuda"), nc.prepare(w), out_dtype=torch.float32)
+    assert list(used) == [ENTRY]
+    expected = w.dequantize(torch.float32)
+    expected[5] = torch.nan
+    assert_equal(y.T, expected)
+
+
+@needs_hopper
+@pytest.mark.parametrize("fill", [0x00, 0x7F, 0xFF])
+def test_split_sums_ignore_old_scratch_memory(fill):
+    w, x = nc.prepare(nc.quantize(randn(256, 8192, device="cuda"), "nvfp4")), randn(4, 8192, device="cuda")
+    call = LinearCall(x, stored_parts(w), None, x.new_empty(4, 256))
+    (launch,) = ENTRY.load().plan(call, ENTRY, target_of(x.device), ENTRY.tiles[0])
+    args = dict(zip(launch.kernel.arg_names, launch.args, strict=True))
+    assert args["split_tiles"] > 0
+    args["scratch"].untyped_storage().fill_(fill)
+    for _ in range(2):
+        call.out.fill_(torch.nan)
+        launch.run()
+        assert_linear_close(call.out, x, w)
+
+
+@needs_hopper
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_operands_written_by_the_kernel_just_before(format):
+    """The kernel starts before its predecessor ends, and must still see that one's writes."""
+    weights = [nc.prepare(nc.quantize(randn(2048, 2048, device="cuda", seed=seed) / 45, format)) for seed in range(2)]
+    w, x = weights[0].clone(), randn(16, 2048, device="cuda")
+
+    def chain(between):
+        y = x
+        for step in range(20):
+            for part, new in zip(
+                stored_parts(w).tensors[::-1], stored_parts(weights[step % 2]).tensors[::-1], strict=True
+            ):
+                torch.mul(new, 1, out=part)
+                between()
+            y = nc.linear(y, w)
+            between()
+            y = nc.linear(y, w)
+        return y
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(y, expected)
+
+
+@needs_hopper
+def test_offsets_written_by_the_kernel_just_before():
+    """The matmul reads them early to guess what to prefetch, and nothing else may depend on that."""
+    x, w = randn(64, 512, device="cuda"), nc.prepare(operand("nvfp4", 4, 256, 512, device="cuda"))
+    routings = [offsets_of(sizes, "cuda") for sizes in ((64, 0, 0, 0), (0, 1, 3, 60))]
+    expected = [nc.grouped_linear(x, w, each) for each in routings]
+    offsets, graph = routings[0].clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [nc.grouped_linear(x, w, torch.mul(each, 1, out=offsets)) for each in routings * 10]
+    graph.replay()
+    assert all(map(torch.equal, results, expected * 10))
+
+
+@needs_hopper
+def test_offsets_past_two_to_the_31():
+    w = nc.prepare(nc.quantize(randn(16384, 64, device="cuda"), "nvfp4"))
+    x = torch.randn(131100, 64, dtype=torch.bfloat16, device="cuda")
+    call = LinearCall(x, stored_parts(w), None, x.new_empty(131100, 16384))
+    run_entry(ENTRY, call, target_of(x.device))
+    assert_linear_close(call.out[-30:], x[-30:], w)

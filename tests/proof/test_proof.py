@@ -1,0 +1,66 @@
+"""The table's claims against the machine code, with no GPU."""
+
+import dataclasses
+import itertools
+
+import pytest
+from helpers import ALL_FORMATS
+
+from narrowcast.kernels.contract.calls import Variant
+from narrowcast.kernels.contract.entry import TRITON_VERSIONS, Defect, Tile
+from narrowcast.kernels.table import TABLE
+from narrowcast.proof.coverage import COVERING
+from narrowcast.proof.prove import proof_jobs, prove
+from narrowcast.runtime import selection
+from narrowcast.targets import GPU_TARGETS, TARGETS
+
+
+@pytest.mark.proof
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_every_claim_holds(target):
+    jobs, failures = prove([target])
+    assert len(jobs) >= len(COVERING)
+    assert failures == []
+
+
+def test_the_proof_reaches_every_entry_tile_and_defect():
+    reached, blamed = set(), set()
+    for name, variant, triton in itertools.product(GPU_TARGETS, COVERING, TRITON_VERSIONS):
+        for job in proof_jobs(variant, TARGETS[name], triton):
+            defect = job.entry.defect(variant.formats, name, triton)
+            blamed.add((job.entry, defect)) if defect else reached.add((job.entry, name, job.tile))
+    listed = {(entry, name, tile) for entry in TABLE for name in entry.targets for tile in entry.tiles}
+    assert {each for each in listed if each[0].op == "linear"} <= reached
+    # The casts' entries share their tiles, and differ only in the instruction that converts.
+    assert {(entry, name) for entry, name, _ in listed} == {(entry, name) for entry, name, _ in reached}
+    assert {(name, tile) for _, name, tile in listed} == {(name, tile) for _, name, tile in reached}
+    assert blamed == {(entry, defect) for entry in TABLE for defect in entry.defects}
+    elements = {name.partition(":")[0] for variant in COVERING for name in variant.formats}
+    assert elements >= {name.partition(":")[0] for name in ALL_FORMATS}
+
+
+FP8 = ("fp8_e4m3:tensor", "fp8_e5m2:tensor")
+SMALL = (Tile(16, 64, 128, 4, 3),)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "formats", "change", "message"),
+    [
+        ("sm_90", "sm_90", FP8, {"tiles": (Tile(16, 32, 128, 4, 3),)}, "listed as native, but has no wgmma"),
+        ("sm_90", "sm_90", FP8, {"instruction": None}, "listed as emulated, but has wgmma"),
+        ("sm_89", "sm_86", FP8, {}, "does not compile"),
+        ("sm_100", "sm_90", ("mxfp8", "mxfp8"), {"tiles": SMALL}, "listed as native, but has no tcgen05"),
+        ("sm_89", "sm_89", FP8, {"tiles": (Tile(128, 128, 128, 8, 6),)}, "the chip has 99 KiB"),
+        ("sm_89", "sm_89", FP8, {"defects": (Defect("sm_89", None, "fails to compile it"),)}, "it builds it natively"),
+    ],
+)
+def test_a_planted_wrong_entry_fails_it(source, target, formats, change, message, monkeypatch):
+    honest = next(each for each in selection.entries_for("linear", formats, source) if each.module == "portable.linear")
+    planted = dataclasses.replace(honest, **{"targets": (target,), "tiles": SMALL, **change})
+    monkeypatch.setattr(selection, "TABLE", (planted, *(entry for entry in TABLE if not entry.targets)))
+    selection.candidates.cache_clear()
+    try:
+        (failure,) = prove([target], [Variant("linear", formats)]).failures
+    finally:
+        selection.candidates.cache_clear()
+    assert message in failure

@@ -1,0 +1,34 @@
+"""The direct launcher's idea of a kernel's parameters, against the machine code of the installed Triton."""
+
+import subprocess
+import sys
+
+SCRIPT = r"""
+import re, torch, triton
+from narrowcast.runtime import direct, selection
+from narrowcast.kernels.contract.calls import Variant
+from narrowcast.kernels.contract.samples import sample_call
+from narrowcast.aot.worker import _StandInDriver
+from narrowcast.targets import TARGETS
+
+target = TARGETS["sm_90"]
+triton.runtime.driver.set_active(_StandInDriver(target))
+grouped = Variant("grouped_linear", ("mxfp8", "nvfp4"), 256, 64, experts=2)
+for variant in grouped, Variant("quantize", ("bf16", "mxfp8")):
+    entry = selection.entries_for(variant.op, variant.formats, target.name)[0]
+    call = sample_call(variant, 8, torch.device("meta"), entry.layout)
+    for launch in entry.load().plan(call, entry, target, entry.tiles[0]):
+        binary = launch.compile()
+        header = binary.asm["ptx"].partition(".entry")[2].partition(")")[0]
+        declared = re.findall(r"\.param .*?\.[ubf](\d+) .*?(?:\[(\d+)\])?,?$", header, re.M)
+        sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+        assert [each.size for each in direct._parameters(launch, binary)] == sizes, launch.kernel
+        print(binary.metadata.launch_pdl, binary.metadata.global_scratch_size)
+"""
+
+
+def test_parameters_are_laid_out_as_the_binary_declares_them():
+    """In a process of its own, since cross-compiling takes over Triton's driver."""
+    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.splitlines() == ["True 0"] * 4
