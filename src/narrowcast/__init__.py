@@ -7,6 +7,7 @@ from narrowcast.formats.swizzle import swizzle_scales, unswizzle_scales
 from narrowcast.fusion import fusion_options
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.saving import save
+from narrowcast.ops.attention import attention
 from narrowcast.ops.fused import rms_norm_quantize, silu_mul_quantize
 from narrowcast.ops.linear import grouped_linear, linear
 from narrowcast.ops.prepare import prepare
@@ -25,6 +26,7 @@ __all__ = [
     "NarrowcastError",
     "QTensor",
     "UnsupportedError",
+    "attention",
     "convert_for_training",
     "fusion_options",
     "grouped_linear",

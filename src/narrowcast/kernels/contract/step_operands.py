@@ -1,0 +1,51 @@
+"""Operands that the ops of a decoding step share."""
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from narrowcast.formats.parts import Parts
+
+# Where an RMS norm n rounds to its input's type: w * round(n), round(w * n), and round((1 + w) * n).
+NormStyle = Literal["llama", "gpt_oss", "gemma"]
+GateKind = Literal["clamped", "gelu_tanh", "silu"]
+
+
+class Norm(NamedTuple):
+    """An RMS norm over the last dimension."""
+
+    weight: Tensor
+    eps: float
+    style: NormStyle = "llama"
+
+
+class Rotary(NamedTuple):
+    """Tables [batch or 1, tokens, R / 2], which turn values i and i + R / 2 of each head as a pair."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class NewTokens(NamedTuple):
+    """Keys and values [batch, KV heads, tokens, size] to be written at the cache's end, and what precedes that."""
+
+    k: Tensor
+    v: Tensor
+    rotary: Rotary | None = None
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+
+
+class Routing(NamedTuple):
+    """Tokens dealt out to their experts."""
+
+    rows: Tensor  # [tokens * top_k, hidden], sorted by expert and then by token
+    experts: Tensor  # int64 [tokens * top_k]: each row's
+    offsets: Tensor  # int32 [experts]: where each one's rows end
+    slots: Tensor  # int32 [tokens, top_k]: each token's rows, the best expert's first
+    weights: Tensor  # [tokens, top_k]
+
+
+def is_scaled_by_token(cache: Parts) -> bool:
+    """Whether writing a token also chooses its float32 scale. Otherwise that scale is static."""
+    return cache.format.has_row_scale and cache.tensors[-1].shape == (*cache.shape[:-1], 1)

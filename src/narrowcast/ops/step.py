@@ -1,0 +1,164 @@
+"""The ops of a decoding step besides its matmuls, each in as few launches as it can be.
+
+They are internal: they check little, have no gradients, and are meant for eager code and CUDA graphs.
+"""
+
+import torch
+from torch import Tensor
+
+from narrowcast.errors import ArgumentError
+from narrowcast.formats.catalog import FORMATS, get_format
+from narrowcast.formats.parts import Parts, empty_parts
+from narrowcast.formats.validation import checked_row_scale
+from narrowcast.kernels.contract.step_calls import AttentionCall, GateCall, NormCall, RouteCall, RouterCall, WriteCall
+from narrowcast.kernels.contract.step_operands import GateKind, NewTokens, Norm, Rotary, Routing
+from narrowcast.kernels.reference import add_rms_norm as norm_twin
+from narrowcast.kernels.reference import attention as attention_twin
+from narrowcast.kernels.reference import gated as gated_twin
+from narrowcast.kernels.reference import kv_cache
+from narrowcast.kernels.reference import route as route_twin
+from narrowcast.kernels.reference import router_logits as router_twin
+from narrowcast.tensor import QTensor, stored_parts, wrap
+
+__all__ = [
+    "Norm",
+    "Rotary",
+    "Routing",
+    "add_rms_norm",
+    "attend",
+    "combine",
+    "copy_cache",
+    "empty_cache",
+    "gated",
+    "read_cache",
+    "route",
+    "router_logits",
+    "write_cache",
+]
+
+
+def empty_cache(
+    shape: tuple[int, int, int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    format: str | None = None,
+    scale: Tensor | float | None = None,
+) -> Tensor:
+    """Room for keys or values, [batch, KV heads, capacity, size].
+
+    Without a static `scale`, each token of each head gets its own float32 scale as it is written.
+    """
+    if format is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    described = get_format(format)
+    if not described.has_row_scale:
+        raise ArgumentError(f"a cache is FP8 with one scale a tensor or a row, or nvfp4; not {described.name}")
+    if described.reach != "block":
+        described = FORMATS[f"fp8_{described.element.name}:{'row' if scale is None else 'tensor'}"]
+    like = torch.empty((), device=device).expand(shape)
+    if scale is None:
+        return wrap(empty_parts(described, like, like[..., :1]), -1, dtype)
+    scale = checked_row_scale("scale", scale.to(device) if isinstance(scale, Tensor) else scale, (1,), like.device)
+    return wrap(empty_parts(described, like).with_row_scales(scale.reshape(()).clone()), -1, dtype)
+
+
+def copy_cache(target: Tensor, source: Tensor, length: int) -> None:
+    """The first `length` positions, as they are stored. Both come from `empty_cache` with one format and scale."""
+    for into, tensor in zip(_token_tensors(target), _token_tensors(source), strict=True):
+        into[:, :, :length] = tensor[:, :, :length]
+
+
+def read_cache(cache: Tensor, length: int) -> Tensor:
+    """The first `length` positions as a plain tensor: a view if the cache is plain."""
+    return kv_cache.read(_stored(cache), slice(None), 0, length).to(cache.dtype)
+
+
+def write_cache(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, lengths: Tensor) -> None:
+    """Make k and v the last tokens of the caches. Where a length is less than their count, the first are padding."""
+    kv_cache.run(WriteCall(_stored(keys), _stored(values), lengths, NewTokens(k, v)))
+
+
+def _stored(cache: Tensor) -> Tensor | Parts:
+    return stored_parts(cache) if isinstance(cache, QTensor) else cache
+
+
+def _token_tensors(cache: Tensor) -> list[Tensor]:
+    return kv_cache.token_tensors(stored_parts(cache)) if isinstance(cache, QTensor) else [cache]
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    *,
+    rotary: Rotary | None = None,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+    starts: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Norm and rotate q and k, write k and v as the last tokens of the caches, and take `narrowcast.attention`.
+
+    q, k and v are [batch, heads, tokens, size], with any strides. The result is [batch, tokens, heads, size].
+    """
+    batch, heads, tokens, size = q.shape
+    out = q.new_empty((batch, tokens, heads, v.shape[3]))
+    options = (size**-0.5 if scale is None else scale, starts, window, sinks, softcap)
+    new = NewTokens(k, v, rotary, q_norm, k_norm)
+    attention_twin.run(AttentionCall(q, _stored(keys), _stored(values), lengths, out, *options, new))
+    return out
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, norm: Norm, *, first: Norm | None = None, routing: Routing | None = None
+) -> tuple[Tensor, Tensor]:
+    """`norm(summed)` and `summed = residual + first(x)`. With `routing`, x is `combine(x, routing)`."""
+    slots, weights = (None, None) if routing is None else (routing.slots, routing.weights)
+    shape = residual.shape if residual is not None else x.shape if slots is None else (len(slots), x.shape[1])
+    summed = None if residual is None and first is None and routing is None else x.new_empty(shape)
+    normed, residual = x.new_empty(shape), None if residual is None else residual.contiguous()
+    norm_twin.run(NormCall(x.contiguous(), summed, normed, residual, norm, first, slots, weights))
+    return normed, x if summed is None else summed
+
+
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of [tokens, hidden], in a launch that overlaps its neighbours if the tokens are few."""
+    out = x.new_empty((len(x), len(weight)))
+    router_twin.run(RouterCall(x.contiguous(), weight.contiguous(), bias, out))
+    return out
+
+
+def route(
+    x: Tensor, logits: Tensor, top_k: int, *, normalize: bool = True, weights_dtype: torch.dtype | None = None
+) -> Routing:
+    """Deal the tokens [tokens, hidden] to their `top_k` experts, weighted by the softmax of `logits`."""
+    tokens, experts = logits.shape
+    out = Routing(
+        x.new_empty((tokens * top_k, x.shape[1])),
+        x.new_empty(tokens * top_k, dtype=torch.int64),
+        x.new_empty(experts, dtype=torch.int32),
+        x.new_empty((tokens, top_k), dtype=torch.int32),
+        x.new_empty((tokens, top_k), dtype=weights_dtype or logits.dtype),
+    )
+    route_twin.run(RouteCall(x.contiguous(), logits.contiguous(), normalize, out))
+    return out
+
+
+def combine(rows: Tensor, routing: Routing) -> Tensor:
+    """Each token's weighted sum of its experts' rows, [tokens, hidden]."""
+    out = rows.new_empty((len(routing.slots), rows.shape[1]))
+    norm_twin.run(NormCall(rows.contiguous(), out, slots=routing.slots, weights=routing.weights))
+    return out
+
+
+def gated(gate_up: Tensor, kind: GateKind, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
+    """The activated gate times up. `alpha` and `limit` are for "clamped", which is gpt-oss's."""
+    out = gate_up.new_empty((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
+    gated_twin.run(GateCall(gate_up.contiguous(), kind, alpha, limit, out))
+    return out
