@@ -20,6 +20,16 @@ def fresh_dynamo():
         yield
 
 
+@pytest.fixture
+def fresh_stores():
+    """For a test that changes the table, a chip or what has run: nothing is remembered into it or out of it."""
+    from narrowcast import stores
+
+    stores.reset()
+    yield
+    stores.reset()
+
+
 class Result(NamedTuple):
     code: int
     out: str

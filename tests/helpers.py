@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS
 from narrowcast.formats.parts import empty_parts
-from narrowcast.kernels.contract.calls import LinearCall
+from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.targets import target_of
 from narrowcast.tensor import stored_parts, wrap
 

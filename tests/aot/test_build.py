@@ -78,13 +78,14 @@ triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit
 print(hits.count(True), hits.count(False))
 """
 WITH_A_STAND_IN_DRIVER = """
-from narrowcast.runtime import prebuilt, selection
-from narrowcast.kernels.contract.calls import LinearCall
-from narrowcast.aot.worker import _StandInDriver
+from narrowcast.kernels.triton_backend import prebuilt
+from narrowcast.runtime import selection
+from narrowcast.kernels.contract.specs.linear import LinearCall
+from narrowcast.kernels.triton_backend.cross import StandInDriver
 from narrowcast.targets import TARGETS
 from narrowcast.tensor import stored_parts
-triton.runtime.driver.set_active(_StandInDriver(TARGETS["sm_86"]))
-prebuilt.adopt()
+triton.runtime.driver.set_active(StandInDriver(TARGETS["sm_86"]))
+prebuilt.link_into_cache()
 w = stored_parts(nc.quantize(torch.ones(64, 128), "nvfp4"))
 call = LinearCall(torch.ones(7, 128).bfloat16(), w, None, torch.ones(7, 64).bfloat16())
 entry = selection.serving_entries("linear", call.formats, TARGETS["sm_86"])[0]

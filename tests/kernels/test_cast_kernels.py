@@ -1,6 +1,5 @@
 """The cast kernels give the reference's bytes: interpreted, and on a GPU with every tile and way to convert."""
 
-import dataclasses
 import math
 
 import pytest
@@ -10,7 +9,8 @@ from helpers import ALL_FORMATS, INTERPRETED, KERNEL_DEVICE, assert_equal, needs
 import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.elements import decode
-from narrowcast.kernels.contract.calls import MAX_ROW_IN_REGISTERS, DequantizeCall, quantize_call
+from narrowcast.kernels.contract.specs.cast import MAX_ROW_IN_REGISTERS, quantize_call
+from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
 from narrowcast.kernels.reference import quantize as reference
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
@@ -34,11 +34,11 @@ SOME_FORMATS = [
 def launches_of(call):
     """Every tile of every entry that this device has: its convert instruction, and the arithmetic of other chips."""
     chip = TARGETS["sm_75"] if INTERPRETED else target_of(call.device)
-    for entry in entries_for(call.op, call.formats, chip.name)[:-1]:
-        target = chip if entry.instruction else dataclasses.replace(chip, fp8=None)
+    for entry in entries_for(call.op, call.formats, chip)[:-1]:
+        target = chip if entry.instruction else chip.without("fp8", "fp8 fnuz")
         if INTERPRETED:
-            target = dataclasses.replace(target, backend=None)  # it runs no PTX
-        for tile in entry.tiles_for(call.variant):
+            target = target.without("cuda")  # it runs no PTX
+        for tile in entry.tiles_for(call.variant, chip):
             yield entry.load().plan(call, entry, target, tile)
 
 

@@ -25,7 +25,7 @@ from helpers import (
 import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts import in_layout
-from narrowcast.kernels.contract.calls import LinearCall
+from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.hopper.schedule import Work, best_schedule, best_tile, can_fold, schedules
 from narrowcast.kernels.table import TABLE
 from narrowcast.runtime.dispatch import record_kernels
@@ -47,7 +47,7 @@ def each_tile_of(*requests, gated=False):
             pytest.param(ENTRIES[name], tile, *formats, id=f"{name}-{tile}-{'-'.join(formats)}")
             for name, *formats in requests
             for tile in ENTRIES[name].tiles
-            if not gated or tile.n >= ENTRIES[name].gated_n
+            if not gated or tile.n >= 128
         ],
     )
 

@@ -1,6 +1,5 @@
 """The portable matmul against float64: in Triton's interpreter, and on a GPU in every chip's configuration."""
 
-import dataclasses
 import random
 
 import pytest
@@ -31,7 +30,8 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts import fragments
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
 from narrowcast.formats.packing import pack
-from narrowcast.kernels.contract.calls import InputGradientCall
+from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
+from narrowcast.kernels.contract.specs.unpack import unpack_call
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
 from narrowcast.tensor import stored_parts
@@ -45,9 +45,9 @@ def run(name, chip, x, w, bias=None, tile=None, **options):
 
 def run_call(call, entry, chip, tile=None):
     # Whatever FP8 types the device at hand lacks are decoded from bytes.
-    target = dataclasses.replace(TARGETS[chip], overlaps_launches=False)
+    target = TARGETS[chip].without("pdl")
     if INTERPRETED or target.fp8 != target_of(call.device).fp8:
-        target = dataclasses.replace(target, fp8=None)
+        target = target.without("fp8", "fp8 fnuz")
     for launch in entry.load().plan(call, entry, target, tile or entry.tiles[0]):
         (for_interpreter(launch) if INTERPRETED else launch).run()
     return result_of(call)
@@ -65,7 +65,7 @@ def for_interpreter(launch):
 
 
 def entry_of(name, formats, chip):
-    return next(entry for entry in entries_for("linear", formats, chip) if entry.name == name)
+    return next(entry for entry in entries_for("linear", formats, TARGETS[chip]) if entry.name == name)
 
 
 def check_every_tile(name, chip, x_format, w_format, shape, tolerance=None):
@@ -231,14 +231,14 @@ def test_ocp_bytes_become_fnuz_as_in_the_reference(format):
 @runs_kernels
 @pytest.mark.parametrize(("format", "layout"), [("nvfp4", FRAGMENTS), ("mxfp4", FRAGMENTS), ("mxfp4", FP8_FRAGMENTS)])
 def test_unweaving(format, layout):
-    from narrowcast.kernels.hopper import unweave
-
     w = stored_parts(operand(format, 2, 70, 531, device=KERNEL_DEVICE))
     w.scales[0, :4] = torch.arange(4 * w.scales.shape[-1]).view(4, -1) % 128
     woven = fragments.from_canonical(w, layout)
-    canonical, launch = unweave.plan(woven)
-    launch.run()
-    for parts in (canonical, fragments.to_canonical(woven)):
+    call, chip = unpack_call(woven), TARGETS["sm_90"]
+    entry = next(each for each in entries_for("unpack", (format,), chip) if each.layout == layout)
+    for launch in entry.load().plan(call, entry, chip, entry.tiles[0]):
+        launch.run()
+    for parts in (call.out, fragments.to_canonical(woven)):
         assert all(torch.equal(*pair) for pair in zip(parts.tensors, w.tensors, strict=True))
 
 
@@ -246,7 +246,7 @@ def test_unweaving(format, layout):
 def test_tables_cover_every_row_once():
     from narrowcast.kernels.common.groups import tile_tables
 
-    draw, chip = random.Random(0), dataclasses.replace(TARGETS["sm_90"], overlaps_launches=False)
+    draw, chip = random.Random(0), TARGETS["sm_90"].without("pdl")
     for stub_rows in (0, 4, 4):
         sizes = [draw.choice([0, 3, 16, 20, 21, 50]) for _ in range(9)]
         out = torch.ones(sum(sizes) + 2, 8, device=KERNEL_DEVICE)

@@ -1,8 +1,9 @@
-"""The gate, and the dispatcher that shares its table."""
+"""`supports`, and the dispatcher that shares its table."""
 
 import contextlib
 import itertools
 import json
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -14,13 +15,14 @@ from helpers import ALL_FORMATS, ROOT, assert_linear_close, needs_gpu, randn
 import narrowcast as nc
 from narrowcast import targets
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.kernels.common.encoding import encoding_of
-from narrowcast.kernels.contract.calls import Variant
+from narrowcast.kernels import triton_backend
+from narrowcast.kernels.common.encoding import convert_method, encoding_of
 from narrowcast.kernels.contract.entry import Entry
-from narrowcast.kernels.contract.samples import sample_call
+from narrowcast.kernels.contract.specs.linear import LinearVariant
+from narrowcast.ops.supports import answer
 from narrowcast.proof.support_table import refreshed
-from narrowcast.runtime import dispatch, runner, selection
-from narrowcast.targets import TARGETS
+from narrowcast.runtime import dispatch, selection
+from narrowcast.targets import GPU_TARGETS, TARGETS
 
 VERSIONS = ["3.6", "3.7", "3.8"]
 
@@ -35,8 +37,8 @@ BLACKWELL = {"sm_100", "sm_103", "sm_110", "sm_120", "sm_121"}
 @pytest.mark.parametrize(
     ("x", "w", "expected"),
     [
-        ("fp8_e4m3", "fp8_e4m3:128x128", {"sm_89", "sm_90", *BLACKWELL, "gfx942", "gfx950", "gfx1201"}),
-        ("fp8_e5m2:row", "fp8_e4m3", {"sm_89", "sm_90", *BLACKWELL, "gfx942", "gfx950", "gfx1201"}),
+        ("fp8_e4m3", "fp8_e4m3:128x128", {"sm_89", "sm_90", *BLACKWELL, "gfx942", "gfx950", "gfx1200", "gfx1201"}),
+        ("fp8_e5m2:row", "fp8_e4m3", {"sm_89", "sm_90", *BLACKWELL, "gfx942", "gfx950", "gfx1200", "gfx1201"}),
         ("fp8_e4m3fnuz", "fp8_e5m2fnuz", {"gfx942"}),
         ("fp8_e4m3fnuz:row", "fp8_e4m3:row", {"gfx942"}),
         ("fp8_e4m3:row", "mxfp4", set()),
@@ -54,13 +56,13 @@ def test_where_a_pair_is_native(x, w, expected):
 
 def test_every_request_has_an_answer_on_every_chip():
     pairs = list(itertools.product(["bf16", "fp16", "fp32", *ALL_FORMATS], ALL_FORMATS))
-    for name, triton, pair in itertools.product(TARGETS, VERSIONS, pairs):
+    for name, triton, pair in itertools.product(GPU_TARGETS, VERSIONS, pairs):
         found = nc.supports("linear", *pair, target=name, triton=triton, rows=16)
-        on_gpu = name != "cpu" and (name, triton) != ("sm_110", "3.6")
+        on_gpu = (name, triton) != ("sm_110", "3.6")
         assert found
         assert (found.level != "reference") == on_gpu
         assert name in found.reason
-        assert (found.evidence == "run") == (name in ("cpu", "sm_90"))
+        assert (found.evidence == "run") == ((name, triton) == ("sm_90", "3.6"))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,7 @@ def test_every_request_has_an_answer_on_every_chip():
         ("sm_121", ("nvfp4", "nvfp4"), "emulated", "needs Triton 3.8"),
         ("gfx942", ("fp8_e4m3fnuz", "fp8_e5m2fnuz"), "emulated", "3.7 (3.6 picks a wrong instruction)"),
         ("gfx942", ("fp8_e4m3fnuz", "fp8_e4m3fnuz"), "native", "FP8 matrix instruction"),
-        ("sm_120", ("mxfp8", "mxfp4"), "emulated", "a Triton after 3.8"),
+        ("sm_120", ("mxfp8", "mxfp4"), "emulated", "a later Triton"),
     ],
 )
 def test_the_reason_names_the_triton_that_can(target, formats, level, reason):
@@ -94,7 +96,7 @@ def test_a_meaningless_request_is_falsy():
 @pytest.mark.parametrize(
     ("request_", "options", "listed"),
     [
-        (("linear", "bf16", "nvfp4"), {"target": "sm_91"}, "sm_75, .*gfx1201, cpu"),
+        (("linear", "bf16", "nvfp4"), {"target": "sm_91"}, "sm_75, .*gfx1201, .*cpu"),
         (("linear", "bf16", "fp4"), {}, "mxfp4, nvfp4, bf16"),
         (("matmul", "bf16", "nvfp4"), {}, "linear, quantize"),
     ],
@@ -105,31 +107,93 @@ def test_an_unknown_name_lists_the_valid_ones(request_, options, listed):
 
 
 @pytest.fixture
-def pretend_gpus(monkeypatch):
+def pretend_gpus(monkeypatch, fresh_stores):
     """Devices cuda:0, cuda:1 and so on report these architectures."""
 
     def pretend(*names):
         def properties(index):
             digits = names[index].removeprefix("sm_")
             capability = {"major": digits[:-1], "minor": digits[-1]}
-            return SimpleNamespace(**capability, gcnArchName=names[index], multi_processor_count=8)
+            return SimpleNamespace(
+                **capability, gcnArchName=names[index], multi_processor_count=8, shared_memory_per_block_optin=99 << 10
+            )
 
         monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
         monkeypatch.setattr(torch.version, "hip", "7.0" if names[0].startswith("gfx") else None)
         return [targets.target_of(torch.device("cuda", index)) for index in range(len(names))]
 
-    targets._gpu_target.cache_clear()
-    yield pretend
-    targets._gpu_target.cache_clear()
+    monkeypatch.setattr(
+        os, "environ", {name: value for name, value in os.environ.items() if name != "NARROWCAST_TARGET"}
+    )
+    return pretend
 
 
-def test_a_newer_chip_inherits_nothing_and_still_works(pretend_gpus):
-    (chip,) = pretend_gpus("sm_130")
-    call = sample_call(Variant("linear", ("nvfp4", "nvfp4"), 64, 8), 3, torch.device("cpu"))
-    entry = selection.serving_entries("linear", call.formats, chip)[0]
-    runner.run_entry(entry, call, chip)
-    assert entry.level == "reference"
-    assert call.out.isfinite().all()
+@pytest.mark.parametrize(
+    ("name", "alike"),
+    [
+        ("sm_88", "sm_87"),
+        ("sm_101", "sm_100"),
+        ("sm_130", "sm_86"),
+        ("gfx1102", "gfx1101"),
+        ("gfx1150", "gfx1151"),
+        ("gfx941", "gfx942"),
+    ],
+)
+def test_an_unlisted_chip_takes_its_familys_kernels_on_trial(name, alike, pretend_gpus):
+    (chip,) = pretend_gpus(name)
+    assert (chip.name, chip.features) == (name, TARGETS[alike].features)
+    assert chip.shared_kib <= 99
+    found = answer("linear", ("bf16", "nvfp4"), chip)
+    assert (found.level, found.evidence) == ("emulated", None)
+    assert f"takes {alike}'s kernels" in found.reason
+
+
+@pytest.mark.parametrize("name", ["sm_70", "gfx906", "gfx1030"])
+def test_a_chip_without_a_family_still_works_and_warns_once(name, pretend_gpus, monkeypatch):
+    (chip,) = pretend_gpus(name)
+    x, w = randn(3, 64), nc.quantize(randn(8, 64), "nvfp4")
+    monkeypatch.setattr(dispatch, "target_of", lambda device: chip)
+    with pytest.warns(UserWarning, match=f"plain PyTorch .* {name} is not a listed target") as caught:
+        y, _ = nc.linear(x, w), nc.linear(x, w, activations="mxfp8")
+        assert_linear_close(y, x, w)
+    assert len(caught) == 1
+
+
+def test_a_gpu_runs_a_lesser_chips_entries(pretend_gpus):
+    os.environ["NARROWCAST_TARGET"] = "SM_86"
+    (chip,) = pretend_gpus("sm_90")
+    assert (chip.name, chip.shared_kib, chip.processors, chip.overlaps_launches) == ("sm_86", 99, 8, False)
+    assert os.environ["DISABLE_MMA_V3"] == "1"
+    assert selection.serving_entries("linear", ("bf16", "nvfp4"), chip) == selection.serving_entries(
+        "linear", ("bf16", "nvfp4"), TARGETS["sm_86"]
+    )
+    assert "this sm_90 stands in for sm_86" in answer("linear", ("bf16", "nvfp4"), chip).reason
+
+
+@pytest.mark.parametrize(
+    ("real", "asked", "message"),
+    [
+        ("sm_86", "sm_80", "has 99 KiB of shared memory, not 163"),
+        ("sm_80", "sm_89", "lacks fp8"),
+        ("sm_90", "sm_120", "lacks block scales"),
+        ("sm_100", "sm_90", "lacks wgmma"),
+        ("sm_90", "gfx942", "lacks hip"),
+        ("sm_90", "a100", "must name one of sm_75"),
+        ("sm_90", "Ampere", "must name one of"),
+        ("sm_90", "cpu", "must name one of"),
+    ],
+)
+def test_a_gpu_refuses_what_it_cannot_run(real, asked, message, pretend_gpus):
+    os.environ["NARROWCAST_TARGET"] = asked
+    with pytest.raises(nc.NarrowcastError, match=f"NARROWCAST_TARGET={asked} .*{message}"):
+        pretend_gpus(real)
+    assert "DISABLE_MMA_V5" not in os.environ
+
+
+def test_an_epilogue_converts_as_the_cast_does():
+    for name, format in itertools.product(GPU_TARGETS, FORMATS.values()):
+        cast = selection.entries_for("quantize", ("bf16", format.name), TARGETS[name])[0]
+        assert convert_method(format, TARGETS[name]) == cast.method
 
 
 def test_sm_12x_is_not_a_superset_of_sm_100():
@@ -145,7 +209,7 @@ def test_fnuz_is_chosen_by_the_device_and_on_gfx942_only(pretend_gpus):
     assert not encoding_of(FORMATS["fp8_e4m3:row"], TARGETS["gfx942"]).hardware_type
 
 
-def test_the_gate_and_the_launch_follow_the_tensors_device(pretend_gpus, monkeypatch):
+def test_the_choice_and_the_launch_follow_the_tensors_device(pretend_gpus, monkeypatch):
     pretend_gpus("sm_80", "sm_90")
     current, launched = [0], []
 
@@ -160,15 +224,14 @@ def test_the_gate_and_the_launch_follow_the_tensors_device(pretend_gpus, monkeyp
 
     monkeypatch.setattr(torch.cuda, "device", on_device)
     monkeypatch.setattr(dispatch, "_is_trusted", lambda *_: True)
-    monkeypatch.setattr(runner, "_compiled", set())
-    monkeypatch.setattr(runner, "compile_together", list)
+    monkeypatch.setattr(triton_backend, "compile_together", list)
     monkeypatch.setattr(Entry, "load", lambda _: SimpleNamespace(plan=plan, choose_tile=lambda *_: None))
     formats = ("fp8_e4m3:row", "fp8_e4m3:row")
     call = SimpleNamespace(
         op="linear",
         formats=formats,
         layout="canonical",
-        variant=Variant("linear", formats),
+        variant=LinearVariant("linear", formats),
         device=torch.device("cuda:1"),
     )
     call.rows = 1
@@ -236,7 +299,7 @@ def test_import_and_supports_load_no_kernel():
 import sys, torch, narrowcast as nc
 assert "triton" not in sys.modules and "transformers" not in sys.modules
 assert nc.supports("linear", "nvfp4", target="sm_90").kernel == "hopper_fp4"
-assert not [name for name in sys.modules if ".kernels.hopper" in name or ".kernels.portable" in name]
+assert not [name for name, module in sys.modules.items() if "narrowcast" in name and {"tl", "gl"} & set(vars(module))]
 assert not torch.cuda.is_initialized()
 """)
 
@@ -281,7 +344,7 @@ def test_a_typo_in_a_predicate_shows_on_every_chip():
 
 
 @needs_gpu
-def test_the_gate_names_the_kernel_that_runs():
+def test_supports_names_the_kernel_that_runs():
     x = randn(18, 512, device="cuda")
     for x_format, format in [(None, "nvfp4"), (None, "mxfp8"), ("fp8_e4m3:row", "fp8_e5m2:row")]:
         w = nc.prepare(nc.quantize(randn(144, 512, device="cuda"), format), x_format)

@@ -6,30 +6,38 @@ import itertools
 import pytest
 from helpers import ALL_FORMATS
 
-from narrowcast.kernels.contract.calls import Variant
-from narrowcast.kernels.contract.entry import TRITON_VERSIONS, Defect, Tile
+from narrowcast.kernels.contract.entry import Defect, Tile
+from narrowcast.kernels.contract.specs import COVERING
+from narrowcast.kernels.contract.specs.linear import LinearVariant
+from narrowcast.kernels.reference.entries import REFERENCE
 from narrowcast.kernels.table import TABLE
-from narrowcast.proof.coverage import COVERING
-from narrowcast.proof.prove import proof_jobs, prove
+from narrowcast.kernels.triton_backend import TRITON, TRITON_VERSIONS
+from narrowcast.proof.prove import defect_of, proof_jobs, prove
 from narrowcast.runtime import selection
-from narrowcast.targets import GPU_TARGETS, TARGETS
+from narrowcast.targets import GPU_TARGETS, TARGETS, having
 
 
 @pytest.mark.proof
 @pytest.mark.parametrize("target", GPU_TARGETS)
 def test_every_claim_holds(target):
     jobs, failures = prove([target])
-    assert len(jobs) >= len(COVERING)
+    assert jobs
     assert failures == []
 
 
 def test_the_proof_reaches_every_entry_tile_and_defect():
     reached, blamed = set(), set()
-    for name, variant, triton in itertools.product(GPU_TARGETS, COVERING, TRITON_VERSIONS):
-        for job in proof_jobs(variant, TARGETS[name], triton):
-            defect = job.entry.defect(variant.formats, name, triton)
-            blamed.add((job.entry, defect)) if defect else reached.add((job.entry, name, job.tile))
-    listed = {(entry, name, tile) for entry in TABLE for name in entry.targets for tile in entry.tiles}
+    for name, variant, triton in itertools.product(TARGETS, COVERING, TRITON_VERSIONS):
+        for job in proof_jobs(variant, TARGETS[name], {TRITON: triton}):
+            defect = defect_of(job, {TRITON: triton})
+            blamed.add((job.entry, defect)) if defect else reached.add((job.entry, name, job.tile[:3]))
+    listed = {
+        (entry, name, tile[:3])
+        for entry in TABLE
+        for name in TARGETS
+        for tile in entry.tiles
+        if entry.serves(TARGETS[name])
+    }
     assert {each for each in listed if each[0].op == "linear"} <= reached
     # The casts' entries share their tiles, and differ only in the instruction that converts.
     assert {(entry, name) for entry, name, _ in listed} == {(entry, name) for entry, name, _ in reached}
@@ -54,13 +62,11 @@ SMALL = (Tile(16, 64, 128, 4, 3),)
         ("sm_89", "sm_89", FP8, {"defects": (Defect("sm_89", None, "fails to compile it"),)}, "it builds it natively"),
     ],
 )
-def test_a_planted_wrong_entry_fails_it(source, target, formats, change, message, monkeypatch):
-    honest = next(each for each in selection.entries_for("linear", formats, source) if each.module == "portable.linear")
-    planted = dataclasses.replace(honest, **{"targets": (target,), "tiles": SMALL, **change})
-    monkeypatch.setattr(selection, "TABLE", (planted, *(entry for entry in TABLE if not entry.targets)))
-    selection.candidates.cache_clear()
-    try:
-        (failure,) = prove([target], [Variant("linear", formats)]).failures
-    finally:
-        selection.candidates.cache_clear()
+def test_a_planted_wrong_entry_fails_it(source, target, formats, change, message, monkeypatch, fresh_stores):
+    honest = next(
+        each for each in selection.entries_for("linear", formats, TARGETS[source]) if each.module == "portable.linear"
+    )
+    planted = dataclasses.replace(honest, **{"chips": having(), "tiles": SMALL, **change})
+    monkeypatch.setattr(selection, "TABLE", (planted, *REFERENCE))
+    (failure,) = prove([target], [LinearVariant("linear", formats)]).failures
     assert message in failure

@@ -6,16 +6,17 @@ import sys
 SCRIPT = r"""
 import re, torch, triton
 from narrowcast.runtime import direct, selection
-from narrowcast.kernels.contract.calls import Variant
-from narrowcast.kernels.contract.samples import sample_call
-from narrowcast.aot.worker import _StandInDriver
+from narrowcast.kernels.contract.specs.cast import CastVariant
+from narrowcast.kernels.contract.specs.linear import LinearVariant
+from narrowcast.kernels.contract.specs import sample_call
+from narrowcast.kernels.triton_backend.cross import StandInDriver
 from narrowcast.targets import TARGETS
 
 target = TARGETS["sm_90"]
-triton.runtime.driver.set_active(_StandInDriver(target))
-grouped = Variant("grouped_linear", ("mxfp8", "nvfp4"), 256, 64, experts=2)
-for variant in grouped, Variant("quantize", ("bf16", "mxfp8")):
-    entry = selection.entries_for(variant.op, variant.formats, target.name)[0]
+triton.runtime.driver.set_active(StandInDriver(target))
+grouped = LinearVariant("grouped_linear", ("mxfp8", "nvfp4"), 256, 64, experts=2)
+for variant in grouped, CastVariant("quantize", ("bf16", "mxfp8")):
+    entry = selection.entries_for(variant.op, variant.formats, target)[0]
     call = sample_call(variant, 8, torch.device("meta"), entry.layout)
     for launch in entry.load().plan(call, entry, target, entry.tiles[0]):
         binary = launch.compile()

@@ -1,7 +1,5 @@
 """Kernels that we have only compiled check themselves on first use."""
 
-import contextlib
-import dataclasses
 import sys
 from types import SimpleNamespace
 
@@ -10,52 +8,105 @@ import torch
 from helpers import assert_linear_close, needs_gpu, randn
 
 import narrowcast as nc
+from narrowcast.kernels import runs
 from narrowcast.kernels.contract.entry import Entry, Tile, any_formats
+from narrowcast.kernels.contract.specs import COVERING
 from narrowcast.kernels.reference import linear as reference
-from narrowcast.proof.coverage import COVERING
-from narrowcast.runtime import dispatch, runner, selection, self_check
-from narrowcast.targets import TARGETS
+from narrowcast.kernels.reference.entries import REFERENCE
+from narrowcast.kernels.table import TABLE
+from narrowcast.runtime import dispatch, selection, self_check
+from narrowcast.targets import get_target, having
 
 X, W = randn(4, 64), nc.quantize(randn(8, 64), "nvfp4")
 W_VALUES = W.dequantize(torch.float32)
 
 
 @pytest.fixture
-def unchecked(monkeypatch):
-    monkeypatch.setattr(dispatch, "RUN_ON", {})
-    monkeypatch.setattr(dispatch, "_checked", set())
-    yield
-    selection.set_aside.clear()
-    selection.candidates.cache_clear()
+def unchecked(monkeypatch, fresh_stores):
+    monkeypatch.setattr(runs, "RUNS", {})
+
+
+class PlantedBackend:
+    """A whole back end. Its "faulty" kernel is wrong in one output of one tile, and its "refusing" one raises."""
+
+    name = "planted"
+    installed = (1, 0)
+
+    def version(self):
+        return self.installed
+
+    def why_unavailable(self, version):
+        return None if version else "its compiler is not installed"
+
+    def compile(self, entry, call, target):
+        if entry.name == "refusing":
+            raise RuntimeError("no such\nchip")
+
+    def run(self, entry, call, target, tile):
+        reference.run(call)
+        if entry.name == "faulty" and tile != entry.tiles[0]:
+            call.out[-1, -1] += call.out.abs().max() / 4
 
 
 @pytest.fixture
-def planted(monkeypatch, unchecked):
-    """The CPU poses as an sm_80 with two kernels. The first is wrong in one output of one tile."""
-    tiles = (Tile(16, 64, 64, 4, 2), Tile(32, 64, 64, 4, 2))
-    faulty = Entry("faulty", "linear", "faulty", any_formats, "it is planted", ("sm_80",), tiles)
-    state = SimpleNamespace(capturing=False, checks=[])
-    load, find_fault = Entry.load, self_check.find_fault
+def plant(monkeypatch, unchecked):
+    """Puts kernels of these names first in the table, for every chip."""
+    state = SimpleNamespace(capturing=False, checks=[], backend=PlantedBackend())
+    find_fault, tiles = self_check.find_fault, (Tile(16, 64, 64), Tile(32, 64, 64))
 
-    def plan(call, entry, target, tile):
-        def run():
-            reference.run(call)
-            if entry is faulty and tile is tiles[1]:
-                call.out[-1, -1] += call.out.abs().max() / 4
+    def plant(*names):
+        planted = [
+            Entry(name, "linear", "", any_formats, "it is planted", state.backend, having(), tiles) for name in names
+        ]
+        monkeypatch.setattr(selection, "TABLE", (*planted, *REFERENCE))
+        return state
 
-        return [SimpleNamespace(run=run)]
-
-    module = SimpleNamespace(plan=plan, choose_tile=lambda *_: tiles[1])
-    monkeypatch.setattr(selection, "TABLE", (faulty, dataclasses.replace(faulty, name="sound"), *selection.TABLE))
-    monkeypatch.setattr(Entry, "load", lambda entry: module if entry.targets else load(entry))
-    monkeypatch.setattr(dispatch, "target_of", lambda device: TARGETS["sm_80"])
-    monkeypatch.setattr(runner, "_compiled", set())
-    monkeypatch.setattr(runner, "compile_together", list)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
+    monkeypatch.setattr(dispatch, "_is_capturing", lambda device: state.capturing)
     monkeypatch.setattr(self_check, "find_fault", lambda *args: state.checks.append(args[0].name) or find_fault(*args))
-    selection.candidates.cache_clear()
-    return state
+    return plant
+
+
+@pytest.fixture
+def planted(plant):
+    return plant("faulty", "sound")
+
+
+def test_a_kernel_that_raises_is_set_aside(plant):
+    plant("refusing")
+    with pytest.warns(UserWarning, match="refusing .* set aside: RuntimeError: no such chip"):
+        assert_linear_close(nc.linear(X, W), X, W)
+
+
+@pytest.mark.parametrize(
+    ("chip", "version", "name", "is_trusted"),
+    [
+        ("cpu", (1, 0), "sound", True),
+        ("cpu", (1, 1), "sound", False),
+        ("cpu", (1, 0), "other", False),
+        ("sm_90", (1, 0), "sound", False),
+    ],
+)
+def test_trust_goes_by_kernel_chip_and_version(chip, version, name, is_trusted, plant):
+    state = plant("sound")
+    runs.RUNS[chip, "planted", version] = {"linear": (name,)}
+    nc.linear(X, W)
+    assert state.checks == ([] if is_trusted else ["sound"])
+    assert nc.supports("linear", "nvfp4", target="cpu").evidence == ("run" if is_trusted else "compiled")
+
+
+def test_a_back_end_says_why_it_cannot_serve(plant):
+    plant("sound").backend.installed = None
+    found = nc.supports("linear", "nvfp4", target="cpu")
+    assert (found.level, found.reason) == ("reference", "its compiler is not installed, so plain PyTorch runs it")
+    assert_linear_close(nc.linear(X, W), X, W)
+
+
+def test_every_recorded_run_names_an_entry():
+    for (chip, backend, _), names in runs.RUNS.items():
+        listed = {
+            (each.op, each.name) for each in TABLE if each.backend.name == backend and each.serves(get_target(chip))
+        }
+        assert chip == "cpu" or {(op, name) for op in names for name in names[op]} <= listed
 
 
 def test_a_wrong_kernel_is_set_aside_and_the_next_one_serves(planted):
@@ -65,7 +116,7 @@ def test_a_wrong_kernel_is_set_aside_and_the_next_one_serves(planted):
     assert planted.checks == ["faulty", "sound"]
     assert {entry.name: calls for entry, calls in used.items()} == {"sound": 3}
     assert torch.equal(torch.get_rng_state(), random_state)
-    found = nc.supports("linear", "nvfp4", target="sm_80")
+    found = nc.supports("linear", "nvfp4", target="cpu")
     assert found.kernel == "sound"
     assert "faulty failed its self-check" in found.reason
     assert all((y.float() - X.float() @ W_VALUES.T).abs().max() < 0.1 for y in outputs)
@@ -90,7 +141,7 @@ def test_real_kernels_pass(activations, format, unchecked):
     x, w = randn(18, 512, device="cuda"), nc.prepare(nc.quantize(randn(144, 512, device="cuda"), format))
     x = nc.quantize(x, activations) if activations else x
     assert_linear_close(nc.linear(x, w), x, w)
-    assert dispatch._checked
+    assert dispatch._trusted
 
 
 @needs_gpu
@@ -107,5 +158,6 @@ def test_doctor(cli, monkeypatch):
     result = cli("doctor")
     assert result.code == 0
     assert f"torch: {torch.__version__}" in result.out
-    assert ("checks passed" if torch.cuda.is_available() else "no GPU") in result.out
+    assert "checks passed" in result.out
+    assert ("no GPU" in result.out) != torch.cuda.is_available()
     assert "FAILED" not in result.out

@@ -12,14 +12,17 @@ from torch import nn
 from narrowcast.aot.jobs import Job, compile_jobs, dispatched_jobs, misfit
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import PLAIN_FORMATS
-from narrowcast.kernels.contract.calls import Norm, Variant
-from narrowcast.kernels.contract.entry import Version
-from narrowcast.kernels.contract.samples import shrunk
+from narrowcast.kernels.contract.calls import Variant
+from narrowcast.kernels.contract.specs import SPECS, shrunk
+from narrowcast.kernels.contract.specs.cast import CastVariant
+from narrowcast.kernels.contract.specs.dequantize import RowsVariant
+from narrowcast.kernels.contract.specs.linear import LinearVariant
+from narrowcast.kernels.contract.specs.unpack import UnpackCall
+from narrowcast.kernels.triton_backend import prebuilt
 from narrowcast.models.experts import expert_weights, scale_buffer
 from narrowcast.models.packed import PackedModule
 from narrowcast.ops.supports import answer
-from narrowcast.runtime import prebuilt
-from narrowcast.targets import TARGETS, Target
+from narrowcast.targets import Target
 from narrowcast.tensor import QTensor
 from narrowcast.transforms.quantize_model import DEFAULT_SKIP, chosen_layers, input_dim
 
@@ -34,20 +37,12 @@ class Plan(NamedTuple):
 
 def format_variants(formats: Iterable[str], dtype: torch.dtype) -> list[Variant]:
     """Every op in these formats, for layers whose sizes are multiples of 2048 and norms of 4096 columns."""
-    plain, variants = PLAIN_FORMATS[dtype], []
-    for name in formats:
-        activations = name.replace(":128x128", ":1x128")
-        variants += [Variant("linear", (x, name), out_dtype=dtype) for x in (plain, activations)]
-        variants += [Variant("grouped_linear", (x, name), out_dtype=dtype, experts=8) for x in (plain, activations)]
-        variants += [Variant("dequantize", (name, plain)), Variant("quantize_both", (plain, name), by_columns=True)]
-        variants += [Variant(op, (plain, name)) for op in ("quantize", "silu_mul_quantize")]
-        variants += [Variant("rms_norm_quantize", (plain, name), norm=Norm(dtype))]
-    return variants
+    return [variant for name in formats for spec in SPECS for variant in spec.usual(name, dtype)]
 
 
 def model_variants(model: nn.Module, format: str | None) -> list[Variant]:
     """What a model's layers will call, once `format`, if given, is applied to the unquantized ones."""
-    variants = []
+    variants: list[Variant] = []
     to_quantize = set(chosen_layers(model, list(DEFAULT_SKIP)).values()) if format else set()
     for name, layer in model.named_modules():
         for weight_name in ("weight",) if input_dim(layer) else expert_weights(layer):
@@ -56,38 +51,42 @@ def model_variants(model: nn.Module, format: str | None) -> list[Variant]:
                 variants += _weight_variants(name, layer, weight_name, weight.format)
             elif format and layer in to_quantize:
                 calls = _weight_variants(name, layer, weight_name, format)
-                variants += [*calls, Variant("quantize", (PLAIN_FORMATS[weight.dtype], format), calls[0].k)]
+                variants += [*calls, CastVariant("quantize", (PLAIN_FORMATS[weight.dtype], format), calls[0].k)]
     if not variants:
         raise ArgumentError("the model has no quantized layers; name a --format for them, such as nvfp4")
     return list(dict.fromkeys(map(shrunk, variants)))
 
 
-def _weight_variants(name: str, layer: Any, weight_name: str, format: str) -> list[Variant]:
+def _weight_variants(name: str, layer: Any, weight_name: str, format: str) -> list[LinearVariant | CastVariant]:
     weight = layer.get_parameter(weight_name)
     *experts, n, k = weight.shape
     if input_dim(layer) == -2 or getattr(layer, "is_transposed", False):
         n, k = k, n
     activations = layer.activations_of(weight_name) if isinstance(layer, PackedModule) else None
     plain, op = PLAIN_FORMATS[weight.dtype], "grouped_linear" if experts else "linear"
-    variants = [Variant(op, (x, format), k, n, weight.dtype, experts=sum(experts)) for x in (plain, activations) if x]
+    variants = [
+        LinearVariant(op, (x, format), k, n, weight.dtype, experts=sum(experts)) for x in (plain, activations) if x
+    ]
     if weight_name == "gate_up_proj":
         variants += [each._replace(epilogue="silu_mul") for each in variants]
     elif name.endswith(".gate_proj"):  # fused with up
         variants += [each._replace(n=2 * n, epilogue="silu_mul") for each in variants]
-    if activations:
-        scale = getattr(layer, scale_buffer(weight_name) if experts else "activation_scale")
-        variants.append(Variant("quantize", (plain, activations), k, is_static=scale is not None))
-    return variants
+    if not activations:
+        return [*variants]
+    scale = getattr(layer, scale_buffer(weight_name) if experts else "activation_scale")
+    return [*variants, CastVariant("quantize", (plain, activations), k, is_static=scale is not None)]
 
 
-def plan(architecture: str, variants: list[Variant], triton: Version) -> Plan:
-    result = Plan(TARGETS.get(architecture, Target(architecture)), [], {})
-    for variant in dict.fromkeys(variants):
-        jobs = dispatched_jobs(variant, result.target, triton)
+def plan(target: Target, variants: list[Variant]) -> Plan:
+    result = Plan(target, [], {})
+    # A backward pass reads the weight in canonical order.
+    weights = [each for each in variants if isinstance(each, LinearVariant)]
+    unpacking = [RowsVariant(UnpackCall.op, each.formats[1:], each.k) for each in weights]
+    for variant in dict.fromkeys([*variants, *unpacking]):
+        jobs = dispatched_jobs(variant, target)
         result.jobs.extend(jobs)
-        if not jobs:
-            reason = answer(variant.op, variant.formats, result.target, triton).reason
-            result.unbuilt.setdefault(reason, []).append(variant)
+        if not jobs and variant.op != UnpackCall.op:
+            result.unbuilt.setdefault(answer(variant.op, variant.formats, target).reason, []).append(variant)
     return result
 
 

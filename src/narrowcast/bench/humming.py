@@ -32,7 +32,7 @@ _GROUPED = "grouped_contiguous"
 def takes(w: QTensor, activations: str | None) -> bool:
     target, (n, k) = target_of(w.device), w.shape[-2:]
     return (
-        target.backend == "cuda"
+        target.has("cuda")
         and (activations is None or target.fp8 is not None)
         and w.format in WEIGHT_CONFIGS
         and activations in INPUT_CONFIGS

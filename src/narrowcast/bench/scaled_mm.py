@@ -16,13 +16,13 @@ _DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 def takes(format: str, dense: Tensor) -> bool:
     """Whether it multiplies by a weight like `dense` in that FP8 format, on that device."""
     target, (n, k) = target_of(dense.device), dense.shape
-    if target.backend != "cuda" or target.fp8 is None or dense.dtype == torch.float32:
+    if not target.has("cuda") or target.fp8 is None or dense.dtype == torch.float32:
         return False
     if get_format(format).reach != "block":
         return n % 16 == 0 and k % 16 == 0
     # cuBLAS has block scales from 12.9, on Hopper only, and reads their rows in whole groups of four.
     cuda = tuple(map(int, str(torch.version.cuda).split(".")))
-    return target.name == "sm_90" and cuda >= (12, 9) and n % 128 == 0 and k % 512 == 0
+    return target.has("wgmma") and cuda >= (12, 9) and n % 128 == 0 and k % 512 == 0
 
 
 def takes_rows(format: str, m: int) -> bool:

@@ -9,15 +9,15 @@ import torch
 import typer
 
 from narrowcast.aot import build as builder
-from narrowcast.aot.jobs import compiler_version
+from narrowcast.aot.jobs import require_compiler
 from narrowcast.cli.terminal import note, plain_dtype, progress_bar, quiet_transformers
 from narrowcast.errors import ArgumentError, NarrowcastError
 from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.kernels.contract.calls import Variant
-from narrowcast.runtime.prebuilt import VARIABLE
-from narrowcast.targets import target_of
-from narrowcast.targets.architectures import parse_architectures
+from narrowcast.kernels.triton_backend.prebuilt import VARIABLE
+from narrowcast.targets import TARGETS, get_target, target_of
+from narrowcast.targets.architectures import listed_or_alike, parse_architectures
 
 _VARIABLES = ("TORCH_CUDA_ARCH_LIST", "PYTORCH_ROCM_ARCH")
 
@@ -36,9 +36,10 @@ def build(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be built.")] = False,
 ) -> None:
     """Compile kernels ahead of time. Needs Triton, but no GPU."""
-    architectures, triton = _architectures(arch), compiler_version()
+    targets = [get_target(name) if name in TARGETS else listed_or_alike(name) for name in _architectures(arch)]
+    require_compiler(targets)
     variants = _variants(model, format, None if dtype is None else plain_dtype(dtype))
-    plans = [builder.plan(name, variants, triton) for name in architectures]
+    plans = [builder.plan(target, variants) for target in targets]
     for plan in plans:
         _print_plan(plan)
     if dry_run:

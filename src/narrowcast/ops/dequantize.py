@@ -8,7 +8,7 @@ from torch import Tensor
 
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import Parts
-from narrowcast.kernels.contract.calls import DequantizeCall
+from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
 from narrowcast.ops.library import register
 from narrowcast.runtime import dispatch
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.errors import ArgumentError
-from narrowcast.kernels.contract.calls import QuantizeCall, quantize_call
+from narrowcast.kernels.contract.specs.cast import QuantizeCall, quantize_call
 from narrowcast.ops.quantize import as_qtensor, check_plain, checked_settings, register_cast
 from narrowcast.tensor import QTensor
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
-from narrowcast.kernels.contract.calls import MAX_EXPERTS
+from narrowcast.kernels.contract.specs.linear import MAX_EXPERTS
 from narrowcast.kernels.reference.groups import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.ops.linear_autograd import differentiable_product

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.kernels.contract.calls import InputGradientCall, aligned
+from narrowcast.kernels.contract.calls import aligned
+from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
 from narrowcast.kernels.reference.groups import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.ops.library import register

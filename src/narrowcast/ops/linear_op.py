@@ -10,7 +10,8 @@ from torch import Tensor
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.parts import Parts, empty_parts
-from narrowcast.kernels.contract.calls import LinearCall, aligned
+from narrowcast.kernels.contract.calls import aligned
+from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.reference import linear as reference
 from narrowcast.ops.library import register
 from narrowcast.ops.quantize import as_qtensor, checked_settings, quantize

@@ -21,6 +21,8 @@ def prepare(w: QTensor, activations: str | None = None) -> QTensor:
     x_format = PLAIN_FORMATS.get(w.dtype, "fp32") if activations is None else get_format(activations).name
     parts = ordered = stored_parts(w)
     for entry in serving_entries("linear", (x_format, w.format), target_of(w.device)):
+        if entry.min_rows:  # the order counts most where rows are few
+            continue
         ordered = in_layout(ordered, entry.layout)
         if ordered.layout == entry.layout:  # else that order cannot hold these scales
             break

@@ -12,7 +12,7 @@ from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.parts import CANONICAL, SWIZZLED
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.validation import checked_row_scale
-from narrowcast.kernels.contract.calls import QuantizeCall, quantize_call
+from narrowcast.kernels.contract.specs.cast import QuantizeCall, quantize_call
 from narrowcast.ops.library import register
 from narrowcast.runtime import dispatch
 from narrowcast.tensor import QTensor, block_dim_of, check_plain_dtype

@@ -7,28 +7,15 @@ import torch
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
-from narrowcast.kernels.contract.calls import CAST_OPS, LINEAR_OPS, Variant
-from narrowcast.kernels.contract.entry import TRITON_VERSIONS, Entry, Level, Version, dotted
-from narrowcast.kernels.table import RUN_ON, why_not_native
-from narrowcast.runtime.selection import (
-    entries_for,
-    first_fitting,
-    installed_triton,
-    parse_version,
-    set_aside,
-    usable_entries,
-)
-from narrowcast.targets import TARGETS, Target, get_target, target_of, usable_device
+from narrowcast.kernels.contract.entry import Entry, Level, parse_version
+from narrowcast.kernels.contract.specs import SPEC_OF
+from narrowcast.kernels.runs import RUNS, has_run
+from narrowcast.kernels.triton_backend import TRITON, TRITON_OF_TORCH
+from narrowcast.runtime.selection import INSTALLED, Assumed, cause, first_fitting, usable_entries, version_of
+from narrowcast.targets import Target, get_target, target_of, usable_device
 from narrowcast.targets.architectures import matches
 
-# The formats each op takes, in order. A default may be left out.
-SIGNATURES: dict[str, tuple[tuple[str, str | None], ...]] = {
-    **dict.fromkeys(LINEAR_OPS, (("either", "bf16"), ("narrow", None))),
-    **dict.fromkeys(CAST_OPS, (("plain", "bf16"), ("narrow", None))),
-    "dequantize": (("narrow", None), ("plain", "bf16")),
-}
-# What each torch release's GPU builds bring.
-_TRITON_OF_TORCH = {(2, 11): (3, 6), (2, 12): (3, 7), (2, 13): (3, 7), (2, 14): (3, 8)}
+SIGNATURES = {op: spec.signature for op, spec in SPEC_OF.items() if spec.signature}
 
 
 @dataclass(frozen=True)
@@ -64,14 +51,19 @@ def supports(
     for (kind, _), name in zip(SIGNATURES[op], names, strict=True):
         if kind == ("plain" if name in FORMATS else "narrow"):
             return Support("unsupported", f"{op} takes a {kind} format where {name} stands")
-    return answer(op, names, chip, _triton_version(triton, chip), rows or 0)
+    return answer(op, names, chip, _assumed_triton(triton, chip), rows or 0)
 
 
-def answer(op: str, formats: tuple[str, ...], chip: Target, triton: Version | None, rows: int = 0) -> Support:
-    typical = Variant(op, formats, has_bias=False)
-    best = first_fitting(entries_for(op, formats, chip.name), typical, rows)
-    entry = first_fitting(usable_entries(op, formats, chip.name, triton), typical, rows)
-    return Support(entry.level, _reason(entry, best, formats, chip, triton), entry.name, _evidence(entry, chip))
+def answer(op: str, formats: tuple[str, ...], chip: Target, assumed: Assumed = INSTALLED, rows: int = 0) -> Support:
+    typical = SPEC_OF[op].typical(op, formats)
+    entry = first_fitting(usable_entries(op, formats, chip, assumed=assumed), typical, rows)
+    why = cause(entry, typical, rows, chip, assumed)
+    reason = f"{why}, so {entry.how}" if why else f"on {chip.name} {entry.how}"
+    if chip.borrows_from:
+        reason += f" ({chip.name} is not a listed target, and takes {chip.borrows_from}'s kernels)"
+    if chip.runs_on:
+        reason += f" (this {chip.runs_on} stands in for {chip.name})"
+    return Support(entry.level, reason, entry.name, _evidence(entry, chip, assumed))
 
 
 def resolve_formats(op: str, formats: tuple[str, ...]) -> tuple[str, ...]:
@@ -93,42 +85,20 @@ def resolve_target(target: str | torch.device | None) -> Target:
     return target_of(usable_device(target))
 
 
-def _triton_version(asked: str | None, chip: Target) -> Version | None:
+def _assumed_triton(asked: str | None, chip: Target) -> Assumed:
     if asked is not None:
-        return parse_version(asked)
-    if installed_triton() is None and not chip.is_present:
-        return _TRITON_OF_TORCH.get(parse_version(torch.__version__))
-    return installed_triton()
+        return {TRITON: parse_version(asked)}
+    if chip.is_gpu and not chip.is_present and TRITON.version() is None:
+        return {TRITON: TRITON_OF_TORCH.get(parse_version(torch.__version__))}
+    return INSTALLED
 
 
-def _evidence(entry: Entry, chip: Target) -> Literal["run", "compiled"] | None:
-    if chip.name == "cpu" or chip.name in RUN_ON:
+def _evidence(entry: Entry, chip: Target, assumed: Assumed) -> Literal["run", "compiled"] | None:
+    if entry.is_reference:
+        return "run" if chip.name in ("cpu", *(name for name, _, _ in RUNS)) else None
+    if has_run(entry, chip, version_of(entry, assumed)):
         return "run"
-    return "compiled" if entry.targets else None
-
-
-def _reason(entry: Entry, best: Entry, formats: tuple[str, ...], chip: Target, triton: Version | None) -> str:
-    if best is entry:
-        if entry.level == "native":
-            return f"on {chip.name} {entry.how}"
-        if entry.level == "emulated":
-            return f"{why_not_native(entry.op, formats, chip.name)}, so {entry.how}"
-        known = (
-            f"{entry.op} has no GPU kernel for {chip.name}"
-            if chip.name in TARGETS
-            else f"{chip.name} is not a listed target"
-        )
-        return f"{known}, so {entry.how}"
-    if fault := set_aside.get((best, formats, chip.name)):
-        return f"{best.name} failed its self-check on {chip.name} ({fault}), so {entry.how}"
-    if triton not in TRITON_VERSIONS:
-        found = "it is not installed" if triton is None else f"this is {dotted(triton)}"
-        oldest, newest = dotted(TRITON_VERSIONS[0]), dotted(TRITON_VERSIONS[-1])
-        return f"GPU kernels need Triton {oldest} to {newest} and {found}, so {entry.how}"
-    defect = best.defect(formats, chip.name, triton)
-    assert defect is not None
-    needed = f"Triton {dotted(defect.fixed_in)}" if defect.fixed_in else f"a Triton after {dotted(TRITON_VERSIONS[-1])}"
-    return f"{best.name} on {chip.name} needs {needed} ({dotted(triton)} {defect.symptom}), so {entry.how}"
+    return "compiled" if entry.tiles and not chip.borrows_from else None
 
 
 def is_arch(*specs: str, target: str | torch.device | None = None) -> bool:

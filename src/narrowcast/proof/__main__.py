@@ -1,19 +1,17 @@
-"""python -m narrowcast.proof [TARGET ...]: the compile proof, for the installed Triton."""
+"""python -m narrowcast.proof [TARGET ...]: the whole compile proof, for the installed compilers."""
 
 import sys
 
-from narrowcast.aot.jobs import compiler_version
 from narrowcast.kernels.contract.entry import dotted
 from narrowcast.proof.prove import prove
-from narrowcast.targets import GPU_TARGETS
+from narrowcast.targets import TARGETS, get_target
 
 if __name__ == "__main__":
     failed = False
-    for target in sys.argv[1:] or GPU_TARGETS:
+    for target in [get_target(name).name for name in sys.argv[1:]] or TARGETS:
         jobs, failures = prove([target])
-        summary = (
-            f"Triton {dotted(compiler_version())} {target}: {len(jobs) - len(failures)} of {len(jobs)} claims hold"
-        )
-        print(summary, *failures, sep="\n  ", flush=True)
+        for backend in dict.fromkeys(job.entry.backend for job in jobs):
+            print(backend.name, dotted(backend.version() or (0, 0)), end=" ")
+        print(f"{target}: {len(jobs) - len(failures)} of {len(jobs)} claims hold", *failures, sep="\n  ", flush=True)
         failed |= bool(failures)
     sys.exit(failed)

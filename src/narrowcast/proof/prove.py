@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from narrowcast.aot.jobs import Job, Outcome, compile_jobs, compiler_version, dispatched_jobs, misfit
+from narrowcast.aot.jobs import Job, compile_jobs, dispatched_jobs, misfit, require_compiler
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.calls import Variant
-from narrowcast.kernels.contract.entry import Defect, Version
-from narrowcast.proof.coverage import COVERING
-from narrowcast.runtime.selection import entries_for, first_fitting
-from narrowcast.targets import GPU_TARGETS, Target, get_target
+from narrowcast.kernels.contract.entry import Defect, MachineCode
+from narrowcast.kernels.contract.specs import COVERING, SPEC_OF
+from narrowcast.runtime.selection import INSTALLED, Assumed, entries_for, reachable, version_of
+from narrowcast.targets import TARGETS, Target
 
 # Any matrix instruction on narrow operands. Emulated matmuls may hold FP8 converts, which do not count.
 _NARROW_MATRIX = re.compile(r"(wgmma|tcgen05|mma|v_mfma|v_wmma)\S*(e4m3|e5m2|e2m1|f8|mxf)")
@@ -25,44 +25,50 @@ class Proof(NamedTuple):
 
 
 def prove(
-    targets: Iterable[str] = GPU_TARGETS,
+    targets: Iterable[str] = TARGETS,
     variants: Iterable[Variant] = COVERING,
     progress: Callable[[int, int], None] | None = None,
 ) -> Proof:
-    """Cross-compile, with the installed Triton, every tile that the dispatcher picks for these requests."""
-    triton, variants = compiler_version(), list(variants)
-    jobs = [job for name in targets for variant in variants for job in proof_jobs(variant, get_target(name), triton)]
+    """Cross-compile, with the installed compilers, every tile that the dispatcher picks for these requests."""
+    chips, variants = [TARGETS[name] for name in targets], list(variants)
+    require_compiler(chips)
+    return check([job for chip in chips for variant in variants for job in proof_jobs(variant, chip)], progress)
+
+
+def check(jobs: list[Job], progress: Callable[[int, int], None] | None = None) -> Proof:
     outcomes = compile_jobs(jobs, progress=progress)
-    faults = {job: _fault(job, outcomes[job], _defect(job, triton)) for job in jobs}
+    faults = {job: _fault(job, outcomes[job], defect_of(job)) for job in jobs}
     return Proof(jobs, [f"{job}: {fault}" for job, fault in faults.items() if fault])
 
 
-def proof_jobs(variant: Variant, target: Target, triton: Version) -> list[Job]:
-    """What is dispatched, and also the entry that the gate says this Triton cannot serve."""
-    best = first_fitting(entries_for(variant.op, variant.formats, target.name), variant, rows=0)
-    is_blamed = best.defect(variant.formats, target.name, triton)
-    blamed = [Job(target, best, variant, best.tiles_for(variant)[0])] if is_blamed else []
-    return blamed + dispatched_jobs(variant, target, triton)
+def proof_jobs(variant: Variant, target: Target, assumed: Assumed = INSTALLED) -> list[Job]:
+    """What is dispatched, and also the best entry if the table says that this compiler cannot serve it."""
+    best = reachable(entries_for(variant.op, variant.formats, target), variant)
+    firsts = [Job(target, entry, variant, tile) for entry in best for tile in entry.tiles_for(variant, target)[:1]]
+    return [job for job in firsts if defect_of(job, assumed)] + dispatched_jobs(variant, target, assumed)
 
 
-def _defect(job: Job, triton: Version) -> Defect | None:
-    return job.entry.defect(job.variant.formats, job.target.name, triton)
+def defect_of(job: Job, assumed: Assumed = INSTALLED) -> Defect | None:
+    version = version_of(job.entry, assumed)
+    return None if version is None else job.entry.defect(job.variant.formats, job.target.name, version)
 
 
-def _fault(job: Job, outcome: Outcome, defect: Defect | None) -> str | None:
-    narrow = sorted(
-        filter((_NARROW_CONVERT if "quantize" in job.entry.op else _NARROW_MATRIX).match, outcome.instructions)
-    )
+def _fault(job: Job, outcome: MachineCode, defect: Defect | None) -> str | None:
+    pattern = _NARROW_CONVERT if SPEC_OF[job.entry.op].narrow_work == "convert" else _NARROW_MATRIX
+    narrow = sorted(filter(pattern.match, outcome.instructions))
     wanted = _wanted_instruction(job)
     is_native = wanted is not None and any(re.match(wanted, name) for name in outcome.instructions)
     if defect is not None:
         seen = "picks a wrong instruction" if narrow else "widens the operands"
         seen = "fails to compile it" if outcome.error else "builds it natively" if is_native else seen
-        return None if seen == defect.symptom else f"the table says that Triton {defect.symptom}, but it {seen}"
+        claim = f"the table says that {job.entry.backend.name} {defect.symptom}"
+        return None if seen == defect.symptom else f"{claim}, but it {seen}"
     if outcome.error:
         return f"does not compile: {outcome.error}"
     if wanted and not is_native:
         return f"is listed as native, but has no {wanted}"
+    if job.entry.uses and not any(re.match(job.entry.uses, name) for name in outcome.instructions):
+        return f"is said to use {job.entry.uses}, but does not"
     # An exact widening to a wider narrow type is still emulation.
     unlisted = [name for name in narrow if not job.entry.widens_to or f".f32.{job.entry.widens_to}." not in name]
     if not wanted and unlisted:
@@ -76,6 +82,6 @@ def _wanted_instruction(job: Job) -> str | None:
     if job.entry.instruction is None:
         return None
     names = [FORMATS[name].element.name if name in FORMATS else name for name in job.variant.formats]
-    if job.target.backend == "hip":
+    if job.target.has("hip"):
         names = [_AMD_TYPES.get(name.removesuffix("fnuz"), name) for name in names]
-    return job.entry.instruction.format(x=names[0], w=names[1])
+    return job.entry.instruction.format(x=names[0], w=names[-1])

@@ -1,4 +1,4 @@
-"""The gate's answers as a table, for the command line and the docs.
+"""The answers of `supports` as a table, for the command line and the docs.
 
 python -m narrowcast.proof.support_table docs/support.md    # rewrites the part between the markers
 """
@@ -7,9 +7,10 @@ import re
 import sys
 from pathlib import Path
 
-from narrowcast.kernels.contract.entry import TRITON_VERSIONS, dotted
-from narrowcast.ops.supports import supports
-from narrowcast.targets import TARGETS
+from narrowcast.kernels.contract.entry import dotted
+from narrowcast.kernels.triton_backend import TRITON, TRITON_VERSIONS
+from narrowcast.ops.supports import Support, answer, resolve_formats
+from narrowcast.targets import TARGETS, Target
 
 # Heading, then a request that stands for its kind.
 COLUMNS = {
@@ -42,17 +43,28 @@ _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.S)
 
 def markdown() -> str:
     rows = [["Target", *COLUMNS, "Evidence"], ["---"] * (len(COLUMNS) + 2)]
-    for target in TARGETS:
-        evidence = supports("linear", "nvfp4", target=target, triton=dotted(TRITON_VERSIONS[-1])).evidence
-        rows.append([target, *(_cell(request, target) for request in COLUMNS.values()), str(evidence)])
+    for name, target in TARGETS.items():
+        rows.append([name, *(_cell(request, target) for request in COLUMNS.values()), _evidence(target)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def _cell(request: tuple[str, ...], target: str) -> str:
+def _answers(request: tuple[str, ...], target: Target) -> list[Support]:
+    """With each Triton, oldest first."""
+    formats = resolve_formats(request[0], request[1:])
+    return [answer(request[0], formats, target, {TRITON: version}) for version in TRITON_VERSIONS]
+
+
+def _cell(request: tuple[str, ...], target: Target) -> str:
     """The level with the newest Triton, and the version it starts from if that is not the oldest."""
-    levels = [supports(*request, target=target, triton=dotted(version)).level for version in TRITON_VERSIONS]
+    levels = [each.level for each in _answers(request, target)]
     since = levels.index(levels[-1])
     return levels[-1][0].upper() + (f" {dotted(TRITON_VERSIONS[since])}" if since else "")
+
+
+def _evidence(target: Target) -> str:
+    found = [each.evidence for each in _answers(("linear", "nvfp4"), target)]
+    run_with = [dotted(version) for version, each in zip(TRITON_VERSIONS, found, strict=True) if each == "run"]
+    return f"run with {', '.join(run_with)}" if run_with and target.is_gpu else found[-1] or "none"
 
 
 def refreshed(page: str) -> str:

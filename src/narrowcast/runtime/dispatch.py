@@ -7,16 +7,20 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.calls import Call, Variant
 from narrowcast.kernels.contract.entry import Entry
-from narrowcast.kernels.table import RUN_ON
+from narrowcast.kernels.contract.specs import shrunk
+from narrowcast.kernels.contract.specs.unpack import unpack_call
+from narrowcast.kernels.runs import has_run
 from narrowcast.runtime import self_check
-from narrowcast.runtime.runner import compile_tiles, run_entry
-from narrowcast.runtime.selection import first_fitting, installed_triton, serving_entries, set_aside
+from narrowcast.runtime.runner import compile_entry, run_entry
+from narrowcast.runtime.selection import cause, entries_for, first_fitting, serving_entries, set_aside
+from narrowcast.stores import store
 from narrowcast.targets import Target, target_of
 
-_checked: set[tuple[object, ...]] = set()
-_ready_for_few_rows: set[tuple[torch.device, Variant]] = set()
+_trusted: set[tuple[Entry, str, Variant]] = store(set())
+_warned: set[tuple[str, str]] = store(set())
 recorders: list[Counter[Entry]] = []
 
 
@@ -24,48 +28,73 @@ def run(call: Call, check: Callable[[Call], None] | None = None) -> None:
     """`check` may raise. It sees the table as it stands after any self-check."""
     target, variant = target_of(call.device), call.variant
     entry = _trusted_entry(call, variant, target, call.rows)
-    if entry.min_rows and (call.device, variant) not in _ready_for_few_rows:  # so that no later M waits for a compiler
-        compile_tiles(_trusted_entry(call, variant, target, 0), call, target)
-        _ready_for_few_rows.add((call.device, variant))
+    if entry.min_rows:  # so that no later M waits for a compiler
+        for_few_rows = _trusted_entry(call, variant, target, 0)
+        if for_few_rows.layout == call.layout:
+            compile_entry(for_few_rows, call, target)
     if check is not None:
         check(call)
+    if entry.is_reference and target.name != "cpu":
+        _warn_of_reference(entry, call, target)
+    if entry.layout != call.layout:
+        call = call.reordered(_canonical_copy)
     for recorder in recorders:
         recorder[entry] += 1
     run_entry(entry, call, target)
 
 
+def _canonical_copy(weight: Parts) -> Parts:
+    """Still packed, and for one call."""
+    call = unpack_call(weight)
+    target = target_of(call.device)
+    entry = _trusted_entry(call, call.variant, target, call.rows)
+    run_entry(entry, call, target)
+    return call.out
+
+
 def _trusted_entry(call: Call, variant: Variant, target: Target, rows: int) -> Entry:
     while True:
         entry = first_fitting(serving_entries(variant.op, variant.formats, target, call.layout), variant, rows)
-        if _is_trusted(entry, call, target):
+        if entry.is_reference or _is_trusted(entry, variant, call.device, target):
             return entry
 
 
-def _is_trusted(entry: Entry, call: Call, target: Target) -> bool:
-    """Check a kernel that we have only compiled for this chip and Triton, once. Set it aside if it fails."""
-    if not entry.targets or installed_triton() in RUN_ON.get(target.name, ()):
+def _is_trusted(entry: Entry, variant: Variant, device: torch.device, target: Target) -> bool:
+    """Check a kernel that has never run on this chip with this compiler, once. Set it aside if it fails."""
+    key = (entry, target.name, variant)
+    if key in _trusted:
         return True
-    key = (entry, target.name, call.variant)
-    if key in _checked:
-        return True
-    subject = f"{entry.name} for {call.variant} on {target.name}"
-    if _is_capturing(call.device):
-        warnings.warn(f"{subject} cannot check itself inside a graph capture; call it once before", stacklevel=2)
-        return True
-    if fault := self_check.find_fault(entry, call.variant, call.device, target):
-        set_aside[entry, call.formats, target.name] = fault
-        warnings.warn(
-            f"{subject} failed its self-check and is set aside: {fault}. Please report this with `narrowcast doctor`",
-            stacklevel=2,
-        )
-        return False
-    _checked.add(key)
+    alike = (entry, target.name, shrunk(variant))
+    if alike not in _trusted and not has_run(entry, target, entry.backend.version()):
+        subject = f"{entry.name} for {variant} on {target.name}"
+        if _is_capturing(device):
+            warnings.warn(f"{subject} cannot check itself inside a graph capture; call it once before", stacklevel=2)
+            return True
+        if fault := self_check.find_fault(entry, variant, device, target):
+            set_aside(entry, variant.formats, target, fault)
+            advice = "Please report this with `narrowcast doctor`"
+            warnings.warn(f"{subject} failed its self-check and is set aside: {fault}. {advice}", stacklevel=2)
+            return False
+    _trusted.update((key, alike))
     return True
 
 
 def _is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+def _warn_of_reference(entry: Entry, call: Call, target: Target) -> None:
+    """Once for each cause, however many kernels it stops."""
+    variant = call.variant
+    why = cause(entry, variant, call.rows, target) or ""
+    best = first_fitting(entries_for(variant.op, variant.formats, target), variant, call.rows)
+    key = (target.name, why.removeprefix(best.name))
+    if key not in _warned:
+        _warned.add(key)
+        warnings.warn(f"{variant} runs in plain PyTorch on {call.device}, which is slow: {why}", stacklevel=2)
 
 
 @contextlib.contextmanager

@@ -1,76 +1,99 @@
 """Look a request up in the table. Nothing here compiles or touches a GPU."""
 
-import functools
-import importlib
-import importlib.util
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
-from narrowcast.errors import ArgumentError
 from narrowcast.formats.parts import CANONICAL
-from narrowcast.kernels.contract.calls import CAST_OPS, LINEAR_OPS, Variant
-from narrowcast.kernels.contract.entry import TRITON_VERSIONS, Entry, Version
+from narrowcast.kernels.contract.calls import Variant
+from narrowcast.kernels.contract.entry import Backend, Entry, Version, dotted
+from narrowcast.kernels.contract.specs import SPEC_OF
 from narrowcast.kernels.table import TABLE
-from narrowcast.targets import Target
+from narrowcast.stores import store
+from narrowcast.targets import TARGETS, Target
+
+# Versions to answer for, in place of the installed ones.
+Assumed = Mapping[Backend, Version | None]
+INSTALLED: Assumed = {}
 
 # What was wrong with each (entry, formats, target) that failed its self-check in this process.
-set_aside: dict[tuple[Entry, tuple[str, ...], str], str] = {}
+_faults: dict[tuple[Entry, tuple[str, ...], str], str] = store({})
+_serving: dict[tuple[object, ...], list[Entry]] = store({})
 
 
-def parse_version(text: str) -> Version:
-    match = re.match(r"(\d+)\.(\d+)", text)
-    if match is None:
-        raise ArgumentError(f"{text!r} is not a version such as '3.7'")
-    return int(match[1]), int(match[2])
+def set_aside(entry: Entry, formats: tuple[str, ...], target: Target, fault: str) -> None:
+    _faults[entry, formats, target.name] = fault
+    _serving.clear()
 
 
-@functools.cache
-def installed_triton() -> Version | None:
-    if importlib.util.find_spec("triton") is None:
+def version_of(entry: Entry, assumed: Assumed = INSTALLED) -> Version | None:
+    return assumed[entry.backend] if entry.backend in assumed else entry.backend.version()
+
+
+def entries_for(op: str, formats: tuple[str, ...], target: Target) -> list[Entry]:
+    """The entries written for a request, best first, whether or not their back ends can build them here."""
+    name = SPEC_OF[op].name
+    return [entry for entry in TABLE if entry.op == name and entry.serves(target) and entry.accepts(*formats)]
+
+
+def obstacle(entry: Entry, formats: tuple[str, ...], target: Target, assumed: Assumed = INSTALLED) -> str | None:
+    """Why an entry that is written for a request cannot serve it."""
+    if fault := _faults.get((entry, formats, target.name)):
+        return f"{entry.name} failed its self-check on {target.name} ({fault})"
+    backend, version = entry.backend, version_of(entry, assumed)
+    if why := backend.why_unavailable(version):
+        return why
+    if version is None or (defect := entry.defect(formats, target.name, version)) is None:
         return None
-    return parse_version(importlib.import_module("triton").__version__)
+    needed = f"{backend.name} {dotted(defect.fixed_in)}" if defect.fixed_in else f"a later {backend.name}"
+    return f"{entry.name} on {target.name} needs {needed} ({dotted(version)} {defect.symptom})"
 
 
-def entries_for(op: str, formats: tuple[str, ...], target: str) -> list[Entry]:
-    """The entries written for a request, best first, whether or not a given Triton can build them."""
-    family = "quantize" if op in CAST_OPS else "linear" if op in LINEAR_OPS else op  # one kernel serves each family
-    return [
-        entry
-        for entry in TABLE
-        if entry.op == family and (target in entry.targets or not entry.targets) and entry.accepts(*formats)
-    ]
-
-
-@functools.cache
-def candidates(
-    op: str, formats: tuple[str, ...], target: str, triton: Version | None, layout: str | None = None
-) -> tuple[Entry, ...]:
+def usable_entries(
+    op: str, formats: tuple[str, ...], target: Target, layout: str | None = None, assumed: Assumed = INSTALLED
+) -> list[Entry]:
     """The entries that can serve, best first; the last is the reference.
 
     With `layout`, the weight is stored so, and entries that need another kernel's order drop out.
     """
-    return tuple(
+    return [
         entry
         for entry in entries_for(op, formats, target)
-        if (layout is None or entry.layout in (layout, CANONICAL))
-        and (not entry.targets or (triton in TRITON_VERSIONS and not entry.defect(formats, target, triton)))
-    )
-
-
-def usable_entries(
-    op: str, formats: tuple[str, ...], target: str, triton: Version | None, layout: str | None = None
-) -> list[Entry]:
-    return [
-        each for each in candidates(op, formats, target, triton, layout) if (each, formats, target) not in set_aside
+        if (layout is None or entry.layout in (layout, CANONICAL)) and not obstacle(entry, formats, target, assumed)
     ]
 
 
 def serving_entries(op: str, formats: tuple[str, ...], target: Target, layout: str | None = None) -> list[Entry]:
-    """The entries that can run a request in this process."""
-    return usable_entries(op, formats, target.name, installed_triton() if target.backend else None, layout)
+    """`usable_entries` in this process, remembered."""
+    key = (op, formats, target, layout)
+    if (entries := _serving.get(key)) is None:
+        entries = _serving[key] = usable_entries(op, formats, target, layout)
+    return entries
 
 
 def first_fitting(entries: Iterable[Entry], variant: Variant, rows: int) -> Entry:
     return next(
         entry for entry in entries if rows >= entry.min_rows and rows % entry.row_multiple == 0 and entry.fits(variant)
     )
+
+
+def reachable(entries: Iterable[Entry], variant: Variant) -> Iterator[Entry]:
+    """Those that `first_fitting` may pick for some number of rows."""
+    for entry in entries:
+        if entry.fits(variant):
+            yield entry
+            if entry.takes_any_rows:
+                return
+
+
+def cause(entry: Entry, variant: Variant, rows: int, target: Target, assumed: Assumed = INSTALLED) -> str | None:
+    """Why the entry that serves a request is no better than it is. None if it is the best one, and native."""
+    written = entries_for(variant.op, variant.formats, target)
+    best = first_fitting(written, variant, rows)
+    if best is not entry:
+        return obstacle(best, variant.formats, target, assumed) or f"the weight is not stored for {best.name}"
+    if not entry.is_reference:
+        return None if entry.instruction else SPEC_OF[variant.op].why_emulated(variant.formats, target)
+    if target.name not in TARGETS and not target.borrows_from:
+        return f"{target.name} is not a listed target"
+    if not target.features:
+        return f"this {target.name} has none of the instruction sets that our kernels use"
+    return f"no {entry.op} kernel for {target.name} takes {'this call' if written[1:] else 'these formats'}"

@@ -1,58 +1,25 @@
-"""What each chip has, as data."""
+"""Chips as data, and which of them is behind a device."""
 
-import functools
-from dataclasses import dataclass, replace
-from typing import Literal
+import os
+import platform
+from dataclasses import replace
 
 import torch
 
 from narrowcast.errors import ArgumentError
+from narrowcast.stores import remembered
+from narrowcast.targets import proxy
+from narrowcast.targets.architectures import listed_or_alike
+from narrowcast.targets.chips import GPU_TARGETS, TARGETS, Feature, Target, any_gpu, having
 
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    backend: Literal["cuda", "hip"] | None = None  # None: we have no GPU kernels for it
-    shared_kib: int = 0  # the most shared memory one block may use
-    fp8: Literal["ocp", "fnuz"] | None = None  # the FP8 types that its instructions take
-    warp_size: int = 32
-    converts_fp8: bool = True  # whether Triton uses an instruction to convert those types
-    overlaps_launches: bool = False  # programmatic dependent launch
-    processors: int = 0  # known only for a GPU that is present
-
-    @property
-    def is_present(self) -> bool:
-        return self.processors > 0
-
-
-TARGETS = {
-    target.name: target
-    for target in [
-        Target("sm_75", "cuda", 64),
-        Target("sm_80", "cuda", 163),
-        Target("sm_86", "cuda", 99),
-        Target("sm_89", "cuda", 99, "ocp"),
-        Target("sm_90", "cuda", 227, "ocp", overlaps_launches=True),
-        Target("sm_100", "cuda", 227, "ocp", overlaps_launches=True),
-        Target("sm_103", "cuda", 227, "ocp", overlaps_launches=True),
-        Target("sm_110", "cuda", 227, "ocp", overlaps_launches=True),
-        Target("sm_120", "cuda", 99, "ocp", overlaps_launches=True),
-        Target("sm_121", "cuda", 99, "ocp", overlaps_launches=True),
-        Target("gfx90a", "hip", 64, None, 64),
-        Target("gfx942", "hip", 64, "fnuz", 64),
-        Target("gfx950", "hip", 160, "ocp", 64),
-        Target("gfx1100", "hip", 64),
-        Target("gfx1201", "hip", 64, "ocp", converts_fp8=False),
-        Target("cpu"),
-    ]
-}
-GPU_TARGETS = tuple(name for name, target in TARGETS.items() if target.backend)
+__all__ = ["GPU_TARGETS", "TARGETS", "Feature", "Target", "any_gpu", "get_target", "having", "target_of"]
 
 
 def get_target(name: str) -> Target:
+    """A listed chip. "cpu" is this machine's."""
     if name.lower() not in TARGETS:
         raise ArgumentError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
-    return TARGETS[name.lower()]
+    return _cpu_target() if name.lower() == "cpu" else TARGETS[name.lower()]
 
 
 def usable_device(device: torch.device | str | None) -> torch.device:
@@ -71,15 +38,28 @@ def usable_device(device: torch.device | str | None) -> torch.device:
 
 
 def target_of(device: torch.device) -> Target:
-    """The chip behind a device. One that is not listed inherits nothing from its neighbours."""
-    if device.type != "cuda":
-        return TARGETS.get(device.type) or Target(device.type)
-    return _gpu_target(torch.cuda.current_device() if device.index is None else device.index)
+    """The chip whose kernels a device runs."""
+    kind = device.type
+    if kind == "cuda":
+        return _gpu_target(torch.cuda.current_device() if device.index is None else device.index)
+    return _cpu_target() if kind == "cpu" else Target(kind)
 
 
-@functools.cache
+@remembered
+def _cpu_target() -> Target:
+    """torch's own choice of instruction set, which ATEN_CPU_CAPABILITY can lower."""
+    is_arm = platform.machine().lower() in ("aarch64", "arm64")
+    row = TARGETS.get("neon" if is_arm else torch.backends.cpu.get_cpu_capability().lower(), TARGETS["cpu"])
+    return replace(row, name="cpu")
+
+
+@remembered
 def _gpu_target(index: int) -> Target:
     chip = torch.cuda.get_device_properties(index)
     # ROCm reports a capability too, but 9.0 there is gfx90a. Its name carries features: "gfx942:xnack-".
     name = chip.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{chip.major}{chip.minor}"
-    return replace(TARGETS.get(name, Target(name)), processors=chip.multi_processor_count)
+    real = replace(listed_or_alike(name), processors=chip.multi_processor_count)
+    if real.borrows_from and real.has("cuda"):
+        real = replace(real, shared_kib=min(real.shared_kib, chip.shared_memory_per_block_optin >> 10))
+    asked = os.environ.get(proxy.VARIABLE, "").strip()
+    return proxy.posing_as(asked, real) if asked else real

@@ -1,10 +1,11 @@
-"""Architecture names as people write them: in build lists, and in ranges."""
+"""Architecture names as people write them, in build lists and in ranges, and the families that they form."""
 
 import operator
 import re
+from dataclasses import replace
 
 from narrowcast.errors import ArgumentError
-from narrowcast.targets import GPU_TARGETS
+from narrowcast.targets.chips import GPU_TARGETS, NVIDIA_BASELINE, TARGETS, Target
 
 # As torch.utils.cpp_extension expands them.
 _FAMILIES = {
@@ -36,7 +37,7 @@ def parse_architectures(text: str) -> list[str]:
 
 
 def _name(word: str) -> str:
-    if word == "cpu":
+    if word in TARGETS:
         return word
     if match := _AMD.fullmatch(word):
         return match[1]
@@ -55,6 +56,25 @@ def _generation(name: str) -> tuple[str, tuple[int, ...]]:
     if match := _NVIDIA.fullmatch(name):
         return "nvidia", (int(match[1]), int(match[2]))
     return name, ()
+
+
+def listed_or_alike(name: str) -> Target:
+    """An unlisted chip takes the features of the nearest in its family, whose names differ in the last digit only.
+
+    One that is older than all its vendor's listed chips, or has no family, gets no features.
+    """
+    if name in TARGETS:
+        return TARGETS[name]
+    vendor, generation = _generation(name)
+    older = [each for each in GPU_TARGETS if _generation(each)[0] == vendor and _generation(each)[1] < generation]
+    family = [each for each in GPU_TARGETS if each[:-1] == name[:-1]]
+    if older and family:
+        alike = TARGETS[older[-1] if older[-1] in family else family[0]]
+    elif older and vendor == "nvidia":
+        alike = NVIDIA_BASELINE
+    else:
+        return Target(name)
+    return replace(alike, name=name, borrows_from=alike.name)
 
 
 def matches(name: str, spec: str) -> bool:

@@ -15,6 +15,7 @@ this package sees them, so they may change.
 
 import itertools
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,13 +24,14 @@ from torch import Tensor
 
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.elements import E4M3, E8M0_NAN, FLOAT32_MANTISSA_BITS, decode, decode_e8m0, encode
+from narrowcast.formats.layouts.layout import Layout
 from narrowcast.formats.packing import split_blocks
 from narrowcast.formats.parts import CANONICAL, Parts
 from narrowcast.formats.windows import window_elements
 
 FRAGMENTS = "fragments"
 FP8_FRAGMENTS = "fp8 fragments"
-WOVEN = (FRAGMENTS, FP8_FRAGMENTS)
+_FORMATS = {FRAGMENTS: ("nvfp4", "mxfp4"), FP8_FRAGMENTS: ("mxfp4",)}
 STRIP_ROWS = 64
 CHUNK_COLS = 64
 CHUNK_WORDS = STRIP_ROWS * CHUNK_COLS // 8
@@ -49,7 +51,7 @@ Rows = tuple[Any, ...]  # an expert, if there are any, and a slice of its rows
 
 def holds(parts: Parts, layout: str = FRAGMENTS) -> bool:
     """Whether kernels read this weight exactly in a fragment order. It waits for the device."""
-    if 0 in parts.shape:
+    if parts.format.name not in _FORMATS[layout] or 0 in parts.shape:
         return False
     if parts.format.scale_type == "e4m3":
         return bool(parts.scales.max() < E4M3.sign_bit)
@@ -104,6 +106,11 @@ def to_canonical(parts: Parts) -> Parts:
             widened = (recoded.to(torch.int16) << 7).view(torch.float16)
             scales[rows] = encode(widened.float() / _NVFP4_SCALE_GAIN, E4M3)
     return Parts(format, parts.shape, codes, scales, None if is_mx else parts.global_scale, CANONICAL)
+
+
+LAYOUTS = tuple(
+    Layout(name, partial(holds, layout=name), partial(from_canonical, layout=name), to_canonical) for name in _FORMATS
+)
 
 
 def _row_groups(parts: Parts) -> list[Rows]:

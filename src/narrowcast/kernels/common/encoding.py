@@ -44,13 +44,23 @@ def encoding_of(format: Format, target: Target) -> Encoding:
         element.bias,
         element.specials,
         hardware_type,
-        bool(hardware_type) and target.converts_fp8,
+        bool(hardware_type) and target.has("cvt fp8"),
         format.scale_type if format.reach == "block" else "none",
         format.block_rows,
         format.block_cols,
         format.has_row_scale,
         _TRITON_FP8.get((target.fp8 or "", f"{element.name}fnuz"), ""),
     )
+
+
+def convert_method(format: Format, target: Target) -> str:
+    """The best way in encode.py that this chip has to round to the format's elements."""
+    converts_fp8 = encoding_of(format, target).hardware_converts
+    if not target.has("cuda"):
+        return "triton" if converts_fp8 else ""
+    if converts_fp8 or (format.element.bits < 8 and target.has("cvt fp4")):
+        return "ptx"
+    return "ramps" if format.element.bits == 4 and target.has("mma.sync") else ""
 
 
 def triton_type(dtype: torch.dtype) -> str:

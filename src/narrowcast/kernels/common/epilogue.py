@@ -11,9 +11,8 @@ from torch import Tensor
 
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common.encode import Rounding, divide_by_shared, rounding_of, scale_blocks, to_bytes, widen
-from narrowcast.kernels.common.encoding import Encoding, encoding_of, triton_type
-from narrowcast.kernels.contract.calls import LinearCall
-from narrowcast.runtime.selection import entries_for
+from narrowcast.kernels.common.encoding import Encoding, convert_method, encoding_of, triton_type
+from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.targets import Target
 
 
@@ -40,8 +39,7 @@ def epilogue_constants(call: LinearCall, target: Target) -> tuple[Epilogue, Enco
     if not isinstance(call.out, Parts):
         return epilogue, Encoding(), Rounding(0.0, 0, 0, "")
     format = call.out.format
-    convert = entries_for("quantize", ("bf16", format.name), target.name)[0].method
-    return epilogue, encoding_of(format, target), rounding_of(format, None, convert)
+    return epilogue, encoding_of(format, target), rounding_of(format, None, convert_method(format, target))
 
 
 def bias_or_stand_in(call: LinearCall) -> Tensor:

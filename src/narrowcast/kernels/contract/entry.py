@@ -1,31 +1,34 @@
-"""What one line of the kernel table states."""
+"""What one line of the kernel table states, and what its back end must be able to do."""
 
 import functools
 import importlib
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
+from narrowcast.errors import ArgumentError
 from narrowcast.formats.parts import CANONICAL
-from narrowcast.kernels.contract.calls import Variant
+from narrowcast.kernels.contract.calls import Call, Variant
+from narrowcast.targets import Target
 
 Version = tuple[int, int]
 Level = Literal["native", "emulated", "reference", "unsupported"]
 
 _import = functools.cache(importlib.import_module)
 
-TRITON_VERSIONS: tuple[Version, ...] = ((3, 6), (3, 7), (3, 8))
-
-# The methods of the Hopper matmul: where its weight operand comes from.
-FRAGMENTS_16 = "fragments"  # FP4 in fragment order, decoded to 16 bits in registers
-FRAGMENTS_8 = "fp8 fragments"  # MXFP4 in its FP8 fragment order, decoded to e4m3 in registers
-WIDENED = "widened"  # canonical codes, decoded to 16 bits in registers
-SHARED = "shared"  # canonical FP8 codes, multiplied as they lie in shared memory
-
 
 def dotted(version: Version) -> str:
     return ".".join(map(str, version))
+
+
+def parse_version(text: str) -> Version:
+    match = re.match(r"(\d+)\.(\d+)", text)
+    if match is None:
+        raise ArgumentError(f"{text!r} is not a version such as '3.7'")
+    return int(match[1]), int(match[2])
 
 
 def any_formats(*formats: str) -> bool:
@@ -42,8 +45,8 @@ class Tile(NamedTuple):
     m: int
     n: int
     k: int
-    warps: int
-    stages: int
+    warps: int = 0
+    stages: int = 0
     registers: int | None = None
     role: str = ""  # the only kind of call it serves, as Variant.role names it
 
@@ -56,8 +59,12 @@ def least_padded(tiles: Iterable[Tile], rows: int, cols: int) -> Tile:
     return min(tiles, key=lambda tile: (rows + -rows % tile.m) * (cols + -cols % tile.k))
 
 
+def as_listed(tile: Tile, variant: Variant, target: Target) -> Tile | None:
+    return tile
+
+
 class Defect(NamedTuple):
-    """Triton versions before `fixed_in` (None: all we support) cannot serve an entry on `target`."""
+    """Its back end's versions before `fixed_in` (None: all we support) cannot serve an entry on `target`."""
 
     target: str
     fixed_in: Version | None
@@ -65,48 +72,90 @@ class Defect(NamedTuple):
     formats: Callable[..., bool] = any_formats
 
 
-@dataclass(frozen=True, eq=False)
-class Entry:
-    """A kernel on a set of chips.
+class MachineCode(NamedTuple):
+    """What cross-compiling one tile gave."""
 
-    A GPU kernel's module has `choose_tile(call, entry, target)` and `plan(call, entry, target, tile)`.
-    An entry without tiles is torch's own code, and its module has `run(call)`. A reference entry names no
-    targets, since it serves them all.
-    """
+    error: str | None = None
+    instructions: frozenset[str] = frozenset()  # mnemonics: at least those that multiply or convert
+    shared_bytes: int = 0
+    tensor_memory: int = 0  # columns
+
+
+class Backend(Protocol):
+    """What turns entries into running code. It must pickle, and import its compiler only when that is needed."""
 
     name: str
-    op: str
-    module: str
+
+    def version(self) -> Version | None:
+        """Of the installed compiler. Defects and recorded runs go by it."""
+
+    def why_unavailable(self, version: Version | None) -> str | None:
+        """None if that version can serve."""
+
+    def compile(self, entry: "Entry", call: Call, target: Target) -> None:
+        """Called once for a variant on a device, so that no later call of it waits for a compiler."""
+
+    def run(self, entry: "Entry", call: Call, target: Target, tile: Tile | None) -> None:
+        """Fill the call's results. Without `tile`, choose one."""
+
+    def cross_compile(self, entry: "Entry", call: Call, target: Target, tile: Tile, cache: Path | None) -> MachineCode:
+        """For a call on meta and a chip that need not be here, in a process that serves only that chip.
+
+        `cache` is the folder of `narrowcast build --out`.
+        """
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A kernel on the chips that have some features."""
+
+    name: str
+    op: str  # the name of a spec
+    module: str  # under kernels/. What it must define is up to the back end
     accepts: Callable[..., bool]  # takes the op's format names
     how: str  # completes "on this chip, ..."
-    targets: tuple[str, ...] = ()
-    tiles: tuple[Tile, ...] = ()
+    backend: Backend
+    chips: Callable[[Target], bool] | None = None  # such as having("wgmma"). None for the reference, which serves all
+    tiles: tuple[Tile, ...] = ()  # each is checked and proven. torch's own kernels have none
+    # A tile as a variant gets it on a chip, say with the stages that its shared memory holds, or None to drop it.
+    fit_tile: Callable[[Tile, Any, Target], Tile | None] = as_listed
     # A regex for the instruction that makes it native. {x} and {w} stand for its two formats' elements.
     instruction: str | None = None
+    uses: str | None = None  # a regex for an instruction that the proof must find, but that does not make it native
     method: str = ""  # which of its module's ways to multiply or convert
-    layout: str = CANONICAL
+    layout: str = CANONICAL  # of the weight that it reads
     defects: tuple[Defect, ...] = ()
     widens_to: str = ""  # the narrow element that an emulating kernel multiplies in, if it is not 16 bits
-    # The calls it serves, of those whose formats it accepts. The next entry has the same level.
-    fits: Callable[[Variant], bool] = any_variant
+    # The calls it serves, of those whose formats it accepts. The next entry serves the rest.
+    fits: Callable[[Any], bool] = any_variant
     min_rows: int = 0
     row_multiple: int = 1
-    gated_n: int = 0  # the least n of a tile that holds both gate and up
+
+    @property
+    def is_reference(self) -> bool:
+        return self.chips is None
 
     @property
     def level(self) -> Level:
-        return "native" if self.instruction else "emulated" if self.targets else "reference"
+        return "native" if self.instruction else "reference" if self.is_reference else "emulated"
 
-    def tiles_for(self, variant: Variant) -> tuple[Tile, ...]:
-        least_n = self.gated_n if variant.epilogue == "silu_mul" else 0
-        return tuple(tile for tile in self.tiles if tile.role in ("", variant.role) and tile.n >= least_n)
+    @property
+    def takes_any_rows(self) -> bool:
+        return self.min_rows == 0 and self.row_multiple == 1
 
-    def defect(self, formats: tuple[str, ...], target: str, triton: Version) -> Defect | None:
+    def serves(self, target: Target) -> bool:
+        return self.chips is None or self.chips(target)
+
+    def tiles_for(self, variant: Variant, target: Target) -> tuple[Tile, ...]:
+        fitted = (self.fit_tile(tile, variant, target) for tile in self.tiles if tile.role in ("", variant.role))
+        return tuple(filter(None, fitted))
+
+    def defect(self, formats: tuple[str, ...], target: str, version: Version) -> Defect | None:
         for each in self.defects:
-            if each.target == target and (each.fixed_in is None or triton < each.fixed_in) and each.formats(*formats):
+            if each.target == target and (each.fixed_in is None or version < each.fixed_in) and each.formats(*formats):
                 return each
         return None
 
     def load(self) -> ModuleType:
-        """Imported on first use, since GPU kernels need Triton and the package does not."""
+        """Imported on first use, since kernels need their compiler and the package does not."""
         return _import(f"narrowcast.kernels.{self.module}")

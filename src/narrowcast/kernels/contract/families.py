@@ -1,13 +1,8 @@
-"""Families of chips and formats, and defects, that several entries share."""
+"""Families of formats, and defects, that several entries share."""
 
 from collections.abc import Callable
 
 from narrowcast.kernels.contract.entry import Defect
-
-TCGEN = ("sm_100", "sm_103", "sm_110")
-RTX_BLACKWELL = ("sm_120", "sm_121")
-NVIDIA_FROM_AMPERE = ("sm_80", "sm_86", "sm_89", "sm_90", *TCGEN, *RTX_BLACKWELL)
-AMD = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 
 NO_SM_110 = Defect("sm_110", (3, 7), "fails to compile it")  # 3.6's assembler does not know the chip
 WIDENS_ON_SM_121 = Defect("sm_121", (3, 8), "widens the operands")

@@ -1,11 +1,7 @@
 """A Triton launch as a value, so that the same one can be run, compiled ahead or cross-compiled."""
 
 import contextlib
-import gc
-import sys
-import threading
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -31,7 +27,6 @@ class Launch(NamedTuple):
         return self.kernel.run(*self.args, grid=(self.blocks,), warmup=warmup, sanitize_overflow=False, **self.options)
 
 
-_compiling = threading.Lock()
 _observed: ContextVar[list[tuple[Launch, Any]] | None] = ContextVar("observed", default=None)
 
 
@@ -49,30 +44,3 @@ def observe_launches() -> Iterator[list[tuple[Launch, Any]]]:
 def overlap_options(target: Target) -> dict[str, Any]:
     """Lets a kernel start before the previous one ends. It must then wait for that one before it touches memory."""
     return {"launch_pdl": True} if target.overlaps_launches else {}
-
-
-@contextlib.contextmanager
-def _python_at_full_speed() -> Iterator[None]:
-    """Triton's front end is Python: it makes many objects, and threads that take turns at it all finish late."""
-    collects, interval = gc.isenabled(), sys.getswitchinterval()
-    gc.disable()
-    sys.setswitchinterval(max(interval, 0.1))
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(interval)
-        if collects:
-            gc.enable()
-
-
-def compile_together(launches: Iterable[Launch]) -> None:
-    """Compile in threads: Triton releases the GIL in its passes and in the assembler."""
-    import triton
-    from triton.runtime.cache import triton_key
-
-    with _compiling, _python_at_full_speed(), ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
-        hashing = pool.submit(triton_key)  # both take half a second, once a process
-        triton.runtime.driver.active.get_current_target()
-        hashing.result()
-        for launch in launches:
-            launch.compile()

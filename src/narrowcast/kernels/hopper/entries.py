@@ -1,17 +1,22 @@
-"""The matmuls that are tuned for Hopper, and torch's own."""
+"""The matmuls that are tuned for Hopper."""
 
 from functools import partial
 
-import torch
-
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS, STRIP_ROWS
-from narrowcast.kernels.contract.calls import Variant
-from narrowcast.kernels.contract.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Entry, Tile
-from narrowcast.kernels.contract.families import OCP_FP8, WGMMA_FP8
+from narrowcast.kernels.contract.entry import Entry, Tile
+from narrowcast.kernels.contract.families import NO_SM_110, OCP_FP8, WGMMA_FP8
+from narrowcast.kernels.contract.specs.linear import LinearVariant
+from narrowcast.kernels.hopper.spec import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
+from narrowcast.kernels.triton_backend import TRITON
+from narrowcast.targets import Target, having
 
-# cuBLAS takes scales by row and by block from CUDA 12.9 on. A torch without CUDA is judged by the default build.
-_HAS_FINE_SCALES = torch.version.cuda is None or tuple(map(int, torch.version.cuda.split(".")[:2])) >= (12, 9)
+# The canonical weights that widen.py reads.
+_WIDENED_WEIGHTS = (
+    *(f"fp8_{element}:{reach}" for element in ("e4m3", "e5m2") for reach in ("tensor", "row")),
+    *("mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4"),
+)
+_LEAST_GATED_N = 128  # a tile holds a strip of the gate and one of up
 
 
 def _widens_to_16_bits(x: str) -> bool:
@@ -25,54 +30,42 @@ def _has_float32_blocks(name: str) -> bool:
 
 def _both_widen(x: str, w: str) -> bool:
     exceeds_fp16 = x == "fp16" and FORMATS[w].scale_type == "e8m0"
-    is_decoded = FORMATS[w].element.name in ("e4m3", "e5m2", "e2m1")
-    return _widens_to_16_bits(x) and _widens_to_16_bits(w) and is_decoded and not exceeds_fp16
+    return _widens_to_16_bits(x) and w in _WIDENED_WEIGHTS and not exceeds_fp16
 
 
-def _has_aligned_rows(variant: Variant) -> bool:
+def _has_aligned_rows(variant: LinearVariant) -> bool:
     """TMA takes rows of codes on 16-byte boundaries, and rows of one-byte scales are copied four at a time."""
     format = FORMATS[variant.formats[1]]
     return variant.k % (16 if format.scale_type == "float32" else 4 * format.block_cols) == 0
 
 
-def _has_whole_strips(variant: Variant) -> bool:
+def _has_whole_strips(variant: LinearVariant) -> bool:
     """In a fragment order, no strip may hold both gate and up rows."""
     return variant.epilogue != "silu_mul" or variant.n % (2 * STRIP_ROWS) == 0
 
 
-def _cublas_pair(x: str, w: str) -> bool:
-    """Scales by tensor or row, and not both e5m2."""
-    return OCP_FP8(x, w) and "block" not in (FORMATS[x].reach, FORMATS[w].reach) and "e4m3" in x + w
+def _if_wide_enough(tile: Tile, variant: LinearVariant, target: Target) -> Tile | None:
+    return None if variant.epilogue == "silu_mul" and tile.n < _LEAST_GATED_N else tile
 
 
-def _is_bare(variant: Variant) -> bool:
-    """One product into bf16, with at most a bias."""
-    has_options = variant.experts or variant.epilogue or variant.out_format or variant.batch_invariant
-    return not has_options and {variant.out_dtype, variant.bias_dtype} <= {None, torch.bfloat16}
-
-
-_hopper = partial(Entry, op="linear", module="hopper.linear", targets=("sm_90",), gated_n=128)
-
-_scaled_mm = partial(
+_hopper = partial(
+    Entry, op="linear", module="hopper.linear", backend=TRITON, chips=having("wgmma"), fit_tile=_if_wide_enough
+)
+_unweave = partial(
     Entry,
-    "scaled_mm",
-    "linear",
-    "vendor.scaled_mm",
-    how="torch._scaled_mm multiplies them with the FP8 matrix instruction",
-    targets=("sm_90",),
-    instruction=WGMMA_FP8,
-    fits=lambda variant: _is_bare(variant) and variant.k % 16 == variant.n % 16 == 0,
-    min_rows=192,  # below these sizes our own kernel is faster
+    "unweave",
+    "unpack",
+    "hopper.unweave",
+    how="our kernel puts the bits back in order",
+    backend=TRITON,
+    chips=having("mma.sync"),
+    tiles=(Tile(16, 1, 256, warps=4),),
+    defects=(NO_SM_110,),
 )
 
 HOPPER = (
-    _scaled_mm(accepts=lambda x, w: _cublas_pair(x, w) and "row" not in x + w),
-    _scaled_mm(accepts=lambda x, w: _HAS_FINE_SCALES and _cublas_pair(x, w), min_rows=1024),
-    _scaled_mm(
-        accepts=lambda *formats: _HAS_FINE_SCALES and formats == ("fp8_e4m3:1x128", "fp8_e4m3:128x128"),
-        fits=lambda variant: _is_bare(variant) and not variant.has_bias and variant.k % 512 == variant.n % 128 == 0,
-        row_multiple=4,
-    ),
+    _unweave(accepts=lambda w: w in ("nvfp4", "mxfp4"), layout=FRAGMENTS),
+    _unweave(accepts=lambda w: w == "mxfp4", layout=FP8_FRAGMENTS),
     _hopper(
         "hopper_fp8",
         accepts=OCP_FP8,

@@ -16,9 +16,9 @@ from narrowcast.kernels.common import dequantize
 from narrowcast.kernels.common.encoding import encoding_of, row_scale_args
 from narrowcast.kernels.common.epilogue import bias_or_stand_in, destination_args, epilogue_constants
 from narrowcast.kernels.common.groups import tile_tables
-from narrowcast.kernels.contract.calls import LinearCall
-from narrowcast.kernels.contract.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Entry, Tile
+from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.hopper.linear_kernel import COUNTER_WORDS, hopper_linear
 from narrowcast.kernels.hopper.schedule import (
     MIN_STEP,
@@ -30,7 +30,7 @@ from narrowcast.kernels.hopper.schedule import (
     can_fold,
     stub_of,
 )
-from narrowcast.kernels.hopper.spec import Spec
+from narrowcast.kernels.hopper.spec import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Spec
 from narrowcast.targets import Target
 
 _WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)
@@ -55,15 +55,16 @@ class _Descriptor(TensorDescriptor):  # type: ignore[misc]
 
 
 def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
-    return best_tile(work_of(call, entry), target.processors)
+    return best_tile(work_of(call, entry, target), target.processors)
 
 
-def work_of(call: LinearCall, entry: Entry) -> Work:
+def work_of(call: LinearCall, entry: Entry, target: Target) -> Work:
     *experts, n, k = call.weight.shape
     # Blocks that pile up beside a cast slow only the methods that decode.
     follows_cast = isinstance(call.x, Parts) and entry.method != SHARED
     return Work(
-        *(entry.method, entry.tiles_for(call.variant), call.weight.format.element.bits, call.rows, n, k, sum(experts)),
+        *(entry.method, entry.tiles_for(call.variant, target), call.weight.format.element.bits),
+        *(call.rows, n, k, sum(experts)),
         may_split=not call.batch_invariant,
         may_fold=not call.batch_invariant and _is_foldable(call, entry.method),
         cast_blocks=call.rows * (1 if entry.method == FRAGMENTS_8 else ceil_div(k, _WIDEN_TILE.k)) * follows_cast,
@@ -77,7 +78,7 @@ def _is_foldable(call: LinearCall, method: str) -> bool:
 
 
 def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: Schedule | None = None) -> list[Launch]:
-    work, processors = work_of(call, entry), target.processors or 1  # any count gives the same binary
+    work, processors = work_of(call, entry, target), target.processors or 1  # any count gives the same binary
     schedule = schedule or best_schedule(work, tile, processors)
     x, launches = _activations(call.x, entry.method in (SHARED, FRAGMENTS_8), target)
     multiply = partial(_launch, call, entry.method, target, x)

@@ -10,7 +10,8 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from narrowcast.formats.catalog import ceil_div
-from narrowcast.kernels.contract.entry import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Tile
+from narrowcast.kernels.contract.entry import Tile
+from narrowcast.kernels.hopper.spec import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
 
 MIN_STEP = 128  # two chunks, so that their operand registers alternate
 STUB_TILE = (64, 128)  # for the few rows by which a group overflows a large tile

@@ -2,29 +2,29 @@
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS
-from narrowcast.formats.parts import Parts
+from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.contract.specs.unpack import UnpackCall
+from narrowcast.targets import Target
 
-_ROWS, _BYTES = 16, 256
+
+def choose_tile(call: UnpackCall, entry: Entry, target: Target) -> Tile:
+    return entry.tiles[0]
 
 
-def plan(weight: Parts) -> tuple[Parts, Launch]:
-    """The canonical weight, and the launch that fills it."""
-    format, shape, is_mx = weight.format, weight.shape, not weight.format.has_global_scale
-    codes = weight.codes.new_empty(format.codes_shape(shape), dtype=torch.uint8)
-    scales = weight.codes.new_empty(format.scales_shape(shape), dtype=torch.uint8)
+def plan(call: UnpackCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
+    """The tile's k counts bytes."""
+    weight, (codes, scales), shape = call.source, call.results, call.source.shape
     sizes = (shape[-2], weight.codes.shape[-2], codes.shape[-1], scales.shape[-1])
-    constants = (64 // format.block_cols, weight.layout == FP8_FRAGMENTS, _ROWS, _BYTES)
+    constants = (64 // weight.format.block_cols, weight.layout == FP8_FRAGMENTS, tile.m, tile.k)
     args = (weight.codes, weight.scales, weight.global_scale, codes, scales, *sizes, *constants)
-    blocks = math.prod(shape[:-2]) * ceil_div(shape[-2], _ROWS) * ceil_div(codes.shape[-1], _BYTES)
-    canonical = Parts(format, shape, codes, scales, None if is_mx else weight.global_scale)
-    return canonical, Launch(unweave, blocks, args, {"num_warps": 4})
+    blocks = math.prod(shape[:-2]) * ceil_div(shape[-2], tile.m) * ceil_div(codes.shape[-1], tile.k)
+    return [Launch(unweave, blocks, args, {"num_warps": tile.warps})]
 
 
 @triton.jit

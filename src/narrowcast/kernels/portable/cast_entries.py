@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.kernels.contract.calls import MAX_ROW_IN_REGISTERS
 from narrowcast.kernels.contract.entry import Entry, Tile, any_formats
-from narrowcast.kernels.contract.families import NO_SM_110, RTX_BLACKWELL, TCGEN
-from narrowcast.targets import GPU_TARGETS
+from narrowcast.kernels.contract.families import NO_SM_110
+from narrowcast.kernels.contract.specs.cast import MAX_ROW_IN_REGISTERS
+from narrowcast.kernels.triton_backend import TRITON
+from narrowcast.targets import any_gpu, having
 
 _ROW_TILES = (Tile(1, 1, 2048, 4, 1), Tile(16, 1, 128, 4, 1))
 _CAST_TILES = (
@@ -18,7 +19,9 @@ _CAST_TILES = (
     # A shorter row takes a share of this one. The cap on registers lets two half-sized blocks share a processor.
     Tile(1, 1, MAX_ROW_IN_REGISTERS, 16, 1, registers=128, role="whole rows"),
 )
-_NVIDIA_FP8 = ("sm_89", "sm_90", *TCGEN, *RTX_BLACKWELL)
+_NVIDIA_FP8 = having("cuda", "cvt fp8")
+_AMD_FNUZ = having("hip", "cvt fp8", "fp8 fnuz")
+_AMD_OCP = having("hip", "cvt fp8", "fp8")
 
 
 def _elements(position: int, *names: str) -> Callable[..., bool]:
@@ -27,50 +30,50 @@ def _elements(position: int, *names: str) -> Callable[..., bool]:
 
 _CONVERTS = "the chip's convert instruction does the work"
 _ARITHMETIC = "our kernel rounds by float32 arithmetic"
-_quantize = partial(Entry, "cast", "quantize", "portable.quantize", how=_CONVERTS, tiles=_CAST_TILES)
-_dequantize = partial(Entry, "cast", "dequantize", "portable.dequantize", how=_CONVERTS, tiles=_ROW_TILES)
+_quantize = partial(Entry, "cast", "quantize", "portable.quantize", how=_CONVERTS, backend=TRITON, tiles=_CAST_TILES)
+_dequantize = partial(
+    Entry, "cast", "dequantize", "portable.dequantize", how=_CONVERTS, backend=TRITON, tiles=_ROW_TILES
+)
 
 CASTS = (
     # Our own PTX: on sm_89, Triton's cast goes through fp16 and rounds twice.
     _quantize(
         accepts=_elements(1, "e4m3", "e5m2"),
-        targets=_NVIDIA_FP8,
+        chips=_NVIDIA_FP8,
         instruction=r"cvt\.rn\.satfinite\.{w}x2\.f32",
         method="ptx",
         defects=(NO_SM_110,),
     ),
     _quantize(
         accepts=_elements(1, "e2m1", "e2m3", "e3m2"),
-        targets=(*TCGEN, *RTX_BLACKWELL),
+        chips=having("cvt fp4"),
         instruction=r"cvt\.rn\.satfinite\.{w}x2\.f32",
         method="ptx",
         defects=(NO_SM_110,),
     ),
     _quantize(
         accepts=_elements(1, "e4m3fnuz", "e5m2fnuz"),
-        targets=("gfx942",),
+        chips=_AMD_FNUZ,
         instruction="v_cvt_pk_{w}_f32",
         method="triton",
     ),
     _quantize(
         accepts=_elements(1, "e4m3", "e5m2"),
-        targets=("gfx950",),
+        chips=_AMD_OCP,
         instruction="v_cvt_scalef32_pk_{w}_f32",
         method="triton",
     ),
     _quantize(
-        accepts=_elements(1, "e2m1"), targets=("sm_80", "sm_86", "sm_89", "sm_90"), how=_ARITHMETIC, method="ramps"
+        accepts=_elements(1, "e2m1"), chips=having("mma.sync", without=("cvt fp4",)), how=_ARITHMETIC, method="ramps"
     ),
-    _quantize(accepts=any_formats, targets=GPU_TARGETS, how=_ARITHMETIC, defects=(NO_SM_110,)),
+    _quantize(accepts=any_formats, chips=any_gpu, how=_ARITHMETIC, defects=(NO_SM_110,)),
     _dequantize(
         accepts=_elements(0, "e4m3", "e5m2"),
-        targets=_NVIDIA_FP8,
+        chips=_NVIDIA_FP8,
         instruction=r"cvt\.rn\.f16x2\.{x}x2",
         defects=(NO_SM_110,),
     ),
-    _dequantize(accepts=_elements(0, "e4m3fnuz", "e5m2fnuz"), targets=("gfx942",), instruction="v_cvt_pk_f32_{x}"),
-    _dequantize(accepts=_elements(0, "e4m3", "e5m2"), targets=("gfx950",), instruction="v_cvt_scalef32_pk_f32_{x}"),
-    _dequantize(
-        accepts=any_formats, targets=GPU_TARGETS, how="our kernel decodes the bytes itself", defects=(NO_SM_110,)
-    ),
+    _dequantize(accepts=_elements(0, "e4m3fnuz", "e5m2fnuz"), chips=_AMD_FNUZ, instruction="v_cvt_pk_f32_{x}"),
+    _dequantize(accepts=_elements(0, "e4m3", "e5m2"), chips=_AMD_OCP, instruction="v_cvt_scalef32_pk_f32_{x}"),
+    _dequantize(accepts=any_formats, chips=any_gpu, how="our kernel decodes the bytes itself", defects=(NO_SM_110,)),
 )

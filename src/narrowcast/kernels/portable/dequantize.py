@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from narrowcast.kernels.common.dequantize import launch
-from narrowcast.kernels.contract.calls import DequantizeCall
 from narrowcast.kernels.contract.entry import Entry, Tile, least_padded
 from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
 from narrowcast.targets import Target
 
 

@@ -4,17 +4,9 @@ from functools import partial
 
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.entry import Defect, Entry, Tile, any_formats
-from narrowcast.kernels.contract.families import (
-    AMD,
-    NO_SM_110,
-    NVIDIA_FROM_AMPERE,
-    OCP_FP8,
-    RTX_BLACKWELL,
-    TCGEN,
-    WGMMA_FP8,
-    WIDENS_ON_SM_121,
-    both_in,
-)
+from narrowcast.kernels.contract.families import NO_SM_110, OCP_FP8, WGMMA_FP8, WIDENS_ON_SM_121, both_in
+from narrowcast.kernels.triton_backend import TRITON
+from narrowcast.targets import having
 
 
 def _mixed_types(x: str, w: str) -> bool:
@@ -35,7 +27,7 @@ _FP8_TILES = (Tile(16, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 1
 _SCALED_TILES = (Tile(16, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3))
 _WIDENED_TILES = (Tile(16, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 8, 3))
 
-_portable_linear = partial(Entry, op="linear", module="portable.linear")
+_portable_linear = partial(Entry, op="linear", module="portable.linear", backend=TRITON)
 _fp8 = partial(
     _portable_linear,
     "fp8_dot",
@@ -61,15 +53,15 @@ _widened = partial(
 _MX = both_in("mxfp8", "mxfp8_e5m2", "mxfp4")
 
 LINEAR = (
-    _fp8(targets=("sm_90",), instruction=WGMMA_FP8),
+    _fp8(chips=having("wgmma"), instruction=WGMMA_FP8),
     _fp8(
-        targets=("sm_89", *RTX_BLACKWELL),
+        chips=having("mma.sync", "fp8", without=("wgmma", "tcgen05")),
         instruction=r"mma\.sync\S+\.col\.f32\.{w}\.{x}",
         defects=(WIDENS_ON_SM_121,),
     ),
-    _fp8(targets=TCGEN, instruction=r"tcgen05\.mma\S+kind::f8f6f4", defects=(NO_SM_110,)),
+    _fp8(chips=having("tcgen05"), instruction=r"tcgen05\.mma\S+kind::f8f6f4", defects=(NO_SM_110,)),
     _fp8(
-        targets=("gfx942",),
+        chips=having("mfma", "fp8 fnuz"),
         accepts=both_in("fp8_e4m3fnuz", "fp8_e5m2fnuz", "fp8_e4m3", "fp8_e5m2"),
         how="the FP8 matrix instruction multiplies them, OCP bytes after an exact conversion to FNUZ",
         instruction=r"v_mfma_f32_\w+_{x}_{w}",
@@ -77,38 +69,51 @@ LINEAR = (
         # It swaps the operands but not their types: triton-lang/triton pull request 9567.
         defects=(Defect("gfx942", (3, 7), "picks a wrong instruction", _mixed_types),),
     ),
-    _fp8(targets=("gfx950",), instruction=r"v_mfma_f32_\w+_f8f6f4", tiles=_on_amd(_FP8_TILES)),
+    _fp8(chips=having("mfma", "fp8"), instruction=r"v_mfma_f32_\w+_f8f6f4", tiles=_on_amd(_FP8_TILES)),
     _fp8(
-        targets=("gfx1201",),
+        chips=having("wmma", "fp8"),
         instruction=r"v_wmma_f32_\w+_{x}_{w}",
         tiles=_on_amd(_FP8_TILES),
-        defects=(Defect("gfx1201", (3, 7), "fails to compile it", _mixed_types),),
+        defects=tuple(Defect(name, (3, 7), "fails to compile it", _mixed_types) for name in ("gfx1200", "gfx1201")),
     ),
     _scaled(
-        targets=TCGEN, accepts=both_in("nvfp4"), instruction=r"tcgen05\.mma\S+kind::mxf4nvf4\.", defects=(NO_SM_110,)
+        chips=having("tcgen05"),
+        accepts=both_in("nvfp4"),
+        instruction=r"tcgen05\.mma\S+kind::mxf4nvf4\.",
+        defects=(NO_SM_110,),
     ),
-    _scaled(targets=TCGEN, accepts=both_in("mxfp4"), instruction=r"tcgen05\.mma\S+kind::mxf4\.", defects=(NO_SM_110,)),
-    _scaled(targets=TCGEN, accepts=_MX, instruction=r"tcgen05\.mma\S+kind::mxf8f6f4\.", defects=(NO_SM_110,)),
     _scaled(
-        targets=RTX_BLACKWELL,
+        chips=having("tcgen05"),
+        accepts=both_in("mxfp4"),
+        instruction=r"tcgen05\.mma\S+kind::mxf4\.",
+        defects=(NO_SM_110,),
+    ),
+    _scaled(chips=having("tcgen05"), accepts=_MX, instruction=r"tcgen05\.mma\S+kind::mxf8f6f4\.", defects=(NO_SM_110,)),
+    _scaled(
+        chips=having("mma.sync", "block scales", without=("tcgen05",)),
         accepts=both_in("nvfp4"),
         instruction=r"mma\.sync\S+block_scale\S+\.e2m1\.e2m1\.f32\.ue4m3",
         defects=(Defect("sm_121", (3, 8), "fails to compile it"),),
     ),
     _scaled(
-        targets=RTX_BLACKWELL,
+        chips=having("mma.sync", "block scales", without=("tcgen05",)),
         accepts=_MX,
         instruction=r"mma\.sync\S+block_scale\S+\.{w}\.{x}\.f32\.ue8m0",
         defects=(
-            *(Defect(name, None, "widens the operands", _mixed_widths) for name in RTX_BLACKWELL),
+            *(Defect(name, None, "widens the operands", _mixed_widths) for name in ("sm_120", "sm_121")),
             WIDENS_ON_SM_121,
         ),
     ),
-    _scaled(targets=("gfx950",), accepts=_MX, instruction=r"v_mfma_scale_f32_\w+_f8f6f4", tiles=_on_amd(_SCALED_TILES)),
-    _widened(targets=NVIDIA_FROM_AMPERE, defects=(NO_SM_110,)),
-    _widened(targets=AMD, tiles=_on_amd(_WIDENED_TILES)),
+    _scaled(
+        chips=having("mfma", "block scales"),
+        accepts=_MX,
+        instruction=r"v_mfma_scale_f32_\w+_f8f6f4",
+        tiles=_on_amd(_SCALED_TILES),
+    ),
+    _widened(chips=having("mma.sync"), defects=(NO_SM_110,)),
+    _widened(chips=having("hip"), tiles=_on_amd(_WIDENED_TILES)),
     _widened(
-        targets=("sm_75",),
+        chips=having("cuda", without=("mma.sync",)),
         how="our kernel widens the operands and multiplies without tensor cores, which Triton does not use there",
         tiles=(Tile(16, 64, 32, 4, 2), Tile(64, 64, 32, 8, 2)),
     ),
@@ -121,9 +126,10 @@ _input_gradient = partial(
     "portable.input_gradient",
     any_formats,
     "our kernel widens the weight to the gradient's type",
+    TRITON,
 )
 INPUT_GRADIENT = (
-    _input_gradient(targets=NVIDIA_FROM_AMPERE, tiles=(Tile(128, 64, 128, 8, 3),), defects=(NO_SM_110,)),
-    _input_gradient(targets=AMD, tiles=(Tile(64, 64, 128, 4, 2),)),
-    _input_gradient(targets=("sm_75",), tiles=(Tile(32, 32, 128, 8, 2),)),
+    _input_gradient(chips=having("mma.sync"), tiles=(Tile(128, 64, 128, 8, 3),), defects=(NO_SM_110,)),
+    _input_gradient(chips=having("hip"), tiles=(Tile(64, 64, 128, 4, 2),)),
+    _input_gradient(chips=having("cuda", without=("mma.sync",)), tiles=(Tile(32, 32, 128, 8, 2),)),
 )

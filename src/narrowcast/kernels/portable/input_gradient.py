@@ -7,9 +7,9 @@ from narrowcast.formats.catalog import ceil_div
 from narrowcast.kernels.common.decode import load_scaled_values, operand_rows
 from narrowcast.kernels.common.encoding import encoding_of, operand_args
 from narrowcast.kernels.common.groups import read_tile, tile_tables
-from narrowcast.kernels.contract.calls import InputGradientCall
 from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
 from narrowcast.targets import Target
 
 

@@ -7,9 +7,9 @@ from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common.encoding import Encoding, encoding_of, operand_args
 from narrowcast.kernels.common.epilogue import bias_or_stand_in, destination_args, epilogue_constants
 from narrowcast.kernels.common.groups import tile_tables
-from narrowcast.kernels.contract.calls import LinearCall
 from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.portable.linear_kernel import linear
 from narrowcast.targets import Target
 

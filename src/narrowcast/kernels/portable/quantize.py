@@ -10,9 +10,9 @@ from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import Parts, spread_over_rows
 from narrowcast.kernels.common.encode import rounding_of
 from narrowcast.kernels.common.encoding import encoding_of
-from narrowcast.kernels.contract.calls import QuantizeCall
 from narrowcast.kernels.contract.entry import Entry, Tile, least_padded
 from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.contract.specs.cast import QuantizeCall
 from narrowcast.kernels.portable.quantize_kernel import quantize
 from narrowcast.kernels.reference.quantize import intermediate
 from narrowcast.targets import Target
@@ -22,7 +22,7 @@ _PREFETCH_BYTES_AHEAD = 1 << 20  # gains up to a tenth; at 8 MiB, lines leave L2
 
 def choose_tile(call: QuantizeCall, entry: Entry, target: Target) -> Tile:
     variant = call.variant
-    tiles = entry.tiles_for(variant)
+    tiles = entry.tiles_for(variant, target)
     if variant.role == "columns":  # a small input wants latency, and so little work a thread
         small, large = tiles
         return large if call.x.numel() >= large.m * large.k * target.processors else small
@@ -67,7 +67,7 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
         "num_warps": tile.warps,
         "enable_fp_fusion": True,
     }
-    if target.backend == "cuda":
+    if target.has("cuda"):
         options |= {"launch_pdl": target.overlaps_launches, "maxnreg": tile.registers}
     return [Launch(quantize, matrices * row_tiles * col_tiles, args, options | {"SCALE": each}) for each in passes]
 
@@ -81,7 +81,7 @@ def _fitted(tile: Tile, k: int) -> Tile:
 
 def _rows_ahead(x: Tensor, tile: Tile, target: Target) -> int | None:
     """How far ahead a block prefetches, for tiles so large that a processor holds few."""
-    if target.backend != "cuda" or tile.role == "rows":
+    if not target.has("cuda") or tile.role == "rows":
         return None
     return tile.m * ceil_div(_PREFETCH_BYTES_AHEAD, tile.m * x.shape[2] * x.element_size())
 

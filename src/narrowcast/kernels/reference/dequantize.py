@@ -1,5 +1,5 @@
 from narrowcast.formats import codec
-from narrowcast.kernels.contract.calls import DequantizeCall
+from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
 
 
 def run(call: DequantizeCall) -> None:

@@ -2,7 +2,7 @@
 
 from narrowcast.formats import codec
 from narrowcast.formats.windows import windows
-from narrowcast.kernels.contract.calls import InputGradientCall
+from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
 from narrowcast.kernels.reference.groups import groups
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowcast.formats import codec
 from narrowcast.formats.parts import Parts
 from narrowcast.formats.windows import windows
-from narrowcast.kernels.contract.calls import LinearCall
+from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.reference.groups import groups
 
 

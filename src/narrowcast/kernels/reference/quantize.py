@@ -7,7 +7,7 @@ from torch import Tensor
 from narrowcast.formats import codec
 from narrowcast.formats.parts import CANONICAL, Parts, empty_parts
 from narrowcast.formats.swizzle import swizzle_scales
-from narrowcast.kernels.contract.calls import QuantizeCall
+from narrowcast.kernels.contract.specs.cast import QuantizeCall
 
 
 def run(call: QuantizeCall) -> None:

@@ -1,6 +1,5 @@
 """Make a folder from `narrowcast build --out` serve Triton's cache, wherever it has been moved to."""
 
-import functools
 import hashlib
 import json
 import os
@@ -8,6 +7,7 @@ import warnings
 from pathlib import Path
 
 from narrowcast.errors import ArgumentError
+from narrowcast.stores import remembered
 
 MANIFEST = "narrowcast.json"
 VARIABLE = "NARROWCAST_KERNELS"
@@ -21,8 +21,8 @@ def fingerprint() -> dict[str, str]:
     return {"triton": triton.__version__, "triton_build": hashlib.sha256(triton_key().encode()).hexdigest()[:16]}
 
 
-@functools.cache
-def adopt() -> None:
+@remembered
+def link_into_cache() -> None:
     """Triton lists each binary's files by absolute path: write those lists anew in its cache."""
     import triton
     from triton.runtime.cache import FileCacheManager

@@ -1,0 +1,21 @@
+"""One spec for each family of ops: its variant, its call, a sample of it, and how results are compared."""
+
+import torch
+
+from narrowcast.formats.layouts import LAYOUTS
+from narrowcast.formats.parts import CANONICAL
+from narrowcast.kernels.contract.calls import Call, Variant
+from narrowcast.kernels.contract.specs import cast, dequantize, input_gradient, linear, unpack
+
+SPECS = (linear.SPEC, input_gradient.SPEC, cast.SPEC, dequantize.SPEC, unpack.SPEC)
+SPEC_OF = {op: spec for spec in SPECS for op in spec.ops}
+COVERING = tuple(variant for spec in SPECS for variant in spec.covering)
+
+
+def shrunk(variant: Variant) -> Variant:
+    return SPEC_OF[variant.op].shrunk(variant)
+
+
+def sample_call(variant: Variant, rows: int, device: torch.device, layout: str = CANONICAL) -> Call:
+    """A made-up call that needs the same binaries as real ones: seeded for checking values, on meta for compiling."""
+    return SPEC_OF[variant.op].sample(variant, rows, device).reordered(LAYOUTS[layout].pack)

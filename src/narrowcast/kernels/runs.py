@@ -1,0 +1,20 @@
+"""Which kernels have passed the tests on which chip, built by which compiler. All others check themselves first."""
+
+from narrowcast.kernels.contract.entry import Entry, Version
+from narrowcast.targets import Target
+
+# (chip, back end, its version): the entries' names, by op.
+RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
+    ("sm_90", "Triton", (3, 6)): {
+        "linear": ("hopper_fp8", "hopper_fp4_fp8", "hopper_fp4", "hopper_widened", "fp8_dot", "widened_dot"),
+        "grouped_input_gradient": ("widened_dot",),
+        "quantize": ("cast",),
+        "dequantize": ("cast",),
+        "unpack": ("unweave",),
+    },
+    ("sm_90", "torch", (2, 11)): {"linear": ("scaled_mm",)},
+}
+
+
+def has_run(entry: Entry, target: Target, version: Version | None) -> bool:
+    return entry.name in RUNS.get((target.name, entry.backend.name, version), {}).get(entry.op, ())
