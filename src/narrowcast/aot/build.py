@@ -79,15 +79,21 @@ def _weight_variants(name: str, layer: Any, weight_name: str, format: str) -> li
 
 def plan(target: Target, variants: list[Variant]) -> Plan:
     result = Plan(target, [], {})
-    # A backward pass reads the weight in canonical order.
-    weights = [each for each in variants if isinstance(each, LinearVariant)]
-    unpacking = [RowsVariant(UnpackCall.op, each.formats[1:], each.k) for each in weights]
-    for variant in dict.fromkeys([*variants, *unpacking]):
+    for variant in dict.fromkeys(variants):
         jobs = dispatched_jobs(variant, target)
         result.jobs.extend(jobs)
-        if not jobs and variant.op != UnpackCall.op:
+        if not jobs:
             result.unbuilt.setdefault(answer(variant.op, variant.formats, target).reason, []).append(variant)
+    result.jobs.extend(dict.fromkeys([each for job in result.jobs for each in _unpacking_jobs(job)]))
     return result
+
+
+def _unpacking_jobs(job: Job) -> list[Job]:
+    """A backward pass reads a prepared weight in canonical order."""
+    if not isinstance(job.variant, LinearVariant):
+        return []
+    unpacking = RowsVariant(UnpackCall.op, job.variant.formats[1:], job.variant.k)
+    return [each for each in dispatched_jobs(unpacking, job.target) if each.entry.layout == job.entry.layout]
 
 
 def build(

@@ -52,12 +52,15 @@ def require_compiler(targets: Iterable[Target]) -> None:
         raise UnsupportedError(f"{why}: install one of those with pip")
 
 
+def picked(entries: list[Entry], variant: Variant) -> list[Entry]:
+    """Those that the dispatcher can pick, for any number of rows and whether or not the weight is prepared."""
+    by_layout = ([each for each in entries if each.layout in (layout, CANONICAL)] for layout in reversed(LAYOUTS))
+    return list(dict.fromkeys(entry for fitting in by_layout for entry in reachable(fitting, variant)))
+
+
 def dispatched_jobs(variant: Variant, target: Target, assumed: Assumed = INSTALLED) -> list[Job]:
-    """Every configuration that the dispatcher can pick, whether or not the weight is prepared."""
-    usable = usable_entries(variant.op, variant.formats, target, assumed=assumed)
-    by_layout = ([each for each in usable if each.layout in (layout, CANONICAL)] for layout in reversed(LAYOUTS))
-    picked = dict.fromkeys(entry for entries in by_layout for entry in reachable(entries, variant))
-    return [Job(target, entry, variant, tile) for entry in picked for tile in entry.tiles_for(variant, target)]
+    entries = picked(usable_entries(variant.op, variant.formats, target, assumed=assumed), variant)
+    return [Job(target, entry, variant, tile) for entry in entries for tile in entry.tiles_for(variant, target)]
 
 
 def compile_jobs(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from narrowcast.aot.jobs import Job, compile_jobs, dispatched_jobs, misfit, require_compiler
+from narrowcast.aot.jobs import Job, compile_jobs, dispatched_jobs, misfit, picked, require_compiler
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Defect, MachineCode
@@ -43,7 +43,7 @@ def check(jobs: list[Job], progress: Callable[[int, int], None] | None = None) -
 
 def proof_jobs(variant: Variant, target: Target, assumed: Assumed = INSTALLED) -> list[Job]:
     """What is dispatched, and also the best entry if the table says that this compiler cannot serve it."""
-    best = reachable(entries_for(variant.op, variant.formats, target), variant)
+    best = picked(entries_for(variant.op, variant.formats, target), variant)
     firsts = [Job(target, entry, variant, tile) for entry in best for tile in entry.tiles_for(variant, target)[:1]]
     return [job for job in firsts if defect_of(job, assumed)] + dispatched_jobs(variant, target, assumed)
 

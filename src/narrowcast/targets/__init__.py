@@ -60,6 +60,7 @@ def _gpu_target(index: int) -> Target:
     name = chip.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{chip.major}{chip.minor}"
     real = replace(listed_or_alike(name), processors=chip.multi_processor_count)
     if real.borrows_from and real.has("cuda"):
-        real = replace(real, shared_kib=min(real.shared_kib, chip.shared_memory_per_block_optin >> 10))
+        limit = chip.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        real = replace(real, shared_kib=min(real.shared_kib, limit >> 10))
     asked = os.environ.get(proxy.VARIABLE, "").strip()
     return proxy.posing_as(asked, real) if asked else real

@@ -1,7 +1,7 @@
 """What each chip has, as data. Kernels ask for features, never for a chip by name."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 Feature = Literal[
     "cuda",  # an NVIDIA GPU
@@ -57,7 +57,8 @@ class Target:
         return self.has("pdl")
 
 
-class Needs(NamedTuple):
+@dataclass(frozen=True)
+class Needs:
     """The chips that have all of some features and none of some others."""
 
     present: tuple[Feature, ...]
