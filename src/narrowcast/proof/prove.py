@@ -9,7 +9,7 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Defect, MachineCode
 from narrowcast.kernels.contract.specs import COVERING, SPEC_OF
-from narrowcast.runtime.selection import INSTALLED, Assumed, entries_for, reachable, version_of
+from narrowcast.runtime.selection import INSTALLED, Assumed, entries_for, version_of
 from narrowcast.targets import TARGETS, Target
 
 # Any matrix instruction on narrow operands. Emulated matmuls may hold FP8 converts, which do not count.
