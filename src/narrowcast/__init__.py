@@ -14,6 +14,7 @@ from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize, quantize_both
 from narrowcast.ops.supports import is_arch, supports
 from narrowcast.tensor import QTensor
+from narrowcast.transforms.dequantize_model import dequantize_model
 from narrowcast.transforms.load_into import load_into
 from narrowcast.transforms.lora import merge_lora
 from narrowcast.transforms.quantize_model import quantize_model
@@ -28,6 +29,7 @@ __all__ = [
     "UnsupportedError",
     "attention",
     "convert_for_training",
+    "dequantize_model",
     "fusion_options",
     "grouped_linear",
     "is_arch",

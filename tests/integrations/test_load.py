@@ -389,11 +389,6 @@ def test_routers_keep_their_precision(tmp_path):
         assert packed(each.model.layers[0].mlp.state_dict()).keys() == {"experts.gate_up_proj", "experts.down_proj"}
 
 
-def test_experts_that_stay_dense_are_named():
-    with pytest.warns(UserWarning, match="keep their precision: Llama4TextExperts"):
-        nc.quantize_model(tiny("llama4_text", num_local_experts=2, intermediate_size_mlp=64), "mxfp4")
-
-
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ["ct_nvfp4", MOE, "gptoss_mxfp4"])
 def test_load_into_keeps_experts_packed(name):

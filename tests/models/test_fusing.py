@@ -1,4 +1,6 @@
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import narrowcast as nc
 from narrowcast.formats.layouts import in_layout
 from narrowcast.models import fusing
 from narrowcast.models import packed as packed_module
+from narrowcast.models.linear import ahead
 from narrowcast.runtime.dispatch import record_kernels
 from narrowcast.tensor import stored_parts, wrap
 
@@ -119,6 +122,48 @@ def test_hooks_and_replaced_weights_take_effect():
         for model in models:
             change(model.model.layers[0])
         assert relative_error(*map(logits, models)) < 1e-5 < relative_error(logits(models[0]), before)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer.self_attn.v_proj, "activation_scale", torch.tensor(1e-4)),
+        lambda layer: layer.self_attn.v_proj.activation_scale.fill_(1e-4),
+        lambda layer: setattr(layer.mlp.up_proj, "activations", "nvfp4"),
+        lambda layer: setattr(layer.mlp.up_proj, "bias", torch.nn.Parameter(torch.ones(128))),
+        lambda layer: setattr(layer.self_attn.q_proj, "bias", torch.nn.Parameter(torch.ones(256))),
+        lambda layer: setattr(layer.mlp, "act_fn", torch.nn.Tanh()),
+    ],
+)
+def test_a_fused_layer_does_not_go_stale(change):
+    fused, apart = models = [nc.quantize_model(llama(fuse=False), "nvfp4", "fp8_e4m3") for _ in range(2)]
+    for model in models:
+        for layer in model.model.layers.modules():
+            if hasattr(layer, "activation_scale"):
+                layer.activation_scale = torch.tensor(0.05)
+    fusing.fuse_layers(fused)
+    before = logits(fused)
+    assert matmuls(fused) == 4
+    for model in models:
+        change(model.model.layers[0])
+    assert relative_error(logits(fused), logits(apart)) < 1e-5 < relative_error(logits(fused), before)
+
+
+def test_threads_do_not_see_each_others_results():
+    model, both_inside = llama(), threading.Barrier(2)
+    inputs = [torch.arange(8)[None], torch.arange(8, 16)[None]]
+    expected = [model(ids).logits for ids in inputs]
+    layer, handed_back = model.model.layers[0].self_attn.k_proj, []
+
+    def wait(module, args):
+        both_inside.wait(60)
+        handed_back.append(any(x is args[0] for _, x, _ in ahead.results))
+
+    layer.register_forward_pre_hook(wait)
+    with ThreadPoolExecutor(2) as pool:
+        for found, wanted in zip(pool.map(lambda ids: model(ids).logits, inputs), expected, strict=True):
+            assert_equal(found, wanted)
+    assert handed_back == [True, True]
 
 
 def test_layers_that_differ_stay_apart():

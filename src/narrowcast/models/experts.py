@@ -1,6 +1,5 @@
 """transformers' mixture-of-experts modules, run through `grouped_linear`."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.models.adapted_experts import AdaptedWeight
 from narrowcast.models.packed import PackedModule, mix_in, set_origin, set_weight
 from narrowcast.ops.linear import grouped_linear
-from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor
 
 # What transformers' use_experts_implementation gives a module, to describe it to other implementations.
@@ -46,12 +44,14 @@ class QuantizedExperts(PackedModule):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Nothing here waits for the GPU, so it can be captured."""
+        if type(self.down_proj) is nn.Parameter:  # accelerate.disk_offload hands back dense values
+            return super().forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         tokens, top_k = top_k_index.shape
         experts, order = top_k_index.flatten().sort(stable=True)
         every_expert = torch.arange(self.down_proj.shape[0], device=experts.device)
         offsets = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
         rows = hidden_states[order // top_k]
-        if self.gate_is_silu and not isinstance(self.gate_up_proj, AdaptedWeight):
+        if self.gate_is_silu and is_silu(self.act_fn) and not isinstance(self.gate_up_proj, AdaptedWeight):
             rows = self._project("gate_up_proj", rows, experts, offsets, "silu_mul")
         elif self.has_gate:
             rows = self._apply_gate(self._project("gate_up_proj", rows, experts, offsets))
@@ -88,7 +88,7 @@ class QuantizedExperts(PackedModule):
         return self.activations[weight_name]
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={weight.format}" for name, weight in self._packed_weights().items())
+        return ", ".join(f"{name}={weight.format}" for name, weight in self.packed_weights().items())
 
 
 def scale_buffer(weight_name: str) -> str:
@@ -105,7 +105,7 @@ def _with_dynamic_scales(scales: Tensor, rows: Tensor, experts: Tensor, format: 
     return torch.where(scales > 0, scales, scale_rules.fp8_scale(amax, described.element))
 
 
-def adopt_experts(
+def pack_experts(
     module: Any, name: str, weight: QTensor, activations: str | None, scales: Tensor | None = None
 ) -> None:
     """Give a set of experts one of its two weights, in the parameter's own shape. `scales` has one an expert."""
@@ -119,22 +119,6 @@ def adopt_experts(
     set_origin(module, name, weight.format)
     module.register_buffer(scale_buffer(name), None if scales is None else scales.to(weight.device))
     set_weight(module, name, weight, activations)
-
-
-def release_experts(module: Any) -> None:
-    """Undo `adopt_experts`. A weight that is still packed is dequantized."""
-    for name in expert_weights(module):
-        if isinstance(weight := getattr(module, name), QTensor):
-            setattr(module, name, nn.Parameter(weight.dequantize(), requires_grad=False))
-        delattr(module, scale_buffer(name))
-    del module.activations, module.uncalibrated, module.gate_is_silu, module.origins
-    module.__class__ = type(module).__bases__[-1]
-
-
-def quantize_experts(module: nn.Module, matrices: Iterable[Tensor], format: str, rule: str | None = None) -> QTensor:
-    """Each expert gets scales of its own. The matrices and the result lie as the module's parameter does."""
-    dim = -2 if module.is_transposed else -1
-    return stack([quantize(matrix, format, dim, scale_rule=rule) for matrix in matrices])
 
 
 def stack(matrices: list[QTensor]) -> QTensor:

@@ -1,7 +1,7 @@
 """Run q, k and v as one matmul, and gate and up as another.
 
 The layers stay where they are, with their names and hooks. Their weights become views of one joined weight, which
-their parent multiplies by. Whatever replaces a weight only ends the shortcut.
+their parent multiplies by. Any change that the joined product would miss only ends the shortcut.
 """
 
 from collections.abc import Callable
@@ -10,11 +10,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import Parts
-from narrowcast.formats.surgery import scaled_by_row
+from narrowcast.formats.surgery import by_row_format, scaled_by_row
 from narrowcast.models.experts import is_silu
-from narrowcast.models.linear import QuantizedLinear
-from narrowcast.models.packed import mix_in
+from narrowcast.models.linear import QuantizedLinear, ahead
+from narrowcast.models.packed import mix_in, mix_out
 from narrowcast.ops.linear import linear
 from narrowcast.ops.prepare import prepare
 from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
@@ -34,6 +35,15 @@ def fuse_layers(model: nn.Module) -> None:
                 _make_parent(module, names)
 
 
+def unfuse(module: nn.Module) -> None:
+    """Make a parent the module that it was. Its layers keep their weights."""
+    if isinstance(module, FusedParent):
+        hooks = module._load_state_dict_post_hooks
+        del hooks[next(key for key, hook in hooks.items() if hook is rejoin)]
+        del module.members, module.joined, module.member_codes, module.member_scales
+        mix_out(module)
+
+
 def _make_parent(module: Any, names: tuple[str, ...]) -> None:
     if not isinstance(module, FusedParent):
         is_plain = type(module).__name__ in _PLAIN_MLPS and type(module).__module__.startswith("transformers.")
@@ -49,27 +59,37 @@ class FusedParent(nn.Module):
     members: tuple[QuantizedLinear, ...]
     joined: QTensor | None
     member_codes: tuple[Tensor, ...]  # tells whether a member's weight is still a view of `joined`
+    member_scales: tuple[tuple[Tensor | None, int], ...]  # their activation scales when last found equal, and versions
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
         if not isinstance(x, Tensor) or not self.is_joined() or x.shape[-1] != self.members[0].in_features:
             return super().forward(*args, **kwargs)
-        outputs, start = self.multiply(x), 0
-        for layer in self.members:
-            layer.ahead = (x, outputs.narrow(-1, start, layer.out_features).contiguous())  # models call .view on it
-            start += layer.out_features
+        outputs = self.multiply(x).split([layer.out_features for layer in self.members], -1)
+        outer = ahead.results
+        # Contiguous, since models call .view on them.
+        ahead.results = tuple((layer, x, y.contiguous()) for layer, y in zip(self.members, outputs, strict=True))
         try:
             return super().forward(*args, **kwargs)
         finally:
-            for layer in self.members:
-                layer.ahead = None
+            ahead.results = outer
 
     def is_joined(self) -> bool:
-        if self.joined is None:
+        """Whether one product still gives what the members would."""
+        if self.joined is None or not self.holds_views():
             return False
+        first = self.members[0]
+        return all(
+            layer.activations == first.activations
+            and (layer.bias is None) == (first.bias is None)
+            and layer.activation_scale is scale
+            and (scale is None or torch.compiler.is_compiling() or scale._version == version)
+            for layer, (scale, version) in zip(self.members, self.member_scales, strict=True)
+        )
+
+    def holds_views(self) -> bool:
         pairs = zip(self.members, self.member_codes, strict=True)
-        are_views = all(isinstance(layer.weight, QTensor) and layer.weight._codes is codes for layer, codes in pairs)
-        return are_views and all(layer.activations == self.members[0].activations for layer in self.members)
+        return all(isinstance(layer.weight, QTensor) and layer.weight._codes is codes for layer, codes in pairs)
 
     def multiply(self, x: Tensor, epilogue: str | None = None) -> Tensor:
         first = self.members[0]
@@ -97,21 +117,33 @@ class FusedMLP(FusedParent):
     def forward(self, x: Tensor) -> Any:
         children: Any = self
         is_watched = any(
-            each._forward_hooks or each._forward_pre_hooks or each._backward_hooks
+            each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks
             for each in (*self.members, children.act_fn)
         )
         is_wrapped = children.gate_proj is not self.members[0] or children.up_proj is not self.members[1]
-        if is_watched or is_wrapped or not self.is_joined():
+        if is_watched or is_wrapped or not is_silu(children.act_fn) or not self.is_joined():
             return super().forward(x)
         return children.down_proj(self.multiply(x, "silu_mul"))
 
 
 def rejoin(parent: FusedParent, _loading_report: Any = None) -> None:
     if not _are_alike(parent.members):
-        parent.joined, parent.member_codes = None, ()
-    elif not parent.is_joined():
+        parent.joined, parent.member_codes, parent.member_scales = None, (), ()
+        return
+    if parent.joined is None or not parent.holds_views():
         parent.joined = _join(parent.members)
         parent.member_codes = tuple(layer.weight._codes for layer in parent.members)
+    parent.member_scales = tuple(map(_versioned_scale, parent.members))
+
+
+def _versioned_scale(layer: QuantizedLinear) -> tuple[Tensor | None, int]:
+    """A tensor's version counts the writes to it, so no call has to wait for the GPU to compare scales."""
+    if layer.activation_scale is None:
+        return None, 0
+    if layer.activation_scale.is_inference():  # which has no version
+        with torch.inference_mode(False):
+            layer.activation_scale = layer.activation_scale.clone()
+    return layer.activation_scale, layer.activation_scale._version
 
 
 def _are_alike(layers: tuple[QuantizedLinear, ...]) -> bool:
@@ -121,7 +153,7 @@ def _are_alike(layers: tuple[QuantizedLinear, ...]) -> bool:
     def traits(layer: QuantizedLinear) -> tuple[Any, ...]:
         weight, scale = layer.weight, layer.activation_scale
         inputs = (layer.in_features, layer.activations, None if scale is None else scale.tolist())
-        return weight.format, weight.dtype, weight.device, layer.bias is None, inputs
+        return by_row_format(FORMATS[weight.format]), weight.dtype, weight.device, layer.bias is None, inputs
 
     return all(traits(layer) == traits(layers[0]) for layer in layers)
 

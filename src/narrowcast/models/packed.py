@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor, nn
 
 from narrowcast.checkpoints.contents import Recipe
+from narrowcast.formats.parts import CANONICAL
 from narrowcast.ops.prepare import prepare
-from narrowcast.tensor import QTensor
+from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
 
 
 class Origin(NamedTuple):
@@ -17,6 +18,7 @@ class Origin(NamedTuple):
 
     format: str  # before joining repeated its scales
     recipe: Recipe | None = None  # the checkpoint's, even where this chip runs weights only
+    rule: str | None = None  # the scale rule, if it was quantized here
 
 
 class PackedModule(nn.Module):
@@ -27,13 +29,17 @@ class PackedModule(nn.Module):
     def activations_of(self, weight_name: str) -> str | None:
         raise NotImplementedError
 
-    def _packed_weights(self) -> dict[str, QTensor]:
+    def hold(self, name: str, weight: Tensor) -> None:
+        """Make `weight` the parameter of that name."""
+        set_weight(self, name, weight, self.activations_of(name))
+
+    def packed_weights(self) -> dict[str, QTensor]:
         parameters: dict[str, Any] = self._parameters
         return {name: weight for name, weight in parameters.items() if isinstance(weight, QTensor)}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Module._apply would round a scale in .half(), and cannot swap a weight that torch.compile has seen.
-        weights = self._packed_weights()
+        weights = self.packed_weights()
         scales = {name: s for name, s in self._buffers.items() if name.endswith("activation_scale") and s is not None}
         converted = {name: fn(weight) for name, weight in weights.items()}
         self._parameters.update(dict.fromkeys(weights))
@@ -44,28 +50,49 @@ class PackedModule(nn.Module):
             self._parameters.update(weights)  # type: ignore[arg-type]
             self._buffers.update(scales)
         for name, weight in converted.items():
-            set_weight(self, name, weight, self.activations_of(name))
+            self.hold(name, weight)
         for name, scale in scales.items():
             moved = fn(scale)
             self._buffers[name] = moved.float() if scale.is_meta else scale.to(moved.device)
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        before = self._packed_weights()
+        before = self.packed_weights()
         super()._load_from_state_dict(*args, **kwargs)
-        for name, weight in self._packed_weights().items():
+        for name, weight in self.packed_weights().items():
             if weight is not before.get(name):  # assign=True
-                set_weight(self, name, weight, self.activations_of(name))
+                self.hold(name, weight)
+
+
+class QuantizedWeights(PackedModule):
+    """Mixed into a module whose own forward picks rows from its weights, as an embedding's does.
+
+    They stay in the canonical order, where rows lie apart.
+    """
+
+    def activations_of(self, weight_name: str) -> None:
+        return None
+
+    def hold(self, name: str, weight: Tensor) -> None:
+        assert isinstance(weight, QTensor)
+        is_canonical = stored_parts(weight).layout == CANONICAL
+        _freeze(self, name, weight if is_canonical else wrap(canonical_parts(weight), weight.block_dim, weight.dtype))
 
 
 def set_weight(module: nn.Module, name: str, weight: Tensor, activations: str | None) -> None:
-    prepared = prepare(weight, activations)  # type: ignore[arg-type]
-    if prepared is not getattr(module, name) or prepared.requires_grad:
-        setattr(module, name, nn.Parameter(prepared, requires_grad=False))
+    _freeze(module, name, prepare(weight, activations))  # type: ignore[arg-type]
 
 
-def set_origin(module: nn.Module, name: str, format: str, recipe: Recipe | None = None) -> None:
-    vars(module).setdefault("origins", {})[name] = Origin(format, recipe)
+def _freeze(module: nn.Module, name: str, weight: Tensor) -> None:
+    """A frozen parameter stays the object that it is, so that two layers can share it."""
+    is_frozen = isinstance(weight, nn.Parameter) and not weight.requires_grad
+    setattr(module, name, weight if is_frozen else nn.Parameter(weight, requires_grad=False))
+
+
+def set_origin(
+    module: nn.Module, name: str, format: str, recipe: Recipe | None = None, rule: str | None = None
+) -> None:
+    vars(module).setdefault("origins", {})[name] = Origin(format, recipe, rule)
 
 
 def attach_kv_scale(model: nn.Module, key: str, scale: Tensor) -> None:
@@ -79,6 +106,11 @@ def mix_in(module: Any, mixin: Any) -> None:
     """Put `mixin`'s methods before a module's own, in place. Its class keeps its name, which transformers reads."""
     if not isinstance(module, mixin):
         module.__class__ = _subclass(mixin, module.__class__)
+
+
+def mix_out(module: Any) -> None:
+    """Undo `mix_in`."""
+    module.__class__ = type(module).__bases__[-1]
 
 
 @functools.cache

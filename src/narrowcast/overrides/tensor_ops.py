@@ -10,7 +10,6 @@ from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.formats.layouts import in_layout
 from narrowcast.formats.surgery import by_row_format, rows_share_scales, scaled_like
-from narrowcast.ops.linear import linear
 from narrowcast.targets import target_of
 from narrowcast.tensor import QTensor, canonical_parts, handles, replace_storage, stored_parts, view_of, wrap
 
@@ -110,6 +109,12 @@ def _is_pinned(q: QTensor, device: Any = None) -> bool:
     return q._codes.is_pinned()
 
 
+@handles(Tensor.data_ptr)
+def _data_ptr(q: QTensor) -> int:
+    """accelerate tells tied weights by their address, and torch's own answer is 0 for every QTensor."""
+    return q._codes.data_ptr()
+
+
 @handles(Tensor.share_memory_)
 def _share_memory(q: QTensor) -> QTensor:
     stored_parts(q).map(Tensor.share_memory_)
@@ -147,26 +152,3 @@ def _permute(q: QTensor, order: list[int]) -> QTensor:
     if len(moved) != 2:
         raise UnsupportedError(f"only the block dimension of {q} and a neighbour can be swapped")
     return _transpose(q, *moved)
-
-
-@handles(torch.nn.functional.linear, aten.linear.default)
-def _linear(input: Tensor, weight: QTensor, bias: Tensor | None = None) -> Tensor:
-    return linear(input, weight, bias)
-
-
-@handles(aten.mm.default)
-def _mm(x: Tensor, w: Tensor) -> Tensor:
-    if isinstance(w, QTensor) and w._block_dim == -2:
-        return linear(x, _t(w))
-    if isinstance(x, QTensor) and x._block_dim == -1 and not isinstance(w, QTensor):
-        return linear(w.t(), x).t().contiguous()
-    # Blocks across the sum: autograd's backward of the cases above.
-    return torch.mm(*(each.dequantize() if isinstance(each, QTensor) else each for each in (x, w)))
-
-
-@handles(aten.addmm.default)
-def _addmm(bias: Tensor, x: Tensor, w: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    if isinstance(w, QTensor) and w._block_dim == -2 and bias.shape == w.shape[1:] and beta == alpha == 1:
-        return linear(x, _t(w), bias)
-    product = _mm(x, w) * alpha
-    return product if beta == 0 else product + bias * beta

@@ -12,13 +12,14 @@ from narrowcast.checkpoints.dialects.comfyui import INPUT_FACTORS
 from narrowcast.checkpoints.files import locate
 from narrowcast.errors import ArgumentTypeError, CheckpointError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS
-from narrowcast.models.experts import adopt_experts
-from narrowcast.models.linear import adopt, input_dim
+from narrowcast.models.linear import input_dim
 from narrowcast.models.load_into import scale_input
 from narrowcast.models.packed import attach_kv_scale, set_origin
+from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, wrap
+from narrowcast.transforms.finishing import ModuleT, finish
+from narrowcast.transforms.packing import pack_weight, warn_of_plain_inputs
 from narrowcast.transforms.parameters import as_parameter, owner_of
-from narrowcast.transforms.quantize_model import ModuleT, weight_names
 from narrowcast.transforms.recipes import RecipeChooser
 
 
@@ -63,10 +64,12 @@ def load_into(
         if isinstance(tensor, QTensor) and _stays_packed(module, key, tensors):
             weight = wrap(canonical_parts(tensor).map(lambda part: part.to(device)), tensor.block_dim, own.dtype)  # noqa: B023
             recipe = contents.recipes.get(key) if chooser.wants_recipes else None
-            if input_dim(module):
-                adopt(module, key.rpartition(".")[0], weight, *chooser.running(recipe, "linear", weight.format, device))
-            else:  # no dialect has a recipe for stacked experts
-                adopt_experts(module, name, weight, None)
+            running = chooser.running(
+                recipe, "linear" if input_dim(module) else "grouped_linear", weight.format, device
+            )
+            if running[0] is not None:
+                warn_of_plain_inputs({key.rpartition(".")[0]: module})
+            pack_weight(module, name, weight, *running)
             set_origin(module, name, weight.format, recipe)
             continue
         if isinstance(tensor, QTensor):
@@ -83,7 +86,7 @@ def load_into(
         layer.register_buffer(name, tensor[: weight_like.shape[-1]].to(weight_like.device, copy=True))
     for key, tensor in kv_scales.items():
         attach_kv_scale(model, key, tensor)
-    return model
+    return finish(model)
 
 
 def _without_input_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -93,8 +96,8 @@ def _without_input_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _stays_packed(module: nn.Module, key: str, tensors: dict[str, Tensor]) -> bool:
     """A set of experts needs both its weights packed."""
-    name, names = key.rpartition(".")[2], weight_names(module)
-    dim = input_dim(module) or (-2 if getattr(module, "is_transposed", False) else -1)
+    name, names = key.rpartition(".")[2], weight_dims(module)
+    dim = names.get(name)
     weights = (tensors.get(key.removesuffix(name) + each) for each in names)
     return name in names and all(isinstance(weight, QTensor) and weight.block_dim == dim for weight in weights)
 

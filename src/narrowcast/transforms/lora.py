@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.extras import require
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.models.experts import QuantizedExperts, expert_weights, release_experts
-from narrowcast.models.linear import QuantizedLinear
+from narrowcast.models.experts import expert_weights
 from narrowcast.models.lora import MergeReport
-from narrowcast.models.packed import PackedModule, set_weight
+from narrowcast.models.packed import PackedModule
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor, canonical_parts
+from narrowcast.transforms.finishing import finish
+from narrowcast.transforms.packing import unpack_module
 
 _LOSS_TO_WARN_OF = 0.5
 
@@ -49,7 +50,7 @@ def merge_lora(model: nn.Module, *, dense: bool = False) -> tuple[nn.Module, Mer
     for name, layer in reversed(layers.items()):  # the adapters of a set of experts wrap one another
         base.set_submodule(name, _with_weight(layer, _adapters(name, layer, peft), merges[name].weight))
     for module in {layer.get_base_layer() for layer in layers.values()} if dense else ():
-        _make_plain(module)
+        unpack_module(module)
     lost = _share(*_totals(merges.values()))
     if lost > _LOSS_TO_WARN_OF and not dense:
         warnings.warn(
@@ -58,7 +59,7 @@ def merge_lora(model: nn.Module, *, dense: bool = False) -> tuple[nn.Module, Mer
             stacklevel=3,
         )
     shares = {_label(name, layers[name]): _share(merge.error, merge.delta) for name, merge in merges.items()}
-    return model.merge_and_unload(), MergeReport(lost, shares)
+    return finish(model.merge_and_unload()), MergeReport(lost, shares)
 
 
 def _weight_name(layer: Any) -> str:
@@ -115,19 +116,11 @@ def _with_weight(lora_layer: Any, adapters: list[str], weight: Tensor) -> nn.Mod
         if lora_layer.lora_bias[each]:
             layer.bias += lora_layer.lora_B[each].bias * lora_layer.scaling[each]
     name = _weight_name(lora_layer)
-    if isinstance(weight, QTensor):
-        set_weight(layer, name, weight, layer.activations_of(name) if isinstance(layer, PackedModule) else None)
+    if isinstance(weight, QTensor) and isinstance(layer, PackedModule):
+        layer.hold(name, weight)
     else:
         setattr(layer, name, nn.Parameter(weight, requires_grad=False))
     return layer  # type: ignore[no-any-return]
-
-
-def _make_plain(module: nn.Module) -> None:
-    if isinstance(module, QuantizedExperts):
-        release_experts(module)
-    elif isinstance(module, QuantizedLinear):
-        del module.activations, module.activation_scale, module.origins
-        module.__class__ = nn.Linear  # type: ignore[assignment]
 
 
 def _values(weight: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor
 
 
@@ -11,7 +12,8 @@ def owner_of(model: nn.Module, key: str) -> tuple[nn.Module, str]:
 
 
 def as_parameter(model: nn.Module, key: str, tensor: Tensor) -> Tensor:
-    """A stack of quantized experts is [E, N, K] in a file; gpt-oss's parameter is its transpose."""
+    """A quantized weight is [N, K] or [E, N, K] in a checkpoint; GPT-2's and gpt-oss's parameters are transposed."""
     if not isinstance(tensor, QTensor) or tensor.block_dim != -1:
         return tensor
-    return tensor.transpose(-1, -2) if getattr(owner_of(model, key)[0], "is_transposed", False) else tensor
+    module, name = owner_of(model, key)
+    return tensor.transpose(-1, -2) if weight_dims(module).get(name) == -2 else tensor

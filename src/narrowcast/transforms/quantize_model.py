@@ -1,36 +1,37 @@
 """narrowcast.quantize_model"""
 
-import warnings
 from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.surgery import by_row_format
-from narrowcast.models.experts import adopt_experts, expert_weights, quantize_experts
 from narrowcast.models.fusing import fuse_layers
-from narrowcast.models.linear import adopt, input_dim
+from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import set_origin
-from narrowcast.ops.quantize import quantize
+from narrowcast.models.weights import Rounding, quantized_weights, weight_names
+from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype
+from narrowcast.transforms.finishing import ModuleT, finish
+from narrowcast.transforms.packing import pack_weight, warn_of_plain_inputs
+from narrowcast.transforms.parameters import owner_of
+from narrowcast.transforms.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats, planned_roundings
+from narrowcast.transforms.progress import progress_bar
 
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
-DEFAULT_SKIP = ("lm_head",)
-__all__ = ["DEFAULT_SKIP", "chosen_layers", "input_dim", "quantize_model", "weight_names"]
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+__all__ = ["DEFAULT_SKIP", "ModuleT", "chosen_layers", "input_dim", "quantize_model", "weight_names"]
 
 
 def quantize_model(
     model: ModuleT,
-    format: str,
+    format: str | None,
     activations: str | None = None,
     skip: Iterable[str] | None = DEFAULT_SKIP,
     *,
+    formats: Formats | None = None,
     scale_rule: str | None = None,
     device: torch.device | str | None = None,
     fuse: bool = False,
@@ -39,37 +40,43 @@ def quantize_model(
     """Quantize every linear layer and every set of transformers' experts, in place, and return the model.
 
     `skip` names modules to leave alone, with all inside them: by whole dotted components
-    ("lm_head", "layers.0", "mlp.gate"), with shell wildcards allowed. With `device`, each weight
-    is quantized there and the model follows, so the device never holds the dense model.
-    `scale_rule` is for the weights. `fuse` runs q, k and v as one matmul, and gate and up as another.
-    `progress` is called with the number of layers done and their total.
+    ("lm_head", "layers.0", "mlp.gate"), with shell wildcards allowed. `formats` gives modules named
+    in the same way another format, or None; it wins over `skip`, and a later entry over an earlier
+    one. An embedding is quantized only if `formats` names it.
+
+    With `device`, each weight is quantized there and the model follows, so the device never holds the
+    dense model. `scale_rule` is for the weights. `fuse` runs q, k and v as one matmul, and gate and up
+    as another. `progress` is called with the number of layers done and their total, in place of the
+    progress bar. An error leaves the model as it was.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    check_rule(get_format(format), scale_rule)
-    format = get_format(format).name
+    if not formats:
+        check_rule(get_format(format), scale_rule)  # type: ignore[arg-type]
     activations = None if activations is None else get_format(activations).name
-    layers = chosen_layers(model, skip)
-    for name, layer in layers.items():  # before any change, so that an error leaves the model whole
-        for weight_name in weight_names(layer):
-            _check_weight(name or "the model", layer, weight_name, format)
+    planned = planned_formats(model, format, skip, formats)
+    roundings = planned_roundings(model, planned, scale_rule)
+    for key, rounding in roundings.items():
+        _check_weight(model, key, rounding.format)
+    if device is not None:
+        _check_can_move(model, torch.device(device))
+    if activations is not None:
+        warn_of_plain_inputs({name: model.get_submodule(name) for name in planned})
 
-    owners: dict[int, nn.Module] = {}
-    sharing = {name: owners.setdefault(id(layer.weight), layer) for name, layer in layers.items() if input_dim(layer)}
-    for done, (name, layer) in enumerate(layers.items(), 1):
-        for weight_name in weight_names(layer):
-            weight: torch.Tensor = sharing.get(name, layer).get_parameter(weight_name)
-            if dim := input_dim(layer):
-                if not isinstance(weight, QTensor):
-                    weight = quantize(weight.detach().to(device), format, dim, scale_rule=scale_rule)
-                adopt(layer, name, weight, activations)
-            else:
-                if not isinstance(weight, QTensor):
-                    weight = quantize_experts(layer, (each.to(device) for each in weight.detach()), format, scale_rule)
-                adopt_experts(layer, weight_name, weight, activations)
-            set_origin(layer, weight_name, format)
-        if progress is not None:
-            progress(done, len(layers))
+    sources = _first_holders(model, roundings)
+    with progress_bar("Quantizing", progress) as report:
+        staged = _staged(model, {key: roundings[key] for key in sources.values()}, device, report)
+    held: dict[str, Any] = {}
+    for key, (own_format, _, rule) in roundings.items():
+        (layer, name), source = owner_of(model, key), sources[key]
+        if source not in held:
+            weight, home = staged.pop(source)
+            held[source] = weight.to(home)
+        pack_weight(layer, name, held[source], activations)
+        set_origin(layer, name, own_format, rule=rule)
+        held[source] = getattr(layer, name)
+    del held
+    finish(model)
     if device is not None:
         model.to(device)
     if fuse:
@@ -77,46 +84,54 @@ def quantize_model(
     return model
 
 
-def weight_names(module: nn.Module) -> tuple[str, ...]:
-    """The parameters of this module itself that can be quantized."""
-    return ("weight",) if input_dim(module) else expert_weights(module)
+def _first_holders(model: nn.Module, roundings: dict[str, Rounding]) -> dict[str, str]:
+    """For each weight's key, the first key with the same weight and rounding, as a tied head has its embedding's."""
+    first: dict[tuple[int, Rounding], str] = {}
+    return {key: first.setdefault((id(model.get_parameter(key)), each), key) for key, each in roundings.items()}
 
 
-def chosen_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, nn.Module]:
-    modules = dict(model.named_modules(remove_duplicate=False))
-    skipped = {router for module in modules.values() for router in _routers(module)}
-    for pattern in [skip] if isinstance(skip, str) else skip or ():
-        matches = {module for name, module in modules.items() if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
-        if not matches and pattern not in DEFAULT_SKIP:
-            warnings.warn(f"skip entry {pattern!r} matches no module", stacklevel=3)
-        skipped |= matches
-    kept = {name: module for name, module in model.named_modules() if module not in skipped}
-    if odd := [name for name, module in kept.items() if _has_other_experts(module)]:
-        warnings.warn(
-            f"{odd[0]} and its like keep their precision: {type(kept[odd[0]]).__name__} lacks transformers' "
-            "experts interface",
-            stacklevel=3,
-        )
-    return {name: module for name, module in kept.items() if weight_names(module)}
+def _staged(
+    model: nn.Module, roundings: dict[str, Rounding], device: Any, report: Callable[[int, int], None]
+) -> dict[str, tuple[Tensor, torch.device]]:
+    """Every quantized weight and the device that it is for, made before the model changes."""
+    weights = {key: model.get_parameter(key) for key in roundings}
+    staged: dict[str, tuple[Tensor, torch.device]] = {
+        key: (weight, weight.device) for key, weight in weights.items() if isinstance(weight, QTensor)
+    }
+
+    def read(key: str) -> Tensor | Iterable[Tensor]:
+        weight = weights[key].detach()
+        return weight.to(device) if weight.ndim == 2 else (matrix.to(device) for matrix in weight)
+
+    layers = {key: key.rpartition(".")[0] for key in roundings if key not in staged}
+    last_keys = list({layer: key for key, layer in layers.items()}.values())
+    counts = {key: done for done, key in enumerate(last_keys, 1)}
+    for key, packed in quantized_weights({key: roundings[key] for key in layers}, read):
+        # A GPU that holds the dense model may have no room for the packed one beside it.
+        shares_a_gpu = packed.device == weights[key].device and not packed.is_meta
+        staged[key] = (packed.cpu() if shares_a_gpu else packed, packed.device)
+        if key in counts:
+            report(counts[key], len(counts))
+    return staged
 
 
-def _routers(module: nn.Module) -> list[nn.Module]:
-    """A few of transformers' are linear layers. They are tiny, and rounding them sends tokens to other experts."""
-    children = dict(module.named_children())
-    if "experts" not in children or not type(module).__module__.startswith("transformers."):
-        return []
-    return [each for name in _ROUTERS if name in children for each in children[name].modules()]
-
-
-def _has_other_experts(module: nn.Module) -> bool:
-    has_stacks = any(weight.ndim == 3 for weight in module.parameters(recurse=False))
-    return has_stacks and "Experts" in type(module).__name__ and not expert_weights(module)
-
-
-def _check_weight(name: str, layer: nn.Module, weight_name: str, format: str) -> None:
+def _check_weight(model: nn.Module, key: str, format: str) -> None:
+    (layer, weight_name), name = owner_of(model, key), key.rpartition(".")[0] or "the model"
     weight = layer._parameters.get(weight_name)
     if weight is None or isinstance(weight, nn.UninitializedParameter):
         raise ArgumentError(f"{name} has a computed or uninitialized weight; make it a plain parameter, or skip it")
     if isinstance(weight, QTensor) and weight.format not in (format, by_row_format(get_format(format)).name):
         raise ArgumentError(f"{name} is already {weight.format}; going on to {format} would round it twice")
+    if weight.is_meta and hasattr(layer, "_hf_hook"):
+        raise ArgumentError(f"{name} is offloaded; quantize the model as it loads, with narrowcast.load")
+    if getattr(layer, "max_norm", None) is not None:
+        raise ArgumentError(f"{name} rescales its weight as it runs (max_norm), so it cannot be quantized")
     check_plain_dtype(f"the weight of {name}", weight.dtype)
+
+
+def _check_can_move(model: nn.Module, device: torch.device) -> None:
+    if device.type == "meta":
+        return
+    usable_device(device)
+    if empty := [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]:
+        raise ArgumentError(f"{empty[0]} is on the meta device, so it has no values to move to {device}")

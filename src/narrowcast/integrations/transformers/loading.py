@@ -17,13 +17,16 @@ from narrowcast.errors import ArgumentError, CheckpointError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
 from narrowcast.integrations.transformers import placement
 from narrowcast.integrations.transformers.skeleton import Skeleton, Source
-from narrowcast.models.experts import adopt_experts, quantize_experts, stack
+from narrowcast.models.experts import stack
 from narrowcast.models.fusing import fuse_layers
-from narrowcast.models.linear import adopt, input_dim
+from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import attach_kv_scale, set_origin
+from narrowcast.models.weights import weight_dims
 from narrowcast.ops.quantize import quantize
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype, stored_parts, wrap
+from narrowcast.transforms.finishing import finish
+from narrowcast.transforms.packing import pack_weight
 from narrowcast.transforms.parameters import as_parameter, owner_of
 from narrowcast.transforms.quantize_model import DEFAULT_SKIP, chosen_layers, quantize_model, weight_names
 from narrowcast.transforms.recipes import RecipeChooser, joined_recipe
@@ -82,6 +85,7 @@ def load(
         attention, _, part = name.rpartition(".")
         neighbour, _ = skeleton.rename(f"{attention}.o_proj.weight")
         attach_kv_scale(model, f"{neighbour.removesuffix('.o_proj.weight')}.{part}", scale)
+    finish(model)
     if device_map is not None:
         return placement.dispatch(model, places)
     model.to(places[""])
@@ -230,10 +234,7 @@ def _install(
         recipe = joined_recipe(key, [[contents.recipes.get(n) for n in names] for names in source.names_by_expert()])
     op = "linear" if input_dim(module) else "grouped_linear"
     running = chooser.running(recipe, op, weight.format, placement.running_device(key, places))
-    if input_dim(module):
-        adopt(module, key.removesuffix(".weight"), weight, *running)
-    else:
-        adopt_experts(module, name, weight, *running)
+    pack_weight(module, name, weight, *running)
     stored_format = format or contents.tensors[source.names[0]].format  # type: ignore[attr-defined]
     set_origin(module, name, stored_format, recipe if chooser.wants_recipes else None)
 
@@ -258,5 +259,6 @@ def _quantized(
         return quantize(move(tensors[source.names[0]]), format, dim)
     if source.experts:
         matrices = (torch.cat([move(tensors[name]) for name in names]) for names in source.names_by_expert())
-        return quantize_experts(module, matrices, format)
-    return quantize_experts(module, map(move, tensors[source.names[0]]), format)
+        return stack([quantize(matrix, format) for matrix in matrices])
+    dim = min(weight_dims(module).values())
+    return stack([quantize(move(matrix), format, dim) for matrix in tensors[source.names[0]]])

@@ -1,0 +1,64 @@
+"""narrowcast.dequantize_model"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from narrowcast.models.fusing import unfuse
+from narrowcast.models.load_into import scale_input
+from narrowcast.models.weights import weight_dims
+from narrowcast.tensor import QTensor
+from narrowcast.transforms.finishing import ModuleT, finish
+from narrowcast.transforms.packing import unpack_module
+
+
+@torch.no_grad()
+def dequantize_model(model: ModuleT) -> ModuleT:
+    """Give every quantized layer its own class back, with a dense weight of the values that it stood for.
+
+    It works in place and returns the model. Activations are no longer quantized. The new weights are
+    trainable if all the other parameters are. An error leaves the model as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    for name, weight in model.named_parameters():
+        if isinstance(getattr(weight, "_local_tensor", None), QTensor):
+            raise UnsupportedError(f"{name} is sharded; dequantize the model before sharding it")
+    packed = [
+        (path, module, name, weight)
+        for path, module in model.named_modules()
+        for name, weight in module._parameters.items()
+        if isinstance(weight, QTensor)
+    ]
+    if offloaded := [path for path, module, _, weight in packed if weight.is_meta and hasattr(module, "_hf_hook")]:
+        raise ArgumentError(f"{offloaded[0]} is offloaded, so its values are not at hand")
+    is_trainable = all(each.requires_grad for each in model.parameters() if not isinstance(each, QTensor))
+    dense: dict[int, nn.Parameter] = {}  # by the packed weight, so that tied layers stay tied
+    for _, module, name, weight in packed:
+        if id(weight) not in dense:
+            dense[id(weight)] = nn.Parameter(_values(module, name, weight), is_trainable)
+
+    for module in model.modules():
+        unfuse(module)
+    for _, module, name, weight in packed:
+        setattr(module, name, dense[id(weight)])
+    for module in {module for _, module, _, _ in packed}:
+        unpack_module(module)
+        _drop_input_factors(module)
+    return finish(model)
+
+
+def _values(module: Any, name: str, weight: QTensor) -> Tensor:
+    """Factors that a checkpoint has for a layer's input go into the weight, since a dense layer has no such thing."""
+    if not hasattr(module, "pre_quant_scale"):
+        return weight.dequantize().contiguous()
+    factors = module.pre_quant_scale.float().flatten()
+    values = weight.dequantize(torch.float32) * (factors if weight_dims(module)[name] == -1 else factors[:, None])
+    return values.to(weight.dtype).contiguous()  # type: ignore[no-any-return]
+
+
+def _drop_input_factors(module: nn.Module) -> None:
+    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is scale_input]:
+        del module._forward_pre_hooks[key], module.pre_quant_scale

@@ -1,0 +1,60 @@
+"""Give a module a quantized weight in place, so that its hooks and other references to it stay good. And undo that."""
+
+import warnings
+from typing import Any
+
+from torch import Tensor, nn
+
+from narrowcast.models.experts import QuantizedExperts, expert_weights, pack_experts, scale_buffer
+from narrowcast.models.linear import QuantizedLinear, input_dim
+from narrowcast.models.packed import QuantizedWeights, mix_in, mix_out, set_origin, set_weight
+from narrowcast.models.training_linear import TrainingLinear
+from narrowcast.models.weights import weight_dims
+from narrowcast.tensor import QTensor
+
+_PLAIN_LINEARS = (nn.Linear, QuantizedLinear, TrainingLinear)
+
+
+def pack_weight(
+    module: Any, name: str, weight: QTensor, activations: str | None = None, scale: Tensor | None = None
+) -> None:
+    """`weight` has the shape of the parameter `name`. `scale` is the static scale of the `activations`."""
+    if expert_weights(module):
+        pack_experts(module, name, weight, activations, scale)
+        return
+    set_origin(module, name, weight.format)
+    if type(module) in _PLAIN_LINEARS:
+        module.__class__, module.activations = QuantizedLinear, activations
+        is_calibrated = scale is not None and bool(scale > 0)
+        module.register_buffer("activation_scale", scale.to(weight.device) if is_calibrated else None)  # type: ignore[union-attr]
+        module.hold(name, weight)
+    elif input_dim(module) and not hasattr(module, "n_groups"):  # DeepSeek-V4 cuts a layer's rows into groups
+        set_weight(module, name, weight, None)  # its own forward, or its parent's, reaches our kernels
+    else:
+        mix_in(module, QuantizedWeights)
+        module.hold(name, weight)
+
+
+def warn_of_plain_inputs(layers: dict[str, nn.Module]) -> None:
+    """Of those among these layers that were to quantize their inputs, and run a forward of their own."""
+    for name, layer in layers.items():
+        if type(layer) not in _PLAIN_LINEARS and not expert_weights(layer) and not isinstance(layer, nn.Embedding):
+            warnings.warn(f"{name} is a {type(layer).__name__}, so only its weight is quantized", stacklevel=3)
+
+
+def unpack_module(module: Any) -> None:
+    """Make it the module that it was. A weight that is still packed is dequantized."""
+    for name in weight_dims(module):
+        if isinstance(weight := getattr(module, name), QTensor):
+            setattr(module, name, nn.Parameter(weight.dequantize(), requires_grad=False))
+    vars(module).pop("origins", None)
+    if isinstance(module, QuantizedLinear):
+        del module.activations, module.activation_scale
+        module.__class__ = nn.Linear  # type: ignore[assignment]
+    elif isinstance(module, QuantizedExperts):
+        for name in module.activations:
+            delattr(module, scale_buffer(name))
+        del module.activations, module.uncalibrated, module.gate_is_silu
+        mix_out(module)
+    elif isinstance(module, QuantizedWeights):
+        mix_out(module)

@@ -1,0 +1,110 @@
+"""Which layers of a model get which format."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from narrowcast.errors import ArgumentError, ArgumentTypeError
+from narrowcast.formats.catalog import FORMATS, get_format
+from narrowcast.formats.scale_rules import check_rule
+from narrowcast.models.weights import Rounding, is_from_transformers, weight_dims
+
+DEFAULT_SKIP = ("lm_head",)
+Formats = Mapping[str, str | None]
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+def planned_formats(
+    model: nn.Module, format: str | None, skip: Iterable[str] | None = DEFAULT_SKIP, formats: Formats | None = None
+) -> dict[str, str]:
+    """The format of each layer to be quantized, by its name. The arguments are those of `quantize_model`."""
+    layers = {name: module for name, module in model.named_modules(remove_duplicate=False) if weight_dims(module)}
+    planned: dict[nn.Module, str | None] = {}
+    if format is not None:
+        planned = dict.fromkeys(chosen_layers(model, skip).values(), get_format(format).name)
+    routers = _routers(model)
+    for pattern, own in checked_formats(formats).items():
+        # Embeddings and routers are quantized only when named themselves, not with a block that holds them.
+        matches = [
+            layer
+            for name, layer in layers.items()
+            if fnmatchcase(f".{name}", f"*.{pattern}")
+            or (_is_inside(name, pattern) and not isinstance(layer, nn.Embedding) and layer not in routers)
+        ]
+        if not matches:
+            raise ArgumentError(f"formats entry {pattern!r} matches no linear layer, embedding or set of experts")
+        planned |= dict.fromkeys(matches, own)
+    # An encoder and a decoder each have a module for their one embedding.
+    tables = {id(layer.weight): own for layer, own in planned.items() if isinstance(layer, nn.Embedding)}
+    for layer in layers.values():
+        if isinstance(layer, nn.Embedding) and id(layer.weight) in tables:
+            planned.setdefault(layer, tables[id(layer.weight)])
+    return {name: own for name, layer in model.named_modules() if (own := planned.get(layer))}
+
+
+def checked_formats(formats: Formats | None) -> dict[str, str | None]:
+    if not isinstance(formats, Mapping | None) or not all(isinstance(pattern, str) for pattern in formats or ()):
+        raise ArgumentTypeError(f"formats must map layer names to formats, as {{'lm_head': 'mxfp8'}} does: {formats!r}")
+    return {pattern: None if own is None else get_format(own).name for pattern, own in (formats or {}).items()}
+
+
+def planned_roundings(model: nn.Module, formats: dict[str, str], rule: str | None) -> dict[str, Rounding]:
+    """By each weight's key. The scale rule goes to the formats that have it, which must be at least one."""
+    refusals = {format: _refusal(format, rule) for format in formats.values()}
+    if refusals and all(refusals.values()):
+        raise next(filter(None, refusals.values()))
+    return {
+        f"{path}.{name}".lstrip("."): Rounding(format, dim, None if refusals[format] else rule)
+        for path, format in formats.items()
+        for name, dim in weight_dims(model.get_submodule(path)).items()
+    }
+
+
+def _refusal(format: str, rule: str | None) -> ArgumentError | None:
+    try:
+        check_rule(FORMATS[format], rule)
+    except ArgumentError as error:
+        return error
+    return None
+
+
+def chosen_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, nn.Module]:
+    """The linear layers and sets of experts that are neither skipped nor routers."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    skipped = _routers(model)
+    for pattern in [skip] if isinstance(skip, str) else skip or ():
+        matches = {module for name, module in modules.items() if _is_inside(name, pattern)}
+        if not matches and pattern not in DEFAULT_SKIP:
+            warnings.warn(f"skip entry {pattern!r} matches no module", stacklevel=4)
+        skipped |= matches
+    kept = {name: module for name, module in model.named_modules() if module not in skipped}
+    if odd := [name for name, module in kept.items() if _has_unknown_experts(module)]:
+        warnings.warn(
+            f"{odd[0]} and its like keep their precision: {type(kept[odd[0]]).__name__} lacks transformers' "
+            "experts interface",
+            stacklevel=4,
+        )
+    return {
+        name: module for name, module in kept.items() if weight_dims(module) and not isinstance(module, nn.Embedding)
+    }
+
+
+def _is_inside(name: str, pattern: str) -> bool:
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _routers(model: nn.Module) -> set[nn.Module]:
+    """A few of transformers' are linear layers. They are tiny, and rounding them sends tokens to other experts."""
+    routers: set[nn.Module] = set()
+    for module in model.modules():
+        children = dict(module.named_children())
+        if children.keys() & {"experts", "input_linear"} and is_from_transformers(module):
+            routers.update(each for name in _ROUTERS if name in children for each in children[name].modules())
+    return routers
+
+
+def _has_unknown_experts(module: nn.Module) -> bool:
+    has_stacks = any(weight.ndim == 3 for weight in module.parameters(recurse=False))
+    return has_stacks and "Experts" in type(module).__name__ and not weight_dims(module)
