@@ -26,7 +26,7 @@ def dequantize_model(model: ModuleT) -> ModuleT:
     for name, weight in model.named_parameters():
         if isinstance(getattr(weight, "_local_tensor", None), QTensor):
             raise UnsupportedError(f"{name} is sharded; dequantize the model before sharding it")
-    packed = [
+    packed: list[tuple[str, nn.Module, str, Any]] = [
         (path, module, name, weight)
         for path, module in model.named_modules()
         for name, weight in module._parameters.items()

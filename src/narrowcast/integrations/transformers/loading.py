@@ -21,8 +21,7 @@ from narrowcast.models.experts import stack
 from narrowcast.models.fusing import fuse_layers
 from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import attach_kv_scale, set_origin
-from narrowcast.models.weights import weight_dims
-from narrowcast.ops.quantize import quantize
+from narrowcast.models.weights import Rounding, quantized_weights, weight_dims
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype, stored_parts, wrap
 from narrowcast.transforms.finishing import finish
@@ -75,8 +74,9 @@ def load(
     if device_map is not None:
         sizes = {key: sum(_packed_bytes(contents.tensors[n], format) for n in ours[key].names) for key in ours}
         places = placement.resolve_device_map(model, sizes, device_map, max_memory)
+    made = {} if format is None else dict(_quantized(model, ours, contents.tensors, format, places))
     for done, (key, source) in enumerate(ours.items(), 1):
-        _install(model, key, source, contents, format, chooser, places)
+        _install(model, key, source, contents, made.pop(key, None), chooser, places)
         if progress is not None:
             progress(done, len(ours))
     if format is not None:
@@ -218,24 +218,22 @@ def _install(
     key: str,
     source: Source,
     contents: Contents,
-    format: str | None,
+    weight: QTensor | None,
     chooser: RecipeChooser,
     places: dict[str, Any],
 ) -> None:
     module, name = owner_of(model, key)
     device, dtype = placement.device_of(key, places), module.get_parameter(name).dtype
-    if format is None:
+    stored_format = (contents.tensors[source.names[0]] if weight is None else weight).format  # type: ignore[attr-defined]
+    if weight is None:
         weight = _assembled(model, key, source, contents.tensors)
         weight = wrap(stored_parts(weight).map(lambda part: part.to(device)), weight.block_dim, dtype)
-    else:
-        weight = _quantized(module, source, lambda each: each.to(device, dtype), contents.tensors, format)
     recipe = contents.recipes.get(source.names[0])
     if source.experts and chooser.wants_recipes:
         recipe = joined_recipe(key, [[contents.recipes.get(n) for n in names] for names in source.names_by_expert()])
     op = "linear" if input_dim(module) else "grouped_linear"
     running = chooser.running(recipe, op, weight.format, placement.running_device(key, places))
     pack_weight(module, name, weight, *running)
-    stored_format = format or contents.tensors[source.names[0]].format  # type: ignore[attr-defined]
     set_origin(module, name, stored_format, recipe if chooser.wants_recipes else None)
 
 
@@ -253,12 +251,14 @@ def _assembled(model: nn.Module, key: str, source: Source, tensors: dict[str, An
 
 
 def _quantized(
-    module: nn.Module, source: Source, move: Callable[[Tensor], Tensor], tensors: dict[str, Tensor], format: str
-) -> QTensor:
-    if dim := input_dim(module):
-        return quantize(move(tensors[source.names[0]]), format, dim)
-    if source.experts:
-        matrices = (torch.cat([move(tensors[name]) for name in names]) for names in source.names_by_expert())
-        return stack([quantize(matrix, format) for matrix in matrices])
-    dim = min(weight_dims(module).values())
-    return stack([quantize(move(matrix), format, dim) for matrix in tensors[source.names[0]]])
+    model: nn.Module, ours: dict[str, Source], tensors: dict[str, Tensor], format: str, places: dict[str, Any]
+) -> Iterable[tuple[str, QTensor]]:
+    def read(key: str) -> Tensor | Iterable[Tensor]:
+        source, to = ours[key], (placement.device_of(key, places), model.get_parameter(key).dtype)
+        if source.experts:
+            return (torch.cat([tensors[name].to(*to) for name in names]) for names in source.names_by_expert())
+        whole = tensors[source.names[0]]
+        return whole.to(*to) if whole.ndim == 2 else (matrix.to(*to) for matrix in whole)
+
+    owners = {key: owner_of(model, key) for key in ours}
+    return quantized_weights({key: Rounding(format, weight_dims(m)[n]) for key, (m, n) in owners.items()}, read)
