@@ -81,10 +81,10 @@ WITH_A_STAND_IN_DRIVER = """
 from narrowcast.kernels.triton_backend import prebuilt
 from narrowcast.runtime import selection
 from narrowcast.kernels.contract.specs.linear import LinearCall
-from narrowcast.kernels.triton_backend.cross import StandInDriver
+from narrowcast.compat.triton_internals import compile_for_absent_chip
 from narrowcast.targets import TARGETS
 from narrowcast.tensor import stored_parts
-triton.runtime.driver.set_active(StandInDriver(TARGETS["sm_86"]))
+compile_for_absent_chip("sm_86", 32)
 prebuilt.link_into_cache()
 w = stored_parts(nc.quantize(torch.ones(64, 128), "nvfp4"))
 call = LinearCall(torch.ones(7, 128).bfloat16(), w, None, torch.ones(7, 64).bfloat16())

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,9 @@ import pytest
 def test_interpreted(name):
     """Triton picks its interpreter as it is imported, so that takes a process of its own."""
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "pytest", "-q", "--disable-warnings", Path(__file__).with_name(name)]
+    command = [sys.executable, "-m", "pytest", "-q", "-rs", "--disable-warnings", Path(__file__).with_name(name)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:]
     assert " passed" in done.stdout
+    reasons = set(re.findall(r"^SKIPPED \[\d+\] \S+ (.*)$", done.stdout, re.M))
+    assert reasons <= {"needs a GPU", "needs a Hopper GPU"}

@@ -2,6 +2,9 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
+
+from narrowcast.runtime import direct
 
 SCRIPT = r"""
 import re, torch, triton
@@ -9,11 +12,11 @@ from narrowcast.runtime import direct, selection
 from narrowcast.kernels.contract.specs.cast import CastVariant
 from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.contract.specs import sample_call
-from narrowcast.kernels.triton_backend.cross import StandInDriver
+from narrowcast.compat.triton_internals import compile_for_absent_chip
 from narrowcast.targets import TARGETS
 
 target = TARGETS["sm_90"]
-triton.runtime.driver.set_active(StandInDriver(target))
+compile_for_absent_chip("sm_90", 32)
 grouped = LinearVariant("grouped_linear", ("mxfp8", "nvfp4"), 256, 64, experts=2)
 for variant in grouped, CastVariant("quantize", ("bf16", "mxfp8")):
     entry = selection.entries_for(variant.op, variant.formats, target)[0]
@@ -33,3 +36,11 @@ def test_parameters_are_laid_out_as_the_binary_declares_them():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.splitlines() == ["True 0"] * 4
+
+
+def test_a_kernel_with_num_ctas_is_launched_in_clusters():
+    metadata = SimpleNamespace(launch_pdl=True, launch_cooperative_grid=False, num_ctas=2, num_warps=4, shared=64)
+    config = direct._config(5, metadata)
+    attributes = {each.id: each.value[:3] for each in config.attributes[: config.attribute_count]}
+    assert (config.grid[:], config.block[:]) == ([10, 1, 1], [128, 1, 1])
+    assert attributes == {6: [1, 0, 0], 4: [2, 1, 1], 5: [1, 0, 0]}  # as cuda.h numbers them

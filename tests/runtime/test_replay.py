@@ -16,13 +16,14 @@ from helpers import (
 )
 
 import narrowcast as nc
+from narrowcast.kernels.contract.observation import observing
 from narrowcast.runtime import dispatch
 
 pytestmark = needs_gpu
 
 
 def without_replay(function, *args, **kwargs):
-    with dispatch.record_kernels():
+    with observing():  # as inside a call that is being recorded
         return function(*args, **kwargs)
 
 
@@ -55,7 +56,7 @@ def test_a_replay_may_end_in_scaled_mm(format, casts_first, monkeypatch):
         scale = torch.full((), 0.01 * (seed + 1), device="cuda") if casts_first and "tensor" in format else None
         options = {"activations": format if casts_first else None, "activation_scale": scale}
         with dispatch.record_kernels() as used:
-            expected = nc.linear(x, w, bias, **options)
+            expected = without_replay(nc.linear, x, w, bias, **options)
         assert "scaled_mm" in [entry.name for entry in used]
         dispatched.clear()
         assert_equal(nc.linear(x, w, bias, **options), expected)
@@ -114,3 +115,13 @@ def test_calls_inside_a_capture_are_not_recorded(monkeypatch):
     monkeypatch.setattr(dispatch, "run", lambda *args: dispatched.append(args) or run(*args))
     assert_linear_close(nc.linear(x, w), x, w)
     assert dispatched
+
+
+def test_a_negated_view_is_not_taken_for_its_base():
+    x, w, bias = randn(4, 512, device="cuda"), operand("nvfp4", 256, 512, device="cuda"), randn(256, device="cuda")
+    for _ in range(3):
+        nc.linear(x, w, bias), nc.quantize(x, "mxfp8")
+    for _ in range(3):
+        assert_linear_close(nc.linear(torch._neg_view(x), w, bias), -x, w, bias)
+        assert_linear_close(nc.linear(x, w, torch._neg_view(bias)), x, w, -bias)
+        assert_same_parts(nc.quantize(torch._neg_view(x), "mxfp8"), nc.quantize(-x, "mxfp8"))

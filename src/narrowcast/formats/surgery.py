@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
+from narrowcast.compat.torch_internals import is_fake
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS, Format, ceil_div, packed_bytes
 from narrowcast.formats.packing import pack, unpack

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.compat.torch_internals import is_watched
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
 from narrowcast.kernels.contract.specs.linear import MAX_EXPERTS
@@ -12,10 +13,8 @@ from narrowcast.kernels.reference.groups import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.ops.linear_autograd import differentiable_product
 from narrowcast.ops.linear_op import Options, product
-from narrowcast.runtime.replay import described, replayed
-from narrowcast.tensor import QTensor, check_plain_dtype, stored_parts
-
-_PLAIN_OR_ABSENT = (type(None), Tensor, torch.nn.Parameter)
+from narrowcast.runtime.replay import replayed
+from narrowcast.tensor import QTensor, check_plain_dtype
 
 
 def linear(
@@ -44,8 +43,8 @@ def linear(
     `require="native"` raises rather than emulate. With `batch_invariant`, a row's bits do not depend
     on the other rows. `fast_accumulation` lets FP8 tensor cores keep their short running sum.
     """
-    options = (activations, activation_scale, epilogue, out_format, out_scale, require)
-    return _linear(x, w, bias, None, out_dtype, Options(*options, batch_invariant, fast_accumulation))
+    settings = (out_dtype, activations, epilogue, out_format, require, batch_invariant, fast_accumulation)
+    return _linear(x, w, bias, None, activation_scale, out_scale, settings)
 
 
 def grouped_linear(
@@ -73,48 +72,34 @@ def grouped_linear(
     if not isinstance(offsets, Tensor) or offsets.dtype != torch.int32:
         found = offsets.dtype if isinstance(offsets, Tensor) else type(offsets).__name__
         raise ArgumentTypeError(f"offsets must be an int32 tensor, not {found}")
-    options = (activations, activation_scale, epilogue, out_format, out_scale, require)
-    return _linear(x, w, bias, offsets, out_dtype, Options(*options, batch_invariant, fast_accumulation))
+    settings = (out_dtype, activations, epilogue, out_format, require, batch_invariant, fast_accumulation)
+    return _linear(x, w, bias, offsets, activation_scale, out_scale, settings)
 
 
-def _linear(
-    x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype | None, options: Options
-) -> Tensor:
-    scale: Any = options.activation_scale
-    if not _is_plain_eager_call(x, w, bias, scale) or options.out_format is not None:
-        return _checked_linear(x, w, bias, offsets, dtype, options)
-    # Checks and torch's dispatcher cost more than a small matmul, so a call that repeats skips them too.
-    inputs = [each for each in (x, w._codes, w._scales, w._global_scale, bias, offsets, scale) if each is not None]
-    others = (described(bias), described(offsets), described(scale))
-    key = (w._summary or _summarise(w), described(x), others, dtype, options[0], options[2:])
-    return replayed(key, inputs, lambda: [_checked_linear(x, w, bias, offsets, dtype, options)])[0]
-
-
-def _summarise(w: QTensor) -> str:
-    w._summary = repr((w.shape, w._format, w._layout, w._block_dim, *map(described, stored_parts(w).tensors)))
-    return w._summary
-
-
-def _is_plain_eager_call(x: Tensor, w: QTensor, bias: Tensor | None, scale: Tensor | float | None) -> bool:
-    """Whether the call is on a GPU, with nothing tracing it, wrapping it or waiting for its gradient."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(x) is Tensor
-        and x.is_cuda
-        and type(w) is QTensor
-        and type(w._codes) is Tensor
-        and type(bias) in _PLAIN_OR_ABSENT
-        and type(scale) in _PLAIN_OR_ABSENT
-        and not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
-        and not torch.is_autocast_enabled("cuda")
-        and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
-        and not torch._C._is_tracing()
-    )
+def _linear(x: Tensor, w: QTensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    """Checks and torch's dispatcher cost more than a small matmul, so a plain eager call that repeats skips them."""
+    if (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or (torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)))
+        or torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+        or is_watched()
+    ):
+        return _checked_linear(x, w, bias, *rest)
+    return replayed(_checked_linear, x, w, bias, *rest)
 
 
 def _checked_linear(
-    x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype | None, options: Options
+    x: Tensor,
+    w: QTensor,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    activation_scale: Tensor | float | None,
+    out_scale: Tensor | float | None,
+    settings: tuple[Any, ...],
 ) -> Tensor:
+    dtype, *others = settings
+    options = Options(activation_scale, out_scale, *others)
     _check_operands(x, w, bias, offsets)
     _check_options(x, w, options)
     if offsets is not None:

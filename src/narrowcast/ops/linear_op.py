@@ -13,7 +13,7 @@ from narrowcast.formats.parts import Parts, empty_parts
 from narrowcast.kernels.contract.calls import aligned
 from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.reference import linear as reference
-from narrowcast.ops.library import register
+from narrowcast.ops.library import register, schema_of
 from narrowcast.ops.quantize import as_qtensor, checked_settings, quantize
 from narrowcast.ops.supports import supports
 from narrowcast.runtime import dispatch
@@ -23,11 +23,11 @@ from narrowcast.tensor import QTensor, canonical_parts
 class Options(NamedTuple):
     """As `linear` documents them."""
 
-    activations: str | None = None
     activation_scale: Tensor | float | None = None
+    out_scale: Tensor | float | None = None
+    activations: str | None = None
     epilogue: str | None = None
     out_format: str | None = None
-    out_scale: Tensor | float | None = None
     require: str | None = None
     batch_invariant: bool = False
     fast_accumulation: bool = False
@@ -45,10 +45,9 @@ def product(
     if isinstance(x, QTensor):
         parts = canonical_parts(x)
         x_parts = (parts.codes, parts.scales, parts.global_scale, x._format)
-    args = (
-        *(*x_parts, w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape, bias, dtype, offsets),
-        *(options.epilogue, options.require, options.batch_invariant, options.fast_accumulation),
-    )
+    w_parts = (w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape)
+    passed_on = (getattr(options, name) for name in _PASSED_ON)
+    args = (*x_parts, *w_parts, bias, dtype, offsets, *passed_on)
     if options.out_format is None:
         return _linear(*args)  # type: ignore[no-any-return]
     if not _kernel_quantizes(options.out_format, options.out_scale):
@@ -83,6 +82,8 @@ def _stand_in(x: Tensor, w_shape: Sequence[int], dtype: torch.dtype, epilogue: s
 
 
 class _Arguments(NamedTuple):
+    """Of torch.ops.narrowcast.linear, whose schema is made from this."""
+
     x: Tensor
     x_scales: Tensor | None
     x_global_scale: Tensor | None
@@ -109,12 +110,8 @@ class _Arguments(NamedTuple):
         return empty_parts(FORMATS[format], _stand_in(self.x, self.w_shape, self.dtype, self.epilogue), scale)
 
 
-_SCHEMA = (
-    "Tensor x, Tensor? x_scales, Tensor? x_global_scale, str? x_format, Tensor w_codes, Tensor w_scales, "
-    "Tensor? w_global_scale, str w_format, str w_layout, SymInt[] w_shape, Tensor? bias, ScalarType dtype, "
-    "Tensor? offsets=None, str? epilogue=None, str? require=None, "
-    "bool batch_invariant=False, bool fast_accumulation=False"
-)
+_SCHEMA = schema_of(_Arguments)
+_PASSED_ON = tuple(name for name in _Arguments._fields if name in Options._fields)
 
 
 def _run(*args: Any) -> Tensor:
@@ -144,7 +141,9 @@ def _fill(given: _Arguments, out: Tensor | Parts, out_scale: Tensor | None) -> N
     else:
         x = Parts(FORMATS[given.x_format], (*batch, k), given.x, given.x_scales, given.x_global_scale)
         x = x.as_matrix().map(aligned)
-    weight = weight_parts(*given[4:10])
+    weight = weight_parts(
+        given.w_codes, given.w_scales, given.w_global_scale, given.w_format, given.w_layout, given.w_shape
+    )
     bias, offsets = (None if each is None else each.contiguous() for each in (given.bias, given.offsets))
     options = (given.epilogue, given.batch_invariant, given.fast_accumulation)
     call = LinearCall(x, weight, bias, out, offsets, *options, out_scale, given.dtype)

@@ -17,15 +17,15 @@ from narrowcast.targets import target_of
 from narrowcast.tensor import QTensor
 
 
-class Recipe(NamedTuple):
+class TrainingFormats(NamedTuple):
     operands: str  # the format of inputs and weights
     gradients: str
 
 
 RECIPES = {
-    "fp8_hybrid": Recipe("fp8_e4m3:tensor", "fp8_e5m2:tensor"),
+    "fp8_hybrid": TrainingFormats("fp8_e4m3:tensor", "fp8_e5m2:tensor"),
     # A scale for every 32 values leaves gradients no need of e5m2's range.
-    "mxfp8": Recipe("mxfp8", "mxfp8"),
+    "mxfp8": TrainingFormats("mxfp8", "mxfp8"),
 }
 
 

@@ -3,20 +3,22 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.contract.observation import Launcher
 
 _SCALARS = {"i1": "b", "u1": "B", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
 _MAP_BYTES, _MAP_ALIGNMENT, _MAPS_KEPT = 128, 128, 1024
 # From cuda.h.
 _UNSIGNED_TYPE_OF_SIZE = {1: 0, 2: 1, 4: 2}
 _L2_PROMOTION_128B = 2
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_COOPERATIVE, _CLUSTER_DIMENSION, _CLUSTER_SCHEDULING_POLICY, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 5, 6
+_SPREAD = 1
 
 
 class _Attribute(ctypes.Structure):
@@ -81,13 +83,14 @@ class _Parameter(NamedTuple):
 
 def _parameters(launch: Launch, binary: Any) -> Iterator[_Parameter]:
     """As Triton's own launcher lays them out."""
+    from narrowcast.compat.triton_internals import typed_arguments
+
     values = dict(zip(launch.kernel.arg_names, launch.args, strict=False)) | launch.options
     lowered = iter(getattr(binary.metadata, "tensordesc_meta", None) or ())
-    for name, kind in binary.src.signature.items():
-        value = values[name]
+    for kind, value in typed_arguments(binary, values):
         if isinstance(value, Tensor):
             yield _Parameter(8, tensor=value)
-        elif isinstance(kind, str) and kind.startswith("tensordesc"):
+        elif kind.startswith("tensordesc"):
             yield _Parameter(_MAP_BYTES, tensor=value.base, maps=_TensorMaps(value, next(lowered)))
             yield from (_Parameter(4, struct.pack("i", size)) for size in value.shape)
             yield from (_Parameter(8, struct.pack("q", stride)) for stride in value.strides)
@@ -105,7 +108,17 @@ def _sizes_in_binary(function: c_void_p) -> list[int]:
     return sizes
 
 
-Launcher = Callable[[Sequence[int], int], None]
+def _config(blocks: int, metadata: Any) -> _Config:
+    """As Triton's own launcher fills it. With num_ctas, each of the kernel's blocks is a cluster of that many."""
+    asked = [
+        (metadata.launch_pdl, _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))),
+        (metadata.launch_cooperative_grid, _Attribute(_COOPERATIVE, (1,))),
+        (metadata.num_ctas > 1, _Attribute(_CLUSTER_DIMENSION, (metadata.num_ctas, 1, 1))),
+        (metadata.num_ctas > 1, _Attribute(_CLUSTER_SCHEDULING_POLICY, (_SPREAD,))),
+    ]
+    attributes = [attribute for is_asked, attribute in asked if is_asked]
+    grid, block = (blocks * metadata.num_ctas, 1, 1), (32 * metadata.num_warps, 1, 1)
+    return _Config(grid, block, metadata.shared, None, (_Attribute * len(asked))(*attributes), len(attributes))
 
 
 def launcher(launch: Launch, binary: Any, index_of: dict[int, int]) -> Launcher | None:
@@ -124,9 +137,7 @@ def launcher(launch: Launch, binary: Any, index_of: dict[int, int]) -> Launcher 
     table = (c_uint64 * len(parameters))(*range(ctypes.addressof(cells), ctypes.addressof(cells) + 8 * len(cells), 8))
     pointers = [(at, index_of[address]) for at, address, maps in tensors if maps is None]
     described = [(at, index_of[address], maps) for at, address, maps in tensors if maps is not None]
-    overlap = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
-    block = (32 * metadata.num_warps, 1, 1)
-    config = _Config((launch.blocks, 1, 1), block, metadata.shared, None, overlap, int(metadata.launch_pdl))
+    config = _config(launch.blocks, metadata)
     config_pointer, launch_kernel = byref(config), _driver().cuLaunchKernelEx
 
     def run(addresses: Sequence[int], stream: int) -> None:

@@ -10,6 +10,7 @@ import torch
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.calls import Call, Variant
 from narrowcast.kernels.contract.entry import Entry
+from narrowcast.kernels.contract.observation import observation
 from narrowcast.kernels.contract.specs import shrunk
 from narrowcast.kernels.contract.specs.unpack import unpack_call
 from narrowcast.kernels.runs import has_run
@@ -38,8 +39,14 @@ def run(call: Call, check: Callable[[Call], None] | None = None) -> None:
         _warn_of_reference(entry, call, target)
     if entry.layout != call.layout:
         call = call.reordered(_canonical_copy)
+    _run_observed(entry, call, target)
+
+
+def _run_observed(entry: Entry, call: Call, target: Target) -> None:
     for recorder in recorders:
         recorder[entry] += 1
+    if (seen := observation.get()) is not None:
+        seen.entries.append(entry)
     run_entry(entry, call, target)
 
 
@@ -47,8 +54,7 @@ def _canonical_copy(weight: Parts) -> Parts:
     """Still packed, and for one call."""
     call = unpack_call(weight)
     target = target_of(call.device)
-    entry = _trusted_entry(call, call.variant, target, call.rows)
-    run_entry(entry, call, target)
+    _run_observed(_trusted_entry(call, call.variant, target, call.rows), call, target)
     return call.out
 
 

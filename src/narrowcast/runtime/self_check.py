@@ -4,6 +4,7 @@ import torch
 
 from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Entry
+from narrowcast.kernels.contract.observation import observing
 from narrowcast.kernels.contract.specs import SPEC_OF, sample_call, shrunk
 from narrowcast.runtime.runner import run_entry
 from narrowcast.runtime.selection import entries_for
@@ -16,7 +17,8 @@ _ERROR_CHARACTERS = 300  # a compiler's message ends with its cause
 def find_fault(entry: Entry, variant: Variant, device: torch.device, target: Target) -> str | None:
     """Run every tile on a small problem. Returns what was wrong, if anything."""
     try:
-        return _first_difference(entry, variant, device, target)
+        with observing():  # apart from the call that waits for it
+            return _first_difference(entry, variant, device, target)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # on a chip that nobody has tried, the compiler or the vendor's library may refuse

@@ -1,10 +1,8 @@
 """A Triton launch as a value, so that the same one can be run, compiled ahead or cross-compiled."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from narrowcast.kernels.contract.observation import TritonStep, note_step
 from narrowcast.targets import Target
 
 
@@ -15,9 +13,7 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
     def run(self) -> None:
-        binary = self._call(warmup=False)
-        if (observed := _observed.get()) is not None:
-            observed.append((self, binary))
+        note_step(TritonStep(self, self._call(warmup=False)))
 
     def compile(self) -> Any:
         return self._call(warmup=True)
@@ -25,20 +21,6 @@ class Launch(NamedTuple):
     def _call(self, warmup: bool) -> Any:
         # Overflow checks run only in Triton's debug mode, but building them is a fifth of its front end's time.
         return self.kernel.run(*self.args, grid=(self.blocks,), warmup=warmup, sanitize_overflow=False, **self.options)
-
-
-_observed: ContextVar[list[tuple[Launch, Any]] | None] = ContextVar("observed", default=None)
-
-
-@contextlib.contextmanager
-def observe_launches() -> Iterator[list[tuple[Launch, Any]]]:
-    """Collect this thread's launches inside the block, each with its compiled kernel."""
-    observed: list[tuple[Launch, Any]] = []
-    token = _observed.set(observed)
-    try:
-        yield observed
-    finally:
-        _observed.reset(token)
 
 
 def overlap_options(target: Target) -> dict[str, Any]:

@@ -36,11 +36,12 @@ def _installed() -> Version | None:
 def compile_together(launches: Iterable[Launch]) -> None:
     """Compile in threads: Triton releases the GIL in its passes and in the assembler."""
     import triton
-    from triton.runtime.cache import triton_key
+
+    from narrowcast.compat.triton_internals import start_driver, triton_key
 
     with _compiling, ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
         hashing = pool.submit(triton_key)  # both take half a second, once a process
-        triton.runtime.driver.active.get_current_target()
+        start_driver()
         hashing.result()
         for launch in launches:
             launch.compile()

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.cache import triton_key
 
+from narrowcast.compat.triton_internals import compile_for_absent_chip, triton_key
 from narrowcast.kernels.contract.entry import MachineCode
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.targets import Target
@@ -22,26 +21,9 @@ _INSTRUCTION = re.compile(
 triton_key()  # hashes the compiler: once here, not in every process forked from this one
 
 
-class StandInDriver:
-    """Enough of a driver for Triton's JIT, so that binaries get the cache keys a real launch would ask for."""
-
-    def __init__(self, target: Target) -> None:
-        platform, arch = ("cuda", int(target.name.removeprefix("sm_"))) if target.has("cuda") else ("hip", target.name)
-        self.target = GPUTarget(platform, arch, target.warp_size)
-
-    def get_current_target(self) -> GPUTarget:
-        return self.target
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_current_stream(self, device: int) -> int:
-        return 0
-
-
 def compile_for(target: Target, launches: list[Launch], cache: Path | None) -> MachineCode:
     """With `cache`, binaries go to that folder in place of Triton's own, without their assembly."""
-    triton.runtime.driver.set_active(StandInDriver(target))
+    compile_for_absent_chip(target.name, target.warp_size)
     if cache is not None:
         triton.knobs.cache.dir = str(cache)
         triton.knobs.compilation.store_binary_only = True

@@ -16,7 +16,8 @@ VARIABLE = "NARROWCAST_KERNELS"
 def fingerprint() -> dict[str, str]:
     """Triton's cache keys cover its own files, so a build serves one Triton wheel only."""
     import triton
-    from triton.runtime.cache import triton_key
+
+    from narrowcast.compat.triton_internals import triton_key
 
     return {"triton": triton.__version__, "triton_build": hashlib.sha256(triton_key().encode()).hexdigest()[:16]}
 
@@ -25,7 +26,8 @@ def fingerprint() -> dict[str, str]:
 def link_into_cache() -> None:
     """Triton lists each binary's files by absolute path: write those lists anew in its cache."""
     import triton
-    from triton.runtime.cache import FileCacheManager
+
+    from narrowcast.compat.triton_internals import FileCacheManager
 
     named = os.environ.get(VARIABLE)
     folder = Path(named or triton.knobs.cache.dir).expanduser().absolute()

@@ -1,0 +1,27 @@
+"""The private parts of torch that we call. Inductor's stay in fusion/, since importing them takes seconds."""
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode", "is_fake"]
+
+scaled_mm = torch._scaled_mm
+SCALED_MM_OUT = torch.ops.aten._scaled_mm.out
+SCALED_MM_V2_OUT = torch.ops.aten._scaled_mm_v2.out
+
+# The public ones build Python objects, at a microsecond or more a call. A build without GPUs has only those.
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_raw_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, a torch.func transform or torch.jit's tracer has to see every op."""
+    core = torch._C
+    return bool(core._len_torch_dispatch_stack() or core._are_functorch_transforms_active() or core._is_tracing())
+
+
+def argument_names(op: torch._ops.OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]

@@ -1,0 +1,50 @@
+"""The parts of Triton that its documentation does not promise. Importing this imports Triton."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import FileCacheManager, triton_key
+
+__all__ = ["FileCacheManager", "triton_key"]
+
+
+class _StandInDriver:
+    """Enough of a driver for Triton's JIT, so that binaries get the cache keys a real launch would ask for."""
+
+    def __init__(self, target: GPUTarget) -> None:
+        self.target = target
+
+    def get_current_target(self) -> GPUTarget:
+        return self.target
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+def compile_for_absent_chip(name: str, warp_size: int) -> None:
+    """From here on, this process cannot launch."""
+    platform, arch = ("cuda", int(name.removeprefix("sm_"))) if name.startswith("sm_") else ("hip", name)
+    triton.runtime.driver.set_active(_StandInDriver(GPUTarget(platform, arch, warp_size)))
+
+
+def start_driver() -> None:
+    triton.runtime.driver.active.get_current_target()
+
+
+def typed_arguments(binary: Any, values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each argument of a compiled kernel with the name of its type, in order, and with tuples flattened."""
+
+    def flattened(kind: Any, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(kind, tuple):
+            for pair in zip(kind, value, strict=True):
+                yield from flattened(*pair)
+        else:
+            yield kind, value
+
+    for name, kind in binary.src.signature.items():
+        yield from flattened(kind, values.get(name))
