@@ -174,7 +174,9 @@ def test_a_quantized_head_is_untied(tmp_path):
 
 
 def test_what_a_dialect_cannot_say_is_told(tmp_path):
-    model = nc.quantize_model(tiny("llama"), "nvfp4", "nvfp4")
+    model = tiny("llama")
+    nc.quantize_model(model.model.layers[0].self_attn.k_proj, "nvfp4")  # with a global scale of its own
+    nc.quantize_model(model, "nvfp4", "nvfp4")
     with pytest.warns(UserWarning) as caught:
         nc.save(model, tmp_path)
     assert "cannot say nvfp4 with dynamic nvfp4 inputs" in str(caught[0].message)

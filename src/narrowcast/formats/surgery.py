@@ -91,6 +91,21 @@ def cut(parts: Parts, axis: int, start: int, stop: int, step: int = 1) -> Parts:
     return piece
 
 
+def take_rows(parts: Parts, rows: Tensor) -> Parts:
+    """A copy of those rows of a matrix, each with its own scales."""
+    format, scales, row_scales = parts.format, parts.scales, parts.row_scales
+    if format.reach == "block":
+        scales = scales.index_select(0, rows // format.block_rows if format.block_rows > 1 else rows)
+    taken = Parts(by_row_format(format), (rows.shape[0], parts.shape[1]), parts.codes.index_select(0, rows), scales)
+    return taken if row_scales is None else taken.with_row_scales(row_scales.index_select(0, rows))
+
+
+def regrouped(parts: Parts, leading: Sequence[int]) -> Parts:
+    """The same rows under other leading dimensions."""
+    by_row = scaled_by_row(parts).map(lambda part: part.reshape(*leading, part.shape[-1]))
+    return by_row._replace(shape=(*leading, parts.shape[-1]))
+
+
 def has_exact_columns(format: Format, start: int, stop: int) -> bool:
     """Whether those columns start a block, or lie within one."""
     size = format.block_cols

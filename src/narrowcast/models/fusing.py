@@ -40,7 +40,8 @@ def unfuse(module: nn.Module) -> None:
     if isinstance(module, FusedParent):
         hooks = module._load_state_dict_post_hooks
         del hooks[next(key for key, hook in hooks.items() if hook is rejoin)]
-        del module.members, module.joined, module.member_codes, module.member_scales
+        for name in FusedParent.__annotations__:
+            vars(module).pop(name, None)
         mix_out(module)
 
 
@@ -60,6 +61,8 @@ class FusedParent(nn.Module):
     joined: QTensor | None
     member_codes: tuple[Tensor, ...]  # tells whether a member's weight is still a view of `joined`
     member_scales: tuple[tuple[Tensor | None, int], ...]  # their activation scales when last found equal, and versions
+    joined_bias: Tensor | None = None
+    bias_addresses: tuple[int, ...] = ()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
@@ -93,9 +96,17 @@ class FusedParent(nn.Module):
 
     def multiply(self, x: Tensor, epilogue: str | None = None) -> Tensor:
         first = self.members[0]
-        bias = None if first.bias is None else torch.cat([layer.bias for layer in self.members])
+        bias = None if first.bias is None else self._bias()
         assert self.joined is not None
         return linear(x, self.joined, bias, first.activations, epilogue, activation_scale=first.activation_scale)
+
+    def _bias(self) -> Tensor:
+        """Joining the biases at each call costs a launch, so they are views of one, for as long as they stay so."""
+        biases: list[Any] = [layer.bias for layer in self.members]
+        is_plain_call = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if is_plain_call and self.joined_bias is not None and _addresses(biases) == self.bias_addresses:
+            return self.joined_bias
+        return torch.cat(biases)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -104,7 +115,7 @@ class FusedParent(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the views shares nothing with a copy of the whole."""
-        return super().__getstate__() | {"joined": None, "member_codes": ()}  # type: ignore[no-any-return]
+        return super().__getstate__() | {"joined": None, "member_codes": (), "joined_bias": None}  # type: ignore[no-any-return]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -134,6 +145,22 @@ def rejoin(parent: FusedParent, _loading_report: Any = None) -> None:
         parent.joined = _join(parent.members)
         parent.member_codes = tuple(layer.weight._codes for layer in parent.members)
     parent.member_scales = tuple(map(_versioned_scale, parent.members))
+    _join_biases(parent, [layer.bias for layer in parent.members])
+
+
+def _join_biases(parent: FusedParent, biases: list[Any]) -> None:
+    if biases[0] is None or len({bias.dtype for bias in biases}) > 1:
+        parent.joined_bias = None
+    elif parent.joined_bias is None or _addresses(biases) != parent.bias_addresses:
+        with torch.inference_mode(False):
+            parent.joined_bias = torch.cat([bias.detach() for bias in biases])
+            for bias, view in zip(biases, parent.joined_bias.split(list(map(len, biases))), strict=True):
+                bias.data = view
+        parent.bias_addresses = _addresses(biases)
+
+
+def _addresses(tensors: list[Tensor]) -> tuple[int, ...]:
+    return tuple(tensor.data_ptr() for tensor in tensors)
 
 
 def _versioned_scale(layer: QuantizedLinear) -> tuple[Tensor | None, int]:

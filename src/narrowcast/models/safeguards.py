@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrowcast.errors import UnsupportedError
+from narrowcast.errors import ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.models.packed import Origin, PackedModule
 from narrowcast.models.weights import Rounding, quantized_weights
@@ -92,6 +92,10 @@ def quantize_dense_weights(module: nn.Module, state: dict[str, Any], prefix: str
         assert isinstance(weight, QTensor)
         if type(values) not in (Tensor, nn.Parameter) or values is None or values.shape != weight.shape:
             continue
+        if values.element_size() == 1:
+            raise ArgumentTypeError(
+                f"{prefix + key} holds {values.dtype} codes with no scales; use narrowcast.load_into"
+            )
         origin = getattr(owner, "origins", {}).get(name, Origin(weight.format))
         roundings[prefix + key], targets[prefix + key] = Rounding(origin.format, weight.block_dim, origin.rule), weight
         for buffer, scale in owner.named_buffers(recurse=False):

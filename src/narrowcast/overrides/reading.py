@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.errors import UnsupportedError
-from narrowcast.formats.parts import Parts
-from narrowcast.formats.surgery import by_row_format
+from narrowcast.formats.surgery import take_rows
 from narrowcast.tensor import QTensor, canonical_parts, handles, wrap
 
 aten = torch.ops.aten
@@ -31,14 +30,7 @@ def _embedding(weight: QTensor, indices: Tensor, *_: Any) -> Tensor:
     """Only the rows that are asked for are decoded."""
     if weight.ndim != 2 or weight._block_dim != -1:
         raise UnsupportedError(f"rows can be picked from a matrix whose blocks run along them, unlike {weight}")
-    parts, rows = canonical_parts(weight), indices.reshape(-1)
-    format, row_scales = parts.format, parts.row_scales
-    scales = parts.scales
-    if format.reach == "block":
-        scales = scales.index_select(0, rows // format.block_rows if format.block_rows > 1 else rows)
-    picked = Parts(by_row_format(format), (rows.shape[0], weight.shape[1]), parts.codes.index_select(0, rows), scales)
-    if row_scales is not None:
-        picked = picked.with_row_scales(row_scales.index_select(0, rows))
+    picked = take_rows(canonical_parts(weight), indices.reshape(-1))
     return wrap(picked, -1, weight.dtype).dequantize().view(*indices.shape, weight.shape[1])
 
 

@@ -129,6 +129,8 @@ def _view(q: QTensor, size: Sequence[int]) -> Tensor:
     shape = torch.empty(q.shape, device="meta").view(size).shape
     if shape == q.shape:
         return view_of(q)
+    if len(shape) > 1 and q._block_dim == -1 and shape[-1] == q.shape[-1]:
+        return view_of(q, surgery.regrouped(_source(q), shape[:-1]), read_only=not _writes_through(q))
     if len(shape) != 1:
         raise UnsupportedError(f"{q} cannot be reshaped to {tuple(shape)}; call .dequantize() first")
     with torch.inference_mode(q.is_inference()):
