@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 TRITON_VERSIONS := 3.6.0 3.7.1 3.8.0
 
-.PHONY: demo test lint prove docs
+.PHONY: demo test test-architectures lint prove docs
 
 demo: .venv/.installed
 	$(BIN)/narrowcast generate HuggingFaceTB/SmolLM2-135M-Instruct --format nvfp4 --max-new-tokens 32 \
@@ -13,6 +13,9 @@ demo: .venv/.installed
 test: .venv/.installed .venv/.triton
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not proof"
 	$(BIN)/pytest -q -m proof
+
+test-architectures: .venv/.installed
+	ALL_ARCHITECTURES=1 $(BIN)/pytest -q -rP tests/generation/test_architectures.py
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -7,8 +7,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import narrowcast as nc
 
-NEW_TOKENS = 32
-torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new sequence length
+NEW_TOKENS = 128
 
 config = LlamaConfig(
     vocab_size=128256,
@@ -20,7 +19,7 @@ config = LlamaConfig(
 )
 with torch.device("cuda"):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-nc.quantize_model(model, "nvfp4", fuse=True)
+nc.optimize(nc.quantize_model(model, "nvfp4"))
 
 packed = [weight for weight in model.parameters() if isinstance(weight, nc.QTensor)]
 bits = 8 * sum(weight.nbytes for weight in packed) / sum(weight.numel() for weight in packed)
@@ -28,7 +27,7 @@ print(f"{len(packed)} layers at {bits:.2f} bits; {torch.cuda.memory_allocated() 
 print("kernel:", nc.supports("linear", "bf16", "nvfp4").kernel)
 
 prompt = torch.arange(16, device="cuda")[None]
-model.generate(prompt, max_new_tokens=2, do_sample=False)  # compiles the kernels
+model.generate(prompt, max_new_tokens=3, do_sample=False)  # compiles the kernels and captures a step
 started = time.perf_counter()
 tokens = model.generate(prompt, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)[0].tolist()
 print(f"{len(tokens) - prompt.numel()} tokens at {NEW_TOKENS / (time.perf_counter() - started):.1f} a second")

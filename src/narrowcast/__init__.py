@@ -5,6 +5,7 @@ from narrowcast.checkpoints.dialects import load_tensors
 from narrowcast.errors import CheckpointError, NarrowcastError, UnsupportedError
 from narrowcast.formats.swizzle import swizzle_scales, unswizzle_scales
 from narrowcast.fusion import fusion_options
+from narrowcast.generation.optimize import optimize
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.saving import save
 from narrowcast.ops.attention import attention
@@ -38,6 +39,7 @@ __all__ = [
     "load_into",
     "load_tensors",
     "merge_lora",
+    "optimize",
     "prepare",
     "quantize",
     "quantize_both",

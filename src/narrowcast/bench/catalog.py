@@ -3,6 +3,7 @@
 from narrowcast.bench import experts, host, linear, whole
 from narrowcast.bench.case import Case
 from narrowcast.bench.humming import HUMMING
+from narrowcast.bench.model import RUNS
 from narrowcast.bench.scaled_mm import SCALED_MM
 from narrowcast.bench.training import TORCHAO
 from narrowcast.errors import ArgumentError
@@ -15,6 +16,10 @@ def weight_only(format: str) -> Case:
     """Plain activations times a weight in any format. The case bears the format's name."""
     name = get_format(format).name
     return Case(name, f"{name if ':' in name else name.upper()} x {{x}}", linear.measure, name, peers=(HUMMING,))
+
+
+def _model_case(name: str) -> Case:
+    return Case(name, RUNS[name].title, whole.measure_model, RUNS[name].format, peers=(RUNS[name].peer,))
 
 
 CASES = {
@@ -49,17 +54,19 @@ CASES = {
 WHOLE_CASES = {
     case.name: case
     for case in [
-        Case("model", "Llama-3.1-8B in NVFP4", whole.measure_model, "nvfp4"),
+        *(_model_case(name) for name, run in RUNS.items() if not run.fits_a_cpu),
         Case("train-fp8", "Training an MLP, fp8_hybrid", whole.measure_training, "fp8_hybrid", peers=(TORCHAO,)),
         Case("train-mxfp8", "Training an MLP, mxfp8", whole.measure_training, "mxfp8"),
         Case("train-frozen", "Gradient through NVFP4", whole.measure_input_gradient, "nvfp4"),
     ]
 }
+# Likewise, and these keep their full size on a CPU.
+FULL_SIZE_CASES = {name: _model_case(name) for name, run in RUNS.items() if run.fits_a_cpu}
 DENSE_CASES = [case for case in CASES.values() if case.measure is linear.measure]
 
 
 def get_case(name: str) -> Case:
-    known = CASES | WHOLE_CASES
+    known = CASES | WHOLE_CASES | FULL_SIZE_CASES
     if name.lower() not in known:
         raise ArgumentError(f"unknown case {name!r}; the cases are {', '.join(known)}")
     return known[name.lower()]

@@ -1,102 +1,145 @@
-"""A whole model, quantized beside bf16, through the code that `narrowcast generate` runs."""
+"""Whole models with random weights, timed through `model.generate` after `narrowcast.optimize`."""
 
+import copy
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from narrowcast import extras
-from narrowcast.errors import ArgumentError
-from narrowcast.generation import decoding
-from narrowcast.targets import usable_device
+from narrowcast.generation.optimize import optimize
 from narrowcast.transforms.quantize_model import quantize_model
 
-LLAMA_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-}
-_PROMPT_TOKENS = 32  # before the timed decoding
+BF16, ORDINARY = "bf16", "ordinary"  # the unquantized model, optimized too; the quantized one, not optimized
 _SAMPLES = 5
+_ORDINARY_TOKENS = 9  # its steps are slow, and all alike
 
 
-def measure_model(
-    format: str = "nvfp4",
-    layers: int = 32,
-    device: torch.device | str | None = None,
-    *,
-    new_tokens: int = 128,
-    prefill_tokens: int = 2048,
-    shape: Mapping[str, int] = LLAMA_8B,
-    backend: str = "inductor",
-) -> dict[str, Any]:
-    """Tokens a second at batch 1, and the time of a long prompt: medians, with the two models taking turns.
-
-    Weights are random. Decoding is greedy and timed on the host, from the first new token to the last.
-    The ratios are speeds, so above 1 the quantized model is the faster.
-    """
-    if min(layers, new_tokens - 1, prefill_tokens) < 1:
-        raise ArgumentError("the model needs a layer, two new tokens and a prompt")
-    chosen = usable_device(device)
-    models = {format: quantize_model(_random_llama(layers, shape, chosen), format, fuse=True)}
-    models["bf16"] = _random_llama(layers, shape, chosen)
-    ids = torch.randint(shape["vocab_size"], (1, max(prefill_tokens, _PROMPT_TOKENS)), device=chosen)
-    # Each model compiles a layer three times. Past torch's limit of 8, a later run would silently be eager.
-    with torch._dynamo.config.patch(recompile_limit=64):
-        rates = _medians(
-            {name: _decoding(each, ids[:, :_PROMPT_TOKENS], new_tokens, backend) for name, each in models.items()}
-        )
-        times = _medians({name: _prefilling(each, ids[:, :prefill_tokens], backend) for name, each in models.items()})
-    return {
-        "device": torch.cuda.get_device_name(chosen) if chosen.type == "cuda" else chosen.type,
-        "format": format,
-        "layers": layers,
-        "new_tokens": new_tokens,
-        "prefill_tokens": prefill_tokens,
-        "tokens_per_second": rates,
-        "prefill_milliseconds": times,
-        "decode_ratio": rates[format] / rates["bf16"],
-        "prefill_ratio": times["bf16"] / times[format],
-    }
+def _shape(model_type: str, *sizes: int, **more: Any) -> dict[str, Any]:
+    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+    heads = ("num_attention_heads", "num_key_value_heads", "head_dim")
+    return {"model_type": model_type, **dict(zip(names + heads, sizes, strict=True)), **more}
 
 
-def _random_llama(layers: int, shape: Mapping[str, int], device: torch.device) -> Any:
+_LLAMA_8B = _shape("llama", 128256, 4096, 14336, 32, 32, 8, 128)
+_LLAMA_1B = _shape("llama", 128256, 2048, 8192, 16, 32, 8, 64)
+_QWEN3_30B = _shape(
+    "qwen3_moe", 151936, 2048, 768, 48, 32, 4, 128, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True
+)
+_GPT_OSS_20B = _shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_experts=32, num_experts_per_tok=4)
+
+
+class Run(NamedTuple):
+    title: str
+    shape: Mapping[str, Any]
+    context: int = 64
+    batch: int = 1
+    kv_cache: str | None = None
+    format: str = "nvfp4"
+    head_format: str | None = None
+    peer: str = BF16
+    long_prompt: int | None = None  # the length of a prompt to time as well
+    new_tokens: int = 128
+    fits_a_cpu: bool = False
+
+    def tiny(self) -> "Run":
+        experts = {name: 2 for name in self.shape if "experts" in name}
+        shape = {**self.shape, **_shape(self.shape["model_type"], 64, 64, 96, 1, 2, 1, 32), **experts}
+        return self._replace(shape=shape, context=4, new_tokens=3, long_prompt=self.long_prompt and 8)
+
+
+RUNS = {
+    "model": Run("Llama-3.1-8B in NVFP4", _LLAMA_8B, long_prompt=2048),
+    "model-4k": Run("Llama-3.1-8B, 4096 tokens in", _LLAMA_8B, 4096),
+    "model-32k": Run("Llama-3.1-8B, 32768 tokens in", _LLAMA_8B, 32768),
+    "model-32k-fp8": Run("Llama-3.1-8B, 32768 in an FP8 cache", _LLAMA_8B, 32768, kv_cache="fp8_e4m3"),
+    "model-batch": Run("Llama-3.1-8B, 32 texts of 1024", _LLAMA_8B, 1024, 32),
+    "model-qwen3-moe": Run("Qwen3-30B-A3B in NVFP4", _QWEN3_30B, peer=ORDINARY),
+    "model-gpt-oss": Run("gpt-oss-20b in MXFP4", _GPT_OSS_20B, format="mxfp4", peer=ORDINARY),
+    "model-1b": Run(
+        "Llama-3.2-1B in NVFP4, FP8 head",
+        _LLAMA_1B,
+        head_format="fp8_e4m3:row",
+        peer=ORDINARY,
+        new_tokens=33,
+        fits_a_cpu=True,
+    ),
+}
+
+
+def measure(run: Run, format: str, device: torch.device) -> dict[int, dict[str, float]]:
+    """Milliseconds by tokens at once and by contender: medians, with the contenders taking turns."""
+    quantized = random_model(run, format, device)
+    peer = optimize(random_model(run, None, device)) if run.peer == BF16 else copy.deepcopy(quantized)
+    models = {format: optimize(quantized, run.kv_cache), run.peer: peer}
+    counts = {format: run.new_tokens, BF16: run.new_tokens, ORDINARY: min(run.new_tokens, _ORDINARY_TOKENS)}
+    ids = torch.randint(run.shape["vocab_size"], (run.batch, run.context), device=device)
+    times = {run.batch: _medians(models, lambda name: step_milliseconds(models[name], ids, counts[name]))}
+    if run.long_prompt:
+        long = torch.randint(run.shape["vocab_size"], (1, run.long_prompt), device=device)
+        times[run.long_prompt] = _medians(models, lambda name: prompt_milliseconds(models[name], long))
+    return times
+
+
+@torch.no_grad()
+def random_model(run: Run, format: str | None, device: torch.device) -> Any:
+    """Built a layer at a time, so that the unquantized model need not fit. All layers have copies of one MLP."""
     transformers = extras.require("transformers", "transformers")
-    config = transformers.LlamaConfig(**shape, num_hidden_layers=layers, eos_token_id=None)
-    with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    settings = {"moe_intermediate_size": run.shape["intermediate_size"], "max_position_embeddings": 131072}
+    config = transformers.AutoConfig.for_model(**run.shape, **settings, eos_token_id=None)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    base = model.model
+
+    def fill(module: Any, format: str | None = None) -> None:
+        for name, weight in module.to_empty(device=device).named_parameters():
+            weight.fill_(1) if "Norm" in type(module).__name__ or "norm" in name else weight.normal_(std=0.02)
+        if format is not None:
+            quantize_model(module, format)
+
+    for layer in base.layers:
+        for name, child in layer.named_children():
+            if name == "mlp" and layer is not base.layers[0]:
+                layer.mlp = copy.deepcopy(base.layers[0].mlp, {id(config): config})
+            else:
+                fill(child, format if name in ("mlp", "self_attn") else None)
+    fill(base.embed_tokens), fill(base.norm), fill(model.lm_head, format and run.head_format)  # type: ignore[func-returns-value]
+    base.rotary_emb = type(base.rotary_emb)(config).to(device)
+    return model
 
 
-def _decoding(model: Any, prompt: torch.Tensor, new_tokens: int, backend: str) -> Callable[[], float]:
-    decoder = decoding.Decoder(model, prompt.shape[1] + new_tokens, backend=backend)
+class _Clock:
+    """A streamer that notes when the prompt and each token reach the host."""
 
-    def tokens_per_second() -> float:
-        arrivals: list[float] = []
-        settings = {"max_new_tokens": new_tokens, "do_sample": False}
-        decoding.generate(decoder, prompt, lambda _: arrivals.append(time.perf_counter()), **settings)
-        return (len(arrivals) - 1) / (arrivals[-1] - arrivals[0])
+    def __init__(self) -> None:
+        self.arrivals: list[float] = []
 
-    return tokens_per_second
+    def put(self, _: Tensor) -> None:
+        self.arrivals.append(time.perf_counter())
 
-
-def _prefilling(model: Any, prompt: torch.Tensor, backend: str) -> Callable[[], float]:
-    decoder = decoding.Decoder(model, prompt.shape[1], backend=backend)
-
-    def milliseconds() -> float:
-        prompt[0, 0].item()  # waits for earlier work
-        started = time.perf_counter()
-        decoder.prefill(prompt).argmax().item()
-        return (time.perf_counter() - started) * 1e3
-
-    return milliseconds
+    def end(self) -> None:
+        pass
 
 
-def _medians(samplers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    """The first two rounds compile and capture, and do not count."""
-    rounds = [{name: sample() for name, sample in samplers.items()} for _ in range(2 + _SAMPLES)]
-    return {name: statistics.median(each[name] for each in rounds[2:]) for name in samplers}
+def step_milliseconds(model: Any, ids: Tensor, new_tokens: int) -> float:
+    """Greedy, from the first new token to the last."""
+    clock = _Clock()
+    model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, streamer=clock)
+    return 1e3 * (clock.arrivals[-1] - clock.arrivals[1]) / (new_tokens - 1)
+
+
+def prompt_milliseconds(model: Any, ids: Tensor) -> float:
+    """A whole call of `generate` for one token."""
+    ids[0, 0].item()  # waits for earlier work
+    started = time.perf_counter()
+    model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1)[0, -1].item()
+    return 1e3 * (time.perf_counter() - started)
+
+
+def _medians(models: Mapping[str, Any], sample: Callable[[str], float]) -> dict[str, float]:
+    """The first round compiles and captures, and does not count."""
+    rounds = [{name: sample(name) for name in models} for _ in range(1 + _SAMPLES)]
+    return {name: statistics.median(each[name] for each in rounds[1:]) for name in models}

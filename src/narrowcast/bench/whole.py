@@ -1,4 +1,4 @@
-"""Generation and training as cases of the benchmark. Without a GPU they are tiny, and only show that they run."""
+"""Generation and training as cases of the benchmark. Without a GPU most are tiny, and only show that they run."""
 
 from collections.abc import Iterator
 
@@ -6,21 +6,14 @@ from narrowcast.bench import model, training
 from narrowcast.bench.case import Case, Settings
 from narrowcast.bench.cell import OURS, Cell
 
-_TINY_LLAMA = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
-
 
 def measure_model(case: Case, settings: Settings) -> Iterator[Cell]:
-    """The time of one token, as M = 1, and of a long prompt."""
-    on_gpu = settings.device.type == "cuda"
-    shape = model.LLAMA_8B if on_gpu else _TINY_LLAMA
-    if on_gpu:
-        found = model.measure_model(case.format, device=settings.device)
-    else:
-        found = model.measure_model(
-            case.format, 1, settings.device, new_tokens=3, prefill_tokens=8, shape=shape, backend="eager"
-        )
-    a_token = {name: 1e3 / rate for name, rate in found["tokens_per_second"].items()}
-    for m, times in ((1, a_token), (found["prefill_tokens"], found["prefill_milliseconds"])):
+    """The time of one step, with the batch as M; for some cases also that of a long prompt."""
+    run = model.RUNS[case.name]
+    if settings.device.type != "cuda" and not run.fits_a_cpu:
+        run = run.tiny()
+    shape = run.shape
+    for m, times in model.measure(run, case.format, settings.device).items():
         yield _cell(case, settings, case.format, times, m, shape["intermediate_size"], shape["hidden_size"])
 
 

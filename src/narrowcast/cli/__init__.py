@@ -8,6 +8,7 @@ import typer
 
 from narrowcast.cli.bench import bench
 from narrowcast.cli.build import build
+from narrowcast.cli.chat import chat
 from narrowcast.cli.convert import convert
 from narrowcast.cli.doctor import doctor
 from narrowcast.cli.generate import generate
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, convert, inspect, support, doctor, build, bench):
+for command in (generate, chat, convert, inspect, support, doctor, build, bench):
     app.command()(command)
 
 

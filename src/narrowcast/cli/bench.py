@@ -16,7 +16,7 @@ from narrowcast.bench import casts as cast_bench
 from narrowcast.bench import chart as charts
 from narrowcast.bench import tables
 from narrowcast.bench.case import Case, ExpertShape, Settings
-from narrowcast.bench.catalog import CASES, DENSE_CASES, WHOLE_CASES, get_case, weight_only
+from narrowcast.bench.catalog import CASES, DENSE_CASES, FULL_SIZE_CASES, WHOLE_CASES, get_case, weight_only
 from narrowcast.bench.cell import by_case, rivals_of
 from narrowcast.bench.report import Report, load, write_whole
 from narrowcast.cli.terminal import console, note, one_line, plain_dtype
@@ -41,7 +41,7 @@ def bench(
         str | None,
         typer.Option(
             help=f"Any of {', '.join(CASES)}. By default all; with --shapes or --rows, the dense ones. "
-            f"Only when named: {', '.join(WHOLE_CASES)}."
+            f"Only when named: {', '.join(WHOLE_CASES | FULL_SIZE_CASES)}."
         ),
     ] = None,
     format: Annotated[

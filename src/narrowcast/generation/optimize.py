@@ -1,0 +1,89 @@
+"""narrowcast.optimize"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from torch import Tensor, nn
+
+from narrowcast import extras
+from narrowcast.errors import ArgumentError, ArgumentTypeError
+from narrowcast.formats.catalog import get_format
+from narrowcast.models.fusing import fuse_layers
+from narrowcast.models.packed import mix_in
+
+if TYPE_CHECKING:
+    from narrowcast.generation.engine import Engine
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_CACHE_FORMATS = ("fp8_e4m3", "fp8_e5m2", "nvfp4")
+
+
+def optimize(model: Model, kv_cache: str | None = None) -> Model:
+    """Make `model.generate`, and so transformers' pipelines, take the fast path. In place; returns the model.
+
+    `kv_cache` stores keys and values as "fp8_e4m3", "fp8_e5m2" or "nvfp4", with the checkpoint's scales if it has
+    any. A model or an option that the fast path cannot serve takes the ordinary one, with one warning.
+    The model's `forward` stays as it is.
+    """
+    transformers = extras.require("transformers", "transformers")
+    format = cache_format(kv_cache)
+    modules = model.modules() if isinstance(model, nn.Module) else ()  # PEFT and torch.compile wrap the model
+    generator: Any = next((each for each in modules if isinstance(each, transformers.GenerationMixin)), None)
+    if generator is None:
+        raise ArgumentTypeError(f"model must be a transformers model that can generate, not {type(model).__name__}")
+    fuse_layers(generator)
+    module_name = type(generator).__module__
+    mix_in(generator, Optimized)
+    type(generator).__module__ = module_name  # by which transformers knows its own models, and finds their source
+    generator._kv_cache_format, generator._engine = format, None
+    return model
+
+
+def cache_format(name: str | None) -> str | None:
+    if name is None:
+        return None
+    stem, _, reach = get_format(name).name.partition(":")
+    if stem not in _CACHE_FORMATS or reach not in ("", "tensor", "row"):
+        raise ArgumentError(f"the cache's format must be one of {', '.join(_CACHE_FORMATS)}, not {name!r}")
+    return stem
+
+
+class Optimized(nn.Module):
+    """Mixed into a transformers model. Pickles name this class."""
+
+    _kv_cache_format: str | None
+    _engine: Any  # an Engine or None; transformers evaluates this annotation
+
+    def _sample(self, *args: Any, **kwargs: Any) -> Any:
+        """transformers' loop for greedy search and sampling.
+
+        Its public hook, `custom_generate`, is given neither the streamer nor the tokenizer that `stop_strings` needs.
+        """
+        result = engine_of(self).generate(self, *args, **kwargs)
+        return super()._sample(*args, **kwargs) if result is None else result  # type: ignore[misc]
+
+    def _validate_generation_mode(self, mode: Any, *args: Any, **kwargs: Any) -> None:
+        super()._validate_generation_mode(mode, *args, **kwargs)  # type: ignore[misc]
+        if mode not in ("greedy_search", "sample"):
+            engine_of(self).warn_of_ordinary_path(self, f"the call asks for {mode.value.replace('_', ' ')}")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self._engine is not None:
+            self._engine.forget()  # so that model.cpu() frees the GPU
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_engine": None}  # type: ignore[no-any-return]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        type(self).__module__ = type(self).__bases__[-1].__module__
+
+
+def engine_of(model: Any) -> "Engine":
+    from narrowcast.generation.engine import Engine  # it imports transformers
+
+    if model._engine is None:
+        model._engine = Engine(model._kv_cache_format)
+    return model._engine  # type: ignore[no-any-return]

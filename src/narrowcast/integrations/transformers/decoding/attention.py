@@ -1,0 +1,93 @@
+"""Our attention function, mask and cache, as transformers' interfaces for each have them."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, Cache, GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from narrowcast.integrations.transformers.decoding.kv_cache import KVCache
+from narrowcast.ops.step import Norm, attend
+
+IMPLEMENTATION = "narrowcast"
+# transformers renamed this argument between the versions that we support.
+CACHE_ARGUMENT = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+
+
+class Mask(NamedTuple):
+    """Given to a model in place of a mask's values. The model hands it on to the attention function."""
+
+    window: int | None
+    allows: Callable[..., Tensor] | None  # of the batch, head, query and key indices; None if the model added to it
+
+
+class Pass(Cache):  # type: ignore[misc]
+    """One forward pass. The model takes it for its cache."""
+
+    def __init__(self) -> None:
+        super().__init__(layers=[])
+        self.updates: list[tuple[int, Tensor, Tensor]] = []
+
+    def run(self, model: GenerationMixin, **inputs: Any) -> Tensor:
+        """The logits of the last token."""
+        outer = current_pass.set(self)
+        try:
+            logits: Tensor = model(**inputs, **{CACHE_ARGUMENT: self}, use_cache=True, return_dict=True).logits
+        finally:
+            current_pass.reset(outer)
+        return logits[:, -1]
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Stores nothing: attention does, in the same kernel."""
+        self.updates.append((layer_idx, keys, values))
+        return keys, values
+
+    def layer_of(self, keys: Tensor, values: Tensor) -> int | None:
+        """It need not be the last one updated: in Gemma 3n, late layers read the keys of earlier ones."""
+        return next((index for index, k, v in reversed(self.updates) if k is keys and v is values), None)
+
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
+        raise NotImplementedError
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return 0  # only masks ask, and ours have no values
+
+
+class CachedPass(Pass):
+    def __init__(self, cache: KVCache) -> None:
+        super().__init__()
+        self.cache = cache
+        self.normed: tuple[Tensor, Norm, Tensor] | None = None  # a fused layer's output, the next norm, its result
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.cache.length
+
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
+        index, cache = self.layer_of(k, v), self.cache
+        assert index is not None
+        keys, values = cache.layers[index]
+        q, k, v = (each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
+        return attend(q, k, v, keys, values, cache.lengths, starts=cache.starts, **attention_options(mask, options))
+
+
+current_pass: ContextVar[Any] = ContextVar("current_pass")
+
+
+def attention_options(mask: Mask, options: dict[str, Any]) -> dict[str, Any]:
+    """transformers' names to ours."""
+    scale, sinks, softcap = (options.get(name) for name in ("scaling", "s_aux", "softcap"))
+    return {"scale": scale, "window": mask.window, "sinks": sinks, "softcap": softcap}
+
+
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask, **options: Any) -> Any:
+    return current_pass.get().attend(module, query, key, value, attention_mask, options), None
+
+
+def _mask(mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Mask:
+    return Mask(local_size, None if use_vmap else mask_function)
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

@@ -1,0 +1,91 @@
+import contextlib
+import copy
+import warnings
+
+import torch
+from checkpoint_helpers import tiny
+from helpers import relative_error
+
+import narrowcast as nc
+
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+# Those whose layers are fused.
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 5},
+    "ministral": WINDOWS,
+    "mixtral": {"num_local_experts": 3},
+    "qwen2": WINDOWS | {"use_sliding_window": True},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3": {},
+    "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
+    "gemma": {},
+    "gemma2": WINDOWS | {"attn_logit_softcapping": 0.1, "final_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    "gemma3_text": WINDOWS,
+    "gpt_oss": WINDOWS | {"num_local_experts": 3, "num_experts_per_tok": 2},
+}
+EVERYTHING = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+
+
+def small(model_type="llama", device="cpu", format="nvfp4", **settings):
+    """float32, with norms that are not all ones, and no token that ends a text."""
+    usual = {"num_hidden_layers": 2, "head_dim": 32, "eos_token_id": None}
+    model = tiny(model_type, **usual | FAMILIES.get(model_type, {}) | settings)
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.detach().add_(torch.randn_like(parameter), alpha=0.2)
+    return (nc.quantize_model(model, format) if format else model).to(device)
+
+
+def pair(model_type="llama", device="cpu", kv_cache=None, **settings):
+    """A model, and an optimized copy."""
+    model = small(model_type, device, **settings)
+    return model, nc.optimize(copy.deepcopy(model), kv_cache)
+
+
+def prompt(*lengths, device="cpu", seed=0):
+    """Rows of these lengths, padded on the left."""
+    ids = torch.randint(3, 48, (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(seed))
+    mask = (torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]).long()
+    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.to(device)}
+
+
+@contextlib.contextmanager
+def on_the_fast_path():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*ordinary path")
+        yield
+
+
+def generated(model, **arguments):
+    torch.manual_seed(0)
+    return model.generate(**{"max_new_tokens": 6} | EVERYTHING | arguments)
+
+
+def assert_same_output(actual, expected, tolerance=1e-4):
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < tolerance
+    torch.testing.assert_close(actual.scores, expected.scores, rtol=30 * tolerance, atol=30 * tolerance)
+
+
+def assert_generates_alike(ordinary, fast, **arguments):
+    expected = generated(ordinary, **arguments)
+    with on_the_fast_path():
+        actual = generated(fast, **arguments)
+    assert_same_output(actual, expected)
+    return actual, expected
+
+
+def save_byte_model(folder):
+    """A random Llama with a chat template, whose tokens are bytes."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    small(format=None, vocab_size=256, max_position_embeddings=128).save_pretrained(folder)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}a:"
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)
+    return folder
