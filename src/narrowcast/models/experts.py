@@ -68,7 +68,7 @@ class QuantizedExperts(PackedModule):
     ) -> Tensor:
         weight, format, scales = getattr(self, name), self.activations[name], getattr(self, scale_buffer(name))
         if format is not None and self.uncalibrated[name]:
-            scales = _with_dynamic_scales(scales, rows, experts, format)
+            scales = with_dynamic_scales(scales, rows, experts, format)
         is_adapted = isinstance(weight, AdaptedWeight)
         packed = weight.base if is_adapted else weight
         if torch.is_grad_enabled():
@@ -95,7 +95,7 @@ def scale_buffer(weight_name: str) -> str:
     return f"{weight_name}_activation_scale"
 
 
-def _with_dynamic_scales(scales: Tensor, rows: Tensor, experts: Tensor, format: str) -> Tensor:
+def with_dynamic_scales(scales: Tensor, rows: Tensor, experts: Tensor, format: str) -> Tensor:
     """An expert that calibration never reached takes its scale from the rows it is given."""
     amax = torch.zeros_like(scales).scatter_reduce(0, experts, rows.detach().abs().amax(-1).float(), "amax")
     amax = amax.nan_to_num(nan=0.0, posinf=0.0)  # the rows themselves carry a NaN on

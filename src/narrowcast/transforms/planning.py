@@ -13,7 +13,7 @@ from narrowcast.models.weights import Rounding, is_from_transformers, weight_dim
 
 DEFAULT_SKIP = ("lm_head",)
 Formats = Mapping[str, str | None]
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 def planned_formats(
@@ -31,7 +31,7 @@ def planned_formats(
             layer
             for name, layer in layers.items()
             if fnmatchcase(f".{name}", f"*.{pattern}")
-            or (_is_inside(name, pattern) and not isinstance(layer, nn.Embedding) and layer not in routers)
+            or (is_inside(name, pattern) and not isinstance(layer, nn.Embedding) and layer not in routers)
         ]
         if not matches:
             raise ArgumentError(f"formats entry {pattern!r} matches no linear layer, embedding or set of experts")
@@ -75,7 +75,7 @@ def chosen_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, nn.
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _routers(model)
     for pattern in [skip] if isinstance(skip, str) else skip or ():
-        matches = {module for name, module in modules.items() if _is_inside(name, pattern)}
+        matches = {module for name, module in modules.items() if is_inside(name, pattern)}
         if not matches and pattern not in DEFAULT_SKIP:
             warnings.warn(f"skip entry {pattern!r} matches no module", stacklevel=4)
         skipped |= matches
@@ -91,7 +91,7 @@ def chosen_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, nn.
     }
 
 
-def _is_inside(name: str, pattern: str) -> bool:
+def is_inside(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
@@ -101,7 +101,7 @@ def _routers(model: nn.Module) -> set[nn.Module]:
     for module in model.modules():
         children = dict(module.named_children())
         if children.keys() & {"experts", "input_linear"} and is_from_transformers(module):
-            routers.update(each for name in _ROUTERS if name in children for each in children[name].modules())
+            routers.update(each for name in ROUTERS if name in children for each in children[name].modules())
     return routers
 
 
