@@ -140,7 +140,7 @@ def test_every_kind_of_scale_is_checked(name):
             refused(f"stray.{kind}", lambda t, key=key, kind=kind: t.update({f"stray.{kind}": t[key]}))
 
 
-@pytest.mark.filterwarnings("ignore:the KV cache")
+@pytest.mark.filterwarnings("ignore:.*(are dropped|unknown quantization settings)")
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_any_damage_to_the_settings_is_refused_or_harmless(name):
     folder, rng = CHECKPOINTS / name, random.Random(name)
@@ -182,7 +182,7 @@ def test_settings_in_another_case_as_windows_saves_them(name, tmp_path):
     [
         ("ct_nvfp4", {"quant_method": "awq"}, "'awq', an integer scheme"),
         ("ct_fp8_dynamic", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse weights"),
-        ("modelopt_nvfp4", {"quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'"),
+        ("modelopt_nvfp4", {"quant_algo": "NVFP4_SVD"}, "quant_algo 'NVFP4_SVD'"),
         ("modelopt_nvfp4", {"group_size": 32}, "group_size 32"),
         ("hf_fp8_block_ragged", {"weight_block_size": [96, 128]}, "weight_block_size"),
         ("quark_mxfp4", {"global_quant_config": {"weight": {"dtype": "int4", "qscheme": "per_group"}}}, "int4"),

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import narrowcast as nc
-from narrowcast.checkpoints import dialects, writing
+from narrowcast.checkpoints import dialects, shards
 from narrowcast.checkpoints.dialects import compressed_tensors, modelopt
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*different NVFP4 global scales")
@@ -152,7 +152,7 @@ def test_experts_are_saved_apart_under_their_old_names(format, tmp_path, device)
 @pytest.mark.parametrize("seed", range(12))
 def test_any_module_in_any_mix_of_formats_comes_back(seed, tmp_path, monkeypatch):
     rng, writer = random.Random(seed), (compressed_tensors, modelopt)[seed % 2]
-    monkeypatch.setattr(writing, "SHARD_BYTES", rng.choice([1, 20_000, 10**9]))
+    monkeypatch.setattr(shards, "SHARD_BYTES", rng.choice([1, 20_000, 10**9]))
     shapes = [(32 * rng.randint(1, 9), rng.choice([1, 7, 128, 130]), rng.random() < 0.5) for _ in range(4)]
     torch.manual_seed(seed)
     model, empty = (nn.Sequential(*(nn.Linear(*shape, device=at) for shape in shapes)) for at in ("cpu", "meta"))
@@ -188,7 +188,7 @@ def test_what_a_dialect_cannot_say_is_told(tmp_path):
     [
         (lambda: nc.quantize_model(tiny("llama"), "fp8_e5m2"), "compressed-tensors", "holds only"),
         (lambda: nc.quantize_model(tiny("llama", intermediate_size=40), "nvfp4"), "modelopt", "multiple of 16"),
-        (lambda: nc.load(CHECKPOINTS / "gptoss_mxfp4"), "compressed-tensors", "only the gpt-oss dialect"),
+        (lambda: nc.load(CHECKPOINTS / "gptoss_mxfp4"), "modelopt", "holds only"),
         (lambda: nc.quantize_model(tiny("llama").to("meta"), "nvfp4"), "modelopt", "meta device"),
         (lambda: nc.quantize_model(nn.Linear(32, 8), "nvfp4"), "modelopt", "in a container"),
         (lambda: tiny("llama"), "gguf", "cannot write the dialect"),
@@ -283,14 +283,14 @@ def test_convert_refuses(cli, tmp_path):
 
 KILLED_MIDWAY = """
 import os, sys
-from narrowcast.checkpoints import writing
+from narrowcast.checkpoints import shards
 from narrowcast.cli import main
 
-def save_then_die(*args, save_file=writing.save_file):
+def save_then_die(*args, save_file=shards.save_file):
     save_file(*args)
     os.kill(os.getpid(), int(os.environ["SIGNAL"]))
 
-writing.SHARD_BYTES, writing.save_file = 20_000, save_then_die
+shards.SHARD_BYTES, shards.save_file = 20_000, save_then_die
 main()
 """
 
@@ -323,8 +323,8 @@ def test_convert_holds_one_shard_at_a_time(cli, tmp_path, monkeypatch):
         save_file(tensors, *args)
 
     held = []
-    monkeypatch.setattr(writing, "SHARD_BYTES", 30_000)
-    monkeypatch.setattr(writing, "save_file", count_then_save)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(shards, "save_file", count_then_save)
     assert cli("convert", BASE, tmp_path, "--format", "mxfp8", "--device", "cpu").code == 0
     assert len(held) > 5
     assert max(held) - min(held) < 60_000  # of 200 kB in all

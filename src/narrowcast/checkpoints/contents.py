@@ -1,11 +1,13 @@
 """A checkpoint, free of its dialect."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from narrowcast.tensor import QTensor
+
+INPUT_FACTORS = ".pre_quant_scale"  # multiplies a layer's input; it stays a tensor of its own
 
 
 class Scheme(NamedTuple):
@@ -25,11 +27,14 @@ class Recipe(NamedTuple):
 
 @dataclass
 class Contents:
+    """A quantized weight is [N, K], or [E, N, K] for a stack of E experts, however its file or its model has it."""
+
     tensors: dict[str, Tensor]  # by unquantized name; quantized weights are QTensors
     recipes: dict[str, Recipe] = field(default_factory=dict)  # by the weight's name
     kv_scales: dict[str, Tensor] = field(default_factory=dict)  # as <attention>.k_scale and <attention>.v_scale
     dialect: str | None = None
-    config: dict[str, object] = field(default_factory=dict)  # config.json, less its quantization settings
+    config: dict[str, Any] = field(default_factory=dict)  # config.json, less its quantization settings
+    metadata: dict[str, str] = field(default_factory=dict)  # of the safetensors files, less the dialect's entries
 
     @property
     def packed(self) -> dict[str, QTensor]:

@@ -1,46 +1,53 @@
 """Find a checkpoint, and read its JSON and safetensors files. Nothing is unpickled or run."""
 
-import contextlib
 import json
+import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from narrowcast import extras
-from narrowcast.errors import ArgumentTypeError, CheckpointError
+from narrowcast.checkpoints import hub, limits
+from narrowcast.errors import ArgumentError, ArgumentTypeError, CheckpointError
 
 CONFIG = "config.json"
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
+GENERATION_CONFIG = "generation_config.json"
+PIPELINE = "model_index.json"  # of a diffusers pipeline, whose models lie in subfolders
+DENOISERS = ("transformer", "unet", "transformer_2")
+SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
+STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
+_STEMS = (STEM, DIFFUSERS_STEM, "consolidated")  # the last is Mistral's
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-_OTHER_COPIES = ["*/*", "consolidated*"]  # the same weights again, for other runtimes
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-_DTYPES = {
-    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
-    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
-}
+_FLOAT_TAG = "__float__"  # transformers writes {"__float__": "Infinity"}, since JSON has no such number
 
 
 def is_hub_id(source: str | os.PathLike[str]) -> bool:
-    if not isinstance(source, str) or source.startswith((".", "~")) or source.endswith(".safetensors"):
+    if not isinstance(source, str) or source.startswith((".", "~")) or source.lower().endswith((SUFFIX, INDEX_SUFFIX)):
         return False
     return not (Path(source).exists() or Path(source).is_absolute() or source.count("/") > 1)
 
 
-def locate(source: str | os.PathLike[str], *, may_be_file: bool = False) -> Path:
+def locate(
+    source: str | os.PathLike[str],
+    *,
+    may_be_file: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    **hub_options: Any,
+) -> Path:
     """Where a checkpoint lies, downloaded first if `source` is a hub id."""
     if not isinstance(source, str | os.PathLike):
         raise ArgumentTypeError(f"a checkpoint is named by a path or a hub id, not by a {type(source).__name__}")
     if is_hub_id(source):
-        with _hub(str(source)) as hub:
-            return Path(hub.snapshot_download(source, allow_patterns=_HUB_FILES, ignore_patterns=_OTHER_COPIES))
-    path = Path(source).expanduser()
+        at = f"{subfolder.strip('/')}/" if subfolder else ""
+        wanted, unwanted = [at + name for name in _HUB_FILES], [f"{at}*/*", f"{at}consolidated*"]
+        source = hub.download(str(source), wanted, unwanted, revision=revision, **hub_options)
+    elif revision not in (None, "main"):
+        raise ArgumentError(f"a revision is for a hub id, but {source} is a path")
+    path = Path(source).expanduser() / (subfolder or "")
     if not path.exists():
         raise CheckpointError(f"there is no {'file or ' if may_be_file else ''}folder {path}")
     if not path.is_dir() and not may_be_file:
@@ -48,29 +55,16 @@ def locate(source: str | os.PathLike[str], *, may_be_file: bool = False) -> Path
     return path
 
 
-def hub_headers(hub_id: str) -> tuple[Path, dict[str, Tensor]]:
-    """A folder with a hub model's configs, and its tensors as meta tensors. No weight is downloaded."""
-    with _hub(hub_id) as hub:
-        folder = Path(hub.snapshot_download(hub_id, allow_patterns=[CONFIG, "hf_quant_config.json"]))
-        shards = hub.get_safetensors_metadata(hub_id).files_metadata.values()
-    headers = {name: header for shard in shards for name, header in shard.tensors.items()}
-    if odd := [name for name, header in headers.items() if header.dtype not in _DTYPES]:
-        raise CheckpointError(f"{odd[0]} is {headers[odd[0]].dtype}, which no dialect uses")
-    return folder, {name: torch.empty(h.shape, dtype=_DTYPES[h.dtype], device="meta") for name, h in headers.items()}
+def denoisers(path: Path) -> list[Path]:
+    """The folders of a diffusers pipeline's main models; none for anything else."""
+    return [path / name for name in DENOISERS if (path / PIPELINE).is_file() and (path / name).is_dir()]
 
 
-@contextlib.contextmanager
-def _hub(hub_id: str) -> Iterator[Any]:
-    hub = extras.require("huggingface_hub", "transformers")
+def read_json(path: Path, limit: int = limits.CONFIG_BYTES) -> dict[str, Any]:
     try:
-        yield hub
-    except Exception as error:  # its HTTP client, which changes between versions, raises types of its own
-        cause = str(error).strip().partition("\n")[0]
-        raise CheckpointError(f"{hub_id!r} is not a folder, and the hub does not serve it: {cause}") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
+        limits.check_size(path, path.stat().st_size, limit)
+        if not path.is_file():
+            raise CheckpointError(f"{path} is not a file")
         return parse_json(path.read_bytes(), str(path))
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
@@ -79,7 +73,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def parse_json(data: bytes, name: str) -> dict[str, Any]:
     _check_is_no_pointer(data, name)
     try:
-        content = json.loads(data)
+        content = json.loads(data, object_hook=_untagged)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{name} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
@@ -87,52 +81,105 @@ def parse_json(data: bytes, name: str) -> dict[str, Any]:
     return content
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Every tensor of every shard, mapped rather than copied."""
-    if (folder / SINGLE).exists():
-        return read_file(folder / SINGLE)[0]
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(_tagged(content), indent=2) + "\n")
+
+
+def _untagged(content: dict[str, Any]) -> Any:
+    is_tag = len(content) == 1 and content.get(_FLOAT_TAG) in ("Infinity", "-Infinity", "NaN")
+    return float(content[_FLOAT_TAG]) if is_tag else content
+
+
+def _tagged(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _tagged(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_tagged(each) for each in value]
+    return {_FLOAT_TAG: json.dumps(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def find_weights(folder: Path, variant: str | None = None) -> Path | None:
+    """A folder's one safetensors file, or else the index of its shards. A variant is such as "fp16"."""
+    tag = f".{variant}" if variant else ""
+    names = (name for stem in _STEMS for name in (f"{stem}{tag}{SUFFIX}", f"{stem}{SUFFIX}.index{tag}.json"))
+    return next((folder / name for name in names if os.path.lexists(folder / name)), None)
+
+
+def weights_of(path: Path, variant: str | None = None) -> Path:
+    """As `find_weights`, but a file stands for itself, and a folder must have them."""
+    if found := find_weights(path, variant) if path.is_dir() else path:
+        return found
+    names, hint = sorted(each.name for each in path.iterdir()), ""
+    if parts := [name for name in names if (path / name / CONFIG).is_file()]:
+        hint = f"; to read a part such as {parts[0]}, name that subfolder"
+    elif PIPELINE in names:
+        hint = "; it is a pipeline, so name a subfolder such as transformer"
+    elif others := [name for name in names if name.lower().endswith(SUFFIX)]:
+        hint = f"; to read one file such as {others[0]}, give its path to load_tensors, load_into, inspect or convert"
+    elif any(name.endswith(_PICKLES) for name in names):
+        hint = "; pickled weights (.bin, .pt) are never read"
+    raise CheckpointError(f"{path} has no {STEM}{f'.{variant}' * bool(variant)}{SUFFIX} or {STEM}{INDEX_SUFFIX}{hint}")
+
+
+def shards_of(weights: Path) -> list[Path]:
+    return [weights.parent / name for name in sorted(set(_weight_map(weights).values()))] or [weights]
+
+
+def read_tensors(weights: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Every tensor of a file, or of an index's shards, mapped rather than copied; and their metadata."""
     tensors: dict[str, Tensor] = {}
-    weight_map = _weight_map(folder)
-    for shard in sorted(set(weight_map.values())):
-        content, _ = read_file(folder / shard)
+    metadata: dict[str, str] = {}
+    weight_map = _weight_map(weights)
+    for shard in sorted(set(weight_map.values())) or [weights.name]:
+        content, own = read_file(weights.parent / shard)
         if repeated := content.keys() & tensors.keys():
-            raise CheckpointError(f"{min(repeated)} is in {folder / shard} and in another shard")
+            raise CheckpointError(f"{min(repeated)} is in {weights.parent / shard} and in another shard")
         tensors |= content
+        metadata |= own
+        limits.check_size(weights, len(tensors), limits.TENSORS, "tensors")
     if absent := weight_map.keys() - tensors.keys():
-        raise CheckpointError(f"{min(absent)} is missing from {folder / weight_map[min(absent)]}, despite the index")
-    return tensors
+        shard = weight_map[min(absent)]
+        raise CheckpointError(f"{min(absent)} is missing from {weights.parent / shard}, despite the index")
+    return tensors, metadata
 
 
-def _weight_map(folder: Path) -> dict[str, str]:
-    if not (folder / INDEX).exists():
-        names, hint = sorted(path.name for path in folder.iterdir()), ""
-        if others := [name for name in names if name.endswith(".safetensors")]:
-            hint = f"; to read one file such as {others[0]}, give its path to load_tensors, load_into or inspect"
-        elif any(name.endswith(_PICKLES) for name in names):
-            hint = "; pickled weights (.bin, .pt) are never read"
-        raise CheckpointError(f"{folder} has no {SINGLE} or {INDEX}{hint}")
-    weight_map = read_json(folder / INDEX).get("weight_map")
+def _weight_map(index: Path) -> dict[str, str]:
+    """Empty if that is no index."""
+    if index.suffix.lower() != ".json":
+        return {}
+    weight_map = read_json(index, limits.INDEX_BYTES).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(n, str) for n in weight_map.values()):
-        raise CheckpointError(f"{folder / INDEX} has no weight_map from tensor names to file names")
+        raise CheckpointError(f"{index} has no weight_map from tensor names to file names")
+    limits.check_names(index, [*weight_map])
     for name in set(weight_map.values()):
         if Path(name).anchor or ".." in Path(name).parts:
-            raise CheckpointError(f"{folder / INDEX} points outside its folder, to {name!r}")
+            raise CheckpointError(f"{index} points outside its folder, to {name!r}")
     return weight_map
 
 
 def read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """One safetensors file's tensors, mapped, and its metadata."""
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise CheckpointError(f"{path} is missing")
     if path.suffix.lower() in _PICKLES:
         raise CheckpointError(f"{path} is not a safetensors file; pickled weights are never read")
-    with path.open("rb") as start:
-        _check_is_no_pointer(start.read(64), str(path))
+    check_is_utf8(path)
+    with path.open("rb") as file:
+        start = file.read(64)
+    _check_is_no_pointer(start, str(path))
+    if start[8:9] == b"{":
+        limits.check_size(f"the header of {path}", int.from_bytes(start[:8], "little"), limits.HEADER_BYTES)
     try:
-        with safe_open(path, "pt") as file:
-            return file.get_tensors(), file.metadata() or {}
-    except SafetensorError as error:
+        with safe_open(path, "pt") as opened:
+            limits.check_names(path, opened.keys())
+            return opened.get_tensors(), opened.metadata() or {}
+    except (SafetensorError, RuntimeError, TypeError) as error:  # torch raises the last two for shapes it cannot hold
         raise CheckpointError(f"{path} is truncated or not a safetensors file: {error}") from error
+
+
+def check_is_utf8(path: Path) -> None:
+    if any("\ud800" <= char <= "\udfff" for char in str(path)):
+        raise CheckpointError(f"the path {str(path)!a} is not UTF-8, which safetensors needs; rename it")
 
 
 def _check_is_no_pointer(data: bytes, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -9,11 +10,13 @@ from torch import Tensor
 
 from narrowcast.checkpoints.contents import Contents, Recipe
 from narrowcast.errors import ArgumentError, ArgumentTypeError, CheckpointError
-from narrowcast.formats.catalog import FORMATS, Format
+from narrowcast.formats.catalog import FORMATS, Format, ceil_div
 from narrowcast.formats.elements import E8M0_NAN, decode_e8m0
 from narrowcast.tensor import QTensor
 
 _E4M3_NAN = 0x7F  # every larger byte is negative
+# A setting so named changes what a layer computes, so that the weights alone would give a wrong model.
+_CHANGES_THE_LAYER = re.compile("rot(at|$|_)|hadamard|transform(?!ers)|spars|permut|lora|svd|zero_?point|prescale")
 
 
 def table(value: Any, what: str) -> dict[str, Any]:
@@ -27,12 +30,39 @@ def word(value: Any) -> str:
     return str(value).lower()
 
 
-def narrow_layers(tensors: dict[str, Tensor]) -> list[str]:
-    """Layers whose weight is held in bytes. Ignore lists are not consulted: they match differently in every tool."""
+def check_settings(settings: dict[str, Any], known: Collection[str]) -> None:
+    """Name every setting that is in use and that the reader does not know."""
+    unknown = [key for key, value in settings.items() if value and key not in known]
+    if refused := [key for key in unknown if _CHANGES_THE_LAYER.search(key.lower())]:
+        raise CheckpointError(f"the quantization settings have {refused[0]}, which is not supported")
+    if unknown:
+        warnings.warn(f"unknown quantization settings are not applied or kept: {unknown!r:.200}", stacklevel=2)
+
+
+def layer_of(weight: str) -> str:
+    return weight.removesuffix(".weight")
+
+
+def beside(weight: str, part: str) -> str:
+    """The name of a weight's companion: a.input_scale for a.weight, and a.down_proj_input_scale for a.down_proj."""
+    return weight.removesuffix("weight") + part if f".{weight}".endswith(".weight") else f"{weight}_{part}"
+
+
+def spelling(tensors: dict[str, Tensor], *names: str) -> str:
+    """The first of these names that the file has, or else the first, for an error to mention."""
+    return next((name for name in names if name in tensors), names[0])
+
+
+def narrow_weights(tensors: dict[str, Tensor], *scale_suffixes: str) -> list[str]:
+    """Weights held in bytes. Ignore lists are not consulted: they match differently in every tool.
+
+    One that is not called `weight`, as a stack of experts, is known by its scale.
+    """
     return [
-        name.removesuffix(".weight")
+        name
         for name, tensor in tensors.items()
-        if name.endswith(".weight") and tensor.element_size() == 1
+        if tensor.dtype.itemsize == 1
+        and (name.endswith(".weight") or any(name + suffix in tensors for suffix in scale_suffixes))
     ]
 
 
@@ -42,18 +72,18 @@ def take(tensors: dict[str, Tensor], name: str) -> Tensor:
     return tensors.pop(name)
 
 
-def take_number(tensors: dict[str, Tensor], name: str) -> Tensor:
-    number = take(tensors, name)
-    if number.numel() != 1 or not number.is_floating_point():
+def take_number(tensors: dict[str, Tensor], name: str, weight: Tensor) -> Tensor:
+    """One float, or for a stack one an expert."""
+    number, shape = take(tensors, name), weight.shape[:1] if weight.ndim == 3 else torch.Size()
+    if number.numel() not in (1, shape.numel()) or not number.is_floating_point():
         raise CheckpointError(f"{name} must be one float, but is {number.dtype} of shape {tuple(number.shape)}")
-    return number.float().reshape(())
+    return number.float().reshape(shape if number.numel() > 1 else ()).expand(shape).contiguous()
 
 
-def multiplier(number: Tensor, name: str, is_divisor: bool = False) -> Tensor:
-    scale = number.reciprocal() if is_divisor else number
-    if not scale.is_meta and not ((scale > 0) & scale.isfinite()).all():
-        raise CheckpointError(f"{name} must be positive and finite, but is {number.squeeze().tolist()}")
-    return scale
+def multiplier(number: Tensor, name: str) -> Tensor:
+    if not number.is_meta and not ((number > 0) & number.isfinite()).all():
+        raise CheckpointError(f"{name} must be positive and finite, but is {number.squeeze().tolist()!s:.80}")
+    return number
 
 
 def take_weight(
@@ -63,18 +93,17 @@ def take_weight(
     scales_name: str,
     global_name: str | None = None,
     *,
-    is_divisor: bool = False,
-    rank: int | None = 2,
+    ranks: tuple[int, ...] | None = (2, 3),
 ) -> QTensor:
-    """`global_name` is used by NVFP4 only. With `rank` None, the weight may have any number of dimensions."""
+    """`global_name` is used by NVFP4 only. With `ranks` None, the weight may have any number of dimensions."""
     format, codes, scales = FORMATS[format_name], take(tensors, codes_name), take(tensors, scales_name)
-    if rank not in (None, codes.ndim):
-        raise CheckpointError(f"{codes_name} must have {rank} dimensions, but its shape is {tuple(codes.shape)}")
+    if ranks and codes.ndim not in ranks:
+        raise CheckpointError(f"{codes_name} must have {ranks[0]} dimensions, but its shape is {tuple(codes.shape)}")
     if format.element.bits == 8 and codes.dtype != format.element.dtype:
         raise CheckpointError(f"{codes_name} is {codes.dtype}, but the settings say {format_name}")
     global_scale = None
     if format.has_global_scale and global_name:
-        global_scale = multiplier(take_number(tensors, global_name), global_name, is_divisor)
+        global_scale = multiplier(take_number(tensors, global_name, codes), global_name)
     if format.scale_type == "float32":
         scales = _float_scales(scales, format, tuple(codes.shape), f"{codes_name} and {scales_name}")
     try:
@@ -89,8 +118,10 @@ def take_weight(
 def _float_scales(scales: Tensor, format: Format, shape: tuple[int, ...], names: str) -> Tensor:
     """Dialects differ in the type of FP8 scales, and in their dimensions of size one."""
     expected = format.scales_shape(shape)
+    if format.reach == "tensor" and len(shape) == 3 and scales.numel() > 1:
+        expected = shape[:1]
     is_exponent = format.reach == "block" and scales.dtype in (torch.uint8, torch.float8_e8m0fnu)
-    if not is_exponent and not (scales.is_floating_point() and scales.element_size() > 1):
+    if not is_exponent and not (scales.is_floating_point() and scales.dtype.itemsize > 1):
         raise CheckpointError(f"{names} do not fit: {format.name} scales cannot be {scales.dtype}")
     same_rank = format.reach == "block" and scales.ndim == len(expected)
     if scales.shape != expected and (same_rank or scales.squeeze().shape != tuple(n for n in expected if n != 1)):
@@ -99,6 +130,22 @@ def _float_scales(scales: Tensor, format: Format, shape: tuple[int, ...], names:
             f"not {tuple(scales.shape)}"
         )
     return (decode_e8m0(scales.view(torch.uint8)) if is_exponent else scales.float()).reshape(expected)
+
+
+def as_mx_scales(tensors: dict[str, Tensor], codes_name: str, scales_name: str, block_rows: int) -> None:
+    """Turn powers of two, of any type and one for every `block_rows` rows, into an e8m0 byte for each row."""
+    codes, scales = tensors[codes_name], take(tensors, scales_name)
+    if scales.is_floating_point() and scales.dtype.itemsize > 1:
+        exponents = scales.to(torch.float8_e8m0fnu)
+        if not scales.is_meta and not torch.equal(exponents.float(), scales.float()):
+            raise CheckpointError(f"{scales_name} must hold powers of two, as MX scales do")
+        scales = exponents
+    if block_rows > 1:
+        if min(codes.ndim, scales.ndim) < 2 or scales.shape[-2] != ceil_div(codes.shape[-2], block_rows):
+            raise CheckpointError(f"{codes_name} and {scales_name} do not fit blocks of {block_rows} rows")
+        repeated = scales.view(torch.uint8).repeat_interleave(block_rows, -2)[..., : codes.shape[-2], :]
+        scales = repeated.contiguous().view(scales.dtype)
+    tensors[scales_name] = scales
 
 
 def check_scales(scales: Tensor, format: Format, name: str) -> None:
@@ -111,30 +158,38 @@ def check_scales(scales: Tensor, format: Format, name: str) -> None:
         raise CheckpointError(f"{name} holds a NaN" + (" or a negative scale" if format.has_global_scale else ""))
 
 
-def take_recipe(
-    contents: Contents, layer: str, format: str | None, scale_name: str | None, *, is_divisor: bool = False
-) -> None:
+def take_recipe(contents: Contents, weight: str, format: str | None, scale_name: str | None) -> None:
     """Note how a layer quantizes its input. `scale_name` is None for dynamic scales."""
     if format is None:
         return
     scale = None
     if scale_name is not None:
-        scale = take_number(contents.tensors, scale_name)
-        if scale.is_meta or scale != 0:
-            scale = multiplier(scale, scale_name, is_divisor)
-        else:
+        scale = take_number(contents.tensors, scale_name, contents.tensors[weight])
+        if not scale.is_meta and len(multiplier(scale[scale != 0], scale_name)) < scale.numel():
             warnings.warn(f"{scale_name} was never calibrated, so that layer computes its own", stacklevel=2)
-    contents.recipes[f"{layer}.weight"] = Recipe(format, scale)
+    contents.recipes[weight] = Recipe(format, scale)
+
+
+def drop(tensors: dict[str, Tensor], names: Iterable[str], reason: str) -> None:
+    if dropped := [name for name in names if tensors.pop(name, None) is not None]:
+        warnings.warn(f"{dropped[0]} and its like ({len(dropped)} in all) are dropped: {reason}", stacklevel=2)
+
+
+def drop_input_scales(contents: Contents, part: str) -> None:
+    """They remain in a file whose config was edited from quantized inputs to weights only."""
+    unused = (name for name in contents.packed if name not in contents.recipes or contents.recipes[name].scale is None)
+    drop(contents.tensors, [beside(name, part) for name in unused], "the settings give those layers no static scale")
 
 
 def take_kv_scales(contents: Contents, pattern: str, cache_format: Any = None) -> None:
-    """`pattern` matches the end of a name, and captures k, v or kv. Only an FP8 cache's scales are kept."""
-    is_fp8 = not cache_format or word(cache_format) in ("fp8", "8")
-    for name in list(contents.tensors):
-        if found := re.search(rf"\.{pattern}$", name):
-            scale = contents.tensors.pop(name).squeeze()
-            multiplier(scale.float(), name)
-            for part in found[1] if is_fp8 else "":
-                contents.kv_scales[f"{name[: found.start()]}.{part}_scale"] = scale
-    if not is_fp8:
-        warnings.warn(f"the KV cache's format, {cache_format!r}, is not FP8: its scales are dropped", stacklevel=2)
+    """`pattern` matches the end of a name, and captures k, v, kv, q or prob. Only an FP8 cache's scales are kept."""
+    found = {name: match for name in contents.tensors if (match := re.search(rf"\.{pattern}$", name))}
+    for name in found:
+        multiplier(contents.tensors[name].float(), name)
+    if cache_format and word(cache_format) not in ("fp8", "8"):
+        drop(contents.tensors, found, f"the KV cache's format, {cache_format!r}, is not FP8")
+        return
+    for name, match in found.items():
+        scale = contents.tensors.pop(name).squeeze()
+        for part in "kv" if match[1] == "kv" else [match[1]]:
+            contents.kv_scales[f"{name[: match.start()]}.{part}_scale"] = scale

@@ -1,127 +1,203 @@
-"""Write a checkpoint in a dialect, a shard at a time."""
+"""Turn weights into the tensors and the settings that a dialect stores."""
 
-import json
+import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, Protocol
+from dataclasses import dataclass, field
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
-from narrowcast.checkpoints import files
-from narrowcast.checkpoints.contents import Contents, Recipe, Scheme
-from narrowcast.checkpoints.dialects import check_is_explained, compressed_tensors, gpt_oss, modelopt
-from narrowcast.checkpoints.reading import check_scales, multiplier, word
+from narrowcast.checkpoints import dialects, files
+from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Recipe, Scheme
+from narrowcast.checkpoints.dialect import Dialect, Layers, Settings, Stored
+from narrowcast.checkpoints.fused_groups import fused_groups
+from narrowcast.checkpoints.reading import check_scales, layer_of, multiplier, word
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS
+from narrowcast.formats.parts import Parts
 from narrowcast.tensor import QTensor, canonical_parts, wrap
 
-SHARD_BYTES = 1_000_000_000  # one shard is held in memory
-
-# Runtimes multiply these as one matrix, with one NVFP4 global scale.
-_FUSED_ELSEWHERE = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
+_DENSE_STACK = re.compile(r"(.*\.experts)\.\w+|(.*)\.(?:in|out)put_linear\.weight")  # the second is Granite's
 
 
-class Writer(Protocol):
-    """A dialect's module."""
+@dataclass
+class ModelFacts:
+    """What a config must say and the tensors alone do not tell. Layers are named as in the files."""
 
-    @property
-    def NAME(self) -> str: ...
-    @property
-    def WEIGHT_FORMATS(self) -> tuple[str, ...]: ...
-    def nearest_scheme(self, scheme: Scheme) -> Scheme: ...
-    def encode(self, name: str, weight: QTensor, scheme: Scheme, input_scale: Tensor | None) -> dict[str, Tensor]: ...
-    def encode_kv_scale(self, name: str, scale: Tensor) -> dict[str, Tensor]: ...
-    def describe(self, schemes: dict[str, Scheme], ignore: list[str], has_kv_scales: bool) -> dict[str, Any]: ...
+    dense_layers: set[str] = field(default_factory=set)  # such as a tied head, which has no tensor of its own
+    embeddings: set[str] = field(default_factory=set)
+    heads: set[str] = field(default_factory=set)
+    rearranged: set[str] = field(default_factory=set)  # stored packed otherwise than dense: split, or transposed
+    is_tied: bool = False
 
 
-_WRITERS: list[Writer] = [compressed_tensors, modelopt, gpt_oss]
+def dialect_to_write(name: str) -> Dialect:
+    written = {dialect.name: dialect for dialect in dialects.DIALECTS if dialect.writer}
+    if (dialect := written.get(word(name).replace("_", "-"))) is None:
+        raise ArgumentError(f"cannot write the dialect {name!r}; those written are {', '.join(written)}")
+    return dialect
 
 
-def writer_for(dialect: str) -> Writer:
-    for writer in _WRITERS:
-        if word(dialect).replace("_", "-") == writer.NAME:
-            return writer
-    raise ArgumentError(
-        f"cannot write the dialect {dialect!r}; those written are {', '.join(w.NAME for w in _WRITERS)}"
-    )
+class Encoder:
+    """Takes a checkpoint's tensors one at a time, and describes them at the end."""
 
+    def __init__(self, dialect: Dialect) -> None:
+        assert dialect.writer is not None
+        self.dialect, self.writer = dialect, dialect.writer
+        self.schemes: dict[str, Scheme] = {}  # by layer
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of every matrix and stack, by its name
+        self.with_factors: set[str] = set()
+        self._names: set[str] = set()
+        self._global_scales: dict[str, tuple[float, ...]] = {}
+        self._kv_scales: dict[str, Tensor] = {}
+        self._changes: dict[str, str] = {}
 
-def check_format(writer: Writer, format: str, subject: str) -> None:
-    if format not in writer.WEIGHT_FORMATS:
-        raise UnsupportedError(
-            f"{subject} is {format}, but {writer.NAME} holds only {', '.join(writer.WEIGHT_FORMATS)}"
-        )
+    def writes_one_file(self, path: str | os.PathLike[str]) -> bool:
+        return self.writer.describe is None and os.fspath(path).lower().endswith(files.SUFFIX)
 
+    def check_format(self, format: str, subject: str) -> None:
+        if format not in self.writer.weight_formats:
+            raise UnsupportedError(
+                f"{subject} is {format}, but {self.dialect.name} holds only {', '.join(self.writer.weight_formats)}"
+            )
 
-def fused_group(name: str) -> str:
-    """A name that the weights which other runtimes fuse have in common."""
-    owner, _, layer = name.removesuffix(".weight").rpartition(".")
-    return next((f"{owner}.{group[0]}" for group in _FUSED_ELSEWHERE if layer in group), name)
+    def obstacle(self, format: str, shape: tuple[int, ...]) -> str | None:
+        """Why a weight of this [..., N, K] shape cannot be stored, if it cannot."""
+        described, name = FORMATS[format], self.dialect.name
+        if len(shape) not in self.writer.ranks:
+            return f"has {len(shape)} dimensions, which {name} cannot store"
+        if described.scale_type == "float32":
+            return None
+        sizes = {-1: {4: 2, 6: 4, 8: 1}[described.element.bits]}  # whole bytes, since no dialect records a shape
+        sizes |= dict.fromkeys(self.writer.whole_blocks, described.block_cols)
+        for dim, size in sizes.items():
+            if shape[dim] % size:
+                kind = "inputs" if dim == -1 else "outputs"
+                return f"has {shape[dim]} {kind}, but {name} needs a multiple of {size} for {format}"
+        return None
 
+    def encode_all(self, contents: Contents, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Stored]:
+        """`tensors` stands in for those of `contents`, so that they can be made one at a time."""
+        for name, tensor in tensors:
+            yield self._encode(name, tensor, contents.recipes.get(name))
+        for name, scale in contents.kv_scales.items():
+            yield self._encode_kv_scale(name, scale)
 
-def write(folder: Path, writer: Writer, contents: Contents, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """`tensors` stands in for those of `contents`, so that they can be made one at a time."""
-    schemes: dict[str, Scheme] = {}
-    unquantized: list[str] = []
-    _write_shards(folder, _encoded(writer, contents, tensors, schemes, unquantized))
-    config = dict(contents.config)
-    if schemes:
-        ignore = sorted({*unquantized, "lm_head"} - schemes.keys())  # a tied head has no tensor of its own
-        config["quantization_config"] = described = writer.describe(schemes, ignore, bool(contents.kv_scales))
-        if writer is compressed_tensors and "text_config" in config:
-            compressed_tensors.allow_for_renaming(described, list(schemes))
-        if writer is modelopt:
-            write_json(folder / modelopt.SETTINGS_FILE, modelopt.as_settings_file(described))
-    write_json(folder / files.CONFIG, config)
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
-
-
-def _encoded(
-    writer: Writer,
-    contents: Contents,
-    tensors: Iterable[tuple[str, Tensor]],
-    schemes: dict[str, Scheme],
-    unquantized: list[str],
-) -> Iterator[dict[str, Tensor]]:
-    """Each tensor as the dialect stores it. Fills `schemes` and `unquantized` on the way."""
-    global_scales: dict[str, set[float]] = {}
-    changes: dict[str, str] = {}
-    for name, tensor in tensors:
+    def _encode(self, name: str, tensor: Tensor, recipe: Recipe | None) -> Stored:
         if tensor.is_meta:
             raise ArgumentError(f"{name} is on the meta device or offloaded, so it has no values to save")
-        if not isinstance(tensor, QTensor):
-            check_is_explained(name, tensor)
-            if name.endswith(".weight") and tensor.ndim == 2:
-                unquantized.append(name.removesuffix(".weight"))
-            yield {name: tensor}
-            continue
-        recipe = contents.recipes.get(name)
-        weight = _storable(writer, name, tensor)
-        wanted = Scheme(weight.format, recipe and recipe.format, recipe is not None and recipe.scale is not None)
-        schemes[name.removesuffix(".weight")] = scheme = writer.nearest_scheme(wanted)
-        if scheme != wanted:
-            changes.setdefault(f"{_in_words(wanted)}, so it says {_in_words(scheme)}", name)
-        if weight.global_scale is not None:
-            global_scales.setdefault(fused_group(name), set()).add(weight.global_scale.item())
-        yield writer.encode(name, weight, scheme, _input_scale(name, recipe) if scheme.is_static else None)
-    for name, scale in contents.kv_scales.items() if schemes else ():
-        if scale.numel() != 1:
-            raise UnsupportedError(f"{name} has a scale for each head; only one a layer can be written")
-        yield writer.encode_kv_scale(name, scale.clone())
-    for change, name in changes.items():
-        warnings.warn(f"{writer.NAME} cannot say {change} (first for {name}); the weights are exact", stacklevel=2)
-    if unshared := [group for group, scales in global_scales.items() if len(scales) > 1]:
-        warnings.warn(
-            f"{unshared[0]} and the layers fused with it have different NVFP4 global scales, which vLLM misreads; "
-            "`narrowcast convert --format nvfp4` on the unquantized checkpoint gives them one",
-            stacklevel=2,
+        if isinstance(tensor, QTensor):
+            return self._new(self._packed(name, self._storable(name, tensor), recipe))
+        if not name.endswith(INPUT_FACTORS):
+            dialects.check_is_explained(name, tensor)
+        elif self.dialect.has_input_factors:
+            self.with_factors.add(name.removesuffix(INPUT_FACTORS))
+        else:
+            raise UnsupportedError(f"{self.dialect.name} has no place for {name}; modelopt and comfyui have")
+        if tensor.ndim == 3 or (tensor.ndim == 2 and name.endswith(".weight")):
+            self.shapes[name] = tuple(tensor.shape)
+        return self._new({name: tensor.detach()})
+
+    def _encode_kv_scale(self, name: str, scale: Tensor) -> Stored:
+        if self.writer.encode_kv_scale is None:
+            raise UnsupportedError(f"the {self.dialect.name} dialect has no place for {name}")
+        self._kv_scales[name] = scale
+        return self._new(self.writer.encode_kv_scale(name, scale.clone()))
+
+    def finish(self, config: Settings, facts: ModelFacts) -> Settings | None:
+        """config.json's quantization_config, if it needs one. Warns of what will be read differently."""
+        for change, name in self._changes.items():
+            message = f"{self.dialect.name} cannot say {change} (first for {name}); the weights are exact"
+            warnings.warn(message, stacklevel=2)
+        if self.writer.describe is None or not (self.schemes or self._kv_scales):
+            return None
+        self._warn_of_misreadings()
+        dense = {name: shape for name, shape in self.shapes.items() if layer_of(name) not in self.schemes}
+        matrices = {layer_of(name) for name, shape in dense.items() if len(shape) == 2}
+        stacks = (_DENSE_STACK.fullmatch(name) for name, shape in dense.items() if len(shape) == 3)
+        layers = Layers(
+            self.schemes,
+            ignore=sorted((matrices | facts.dense_layers | {"lm_head"}) - self.schemes.keys()),
+            dense_experts=sorted({found[1] or f"{found[2]}.experts" for found in stacks if found}),
+            embeddings=facts.embeddings,
+            heads=facts.heads | {"lm_head"},
+            with_factors=self.with_factors,
+            kv_scales=self._kv_scales,
+            is_multimodal="text_config" in config,
         )
+        return self.writer.describe(layers)
+
+    def _warn_of_misreadings(self) -> None:
+        scales = self._global_scales
+        if unshared := [group for group in fused_groups(scales) if len({scales[name] for name in group}) > 1]:
+            warnings.warn(
+                f"{unshared[0][0]} and the layers fused with it have different NVFP4 global scales, which vLLM "
+                "misreads; quantizing them in one call, or with `narrowcast convert`, gives them one",
+                stacklevel=3,
+            )
+        if ragged := [name for name in self.shapes if self._ends_inside_a_block(name)]:
+            warnings.warn(
+                f"the rows of {ragged[0]} and its like ({len(ragged)} in all) end inside a block, so only narrowcast "
+                "can open this checkpoint; skip those layers for other runtimes",
+                stacklevel=3,
+            )
+
+    def _ends_inside_a_block(self, name: str) -> bool:
+        scheme = self.schemes.get(layer_of(name))
+        return scheme is not None and not fills_blocks(scheme.weights, self.shapes[name][-1])
+
+    def _new(self, stored: Stored) -> Stored:
+        if repeated := self._names & stored.keys():
+            raise UnsupportedError(f"two tensors would be stored as {min(repeated)}; rename the model's own")
+        self._names.update(stored)
+        return stored
+
+    def _packed(self, name: str, weight: QTensor, recipe: Recipe | None) -> Stored:
+        wanted = Scheme(weight.format, recipe and recipe.format, recipe is not None and recipe.scale is not None)
+        self.schemes[layer_of(name)] = scheme = self.writer.nearest_scheme(wanted)
+        self.shapes[name] = tuple(weight.shape)
+        if scheme != wanted:
+            self._changes.setdefault(f"{_in_words(wanted)}, so it says {_in_words(scheme)}", name)
+        if weight.global_scale is not None:
+            self._global_scales[layer_of(name)] = tuple(weight.global_scale.flatten().tolist())
+        scale = _input_scale(name, weight, recipe) if scheme.is_static else None
+        return self.writer.encode(name, weight, scheme, scale)
+
+    def _storable(self, name: str, weight: QTensor) -> QTensor:
+        """[..., N, K], canonical, on the CPU, and with one scale a matrix wherever the format promises that."""
+        self.check_format(weight.format, name)
+        parts = canonical_parts(weight).map(Tensor.cpu)
+        if obstacle := self.obstacle(weight.format, parts.shape):
+            raise UnsupportedError(f"{name} {obstacle}; leave that layer unquantized")
+        parts = self._with_usual_scales(name, parts)
+        if parts.scales.numel():
+            check_scales(parts.scales, parts.format, name)
+        return wrap(parts, -1, weight.dtype)
+
+    def _with_usual_scales(self, name: str, parts: Parts) -> Parts:
+        format, rows = parts.format, parts.row_scales
+        if rows is None or not rows.numel():
+            return parts
+        if format.reach != "row" and rows.allclose(rows[..., :1, :], rtol=0, atol=0, equal_nan=True):
+            return parts.with_row_scales(multiplier(rows[..., 0, 0], f"the scale of {name}"))
+        if format.has_global_scale:
+            raise UnsupportedError(f"{name} has a global scale for each row, but dialects hold one a matrix")
+        by_row = FORMATS[f"fp8_{format.element.name}:row"]
+        self.check_format(by_row.name, name)
+        return parts._replace(format=by_row, scales=rows)
+
+
+def fills_blocks(format: str, columns: int) -> bool:
+    """Other runtimes need whole MX and NVFP4 blocks."""
+    return FORMATS[format].scale_type == "float32" or columns % FORMATS[format].block_cols == 0
+
+
+def parted(groups: Iterable[Stored]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors, and the metadata."""
+    stored = {name: value for group in groups for name, value in group.items()}
+    tensors = {name: value for name, value in stored.items() if not isinstance(value, str)}
+    return tensors, {name: value for name, value in stored.items() if isinstance(value, str)}
 
 
 def _in_words(scheme: Scheme) -> str:
@@ -129,77 +205,8 @@ def _in_words(scheme: Scheme) -> str:
     return f"{scheme.weights} with {f'{kind} {scheme.activations}' if scheme.activations else 'unquantized'} inputs"
 
 
-def _input_scale(name: str, recipe: Recipe | None) -> Tensor:
+def _input_scale(name: str, weight: QTensor, recipe: Recipe | None) -> Tensor:
     assert recipe is not None and recipe.scale is not None
-    if recipe.scale.numel() != 1:
+    if recipe.scale.numel() not in (1, weight.shape[:-2].numel()):
         raise UnsupportedError(f"the input of {name} has several static scales, but dialects hold one")
-    return recipe.scale.cpu().reshape(())
-
-
-def _storable(writer: Writer, name: str, weight: QTensor) -> QTensor:
-    """Canonical, on the CPU, and with one scale a tensor wherever the format promises that."""
-    check_format(writer, weight.format, name)
-    if weight.ndim == 3 and writer is not gpt_oss:
-        raise UnsupportedError(f"{name} holds all its experts in one tensor, which only the gpt-oss dialect stores")
-    if weight.ndim != (3 if writer is gpt_oss else 2) or weight.block_dim != -1:
-        raise UnsupportedError(f"{name} is {weight}, which {writer.NAME} cannot store; leave that layer unquantized")
-    parts = canonical_parts(weight).map(Tensor.cpu)
-    format, columns = parts.format, weight.shape[-1]
-    if format.scale_type != "float32" and columns % format.block_cols:
-        raise UnsupportedError(
-            f"{name} has {columns} inputs, but {writer.NAME} needs a multiple of {format.block_cols} for "
-            f"{format.name}; leave that layer unquantized"
-        )
-    if (rows := parts.row_scales) is not None:
-        if format.reach != "row" and rows.allclose(rows[0], rtol=0, atol=0, equal_nan=True):
-            parts = parts.with_row_scales(multiplier(rows[0].reshape(()), f"the scale of {name}"))
-        elif format.has_global_scale:
-            raise UnsupportedError(f"{name} has a global scale for each row, but {writer.NAME} holds one a tensor")
-        else:
-            parts = parts._replace(format=FORMATS[f"fp8_{format.element.name}:row"], scales=rows)
-    check_scales(parts.scales, parts.format, name)
-    return wrap(parts, -1, weight.dtype)
-
-
-def _write_shards(folder: Path, groups: Iterable[dict[str, Tensor]]) -> None:
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
-    addresses: set[int] = set()
-    size = total = 0
-
-    def flush() -> None:
-        path = folder / str(len(shards))
-        try:
-            save_file(pending, path, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write to {folder.parent}: {error}") from error
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask, and leaves it private
-        shards.append(list(pending))
-        pending.clear()
-        addresses.clear()
-
-    for group in groups:
-        added = sum(tensor.nbytes for tensor in group.values())
-        if pending and size + added > SHARD_BYTES:
-            flush()
-            size = 0
-        for name, tensor in group.items():
-            pending[name] = _unshared(tensor.detach().cpu().contiguous(), addresses)
-        size, total = size + added, total + added
-    flush()
-
-    count = len(shards)
-    names = [files.SINGLE] if count == 1 else [f"model-{at + 1:05}-of-{count:05}.safetensors" for at in range(count)]
-    for at, name in enumerate(names):
-        (folder / str(at)).rename(folder / name)
-    if count > 1:
-        weight_map = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
-        write_json(folder / files.INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
-
-
-def _unshared(tensor: Tensor, addresses: set[int]) -> Tensor:
-    """safetensors refuses tensors that overlap."""
-    if tensor.data_ptr() in addresses:
-        return tensor.clone()
-    addresses.add(tensor.data_ptr())
-    return tensor
+    return recipe.scale.cpu().flatten().squeeze()

@@ -14,7 +14,7 @@ from narrowcast.cli.doctor import doctor
 from narrowcast.cli.generate import generate
 from narrowcast.cli.inspect import inspect
 from narrowcast.cli.support import support
-from narrowcast.cli.terminal import note
+from narrowcast.cli.terminal import note, printable_logs, warnings_as_notes
 from narrowcast.errors import NarrowcastError
 
 app = typer.Typer(
@@ -29,7 +29,8 @@ for command in (generate, chat, convert, inspect, support, doctor, build, bench)
 
 def main() -> None:
     try:
-        code = app(sys.argv[1:] or ["--help"], prog_name="narrowcast", standalone_mode=False)
+        with printable_logs(), warnings_as_notes():
+            code = app(sys.argv[1:] or ["--help"], prog_name="narrowcast", standalone_mode=False)
     except typer.TyperException as error:
         _fail(error.format_message(), 2)
     except (NarrowcastError, OSError, torch.OutOfMemoryError) as error:

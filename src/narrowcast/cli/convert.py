@@ -8,20 +8,36 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from narrowcast.cli.terminal import note, one_line, progress_bar, warnings_as_notes
+from narrowcast.cli.terminal import (
+    Revision,
+    Subfolder,
+    formats_by_layer,
+    note,
+    one_line,
+    progress_bar,
+    warnings_as_notes,
+)
 from narrowcast.integrations.transformers import converting
 
 
 def convert(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint folder or a Hugging Face hub id.")],
-    destination: Annotated[Path, typer.Argument(metavar="DST", help="The folder to make.")],
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A folder, a safetensors file or a hub id.")],
+    destination: Annotated[Path, typer.Argument(metavar="DST", help="The folder or safetensors file to make.")],
     format: Annotated[str | None, typer.Option(help="Quantize an unquantized model's weights to this.")] = None,
-    dialect: Annotated[str, typer.Option(help="compressed-tensors, modelopt or gpt-oss.")] = "compressed-tensors",
+    formats: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LAYER=FORMAT", help="Another format for a layer, head or embedding. Repeatable."),
+    ] = None,
+    dialect: Annotated[
+        str | None, typer.Option(help="compressed-tensors (the default), modelopt, gpt-oss or comfyui (for one file).")
+    ] = None,
     activations: Annotated[
         str | None, typer.Option(help="With --format: a format for inputs, scaled as they come.")
     ] = None,
     skip: Annotated[list[str] | None, typer.Option(help="With --format: a module to leave alone. Repeatable.")] = None,
     scale_rule: Annotated[str | None, typer.Option(help="With --format: such as mse.")] = None,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
     device: Annotated[str | None, typer.Option(help="Where to quantize. By default a GPU if there is one.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint at DST.")] = False,
 ) -> None:
@@ -33,7 +49,10 @@ def convert(
                 *(source, destination, format, dialect),
                 activations=activations,
                 skip=skip or (),
+                formats=formats_by_layer(formats),
                 scale_rule=scale_rule,
+                revision=revision,
+                subfolder=subfolder,
                 overwrite=overwrite,
                 device=device,
                 progress=lambda done, total: progress(100 * done // max(total, 1), 100),
@@ -44,5 +63,10 @@ def convert(
     for layer in layers:
         error = "error 0 (codes kept)" if layer.error is None else f"error {layer.error:.4f}"
         print(f"{one_line(layer.name):{width}}  {layer.format}  {error}")
-    size = sum(path.stat().st_size for path in destination.expanduser().glob("*.safetensors"))
+    written = destination.expanduser()
+    size = sum(path.stat().st_size for path in ([written] if written.is_file() else written.rglob("*.safetensors")))
     note(f"wrote {destination}: {len(layers)} quantized layers, {decimal(size)} of weights")
+    if any(layer.format == "nvfp4" and ".experts." in layer.name for layer in layers):
+        note(
+            "transformers alone misreads NVFP4 experts: open this with narrowcast.load, or after narrowcast.register()"
+        )

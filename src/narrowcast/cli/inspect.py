@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from narrowcast.checkpoints import dialects, files
 from narrowcast.checkpoints.contents import Contents
-from narrowcast.cli.terminal import one_line, warnings_as_notes
+from narrowcast.cli.terminal import Revision, Subfolder, one_line, warnings_as_notes
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.ops.supports import resolve_target, supports
 from narrowcast.tensor import QTensor
@@ -20,26 +20,32 @@ def inspect(
     target: Annotated[
         str | None, typer.Option(help="A chip such as sm_90 or gfx942. By default this machine's.")
     ] = None,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")] = False,
 ) -> None:
     """Say what a checkpoint holds and how a chip will run it. Reads headers and config only."""
     resolve_target(target)
     with warnings_as_notes():
-        summary = _summary(_headers(model), target)
+        summary = _summary(_headers(model, revision, subfolder), target)
     print(json.dumps(summary, indent=2) if as_json else "\n".join(_as_text(summary)))
 
 
-def _headers(model: str) -> Contents:
-    if not files.is_hub_id(model):
-        return dialects.read(files.locate(model, may_be_file=True), headers_only=True)
-    folder, tensors = files.hub_headers(model)
-    return dialects.interpret(folder, *dialects.read_config(folder), tensors)
+def _headers(model: str, revision: str | None, subfolder: str | None) -> Contents:
+    if files.is_hub_id(model):
+        return dialects.read_hub_headers(model, revision, subfolder)
+    return dialects.read(
+        files.locate(model, may_be_file=True, revision=revision, subfolder=subfolder), headers_only=True
+    )
 
 
 def _summary(contents: Contents, target: str | None) -> dict[str, Any]:
     groups: dict[tuple[str, str, str | None, bool], list[QTensor]] = {}
     for name, weight in contents.packed.items():
-        recipe, op = contents.recipes.get(name), "grouped_linear" if ".experts." in name else "linear"
+        recipe, op = (
+            contents.recipes.get(name),
+            "grouped_linear" if ".experts." in name or weight.ndim == 3 else "linear",
+        )
         is_static = recipe is not None and recipe.scale is not None
         groups.setdefault((op, weight.format, recipe and recipe.format, is_static), []).append(weight)
     tensors = list(contents.tensors.values())
@@ -49,7 +55,7 @@ def _summary(contents: Contents, target: str | None) -> dict[str, Any]:
     )
     return {
         "dialect": contents.dialect,
-        "model_type": contents.config.get("model_type"),
+        "model_type": contents.config.get("model_type") or contents.config.get("_class_name"),
         "target": resolve_target(target).name,
         **_sizes(tensors),
         "formats": [

@@ -2,12 +2,15 @@
 
 import contextlib
 import logging
+import re
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Annotated, Any
 
 import torch
+import typer
 from rich.console import Console
 from rich.progress import Progress
 
@@ -16,6 +19,18 @@ from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import PLAIN_DTYPES
 
 _SECONDS_BETWEEN_NOTES = 5  # a log gets lines in place of a bar
+_STYLE = re.compile("\x1b\\[[0-9;]*m")  # transformers colours its own reports
+
+Revision = Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")]
+Subfolder = Annotated[str | None, typer.Option(help="The part of the folder or hub model to take.")]
+
+
+def formats_by_layer(entries: list[str] | None) -> dict[str, str | None]:
+    """Each is LAYER=FORMAT, or several of those with commas between. The format `none` leaves a layer as it is."""
+    pairs = [entry.partition("=") for listed in entries or () for entry in listed.split(",")]
+    if bad := [layer for layer, _, format in pairs if not (layer.strip() and format.strip())]:
+        raise ArgumentError(f"--formats takes LAYER=FORMAT, such as lm_head=fp8_e4m3:row, not {bad[0]!r}")
+    return {layer.strip(): None if format.strip().lower() == "none" else format.strip() for layer, _, format in pairs}
 
 
 def plain_dtype(name: str) -> torch.dtype:
@@ -30,7 +45,7 @@ def printable(text: str) -> str:
 
 
 def _is_control(char: str) -> bool:
-    return (char < " " or "\x7f" <= char <= "\x9f") and char not in "\n\t"
+    return (char < " " or "\x7f" <= char <= "\x9f" or "\ud800" <= char <= "\udfff") and char not in "\n\t"
 
 
 def one_line(text: str) -> str:
@@ -73,6 +88,24 @@ def warnings_as_notes() -> Iterator[None]:
 class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage())
+
+
+@contextlib.contextmanager
+def printable_logs() -> Iterator[None]:
+    """Other libraries log a config's values as they are, each through a handler of its own."""
+    usual = logging.getLogRecordFactory()
+
+    def escaped(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = usual(*args, **kwargs)
+        with contextlib.suppress(TypeError, ValueError):  # the handler reports a malformed call
+            record.msg, record.args = printable(_STYLE.sub("", record.getMessage())), ()
+        return record
+
+    logging.setLogRecordFactory(escaped)
+    try:
+        yield
+    finally:
+        logging.setLogRecordFactory(usual)
 
 
 def quiet_transformers() -> None:

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from narrowcast.models.packed import PackedModule
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor
 
@@ -9,6 +10,14 @@ from narrowcast.tensor import QTensor
 def owner_of(model: nn.Module, key: str) -> tuple[nn.Module, str]:
     path, _, name = key.rpartition(".")
     return model.get_submodule(path), name
+
+
+def is_input_scale(model: nn.Module, key: str) -> bool:
+    """Whether that key of the model's state dict is a quantized layer's static scale, and no tensor of the user's."""
+    if not key.endswith("activation_scale"):
+        return False
+    module, name = owner_of(model, key)
+    return isinstance(module, PackedModule) and name in module._buffers
 
 
 def as_parameter(model: nn.Module, key: str, tensor: Tensor) -> Tensor:

@@ -1,33 +1,39 @@
 """ComfyUI's single files. They have no config, swizzle their scales and pack FP4 high nibble first."""
 
+import json
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from narrowcast.checkpoints.contents import Contents
+from narrowcast.checkpoints import limits, reading
+from narrowcast.checkpoints.contents import Contents, Scheme
+from narrowcast.checkpoints.dialect import Dialect, Settings, Stored, Writer
 from narrowcast.checkpoints.files import parse_json
-from narrowcast.checkpoints.reading import narrow_layers, table, take_recipe, take_weight, word
+from narrowcast.checkpoints.reading import beside, table, word
 from narrowcast.errors import CheckpointError
-from narrowcast.formats.catalog import FORMATS
+from narrowcast.formats.catalog import FORMATS, ceil_div
 from narrowcast.formats.swizzle import swizzled_size, unswizzle_scales
+from narrowcast.tensor import QTensor
 
-NAME = "comfyui"
 LAYER_SETTINGS = ".comfy_quant"
-INPUT_FACTORS = ".pre_quant_scale"  # multiplies the layer's input; it stays a tensor of its own
 
+_WEIGHTS_ONLY = "full_precision_matrix_mult"
+_KNOWN = ("format", _WEIGHTS_ONLY, "group_size", "orig_dtype", "orig_shape")
 _METADATA_KEY = "_quantization_metadata"
 _LEGACY_MARKER = "scaled_fp8"
 _FORMATS = {"float8_e4m3fn": "fp8_e4m3:tensor", "float8_e5m2": "fp8_e5m2:tensor", "nvfp4": "nvfp4", "mxfp8": "mxfp8"}
 
 
-def recognises(metadata: dict[str, str], tensors: dict[str, Tensor]) -> bool:
-    return _METADATA_KEY in metadata or any(name.endswith((LAYER_SETTINGS, _LEGACY_MARKER)) for name in tensors)
+def recognises(contents: Contents) -> bool:
+    markers = (LAYER_SETTINGS, _LEGACY_MARKER)
+    return _METADATA_KEY in contents.metadata or any(name.endswith(markers) for name in contents.tensors)
 
 
-def read(metadata: dict[str, Any], contents: Contents) -> None:
+def read(_: Settings, contents: Contents) -> None:
     tensors = contents.tensors
-    for layer, settings in _take_layer_settings(metadata, tensors).items():
+    layers = _take_layer_settings(contents.metadata, tensors)
+    for layer, settings in layers.items():
         format = _FORMATS.get(word(table(settings, layer).get("format")))
         if format is None:
             raise CheckpointError(
@@ -35,31 +41,33 @@ def read(metadata: dict[str, Any], contents: Contents) -> None:
             )
         if FORMATS[format].reach == "block":
             _make_canonical(tensors, layer, format)
-        _take_layer(
-            contents, layer, format, "weight_scale", "input_scale", bool(settings.get("full_precision_matrix_mult"))
-        )
+        _take_layer(contents, layer, format, "weight_scale", "input_scale", bool(settings.get(_WEIGHTS_ONLY)))
+    reading.check_settings({key: value for each in layers.values() for key, value in each.items() if value}, _KNOWN)
     for marker in [name for name in tensors if name.endswith(_LEGACY_MARKER)]:
         full_precision = tensors.pop(marker).numel() == 2
-        for layer in narrow_layers(tensors):
-            if layer.startswith(marker.removesuffix(_LEGACY_MARKER)):
-                element = "e5m2" if tensors[f"{layer}.weight"].dtype == torch.float8_e5m2 else "e4m3"
-                _take_layer(contents, layer, f"fp8_{element}:tensor", "scale_weight", "scale_input", full_precision)
+        for name in reading.narrow_weights(tensors):
+            if name.startswith(marker.removesuffix(_LEGACY_MARKER)):
+                format = f"fp8_{'e5m2' if tensors[name].dtype == torch.float8_e5m2 else 'e4m3'}:tensor"
+                _take_layer(contents, reading.layer_of(name), format, "scale_weight", "scale_input", full_precision)
+    for part in ("input_scale", "scale_input"):
+        reading.drop_input_scales(contents, part)
 
 
 def _take_layer_settings(metadata: dict[str, str], tensors: dict[str, Tensor]) -> dict[str, Any]:
     layers = {}
     if _METADATA_KEY in metadata:
-        layers = table(parse_json(metadata[_METADATA_KEY].encode(), _METADATA_KEY).get("layers"), "layers")
+        layers = table(parse_json(metadata.pop(_METADATA_KEY).encode(), _METADATA_KEY).get("layers"), "layers")
     for name in [name for name in tensors if name.endswith(LAYER_SETTINGS)]:
+        limits.check_size(name, tensors[name].nbytes, limits.CONFIG_BYTES)
         text = tensors.pop(name).flatten().view(torch.uint8).numpy().tobytes()
-        layers[name.removesuffix(LAYER_SETTINGS)] = parse_json(text, name)
+        layers[name.removesuffix(LAYER_SETTINGS)] = parse_json(text.rstrip(b"\0"), name)
     return layers
 
 
 def _make_canonical(tensors: dict[str, Tensor], layer: str, format_name: str) -> None:
     """What is absent, or of the wrong type, is left for take_weight to report."""
     format, codes, scales = FORMATS[format_name], tensors.get(f"{layer}.weight"), tensors.get(f"{layer}.weight_scale")
-    if codes is None or scales is None or scales.element_size() != 1:
+    if codes is None or scales is None or scales.dtype.itemsize != 1:
         return
     if codes.ndim != 2:
         raise CheckpointError(f"{layer}.weight must be a matrix, but its shape is {tuple(codes.shape)}")
@@ -70,18 +78,47 @@ def _make_canonical(tensors: dict[str, Tensor], layer: str, format_name: str) ->
         )
     tensors[f"{layer}.weight_scale"] = unswizzle_scales(scales.flatten(), rows, cols)
     if codes.dtype == torch.uint8 and format.element.bits == 4:
-        tensors[f"{layer}.weight"] = codes << 4 | codes >> 4
+        tensors[f"{layer}.weight"] = _swap_nibbles(codes)
+
+
+def _swap_nibbles(codes: Tensor) -> Tensor:
+    return codes << 4 | codes >> 4
 
 
 def _take_layer(contents: Contents, layer: str, format: str, scale: str, input_scale: str, weights_only: bool) -> None:
-    tensors, input_scale = contents.tensors, f"{layer}.{input_scale}"
-    names = (f"{layer}.{part}" for part in ("weight", scale, "weight_scale_2"))
-    tensors[f"{layer}.weight"] = weight = take_weight(tensors, format, *names, rank=None)
-    if weights_only or not FORMATS[format].has_row_scale:
-        tensors.pop(input_scale, None)
-    take_recipe(contents, layer, None if weights_only else format, input_scale if input_scale in tensors else None)
-    factors = tensors.get(layer + INPUT_FACTORS)
-    if factors is not None and (factors.ndim != 1 or len(factors) > weight.shape[-1]):
-        raise CheckpointError(f"{layer}{INPUT_FACTORS} must hold one factor an input, not shape {tuple(factors.shape)}")
-    if factors is not None and not factors.is_meta and not factors.isfinite().all():
-        raise CheckpointError(f"{layer}{INPUT_FACTORS} holds a NaN or an infinite scale")
+    tensors, name, input_scale = contents.tensors, f"{layer}.weight", f"{layer}.{input_scale}"
+    tensors[name] = reading.take_weight(tensors, format, name, f"{layer}.{scale}", f"{name}_scale_2", ranks=None)
+    is_static = input_scale in tensors and FORMATS[format].has_row_scale
+    reading.take_recipe(contents, name, None if weights_only else format, input_scale if is_static else None)
+
+
+def encode(name: str, weight: QTensor, scheme: Scheme, input_scale: Tensor | None) -> Stored:
+    format, scales = FORMATS[weight.format], weight.scales
+    if format.reach == "block":
+        scales = weight.swizzled_scales.view(128 * ceil_div(len(weight), 128), -1)
+    settings = {"format": next(key for key, known in _FORMATS.items() if known == format.name)}
+    text = json.dumps(settings | ({} if scheme.activations else {_WEIGHTS_ONLY: True})).encode()
+    dtype = format.element.dtype if format.element.bits == 8 else None
+    parts = {
+        "weight": _swap_nibbles(weight.codes) if dtype is None else weight.codes.view(dtype),
+        "weight_scale": scales,
+        "weight_scale_2": weight.global_scale,
+        "input_scale": input_scale,
+        LAYER_SETTINGS[1:]: torch.tensor(list(text), dtype=torch.uint8),
+    }
+    return {beside(name, part): tensor for part, tensor in parts.items() if tensor is not None}
+
+
+DIALECT = Dialect(
+    name="comfyui",
+    recognises=recognises,
+    read=read,
+    has_input_factors=True,
+    writer=Writer(
+        weight_formats=tuple(_FORMATS.values()),
+        nearest_scheme=lambda scheme: scheme if scheme.activations == scheme.weights else Scheme(scheme.weights),
+        encode=encode,
+        ranks=(2,),
+        whole_blocks=(-2, -1),
+    ),
+)

@@ -1,21 +1,24 @@
 """AMD Quark's dialect."""
 
-from fnmatch import fnmatchcase
+import fnmatch
 from typing import Any
 
+from narrowcast.checkpoints import reading
 from narrowcast.checkpoints.contents import Contents, Scheme
-from narrowcast.checkpoints.reading import narrow_layers, table, take_kv_scales, take_recipe, take_weight, word
+from narrowcast.checkpoints.dialect import Dialect, Settings
+from narrowcast.checkpoints.limits import Patterns
+from narrowcast.checkpoints.reading import beside, table, word
 from narrowcast.errors import CheckpointError
 
-NAME = "quark"
-
-# By dtype, qscheme and group_size.
+# By dtype, qscheme and group_size or block_size.
 _FORMATS = {
     "fp8_e4m3 per_tensor": "fp8_e4m3:tensor",
     "fp8_e5m2 per_tensor": "fp8_e5m2:tensor",
     "fp8_e4m3 per_channel": "fp8_e4m3:row",
     "fp8_e5m2 per_channel": "fp8_e5m2:row",
     "fp8_e4m3 per_group 128": "fp8_e4m3:1x128",
+    "fp8_e4m3 per_block [128, 128]": "fp8_e4m3:128x128",
+    "fp8_e4m3 per_block [1, 128]": "fp8_e4m3:1x128",
     "fp8_e4m3 per_group 32": "mxfp8",
     "fp8_e5m2 per_group 32": "mxfp8_e5m2",
     "fp6_e2m3 per_group 32": "mxfp6_e2m3",
@@ -23,9 +26,16 @@ _FORMATS = {
     "fp4 per_group 32": "mxfp4",
     "fp4 per_group 16": "nvfp4",
 }
+_KNOWN = (
+    *("quant_method", "quant_mode", "version", "export", "exclude", "algo_config", "global_quant_config"),
+    *("layer_quant_config", "layer_type_quant_config", "kv_cache_quant_config", "kv_cache_post_rope"),
+    *("kv_cache_group", "softmax_quant_spec"),
+)
 
 
-def read(settings: dict[str, Any], contents: Contents) -> None:
+def read(settings: Settings, contents: Contents) -> None:
+    reading.check_settings(settings, _KNOWN)
+    _check_is_not_rotated(settings, contents)
     stored_as = word(table(settings.get("export") or {}, "export").get("weight_format", "real_quantized"))
     if stored_as != "real_quantized":
         raise CheckpointError(f"config.json has weight_format {stored_as!r}; only real_quantized is read")
@@ -34,14 +44,28 @@ def read(settings: dict[str, Any], contents: Contents) -> None:
     usual, tensors = by_type.get("Linear") or settings.get("global_quant_config"), contents.tensors
     if table(usual, "global_quant_config").get("weight"):
         _scheme(usual, "global_quant_config")  # integer weights are not held in bytes, so no layer would report them
-    for layer in narrow_layers(tensors):
-        matches = (entry for pattern, entry in by_name.items() if fnmatchcase(layer, pattern))
-        scheme = _scheme(by_name.get(layer) or next(matches, usual), layer)
-        names = (f"{layer}.{part}" for part in ("weight", "weight_scale", "weight_scale_2"))
-        tensors[f"{layer}.weight"] = take_weight(tensors, scheme.weights, *names)
-        scale_name = f"{layer}.input_scale_2" if scheme.activations == "nvfp4" else f"{layer}.input_scale"
-        take_recipe(contents, layer, scheme.activations, scale_name if scheme.is_static else None)
-    take_kv_scales(contents, r"([kv])_proj\.output_scale")
+    wildcards = {fnmatch.translate(key): entry for key, entry in by_name.items() if set(key) & set("*?[")}
+    patterns = Patterns(wildcards)
+    for name in reading.narrow_weights(tensors):
+        layer = reading.layer_of(name)
+        scheme = _scheme(by_name.get(layer) or wildcards.get(patterns.first_match(layer) or "", usual), layer)
+        scales = reading.spelling(tensors, f"{name}_scale", f"{name}_scale_inv")
+        tensors[name] = reading.take_weight(tensors, scheme.weights, name, scales, f"{name}_scale_2")
+        scale_name = beside(name, "input_scale_2" if scheme.activations == "nvfp4" else "input_scale")
+        reading.take_recipe(contents, name, scheme.activations, scale_name if scheme.is_static else None)
+    reading.take_kv_scales(contents, r"([kvq]|prob)_(?:proj\.)?output_scale")
+
+
+def _check_is_not_rotated(settings: Settings, contents: Contents) -> None:
+    """A rotation that Quark has folded into the weights is harmless; one that it applies to each input is not."""
+    if found := [name for name in contents.tensors if "input_rotation" in name or name.endswith(".input_prescale")]:
+        raise CheckpointError(f"{found[0]} transforms a layer's input as the model runs, which is not supported")
+    algorithms = settings.get("algo_config") or []
+    for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
+        for key in ("online_r1_rotation", "online_config", "r3", "r4"):
+            value = table(algorithm, "algo_config").get(key)
+            if value.get("online_rotation_layers") if isinstance(value, dict) else value:
+                raise CheckpointError(f"config.json has {key}, a rotation as the model runs, which is not supported")
 
 
 def _scheme(entry: Any, owner: str) -> Scheme:
@@ -61,8 +85,13 @@ def _format(settings: Any, what: str) -> tuple[str, bool]:
     described = f"{word(first.get('dtype'))} {word(first.get('qscheme'))}"
     if described.endswith("per_group"):
         described += f" {first.get('group_size')}"
+    elif described.endswith("per_block"):
+        described += f" {first.get('block_size')}"
     format = _FORMATS.get(described)
     if format is None or (len(stages) > 1 and format != "nvfp4"):
         staged = f" in {len(stages)} stages" if len(stages) > 1 else ""
         raise CheckpointError(f"config.json gives {what} as {described}{staged}; only FP8, MX and NVFP4 are read")
     return format, not stages[-1].get("is_dynamic") and (format == "nvfp4" or format.endswith(":tensor"))
+
+
+DIALECT = Dialect(name="quark", methods=("quark",), read=read)

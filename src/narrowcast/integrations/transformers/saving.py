@@ -1,32 +1,121 @@
-"""narrowcast.save"""
+"""narrowcast.save, and the same tensors for save_pretrained."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from narrowcast import extras
-from narrowcast.checkpoints import output, writing
+from narrowcast.checkpoints import files, output, shards, stacks, writing
 from narrowcast.checkpoints.contents import Contents, Recipe
+from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from narrowcast.formats.catalog import FORMATS
-from narrowcast.formats.surgery import scaled_by_row
+from narrowcast.integrations.transformers.tensor_names import ToFiles, is_a, is_transformers
 from narrowcast.models.experts import QuantizedExperts, scale_buffer
 from narrowcast.models.packed import Origin, PackedModule
+from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, wrap
-from narrowcast.transforms.parameters import owner_of
+from narrowcast.transforms.parameters import is_input_scale, owner_of
 
 
 def save(
-    model: nn.Module, path: str | os.PathLike[str], dialect: str = "compressed-tensors", *, overwrite: bool = False
+    model: nn.Module, path: str | os.PathLike[str], dialect: str = DEFAULT_DIALECT, *, overwrite: bool = False
 ) -> None:
-    """Write a model to a new folder, in a dialect that other tools read: "compressed-tensors", "modelopt" or "gpt-oss".
+    """Write a model to a new folder, in a dialect that other tools read.
 
-    Nothing is requantized. The folder appears whole or not at all. `overwrite` replaces an earlier checkpoint.
+    The dialects are "compressed-tensors", "modelopt", "gpt-oss" and "comfyui"; for the last, `path` may be one
+    .safetensors file. Nothing is requantized. The output appears whole or not at all. `overwrite` replaces an
+    earlier checkpoint.
     """
+    tensors, encoder = ModelTensors(model), writing.Encoder(writing.dialect_to_write(dialect))
+    is_file, model = encoder.writes_one_file(path), tensors.model
+    destination = output.checked_destination(path, overwrite, is_file=is_file)
+    with output.drafted(destination, overwrite, is_file=is_file) as draft:
+        if is_transformers(model) and model.can_generate():  # type: ignore[operator]
+            model.generation_config.to_json_file(draft / files.GENERATION_CONFIG)  # type: ignore[union-attr, operator]
+        shards.write(draft, encoder, tensors.contents, tensors, tensors.facts)
+
+
+def flattened(
+    model: nn.Module, dialect: str | None = None, state: Mapping[str, Tensor] | None = None
+) -> tuple[dict[str, Tensor], dict[str, Any] | None, dict[str, str]]:
+    """What `save` writes: plain tensors by their final names, the quantization_config, and the files' metadata.
+
+    `state` stands in for the model's state dict. The config also needs `config_changes`.
+    """
+    tensors = ModelTensors(model, state)
+    encoder = writing.Encoder(writing.dialect_to_write(dialect or tensors.usual_dialect()))
+    stored, metadata = writing.parted(encoder.encode_all(tensors.contents, tensors))
+    return shards.unshared(stored), encoder.finish(tensors.contents.config, tensors.facts), metadata
+
+
+def config_changes(model: nn.Module) -> dict[str, Any]:
+    """For the saved config, and for its text_config if it has one."""
+    return untying(model) if _has_broken_ties(model, model.state_dict(keep_vars=True)) else {}
+
+
+def untying(model: Any) -> dict[str, Any]:
+    """Encoder-decoders keep the setting, since in T5's family it also scales the decoder's output."""
+    return {} if getattr(model.config, "is_encoder_decoder", False) else {"tie_word_embeddings": False}
+
+
+def change_config(config: dict[str, Any], changes: dict[str, Any]) -> None:
+    for holder in (config, config.get("text_config")):
+        if isinstance(holder, dict):
+            holder.update(changes)
+
+
+class ModelTensors:
+    """A model's tensors by their names in a file. Each weight's recipe is in `contents` by the time it comes."""
+
+    def __init__(self, model: nn.Module, state: Mapping[str, Tensor] | None = None) -> None:
+        self.model = model = _checked(model)
+        self._state = _saved_state(model, model.state_dict(keep_vars=True) if state is None else state)
+        self._packed = {key: tensor for key, tensor in self._state.items() if isinstance(tensor, QTensor)}
+        self._files = ToFiles(model, self._packed)
+        self._carried: Contents = getattr(model, "carried_tensors", None) or Contents({})
+        kv_scales = {
+            _uncompiled(f"{path}.{part}"): scale
+            for path, module in model.named_modules()
+            for part, scale in getattr(module, "kv_scales", {}).items()
+        }
+        kv_scales = {name: kv_scales[key] for key, name in self._files.names(kv_scales).items()}
+        self.contents = Contents({}, dict(self._carried.recipes), kv_scales | self._carried.kv_scales)
+        self.contents.config, self.facts = _config(model), self._files.facts()
+
+    def usual_dialect(self) -> str:
+        """gpt-oss as it was published stays in its own."""
+        are_experts = all(weight.ndim == 3 and weight.format == "mxfp4" for weight in self._packed.values())
+        return "gpt-oss" if are_experts and self.contents.config.get("model_type") == "gpt_oss" else DEFAULT_DIALECT
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        for key, name in self._files.names(self._packed).items():
+            for own_name, weight, recipe in self._pieces(key, name):
+                self.contents.recipes.update({own_name: recipe} if recipe else {})
+                yield own_name, weight
+        plain = {key: tensor.detach() for key, tensor in self._state.items() if key not in self._packed}
+        yield from self._files.plain(plain).items()
+        yield from self._carried.tensors.items()
+
+    def _pieces(self, key: str, name: str) -> Iterator[tuple[str, QTensor, Recipe | None]]:
+        """A parameter as the file has it: whole, or a matrix for each expert's gate, up and down."""
+        (module, leaf), weight = owner_of(self.model, key), self._packed[key]
+        if weight.block_dim != weight_dims(module).get(leaf, -1):
+            raise UnsupportedError(f"{key} has its blocks along dim {weight.block_dim}, which no dialect can say")
+        origin = getattr(module, "origins", {}).get(leaf, Origin(weight.format))
+        recipe, weight = _recipe(module, leaf, origin), wrap(canonical_parts(weight), -1, weight.dtype)
+        if not (cuts := self._files.cuts(key, name, tuple(weight.shape))):
+            yield name, stacks.in_format(weight, origin.format), recipe
+            return
+        matrices = stacks.cut(weight, cuts, origin.format)
+        for own_name, expert, _ in cuts:
+            scale = None if recipe is None or recipe.scale is None else recipe.scale.expand(len(weight))[expert]
+            yield own_name, matrices[own_name], recipe and Recipe(recipe.format, scale)
+
+
+def _checked(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
@@ -36,79 +125,60 @@ def save(
         raise ArgumentError("dialects name a layer by its path; put a bare layer in a container such as nn.Sequential")
     if any(hasattr(module, "base_layer") for module in model.modules()):
         raise ArgumentError("the model holds PEFT adapters; save those with save_pretrained, or merge them first")
-    writer, destination = writing.writer_for(dialect), output.checked_destination(path, overwrite)
-    kv_scales = {
-        f"{name}.{part}": scale
-        for name, module in model.named_modules()
-        for part, scale in getattr(module, "kv_scales", {}).items()
-    }
-    contents = Contents({}, kv_scales=_as_in_files(model, kv_scales), config=_config(model))
-    with output.drafted(destination, overwrite) as draft:
-        if _is_transformers(model) and model.can_generate():  # type: ignore[operator]
-            model.generation_config.to_json_file(draft / "generation_config.json")  # type: ignore[union-attr, operator]
-        writing.write(draft, writer, contents, _tensors(model, contents.recipes))
+    return model
 
 
-def _is_transformers(model: nn.Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+def _uncompiled(key: str) -> str:
+    return key.replace("._orig_mod.", ".")
+
+
+def _saved_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without what a recipe holds, and with one of each tied pair unless any pair has come apart."""
+    if odd := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+        raise UnsupportedError(f"{odd[0]} is a {type(state[odd[0]]).__name__}, but safetensors holds only tensors")
+    repeated = () if _has_broken_ties(model, state) else _ties(model, state)
+    kept = {_uncompiled(key): tensor for key, tensor in state.items() if not is_input_scale(model, key)}
+    return {key: tensor for key, tensor in kept.items() if key not in repeated}
+
+
+def _ties(model: Any, state: Mapping[str, Tensor]) -> dict[str, str]:
+    """The source of each tied tensor, as the config will make transformers see them."""
+    if not is_transformers(model):
+        return {}
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    return {key: source for key, source in ties.items() if key != source and {key, source} <= state.keys()}
+
+
+def _has_broken_ties(model: nn.Module, state: Mapping[str, Tensor]) -> bool:
+    for key, source in _ties(model, state).items():
+        own, shared = state[key], state[source]
+        if isinstance(own, QTensor) and isinstance(shared, QTensor):
+            module, leaf = owner_of(model, key)
+            has_recipe = _recipe(module, leaf, getattr(module, "origins", {}).get(leaf, Origin(own.format))) is not None
+            if has_recipe or not _have_same_parts(own, shared):
+                return True
+        elif own is not shared and (type(own) is not type(shared) or own.data_ptr() != shared.data_ptr()):
+            return True
+    return False
+
+
+def _have_same_parts(first: QTensor, second: QTensor) -> bool:
+    if first is second or first.format != second.format:
+        return first is second
+    pairs = zip(canonical_parts(first).tensors, canonical_parts(second).tensors, strict=True)
+    return all(torch.equal(own.cpu(), other.cpu()) for own, other in pairs)
 
 
 def _config(model: Any) -> dict[str, Any]:
-    if not _is_transformers(model):
-        return {}
-    config: dict[str, Any] = json.loads(model.config.to_json_string())
-    config.pop("quantization_config", None)
-    head = model.get_output_embeddings()
-    if head is not None and isinstance(head.weight, QTensor):
-        config["tie_word_embeddings"] = False
-    return config | {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
-
-
-def _as_in_files(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers renames some tensors, and stacks experts, as it loads."""
-    tensors = {name.replace("._orig_mod.", "."): tensor for name, tensor in tensors.items()}  # compiled blocks
-    if not _is_transformers(model) or not tensors:
-        return tensors
-    loading = extras.require("transformers.core_model_loading", "transformers")
-    return dict(loading.revert_weight_conversion(model, tensors))
-
-
-def _tensors(model: nn.Module, recipes: dict[str, Recipe]) -> Iterator[tuple[str, Tensor]]:
-    """By their names in the file. Each weight's recipe is in `recipes` by the time it is yielded."""
-    state = model.state_dict(keep_vars=True)
-    tied = getattr(model, "all_tied_weights_keys", {})
-    plain = {}
-    for key, tensor in state.items():
-        if isinstance(tensor, QTensor):
-            for name, weight, recipe in _pieces(model, key, tensor):
-                recipes.update({name: recipe} if recipe else {})
-                yield name, weight
-        elif not key.endswith("activation_scale") and state.get(tied.get(key, "")) is not tensor:
-            plain[key] = tensor.detach()
-    yield from _as_in_files(model, plain).items()
-
-
-def _pieces(model: nn.Module, key: str, weight: QTensor) -> Iterator[tuple[str, QTensor, Recipe | None]]:
-    """A parameter as the file has it: whole, or a matrix for each expert's gate, up and down."""
-    module, name = owner_of(model, key)
-    origin = getattr(module, "origins", {}).get(name, Origin(weight.format))
-    recipe = _recipe(module, name, origin)
-    if isinstance(module, QuantizedExperts) and module.is_transposed:
-        weight = weight.transpose(1, 2)  # type: ignore[assignment]
-    weight = wrap(canonical_parts(weight), weight.block_dim, weight.dtype)
-    # Undoing transformers' conversions on the rows' numbers tells which rows go where.
-    rows = weight.shape[-2]
-    numbers = torch.arange(weight.shape[:-1].numel()).view(*weight.shape[:-1], 1).expand(*weight.shape[:-1], 2)
-    pieces = _as_in_files(model, {key: numbers})
-    for piece_name, piece in pieces.items():
-        if piece.shape == numbers.shape and torch.equal(piece, numbers):
-            yield piece_name, _in_format(weight, origin.format), recipe
-            continue
-        expert, start = divmod(int(piece.flatten()[0]), rows)
-        if weight.ndim != 3 or not torch.equal(piece, numbers[expert, start : start + len(piece)]):
-            raise UnsupportedError(f"{key} is quantized, but transformers has to rearrange it as it saves")
-        own = recipe if recipe is None or recipe.scale is None else Recipe(recipe.format, recipe.scale[expert])
-        yield piece_name, _in_format(weight[expert][start : start + len(piece)], origin.format), own  # type: ignore[arg-type]
+    if is_transformers(model):
+        config: dict[str, Any] = json.loads(model.config.to_json_string())
+        config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
+        change_config(config, config_changes(model))
+    else:
+        config = json.loads(model.to_json_string()) if is_a(model, "ConfigMixin") else {}  # diffusers'
+    for holder in filter(None, (config, config.get("text_config"))):
+        holder.pop("quantization_config", None)
+    return config
 
 
 def _recipe(module: nn.Module, name: str, origin: Origin) -> Recipe | None:
@@ -120,14 +190,3 @@ def _recipe(module: nn.Module, name: str, origin: Origin) -> Recipe | None:
     if scale is None and origin.recipe is not None and origin.recipe.format == format:
         return origin.recipe
     return Recipe(format, scale)
-
-
-def _in_format(weight: QTensor, format: str) -> QTensor:
-    """Undo the repeating of FP8 scales that joining needed, if they are repeats still."""
-    parts, wanted = canonical_parts(weight), FORMATS[format]
-    if parts.format == wanted or parts.format.element != wanted.element or weight.ndim != 2:
-        return weight
-    scales = parts.scales[:: wanted.block_rows] if wanted.reach == "block" else parts.scales.flatten()[0]
-    coarse = parts._replace(format=wanted, scales=scales)
-    fits = scales.shape == wanted.scales_shape(parts.shape) and torch.equal(scaled_by_row(coarse).scales, parts.scales)
-    return wrap(coarse, weight.block_dim, weight.dtype) if fits else weight

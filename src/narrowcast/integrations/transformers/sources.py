@@ -1,0 +1,124 @@
+"""What `convert` starts from: a folder, a pipeline or one file, and the model that each stands for."""
+
+import importlib.util
+import os
+import re
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from narrowcast import extras
+from narrowcast.checkpoints import dialects, files, hub, side_files
+from narrowcast.checkpoints.contents import Contents
+from narrowcast.checkpoints.dialects.modelopt import SETTINGS_FILE
+from narrowcast.errors import CheckpointError
+from narrowcast.integrations.transformers import fitting
+from narrowcast.integrations.transformers.skeleton import Skeleton
+
+_EMBEDDING = re.compile(r"(emb(ed(ding)?s?)?(_table)?|embed_(tokens|positions)|shared|wte|wpe|attention_bias)$")
+
+
+@dataclass
+class Source:
+    root: Path
+    models: list[Path]  # itself, or a pipeline's denoisers
+
+    @classmethod
+    def at(cls, source: str | os.PathLike[str], revision: str | None, subfolder: str | None) -> "Source":
+        if files.is_hub_id(source):
+            at = f"{subfolder.strip('/')}/" if subfolder else ""
+            unwanted = [at + pattern for pattern in side_files.OTHER_COPIES]
+            source, revision = hub.download(str(source), [f"{at}*"], unwanted, revision=revision), None
+        root = files.locate(source, may_be_file=True, revision=revision, subfolder=subfolder)
+        return cls(root, files.denoisers(root) or [root])
+
+    def own_files(self) -> list[Path]:
+        """The weights and settings, which are written anew."""
+        weights = [files.weights_of(model) for model in self.models]
+        settings = [each.parent / name for each in weights for name in (files.CONFIG, SETTINGS_FILE)]
+        return [
+            *weights,
+            *(shard for each in weights for shard in files.shards_of(each)),
+            *filter(Path.exists, settings),
+        ]
+
+    def side_files(self, destination: Path, is_one_file: bool) -> list[Path]:
+        """The files to copy. Any others are named in a warning."""
+        if not self.root.is_dir():
+            return []
+        carried, copies = side_files.find(self.root, self.models, set(self.own_files()), destination)
+        if copies:
+            warnings.warn(f"other copies of the weights are left behind: {self._listed(copies)}", stacklevel=2)
+        if is_one_file and (lost := [*carried, *(path for path in self.own_files() if path.name == files.CONFIG)]):
+            warnings.warn(f"one file has no place for {self._listed(lost)}", stacklevel=2)
+        return [] if is_one_file else carried
+
+    def _listed(self, paths: list[Path]) -> str:
+        return ", ".join(str(path.relative_to(self.root)) for path in paths)
+
+
+def read(path: Path) -> Contents:
+    """A config.json belongs to the weights that its folder is known by, not to another file beside them."""
+    contents = dialects.read(path)
+    if not path.is_dir() and files.find_weights(path.parent) != path:
+        contents.config = {}
+    return contents
+
+
+def fitting_model(path: Path, contents: Contents, is_needed: bool) -> nn.Module | None:
+    """The checkpoint's model on the meta device, checked against its tensors. None if neither known nor needed."""
+    folder, config = path if path.is_dir() else path.parent, contents.config
+    if "_class_name" not in config and "model_type" not in config:
+        return _guessed_model(contents) if is_needed else None
+    library, names = ("diffusers", [config["_class_name"]]) if "_class_name" in config else ("transformers", None)
+    if not is_needed and not _has_class(library, names or config.get("architectures")):
+        return None
+    with fitting.bounded_build(len(contents.tensors)):
+        model = _diffusers_model(folder, config) if names else Skeleton(folder, config).model
+    tensors = {name: tensor.to("meta") for name, tensor in contents.tensors.items()}
+    fitting.fit(model, Contents(tensors, dict(contents.recipes)))
+    return model
+
+
+def _has_class(library: str, names: Any) -> bool:
+    if not isinstance(names, list) or importlib.util.find_spec(library) is None:
+        return False
+    return any(hasattr(importlib.import_module(library), str(name)) for name in names)
+
+
+def _diffusers_model(folder: Path, config: dict[str, Any]) -> nn.Module:
+    diffusers = extras.require("diffusers", "diffusers")
+    kind: Any = getattr(diffusers, str(config["_class_name"]), None)
+    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
+        raise CheckpointError(
+            f"{folder / files.CONFIG} has _class_name {config['_class_name']!r}, which is no model of diffusers "
+            f"{diffusers.__version__}; a checkpoint's own code is never run"
+        )
+    try:
+        with torch.device("meta"):
+            model: nn.Module = kind.from_config(config)  # type: ignore[attr-defined]
+    except CheckpointError:
+        raise
+    except Exception as error:  # its constructors raise whatever a bad value leads to
+        raise CheckpointError(f"{folder / files.CONFIG} describes no model: {error!r}") from error
+    return model
+
+
+def _guessed_model(contents: Contents) -> nn.Module:
+    """With no config, every matrix called `weight` counts as a linear layer's, or by its name as an embedding's."""
+    model = nn.Module()
+    for name, tensor in contents.tensors.items():
+        if name.endswith(".weight") and tensor.ndim == 2:
+            *path, leaf = name.removesuffix(".weight").split(".")
+            owner: Any = model
+            for part in path:
+                owner = owner._modules.setdefault(part, nn.Module())
+            layer = nn.Embedding(1, 1) if _EMBEDDING.search(leaf) else nn.Linear(1, 1, bias=False, device="meta")
+            layer.weight = nn.Parameter(tensor.to("meta"))
+            layer._modules.update(owner._modules[leaf]._modules if leaf in owner._modules else {})
+            owner._modules[leaf] = layer
+    return model

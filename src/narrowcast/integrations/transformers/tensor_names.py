@@ -1,0 +1,216 @@
+"""transformers renames, splits and joins tensors between a file and its model. Follow that both ways."""
+
+import copy
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast import extras
+from narrowcast.checkpoints import stacks
+from narrowcast.checkpoints.writing import ModelFacts
+from narrowcast.errors import UnsupportedError
+from narrowcast.models.weights import weight_dims
+from narrowcast.transforms.parameters import owner_of
+
+# What transformers does to make one parameter of separate experts: stack each projection, then join gate and up.
+_EXPERT_MERGES = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+
+
+def is_a(model: nn.Module, class_name: str) -> bool:
+    """Without importing the library that has the class."""
+    return any(kind.__name__ == class_name for kind in type(model).__mro__)
+
+
+def is_transformers(model: nn.Module) -> bool:
+    return is_a(model, "PreTrainedModel")
+
+
+def in_layer_order(name: str) -> list[str]:
+    return [part.zfill(12) if part.isdigit() else part for part in name.split(".")]
+
+
+def _loading() -> Any:
+    return extras.require("transformers.core_model_loading", "transformers")
+
+
+def _conversions(model: nn.Module, **options: Any) -> list[Any]:
+    if not is_transformers(model):
+        return []
+    mapping = extras.require("transformers.conversion_mapping", "transformers")
+    return list(mapping.get_model_conversion_mapping(model, **options))
+
+
+def _steps(conversion: Any) -> list[tuple[str, int | None]]:
+    """Empty for a renaming."""
+    return [(type(step).__name__, getattr(step, "dim", None)) for step in getattr(conversion, "operations", ())]
+
+
+def _only_transposes(conversion: Any) -> bool:
+    return all(name == "Transpose" for name, _ in _steps(conversion))
+
+
+@dataclass
+class Group:
+    """The tensors of a file that make one parameter; or several, if a converter splits them."""
+
+    converter: Any = None
+    patterns: dict[str, str | None] = field(default_factory=dict)  # by name, the converter's pattern that takes it
+
+    @property
+    def merges_experts(self) -> bool:
+        return _steps(self.converter) in _EXPERT_MERGES
+
+    @property
+    def only_transposes(self) -> bool:
+        """True also if it has no converter."""
+        return _only_transposes(self.converter)
+
+    def by_expert(self) -> dict[int, list[str]]:
+        """For merged experts: each one's matrices, from its first row on."""
+        experts: dict[int, list[str]] = {}
+        for name in sorted(self.patterns, key=lambda name: self.converter.source_patterns.index(self.patterns[name])):
+            experts.setdefault(int(re.findall(r"\.(\d+)(?=\.|$)", name)[-1]), []).append(name)
+        return dict(sorted(experts.items()))
+
+
+class FromFiles:
+    """Where a file's tensors go in a model, which may be on the meta device."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.state = model, model.state_dict(keep_vars=True)
+        conversions = _conversions(model)
+        self._renamings = [each for each in conversions if not _steps(each)]
+        self._converters = [each for each in conversions if _steps(each)]
+        self._by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
+        self._rename = _loading().rename_source_key if is_transformers(model) else None
+
+    def rename(self, name: str) -> tuple[str, str | None]:
+        """The model's name for it, and the pattern of the converter that takes it."""
+        if self._rename is None:
+            return name, None
+        key, pattern = self._rename(name, self._renamings, self._converters, self.model.base_model_prefix, self.state)
+        return (name, None) if key not in self.state and name in self.state else (key, pattern)
+
+    def groups(self, names: Iterable[str]) -> dict[str, Group]:
+        groups: dict[str, Group] = {}
+        for name in sorted(names, key=in_layer_order):
+            key, pattern = self.rename(name)
+            groups.setdefault(key, Group(self._by_pattern.get(pattern))).patterns[name] = pattern
+        return groups
+
+    def origins(self, groups: dict[str, Group], tensors: Mapping[str, Tensor]) -> dict[str, str]:
+        """For each parameter that the groups fill, its group's key. They differ where a converter splits a tensor."""
+        found = {key: key for key in groups if key in self.state}
+        for key in [key for key in found if not (groups[key].merges_experts or groups[key].only_transposes)]:
+            found |= dict.fromkeys(self.converted_shapes(key, groups[key], tensors), key)
+        return found
+
+    def filled(self, tensors: Mapping[str, Tensor]) -> set[str]:
+        return set(self.origins(self.groups(tensors), tensors))
+
+    def converted_shapes(self, key: str, group: Group, tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+        empty = {name: torch.empty(tensors[name].shape, device="meta") for name in group.patterns}
+        return {name: tensor.shape for name, tensor in self.converted(key, group, empty).items()}
+
+    def converted(self, key: str, group: Group, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The group's plain tensors as the model has them."""
+        if group.converter is None:
+            return {key: tensors[next(iter(group.patterns))]}
+        converter = copy.deepcopy(group.converter)
+        for name, pattern in group.patterns.items():
+            converter.add_tensor(key, name, pattern, tensors[name])
+        made = converter.convert(key, model=self.model, config=self.model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+
+class ToFiles:
+    """What a model's tensors are called in a file.
+
+    Packed weights are renamed, and experts taken apart. Any other conversion that would touch one is left
+    out, so that all of its tensors keep the model's names, which transformers reads as well.
+    """
+
+    def __init__(self, model: nn.Module, packed_keys: Iterable[str]) -> None:
+        self._model, self._packed, self._rearranged = model, list(packed_keys), set[str]()
+        conversions = getattr(model, "_weight_conversions", None)
+        if conversions is None:  # as transformers chooses them for a model that it did not load
+            usual = _conversions(model, add_legacy=False)
+            conversions = [each for each in usual if type(each).__name__ != "PrefixChange"]
+        self._renamings = [each for each in conversions if not _steps(each)]
+        self._for_plain, self._for_experts, self._merged = list(conversions), list(self._renamings), set[str]()
+        for converter in filter(_steps, conversions):
+            reverse = converter.reverse_transform()
+            touched = [key for key in self._packed if reverse.rename_source_key(key)[1] is not None]
+            if _steps(converter) in _EXPERT_MERGES:
+                self._for_experts.append(converter)
+                self._merged.update(touched)
+                continue
+            self._rearranged.update(touched)
+            if touched and not _only_transposes(converter):
+                self._for_plain = [each for each in self._for_plain if each is not converter]
+                _check_keeps_its_name(model, touched[0])
+
+    def plain(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self._reverted(tensors, self._for_plain)
+
+    def cuts(self, key: str, name: str, shape: tuple[int, ...]) -> list[stacks.Cut]:
+        """How a packed stack of this [E, N, K] shape, so named in a file, is taken apart; nothing if it stays whole."""
+        if key in self._merged and len(shape) == 3:
+            # Undoing the conversion on the rows' numbers tells which rows go where.
+            numbers = torch.arange(shape[0] * shape[1]).view(*shape[:2], 1).expand(-1, -1, 2)
+            pieces = self._reverted({key: numbers}, self._for_experts)
+            starts = {each: divmod(int(piece[0, 0]), shape[1]) for each, piece in pieces.items()}
+            return [(each, expert, slice(row, row + len(pieces[each]))) for each, (expert, row) in starts.items()]
+        # As llm-compressor writes them and vLLM reads them, unless gate and up are interleaved or have biases.
+        module = owner_of(self._model, key)[0]
+        is_plain = getattr(module, "is_concatenated", True) and not getattr(module, "has_bias", False)
+        has_usual_names = weight_dims(module).keys() == stacks.MATRICES.keys() and name.endswith(key[key.rfind(".") :])
+        if len(shape) != 3 or not (is_transformers(self._model) and is_plain and has_usual_names):
+            return []
+        return list(stacks.cuts((stacks.matrices_of(name, expert) for expert in range(shape[0])), shape[1]))
+
+    def facts(self, packed_keys: Collection[str] = ()) -> ModelFacts:
+        """`packed_keys` are more of them, which are written as they were read."""
+        model: Any = self._model
+        packed = {*self._packed, *packed_keys}
+        layers = {
+            f"{path}.weight".replace("._orig_mod.", "."): module
+            for path, module in model.named_modules(remove_duplicate=False)
+            if "weight" in weight_dims(module) and module.weight.ndim == 2
+        }
+        names = {key: name.removesuffix(".weight") for key, name in self.names(layers).items()}
+        head = model.get_output_embeddings() if is_transformers(model) else None
+        return ModelFacts(
+            # transformers looks a layer up under the model's name for it, vLLM under the file's.
+            dense_layers={name for key in layers.keys() - packed for name in (names[key], key.removesuffix(".weight"))},
+            embeddings={names[key] for key, module in layers.items() if isinstance(module, nn.Embedding)},
+            heads={names[key] for key, module in layers.items() if module is head},
+            rearranged={
+                names[key] for key in layers if key in self._rearranged or weight_dims(layers[key])["weight"] == -2
+            },
+            is_tied=any(module is head and key not in packed for key, module in layers.items())
+            and bool(getattr(model, "all_tied_weights_keys", None)),
+        )
+
+    def names(self, keys: Iterable[str]) -> dict[str, str]:
+        keys = list(keys)
+        renamed = self._reverted({key: torch.tensor(at) for at, key in enumerate(keys)}, self._renamings)
+        return {key: key for key in keys} | {keys[int(at)]: name for name, at in renamed.items()}
+
+    def _reverted(self, tensors: dict[str, Tensor], conversions: list[Any]) -> dict[str, Tensor]:
+        if not conversions or not tensors:
+            return tensors
+        stand_in = object.__new__(type(self._model))
+        vars(stand_in).update(vars(self._model), _weight_conversions=conversions)
+        return dict(_loading().revert_weight_conversion(stand_in, tensors))
+
+
+def _check_keeps_its_name(model: nn.Module, key: str) -> None:
+    """A few converters take the model's own names too, and would reorder such a weight a second time."""
+    names = FromFiles(model)
+    if not all(group.only_transposes for group in names.groups([key]).values()):
+        raise UnsupportedError(f"transformers reorders {key} in its files, so it cannot be saved quantized; skip it")

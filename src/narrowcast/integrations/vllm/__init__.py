@@ -1,0 +1,1 @@
+"""What narrowcast knows of vLLM."""
