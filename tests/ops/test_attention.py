@@ -49,7 +49,7 @@ def test_a_prompt_that_fills_its_cache(device):
 
 
 def test_tokens_that_see_nothing_give_zeros(device):
-    problem = simple_problem(device, tokens=4, lengths=(0, 20)) | {"starts": int32([0, 18], device)}
+    problem = simple_problem(device, tokens=4, lengths=(9, 20)) | {"starts": int32([9, 18], device)}
     out = nc.attention(**problem)
     assert not out[0].any()
     assert not out[1, :, :2].any()
@@ -100,7 +100,8 @@ def test_a_graph_follows_the_lengths(format):
         ({"lengths": [20, 7]}, TypeError, "lengths must be an int32 tensor, not list"),
         ({"lengths": torch.tensor([20, 7])}, TypeError, "not torch.int64"),
         ({"lengths": int32([20])}, ValueError, r"lengths must be \(2,\)"),
-        ({"lengths": int32([33, 7])}, ValueError, "between 0 and the capacity"),
+        ({"lengths": int32([33, 7])}, ValueError, "and the capacity, 32"),
+        ({"lengths": int32([20, 0])}, ValueError, "between q's 1 tokens"),
         ({"starts": int32([0])}, ValueError, "starts must be"),
         ({"window": 0}, ValueError, "window must be positive"),
         ({"window": 2.5}, TypeError, "window must be a Python int"),

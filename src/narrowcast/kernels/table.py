@@ -3,6 +3,7 @@
 from narrowcast.kernels.hopper.entries import HOPPER
 from narrowcast.kernels.portable.cast_entries import CASTS
 from narrowcast.kernels.portable.entries import INPUT_GRADIENT, LINEAR
+from narrowcast.kernels.portable.step_entries import STEP
 from narrowcast.kernels.reference.entries import REFERENCE
 from narrowcast.kernels.vendor.entries import VENDOR
 
@@ -12,5 +13,6 @@ TABLE = (
     *LINEAR,
     *INPUT_GRADIENT,
     *CASTS,
+    *STEP,
     *REFERENCE,
 )

@@ -9,10 +9,10 @@ from torch import Tensor
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import Parts
-from narrowcast.kernels.contract.step_calls import AttentionCall
-from narrowcast.kernels.reference import attention as twin
+from narrowcast.kernels.contract.specs.attention import AttentionCall
 from narrowcast.ops.library import register
 from narrowcast.ops.quantize import check_plain
+from narrowcast.runtime import dispatch
 from narrowcast.tensor import QTensor, canonical_parts
 
 
@@ -146,12 +146,15 @@ def _run(
     out = q.new_empty((batch, tokens, heads, value_size))
     if not out.numel():
         return out
-    if lengths.is_cpu and not all(0 <= length <= k.shape[2] for length in lengths.tolist()):
-        raise ArgumentError(f"lengths must lie between 0 and the capacity, {k.shape[2]}, but are {lengths.tolist()}")
+    if lengths.is_cpu and not all(tokens <= length <= k.shape[2] for length in lengths.tolist()):
+        raise ArgumentError(
+            f"lengths must lie between q's {tokens} tokens and the capacity, {k.shape[2]}, not {lengths.tolist()}"
+        )
     keys = _cache(k, k_scales, k_global_scale, k_format, size)
     values = _cache(v, v_scales, v_global_scale, v_format, value_size)
-    twin.run(AttentionCall(q, keys, values, lengths, out, scale, starts, window, sinks, softcap))
-    return out
+    call = AttentionCall(q, keys, values, lengths, out, scale, starts, window, sinks, softcap)
+    dispatch.run(call)
+    return call.out
 
 
 _ATTENTION = register("attention", _run, _output)

@@ -10,14 +10,14 @@ from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.parts import Parts, empty_parts
 from narrowcast.formats.validation import checked_row_scale
-from narrowcast.kernels.contract.step_calls import AttentionCall, GateCall, NormCall, RouteCall, RouterCall, WriteCall
-from narrowcast.kernels.contract.step_operands import GateKind, NewTokens, Norm, Rotary, Routing
-from narrowcast.kernels.reference import add_rms_norm as norm_twin
-from narrowcast.kernels.reference import attention as attention_twin
-from narrowcast.kernels.reference import gated as gated_twin
-from narrowcast.kernels.reference import kv_cache
-from narrowcast.kernels.reference import route as route_twin
-from narrowcast.kernels.reference import router_logits as router_twin
+from narrowcast.kernels.contract.specs.add_rms_norm import NormCall
+from narrowcast.kernels.contract.specs.attention import AttentionCall
+from narrowcast.kernels.contract.specs.gated import GateCall
+from narrowcast.kernels.contract.specs.routing import RouterCall, route_call
+from narrowcast.kernels.contract.specs.write_cache import WriteCall
+from narrowcast.kernels.contract.step_operands import GateKind, NewTokens, Norm, Rotary, Routing, token_tensors
+from narrowcast.kernels.reference.attention import read
+from narrowcast.runtime import dispatch
 from narrowcast.tensor import QTensor, stored_parts, wrap
 
 __all__ = [
@@ -64,26 +64,22 @@ def empty_cache(
 
 def copy_cache(target: Tensor, source: Tensor, length: int) -> None:
     """The first `length` positions, as they are stored. Both come from `empty_cache` with one format and scale."""
-    for into, tensor in zip(_token_tensors(target), _token_tensors(source), strict=True):
+    for into, tensor in zip(token_tensors(_stored(target)), token_tensors(_stored(source)), strict=True):
         into[:, :, :length] = tensor[:, :, :length]
 
 
 def read_cache(cache: Tensor, length: int) -> Tensor:
     """The first `length` positions as a plain tensor: a view if the cache is plain."""
-    return kv_cache.read(_stored(cache), slice(None), 0, length).to(cache.dtype)
+    return read(_stored(cache), slice(None), 0, length).to(cache.dtype)
 
 
 def write_cache(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, lengths: Tensor) -> None:
     """Make k and v the last tokens of the caches. Where a length is less than their count, the first are padding."""
-    kv_cache.run(WriteCall(_stored(keys), _stored(values), lengths, NewTokens(k, v)))
+    dispatch.run(WriteCall(_stored(keys), _stored(values), lengths, NewTokens(k, v)))
 
 
 def _stored(cache: Tensor) -> Tensor | Parts:
     return stored_parts(cache) if isinstance(cache, QTensor) else cache
-
-
-def _token_tensors(cache: Tensor) -> list[Tensor]:
-    return kv_cache.token_tensors(stored_parts(cache)) if isinstance(cache, QTensor) else [cache]
 
 
 def attend(
@@ -111,7 +107,7 @@ def attend(
     out = q.new_empty((batch, tokens, heads, v.shape[3]))
     options = (size**-0.5 if scale is None else scale, starts, window, sinks, softcap)
     new = NewTokens(k, v, rotary, q_norm, k_norm)
-    attention_twin.run(AttentionCall(q, _stored(keys), _stored(values), lengths, out, *options, new))
+    dispatch.run(AttentionCall(q, _stored(keys), _stored(values), lengths, out, *options, new))
     return out
 
 
@@ -123,14 +119,14 @@ def add_rms_norm(
     shape = residual.shape if residual is not None else x.shape if slots is None else (len(slots), x.shape[1])
     summed = None if residual is None and first is None and routing is None else x.new_empty(shape)
     normed, residual = x.new_empty(shape), None if residual is None else residual.contiguous()
-    norm_twin.run(NormCall(x.contiguous(), summed, normed, residual, norm, first, slots, weights))
+    dispatch.run(NormCall(x.contiguous(), summed, normed, residual, norm, first, slots, weights))
     return normed, x if summed is None else summed
 
 
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` of [tokens, hidden], in a launch that overlaps its neighbours if the tokens are few."""
     out = x.new_empty((len(x), len(weight)))
-    router_twin.run(RouterCall(x.contiguous(), weight.contiguous(), bias, out))
+    dispatch.run(RouterCall(x.contiguous(), weight.contiguous(), bias, out))
     return out
 
 
@@ -138,27 +134,20 @@ def route(
     x: Tensor, logits: Tensor, top_k: int, *, normalize: bool = True, weights_dtype: torch.dtype | None = None
 ) -> Routing:
     """Deal the tokens [tokens, hidden] to their `top_k` experts, weighted by the softmax of `logits`."""
-    tokens, experts = logits.shape
-    out = Routing(
-        x.new_empty((tokens * top_k, x.shape[1])),
-        x.new_empty(tokens * top_k, dtype=torch.int64),
-        x.new_empty(experts, dtype=torch.int32),
-        x.new_empty((tokens, top_k), dtype=torch.int32),
-        x.new_empty((tokens, top_k), dtype=weights_dtype or logits.dtype),
-    )
-    route_twin.run(RouteCall(x.contiguous(), logits.contiguous(), normalize, out))
-    return out
+    call = route_call(x.contiguous(), logits.contiguous(), top_k, normalize, weights_dtype or logits.dtype)
+    dispatch.run(call)
+    return call.out
 
 
 def combine(rows: Tensor, routing: Routing) -> Tensor:
     """Each token's weighted sum of its experts' rows, [tokens, hidden]."""
     out = rows.new_empty((len(routing.slots), rows.shape[1]))
-    norm_twin.run(NormCall(rows.contiguous(), out, slots=routing.slots, weights=routing.weights))
+    dispatch.run(NormCall(rows.contiguous(), out, slots=routing.slots, weights=routing.weights))
     return out
 
 
 def gated(gate_up: Tensor, kind: GateKind, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
     """The activated gate times up. `alpha` and `limit` are for "clamped", which is gpt-oss's."""
     out = gate_up.new_empty((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
-    gated_twin.run(GateCall(gate_up.contiguous(), kind, alpha, limit, out))
+    dispatch.run(GateCall(gate_up.contiguous(), kind, alpha, limit, out))
     return out

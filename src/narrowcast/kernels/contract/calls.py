@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from narrowcast.formats.catalog import PLAIN_FORMATS
-from narrowcast.formats.parts import Parts
+from narrowcast.formats.parts import CANONICAL, Parts
 from narrowcast.targets import Target
 
 Reorder = Callable[[Parts], Parts]
@@ -100,3 +100,13 @@ def aligned(x: Tensor, boundary: int = 16) -> Tensor:
 
 def format_name(operand: Tensor | Parts) -> str:
     return operand.format.name if isinstance(operand, Parts) else PLAIN_FORMATS[operand.dtype]
+
+
+class CanonicalCall:
+    """For a call whose operands are never stored in a kernel's own order."""
+
+    __slots__ = ()
+    layout: ClassVar[str] = CANONICAL
+
+    def reordered(self, reorder: Reorder) -> Self:
+        return self

@@ -59,6 +59,12 @@ def least_padded(tiles: Iterable[Tile], rows: int, cols: int) -> Tile:
     return min(tiles, key=lambda tile: (rows + -rows % tile.m) * (cols + -cols % tile.k))
 
 
+def only_tile(call: Call, entry: "Entry", target: Target) -> Tile:
+    """The `choose_tile` of a kernel that has one for each variant."""
+    (tile,) = entry.tiles_for(call.variant, target)
+    return tile
+
+
 def as_listed(tile: Tile, variant: Variant, target: Target) -> Tile | None:
     return tile
 

@@ -47,15 +47,21 @@ def bytes_difference(call: Call, expected: Call, slack: float = 0, share_wrong: 
     return None
 
 
-def sums_difference(out: Tensor | Parts, wanted: Tensor | Parts) -> str | None:
+def sums_difference(out: Tensor | Parts, wanted: Tensor | Parts, tolerance: float = _TOLERANCE) -> str | None:
     actual, expected = _as_float(out), _as_float(wanted)
     # By rows, so that a fault in a few outputs is not lost among the rest.
     errors = (actual - expected).abs() / expected.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     if isinstance(out, Parts):  # a sum near a tie may round to the next code
-        wrong = int((~(errors < _TOLERANCE)).sum())
+        wrong = int((~(errors < tolerance)).sum())
         return f"has {wrong} of {errors.numel()} values wrong" if wrong > errors.numel() // 100 else None
     error = errors.max().item()
-    return None if error < _TOLERANCE else f"is off by {error:.2g} of a row's largest value"
+    return None if error < tolerance else f"is off by {error:.2g} of a row's largest value"
+
+
+def rounding_difference(call: Call, expected: Call) -> str | None:
+    """For plain results that `exp` or the order of a sum may move by a rounding or two."""
+    pairs = zip(call.results, expected.results, strict=True)
+    return next(filter(None, (sums_difference(*pair, 2 * _TOLERANCE) for pair in pairs)), None)
 
 
 def _as_float(out: Tensor | Parts) -> Tensor:

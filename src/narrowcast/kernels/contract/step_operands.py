@@ -2,9 +2,11 @@
 
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from narrowcast.formats.parts import Parts
+from narrowcast.kernels.contract.samples import sample_values
 
 # Where an RMS norm n rounds to its input's type: w * round(n), round(w * n), and round((1 + w) * n).
 NormStyle = Literal["llama", "gpt_oss", "gemma"]
@@ -44,6 +46,17 @@ class Routing(NamedTuple):
     offsets: Tensor  # int32 [experts]: where each one's rows end
     slots: Tensor  # int32 [tokens, top_k]: each token's rows, the best expert's first
     weights: Tensor  # [tokens, top_k]
+
+
+def sample_norm(style: NormStyle | None, size: int, dtype: torch.dtype, device: torch.device, seed: int) -> Norm | None:
+    return style and Norm((sample_values(1, size, device, seed)[0] / 4 + 0.5).to(device, dtype), 1e-6, style)
+
+
+def token_tensors(cache: Tensor | Parts) -> list[Tensor]:
+    """What a cache holds for each token: all but a static scale."""
+    if isinstance(cache, Tensor):
+        return [cache]
+    return cache.tensors if is_scaled_by_token(cache) or not cache.format.has_row_scale else cache.tensors[:-1]
 
 
 def is_scaled_by_token(cache: Parts) -> bool:

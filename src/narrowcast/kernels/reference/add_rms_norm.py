@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from narrowcast.kernels.contract.step_calls import NormCall
+from narrowcast.kernels.contract.specs.add_rms_norm import NormCall
 from narrowcast.kernels.contract.step_operands import Norm
 
 

@@ -6,17 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowcast.kernels.contract.step_calls import AttentionCall, WriteCall
-from narrowcast.kernels.reference import kv_cache
+from narrowcast.formats import codec
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels.contract.specs.attention import AttentionCall
+from narrowcast.kernels.reference import write_cache
 
 _SCORES_AT_ONCE = 1 << 24
 
 
 def run(call: AttentionCall) -> None:
     q, out = call.q, call.out.transpose(1, 2)
-    if (new := call.new) is not None:
-        q = kv_cache.positioned(q, new.q_norm, new.rotary)
-        kv_cache.run(WriteCall(call.keys, call.values, call.lengths, new))
+    if (write := call.write) is not None:
+        q = write_cache.positioned(q, write.new.q_norm, write.new.rotary)
+        write_cache.run(write)
     if not q.is_cpu:
         _attend_masked(call, q, out)
         return
@@ -24,6 +26,18 @@ def run(call: AttentionCall) -> None:
     for (start, length), alike in itertools.groupby(zip(starts, call.lengths.tolist(), strict=True)):
         rows = slice(row, row := row + len(list(alike)))
         _attend_used(call, q[rows], out[rows], rows, max(start, 0), length)
+
+
+def read(cache: Tensor | Parts, rows: slice, first: int, end: int) -> Tensor:
+    """Positions `first` to `end` of some rows of the batch. Packed values come as float32."""
+    if isinstance(cache, Tensor):
+        return cache[rows, :, first:end]
+    codes = cache.codes[rows, :, first:end]
+    scales = cache.scales[rows, :, first:end] if cache.format.reach == "block" else cache.scales
+    part, row_scales = Parts(cache.format, (*codes.shape[:-1], cache.shape[-1]), codes, scales), cache.row_scales
+    if row_scales is not None:
+        part = part.with_row_scales(row_scales[rows, :, first:end])
+    return codec.dequantize(part, torch.float32)
 
 
 def _attend_used(call: AttentionCall, q: Tensor, out: Tensor, rows: slice, start: int, length: int) -> None:
@@ -36,7 +50,7 @@ def _attend_used(call: AttentionCall, q: Tensor, out: Tensor, rows: slice, start
     if tokens == 0:
         return
     first = max(start, length - tokens + 1 - window)
-    k, v = kv_cache.read(call.keys, rows, first, length), kv_cache.read(call.values, rows, first, length)
+    k, v = read(call.keys, rows, first, length), read(call.values, rows, first, length)
     if call.sinks is not None or call.softcap is not None or not q.dtype == k.dtype == v.dtype:
         q, k, v = q.float(), k.float(), v.float()
     if tokens == 1:
@@ -62,7 +76,7 @@ def _attend_masked(call: AttentionCall, q: Tensor, out: Tensor) -> None:
     if call.starts is not None:
         is_used &= at >= call.starts.view(-1, 1, 1, 1)
     k, v = (
-        kv_cache.read(cache, slice(None), 0, capacity).float().where(is_used.mT, 0)  # stale bytes may be NaN
+        read(cache, slice(None), 0, capacity).float().where(is_used.mT, 0)  # stale bytes may be NaN
         for cache in (call.keys, call.values)
     )
     for some in _token_slices(q, k):

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from narrowcast.kernels.contract.step_calls import GateCall
+from narrowcast.kernels.contract.specs.gated import GateCall
 
 
 def run(call: GateCall) -> None:

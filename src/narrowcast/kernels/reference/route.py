@@ -1,6 +1,6 @@
 import torch
 
-from narrowcast.kernels.contract.step_calls import RouteCall
+from narrowcast.kernels.contract.specs.routing import RouteCall
 
 
 def run(call: RouteCall) -> None:

@@ -1,6 +1,6 @@
 import torch.nn.functional as F
 
-from narrowcast.kernels.contract.step_calls import RouterCall
+from narrowcast.kernels.contract.specs.routing import RouterCall
 
 
 def run(call: RouterCall) -> None:

@@ -5,9 +5,32 @@ import torch
 from narrowcast.formats.layouts import LAYOUTS
 from narrowcast.formats.parts import CANONICAL
 from narrowcast.kernels.contract.calls import Call, Variant
-from narrowcast.kernels.contract.specs import cast, dequantize, input_gradient, linear, unpack
+from narrowcast.kernels.contract.specs import (
+    add_rms_norm,
+    attention,
+    cast,
+    dequantize,
+    gated,
+    input_gradient,
+    linear,
+    routing,
+    unpack,
+    write_cache,
+)
 
-SPECS = (linear.SPEC, input_gradient.SPEC, cast.SPEC, dequantize.SPEC, unpack.SPEC)
+SPECS = (
+    linear.SPEC,
+    input_gradient.SPEC,
+    cast.SPEC,
+    dequantize.SPEC,
+    unpack.SPEC,
+    attention.SPEC,
+    write_cache.SPEC,
+    add_rms_norm.SPEC,
+    routing.ROUTER_SPEC,
+    routing.ROUTE_SPEC,
+    gated.SPEC,
+)
 SPEC_OF = {op: spec for spec in SPECS for op in spec.ops}
 COVERING = tuple(variant for spec in SPECS for variant in spec.covering)
 

@@ -1,12 +1,12 @@
-"""Reading and writing a cache of keys or values, [batch, KV heads, capacity, size], in plain PyTorch."""
+"""Writing to the caches of keys and values in plain PyTorch."""
 
 import torch
 from torch import Tensor
 
 from narrowcast.formats import codec, scale_rules
 from narrowcast.formats.parts import Parts, empty_parts
-from narrowcast.kernels.contract.step_calls import WriteCall
-from narrowcast.kernels.contract.step_operands import Norm, Rotary, is_scaled_by_token
+from narrowcast.kernels.contract.specs.write_cache import WriteCall
+from narrowcast.kernels.contract.step_operands import Norm, Rotary, is_scaled_by_token, token_tensors
 from narrowcast.kernels.reference.add_rms_norm import rms_norm
 
 
@@ -21,18 +21,6 @@ def positioned(x: Tensor, norm: Norm | None, rotary: Rotary | None) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-def read(cache: Tensor | Parts, rows: slice, first: int, end: int) -> Tensor:
-    """Positions `first` to `end` of some rows of the batch. Packed values come as float32."""
-    if isinstance(cache, Tensor):
-        return cache[rows, :, first:end]
-    codes = cache.codes[rows, :, first:end]
-    scales = cache.scales[rows, :, first:end] if cache.format.reach == "block" else cache.scales
-    part, row_scales = Parts(cache.format, (*codes.shape[:-1], cache.shape[-1]), codes, scales), cache.row_scales
-    if row_scales is not None:
-        part = part.with_row_scales(row_scales[rows, :, first:end])
-    return codec.dequantize(part, torch.float32)
-
-
 def run(call: WriteCall) -> None:
     new, lengths = call.new, call.lengths.unsqueeze(1)
     batch, _, tokens, _ = new.k.shape
@@ -43,11 +31,6 @@ def run(call: WriteCall) -> None:
     for cache, x in ((call.keys, positioned(new.k, new.k_norm, new.rotary)), (call.values, new.v)):
         for target, source in [(cache, x)] if isinstance(cache, Tensor) else _packed_pairs(cache, x):
             target[rows, :, positions] = source.transpose(1, 2) if taken is None else source[rows, :, taken]
-
-
-def token_tensors(cache: Parts) -> list[Tensor]:
-    """The parts that hold something for each token: all but a static scale."""
-    return cache.tensors if is_scaled_by_token(cache) or not cache.format.has_row_scale else cache.tensors[:-1]
 
 
 def _packed_pairs(cache: Parts, x: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -1,0 +1,148 @@
+"""`attention`, which may also write its tokens to the cache first."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowcast.formats.catalog import PLAIN_DTYPES
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels.contract.calls import CanonicalCall, Operand, Spec, describe, format_name
+from narrowcast.kernels.contract.samples import sums_difference
+from narrowcast.kernels.contract.specs import write_cache
+from narrowcast.kernels.contract.specs.write_cache import Steps, Stored, WriteCall, WriteVariant, sample_heads
+from narrowcast.kernels.contract.step_operands import NewTokens
+
+# A batch counts as the first of these sizes that holds it. A thread block holds that many lengths in registers.
+BATCH_SIZES = (1, 32, 1024)
+_SAMPLE_CONTEXT = 530  # enough to be split
+
+
+class AttentionVariant(NamedTuple):
+    op: str
+    formats: tuple[str, ...]  # of the queries and the keys
+    keys: Stored
+    values: Stored
+    role: str = "token"  # or "prompt"
+    kv_heads: int = 2
+    group: int = 4  # query heads for each
+    batch: int = 1  # for one token, one of BATCH_SIZES; 1 if none holds it
+    steps: Steps | None = None  # None if nothing is written
+    has_sinks: bool = False
+    has_softcap: bool = False
+    is_square: bool = False  # a prompt that fills its cache, with no window and no padding
+
+    def __str__(self) -> str:
+        return f"{describe(self)} for a {self.role}"
+
+
+@dataclass(slots=True)
+class AttentionCall(CanonicalCall):
+    """Causal attention of each row's last tokens. With `new`, those tokens are written to the cache first."""
+
+    op: ClassVar[str] = "attention"
+    q: Tensor  # [batch, heads, tokens, size]
+    keys: Tensor | Parts  # [batch, KV heads, capacity, size]; no scale block spans tokens
+    values: Tensor | Parts
+    lengths: Tensor  # int32 [batch]
+    out: Tensor  # [batch, tokens, heads, the values' size], contiguous
+    scale: float
+    starts: Tensor | None = None  # int32 [batch]
+    window: int | None = None
+    sinks: Tensor | None = None  # [heads]
+    softcap: float | None = None
+    new: NewTokens | None = None
+
+    def __post_init__(self) -> None:
+        if self.window is not None and self.window >= self.keys.shape[2]:
+            self.window = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        return format_name(self.q), format_name(self.keys)
+
+    @property
+    def rows(self) -> int:
+        return self.q.shape[2]
+
+    @property
+    def write(self) -> WriteCall | None:
+        return self.new and WriteCall(self.keys, self.values, self.lengths, self.new)
+
+    @property
+    def variant(self) -> AttentionVariant:
+        (batch, heads, tokens, _), (_, kv_heads, capacity, _) = self.q.shape, self.keys.shape
+        return AttentionVariant(
+            self.op,
+            self.formats,
+            write_cache.stored(self.keys),
+            write_cache.stored(self.values),
+            "token" if tokens == 1 else "prompt",
+            kv_heads,
+            heads // kv_heads,
+            next((size for size in BATCH_SIZES if batch <= size), 1) if tokens == 1 else 1,
+            self.new and write_cache.steps_of(self.new),
+            self.sinks is not None,
+            self.softcap is not None,
+            1 < tokens == capacity and self.window is None and self.starts is None,
+        )
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [self.out, *(self.write.results if self.write else [])]
+
+
+def typical(op: str, formats: tuple[str, ...], size: int = 128) -> AttentionVariant:
+    kind = Stored(formats[1], size, by_token=formats[1].endswith(":row"))
+    return AttentionVariant(op, formats, kind, kind)
+
+
+def _sample(variant: AttentionVariant, rows: int, device: torch.device) -> AttentionCall:
+    tokens = 1 if variant.role == "token" else (rows // variant.group // 16 + 1) * 16
+    batch = 1 + max((size for size in BATCH_SIZES if size < variant.batch), default=0)
+    lengths = [tokens] if variant.is_square else [_SAMPLE_CONTEXT + tokens, *range(tokens + 6, tokens + 5 + batch)]
+    written = WriteVariant(
+        "", variant.formats, variant.keys, variant.values, variant.kv_heads, variant.steps or Steps()
+    )
+    write, heads = write_cache.sample(written, tokens, device, lengths), variant.kv_heads * variant.group
+    q = sample_heads((batch, heads, tokens, variant.keys.size), PLAIN_DTYPES[variant.formats[0]], device, seed=8)
+    out = q.new_full((batch, tokens, heads, variant.values.size), torch.nan)
+    call = AttentionCall(q, write.keys, write.values, write.lengths, out, 2 * variant.keys.size**-0.5)
+    if variant.is_square:
+        call.keys, call.values = write.new.k, write.new.v
+    else:
+        call.starts, call.window = torch.full_like(write.lengths, 3), _SAMPLE_CONTEXT - 9
+    call.sinks = sample_heads((1, 1, 1, heads), q.dtype, device, seed=9).flatten() * 8 if variant.has_sinks else None
+    call.softcap, call.new = 2.0 if variant.has_softcap else None, variant.steps and write.new
+    return call
+
+
+def _shrunk(variant: AttentionVariant) -> AttentionVariant:
+    is_plain = variant.formats[0] == variant.keys.format == variant.values.format and variant.steps is None
+    return variant._replace(batch=min(variant.batch, BATCH_SIZES[1]), is_square=variant.is_square and is_plain)
+
+
+def _difference(call: AttentionCall, expected: AttentionCall) -> str | None:
+    fault = call.write and expected.write and write_cache.difference(call.write, expected.write)
+    # A token's heads as one row: a mean of many values can be small by chance.
+    return fault or sums_difference(call.out.flatten(2), expected.out.flatten(2))
+
+
+SPEC = Spec(
+    ops=(AttentionCall.op,),
+    signature=(Operand("plain", "bf16"), Operand("either")),
+    typical=typical,
+    sample=_sample,
+    shrunk=_shrunk,
+    difference=_difference,
+    why_emulated=lambda formats, target: "attention never rounds queries to a narrower type",
+    covering=(
+        typical(AttentionCall.op, ("bf16", "bf16"))._replace(role="prompt"),
+        typical(AttentionCall.op, ("bf16", "fp8_e4m3:row"), 64)._replace(steps=Steps(64), batch=32, has_sinks=True),
+    ),
+)

@@ -1,0 +1,150 @@
+"""Writing new tokens at the end of the caches of keys and values, after the keys' norm and rotation."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowcast.formats import codec
+from narrowcast.formats.catalog import PLAIN_DTYPES
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels.contract.calls import CanonicalCall, Spec, describe, format_name
+from narrowcast.kernels.contract.samples import quantized, sample_values
+from narrowcast.kernels.contract.step_operands import (
+    NewTokens,
+    NormStyle,
+    Rotary,
+    is_scaled_by_token,
+    sample_norm,
+    token_tensors,
+)
+
+
+class Stored(NamedTuple):
+    """What kind of cache it is."""
+
+    format: str
+    size: int = 128  # of a head
+    by_token: bool = False
+
+
+class Steps(NamedTuple):
+    """What is done to new queries and keys."""
+
+    rotated: int = 0  # values of a head
+    q_norm: NormStyle | None = None
+    k_norm: NormStyle | None = None
+
+
+class WriteVariant(NamedTuple):
+    op: str
+    formats: tuple[str, ...]  # of the new tokens, and of the cache of keys
+    keys: Stored
+    values: Stored
+    kv_heads: int = 2
+    steps: Steps = Steps()
+    role: str = ""
+
+    def __str__(self) -> str:
+        return describe(self)
+
+
+@dataclass(slots=True)
+class WriteCall(CanonicalCall):
+    """The new tokens become each row's last. Those that would lie before position 0 are padding, and are left out."""
+
+    op: ClassVar[str] = "write_cache"
+    keys: Tensor | Parts  # [batch, KV heads, capacity, size]
+    values: Tensor | Parts
+    lengths: Tensor  # int32 [batch]
+    new: NewTokens
+
+    @property
+    def device(self) -> torch.device:
+        return self.lengths.device
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        return format_name(self.new.k), format_name(self.keys)
+
+    @property
+    def rows(self) -> int:
+        return self.new.k.shape[2]
+
+    @property
+    def variant(self) -> WriteVariant:
+        caches = (stored(self.keys), stored(self.values))
+        return WriteVariant(self.op, self.formats, *caches, self.keys.shape[1], steps_of(self.new))
+
+    @property
+    def results(self) -> list[Tensor]:
+        return token_tensors(self.keys) + token_tensors(self.values)
+
+
+def stored(cache: Tensor | Parts) -> Stored:
+    return Stored(format_name(cache), cache.shape[3], isinstance(cache, Parts) and is_scaled_by_token(cache))
+
+
+def steps_of(new: NewTokens) -> Steps:
+    rotated = 0 if new.rotary is None else 2 * new.rotary.cos.shape[2]
+    return Steps(rotated, new.q_norm and new.q_norm.style, new.k_norm and new.k_norm.style)
+
+
+def sample_heads(shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device, seed: int) -> Tensor:
+    """Of about one size, so that no score swamps the rest."""
+    values = sample_values(shape[0] * shape[1] * shape[2], shape[3], device, seed).tanh()
+    return values.view(shape).to(device, dtype)
+
+
+def sample_cache(kind: Stored, shape: tuple[int, int, int], device: torch.device, seed: int) -> Tensor | Parts:
+    if kind.format in PLAIN_DTYPES:
+        return sample_heads((*shape, kind.size), PLAIN_DTYPES[kind.format], device, seed)
+    drawn_on = device if device.type == "meta" else torch.device("cpu")
+    cache = quantized(kind.format, sample_heads((*shape, kind.size), torch.float32, drawn_on, seed), device)
+    if (scales := cache.row_scales) is None:
+        return cache
+    return cache.with_row_scales(scales.contiguous() if kind.by_token else scales.amax())
+
+
+def sample(variant: WriteVariant, tokens: int, device: torch.device, lengths: list[int] | None = None) -> WriteCall:
+    lengths = lengths or [tokens + 9, tokens]
+    dtype, steps, batch = PLAIN_DTYPES[variant.formats[0]], variant.steps, len(lengths)
+    shape, kinds = (batch, variant.kv_heads, max(lengths) // 16 * 16 + 16), (variant.keys, variant.values)
+    keys, values = (sample_cache(kind, shape, device, seed) for seed, kind in enumerate(kinds))
+    k, v = (sample_heads((*shape[:2], tokens, kind.size), dtype, device, seed) for seed, kind in enumerate(kinds, 2))
+    cos, sin = (sample_heads((batch, 1, tokens, steps.rotated // 2), dtype, device, seed)[:, 0] for seed in (4, 5))
+    norms = (
+        sample_norm(steps.q_norm, k.shape[3], dtype, device, 6),
+        sample_norm(steps.k_norm, k.shape[3], dtype, device, 7),
+    )
+    new = NewTokens(k, v, Rotary(cos, sin) if steps.rotated else None, *norms)
+    return WriteCall(keys, values, torch.tensor(lengths, dtype=torch.int32).to(device), new)
+
+
+def difference(call: WriteCall, expected: WriteCall) -> str | None:
+    """Token by token. The order of a norm's sum may move a key by a last place, and so a few codes."""
+    for name, *caches in (("keys", call.keys, expected.keys), ("values", call.values, expected.values)):
+        actual, wanted = (
+            codec.dequantize(each.map(Tensor.cpu), torch.float32) if isinstance(each, Parts) else each.cpu().float()
+            for each in caches
+        )
+        if wrong := int((~((actual - wanted).norm(dim=-1) <= 0.1 * wanted.norm(dim=-1))).sum()):
+            return f"has {wrong} {name} wrong"
+    return None
+
+
+def _typical(op: str, formats: tuple[str, ...]) -> WriteVariant:
+    return WriteVariant(op, formats, Stored(formats[1]), Stored(formats[1]))
+
+
+SPEC = Spec(
+    ops=(WriteCall.op,),
+    signature=(),
+    typical=_typical,
+    sample=sample,
+    shrunk=lambda variant: variant,
+    difference=difference,
+    why_emulated=lambda formats, target: "it rounds by float32 arithmetic",
+    covering=(WriteVariant(WriteCall.op, ("bf16", "nvfp4"), Stored("nvfp4", 64, True), Stored("fp8_e4m3:tensor", 64)),),
+)

@@ -1,0 +1,262 @@
+"""Flash attention over a plain or packed cache, for one token or many.
+
+A thread block takes a tile of queries and a stretch of positions of one KV head. The tile's rows are the heads of that
+head's group for one token, then for the next, so a group reads the cache once. Scores are in units of log 2.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from narrowcast.kernels.common.decode import named_dtype
+from narrowcast.kernels.common.encode import magnitude_bits
+from narrowcast.kernels.portable import attention_split as split
+from narrowcast.kernels.portable.heads import Heads, NormArgs, head_start, load_heads, positioned
+from narrowcast.kernels.portable.kv_cache import Cache, from_planes, load_planes, store_tokens, to_planes
+from narrowcast.kernels.portable.overlap import let_next_kernel_start, prefetch, wait_for_previous_kernel
+from narrowcast.kernels.portable.write_cache import load_values
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Shape(NamedTuple):
+    """The kernel's own compile-time constants."""
+
+    kv_heads: int
+    group: int
+    queries: int  # in a tile
+    kept: int  # of those, how many can be real
+    step: int  # positions at a time
+    stages: int
+    least: int  # positions worth a block of their own
+    batch: int  # at least its rows, if they share the spare blocks by length; else 0
+    parts_at_once: int
+    one_token: bool
+    writes: bool  # whether it writes that one token to the cache first
+    has_sinks: bool
+    has_softcap: bool
+    ahead: int  # positions to prefetch
+
+
+class Queries(NamedTuple):
+    planes: tl.tuple
+    factors: tl.tensor  # [queries, 1]: from a product to a score
+    positions: tl.tensor  # [queries, 1]
+    earliest: tl.tensor  # of those
+    latest: tl.tensor
+
+
+@triton.jit
+def _in_range(q: tl.tensor, K: tl.constexpr) -> tl.tuple:
+    """Queries in the type that the keys multiply as, and the powers of two by which that has divided them."""
+    if q.dtype == named_dtype(K.multiplies_as):
+        return q, tl.full([q.shape[0], 1], 1.0, tl.float32)
+    else:
+        q = q.to(tl.float32)
+        exponent = tl.minimum(tl.maximum(tl.max(magnitude_bits(q), 1, keep_dims=True) >> 23, 1), 253)
+        q *= (254 - exponent << 23).to(tl.float32, bitcast=True)
+        return q.to(tl.float16), (exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _weighted_sums(
+    queries: Queries,
+    keys: Cache,
+    values: Cache,
+    row: tl.tensor,
+    head: tl.tensor,
+    stretch: split.Stretch,
+    window: tl.tensor,
+    softcap: tl.tensor,
+    A: tl.constexpr,
+    K: tl.constexpr,
+    KE: tl.constexpr,
+    V: tl.constexpr,
+    VE: tl.constexpr,
+) -> tl.tuple:
+    """The values' weighted sums, the score that has weight 1, and the weights' total."""
+    QUERIES: tl.constexpr = A.queries
+    STEP: tl.constexpr = A.step
+    SIZE: tl.constexpr = V.padded
+    sums = to_planes(tl.zeros([QUERIES, SIZE], tl.float32), V.planes)
+    largest = tl.full([QUERIES], split.LOWEST, tl.float32)
+    # One token's warps share its positions, so they add up their totals only at the end.
+    totals = tl.zeros([QUERIES, STEP if A.one_token else 1], tl.float32)
+    for first in tl.range(stretch.first, stretch.end, A.step, num_stages=A.stages):
+        at = first + tl.arange(0, A.step)
+        inside = at < stretch.end
+        key_planes = load_planes(keys, row, head, first, inside, K, KE)
+        value_planes = load_planes(values, row, head, first, inside, V, VE)
+        scores = tl.zeros([QUERIES, STEP], tl.float32)
+        for plane in tl.static_range(len(key_planes)):
+            scores = tl.dot(queries.planes[plane], key_planes[plane].T, scores, input_precision="ieee")
+        scores *= queries.factors
+        if K.by_token:
+            scores *= tl.load(head_start(keys.token_scales, row, head, at), inside, 0.0)[None, :]
+        if A.has_softcap:
+            scores = softcap * LOG2_E * (1.0 - 2.0 / (tl.exp2(scores * (2.0 / softcap)) + 1.0))
+        if A.one_token:
+            scores = tl.where(inside[None, :], scores, float("-inf"))
+        elif (first + A.step > tl.minimum(queries.earliest + 1, stretch.end)) | (first + window <= queries.latest):
+            offsets, own = tl.arange(0, STEP)[None, :], queries.positions - first
+            is_seen = (offsets <= tl.minimum(own, stretch.end - 1 - first)) & (offsets > own - window)
+            scores = tl.where(is_seen, scores, float("-inf"))
+        heights = scores
+        if V.by_token:  # a weight is multiplied by its token's scale, and it is that product which must fit 16 bits
+            scales = tl.load(head_start(values.token_scales, row, head, at), inside, 0.0)[None, :]
+            heights += tl.maximum((magnitude_bits(scales) >> 23) - 127, -60).to(tl.float32)
+        new_largest = tl.maximum(largest, tl.max(heights, 1))
+        weights, decay = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)[:, None]
+        totals = tl.fma(totals, decay, weights if A.one_token else tl.sum(weights, 1, keep_dims=True))
+        if V.by_token:
+            weights *= scales
+        weights = weights.to(named_dtype(V.multiplies_as))
+        new_sums: tl.tuple = ()
+        for plane in tl.static_range(len(value_planes)):
+            new_sums += (tl.dot(weights, value_planes[plane], sums[plane] * decay, input_precision="ieee"),)
+        sums, largest = new_sums, new_largest
+    return from_planes(sums), largest[:, None], tl.sum(totals, 1, keep_dims=True)
+
+
+@triton.jit
+def _means(sums: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return sums * (1.0 / tl.where(total == 0, 1.0, total))
+
+
+@triton.jit
+def _finish(
+    out: tl.tensor,
+    sums: tl.tensor,
+    largest: tl.tensor,
+    total: tl.tensor,
+    sinks: tl.tensor,
+    row: tl.tensor,
+    head: tl.tensor,
+    first_query: tl.tensor,
+    tokens: tl.tensor,
+    A: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    query, at = first_query + tl.arange(0, sums.shape[0])[:, None], tl.arange(0, sums.shape[1])[None, :]
+    token, heads = query // A.group, head * A.group + query % A.group
+    if A.has_sinks:
+        total += tl.exp2(tl.load(sinks + heads).to(tl.float32) * LOG2_E - largest)
+    starts = out + ((tl.cast(row, tl.int64) * tokens + token) * (A.kv_heads * A.group) + heads) * SIZE
+    tl.store(starts + at, _means(sums, total), (token < tokens) & (at < SIZE))
+
+
+@triton.jit
+def _locate(
+    batch: split.Batch, place: tl.tensor, first_query: tl.tensor, tokens: tl.tensor, A: tl.constexpr
+) -> tl.tuple:
+    """The block's share and stretch, and the positions of its first and last queries."""
+    share = split.share_of(batch, place, A.batch)
+    earliest = share.length - tokens + first_query // A.group
+    latest = tl.minimum(share.length - tokens + (first_query + A.queries - 1) // A.group, share.length - 1)
+    first = tl.maximum(share.start, earliest + 1 - batch.window)
+    return share, split.stretch_of(share, first, latest + 1, A.least), earliest, latest
+
+
+@triton.jit(
+    do_not_specialize=["has_starts", "rows", "tokens", "capacity", "window", "spare"],
+    do_not_specialize_on_alignment=["lengths", "starts", "sinks"],
+)
+def attention(
+    keys: Cache,
+    values: Cache,
+    k: Heads,
+    v: Heads,
+    cos: Heads,
+    sin: Heads,
+    k_norm: NormArgs,
+    lengths: tl.tensor,
+    q: Heads,
+    q_norm: NormArgs,
+    starts: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    has_starts: tl.tensor,
+    rows: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    window: tl.tensor,
+    spare: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    A: tl.constexpr,
+    QP: tl.constexpr,
+    K: tl.constexpr,
+    KE: tl.constexpr,
+    KR: tl.constexpr,
+    KP: tl.constexpr,
+    V: tl.constexpr,
+    VE: tl.constexpr,
+    VR: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    let_next_kernel_start(OVERLAPS)
+    if A.one_token:
+        tokens = 1
+    tiles = (tokens * A.group + A.queries - 1) // A.queries
+    columns, block = A.kv_heads * tiles, tl.program_id(0)
+    head, place = block % A.kv_heads, block // columns
+    first_query = (tiles - 1 - block // A.kv_heads % tiles) * A.queries  # the last see most, so they start first
+    batch = split.Batch(lengths, starts, has_starts, rows, capacity, window, spare)
+    row = split.even_row(batch, place)
+    if OVERLAPS and A.ahead > 0:  # lengths that are still to be written only waste the prefetch
+        share, stretch, _, _ = _locate(batch, place, first_query, tokens, A)
+        count = tl.minimum(stretch.end - stretch.first, A.ahead)
+        prefetch(head_start(keys.data, share.row, head, stretch.first), count * K.stride, OVERLAPS)
+        prefetch(head_start(values.data, share.row, head, stretch.first), count * V.stride, OVERLAPS)
+    if QP.norm != "":
+        prefetch(q_norm.weight, QP.size, OVERLAPS)
+    if KP.norm != "":
+        prefetch(k_norm.weight, KP.size, OVERLAPS)
+    if A.has_sinks:
+        prefetch(sinks, A.kv_heads * A.group, OVERLAPS)
+    wait_for_previous_kernel(OVERLAPS)
+
+    if A.batch > 0:
+        share, stretch, earliest, latest = _locate(batch, place, first_query, tokens, A)
+        row = share.row
+    query = first_query + tl.arange(0, A.queries)[:, None]
+    token, heads = query // A.group, head * A.group + query % A.group
+    loaded = load_heads(q, cos, sin, q_norm, row, heads, token, token < tokens, QP, A.one_token)
+    if A.writes:
+        only = tl.zeros([1, 1], tl.int32)
+        new_key = load_heads(k, cos, sin, k_norm, row, head, only, only == 0, KP, True)
+        new_value = load_values(v, row, head, only, only == 0, V)
+    if K.planes > 1 and not K.by_token:
+        scale *= tl.load(head_start(keys.token_scales, row, head, 0), volatile=True)
+    if V.planes > 1 and not V.by_token:
+        value_scale = tl.load(head_start(values.token_scales, row, head, 0), volatile=True)
+    if A.batch == 0:  # the row did not depend on the lengths, so all these loads are in flight together
+        share, stretch, earliest, latest = _locate(batch, place, first_query, tokens, A)
+    if share.index >= stretch.parts:
+        return
+    first_block = block - share.index * columns
+    old_count = tl.load(counters + first_block, stretch.parts > 1, 0, volatile=True)
+    if A.writes:  # noqa: SIM102 (the first test is made by the compiler)
+        if share.index == stretch.parts - 1:  # no other block reads that position
+            position = only + latest
+            store_tokens(keys, row, head, position, position >= 0, positioned(new_key, k_norm, KP), K, KE, KR)
+            store_tokens(values, row, head, position, position >= 0, new_value, V, VE, VR)
+    in_range, units = _in_range(positioned(loaded, q_norm, QP), K)
+    if A.writes:
+        tl.debug_barrier()
+    positions = share.length - tokens + token
+    queries = Queries(to_planes(in_range, K.planes), units * (scale * LOG2_E), positions, earliest, latest)
+    sums, largest, total = _weighted_sums(queries, keys, values, row, head, stretch, window, softcap, A, K, KE, V, VE)
+    if V.planes > 1 and not V.by_token:
+        sums *= value_scale
+    if stretch.parts == 1:
+        _finish(out, sums, largest, total, sinks, row, head, first_query, tokens, A, V.size)
+    else:
+        split.claim(counters + first_block, old_count)
+        split.publish(partials, _means(sums, total), largest + tl.log2(total), A.kept)
+        if split.arrives_last(counters + first_block, stretch.parts):
+            whole = split.merged(partials, first_block, columns, stretch.parts, A.kept, V.padded, A.parts_at_once)
+            _finish(out, whole[0], whole[1], whole[2], sinks, row, head, first_query, tokens, A, V.size)

@@ -1,0 +1,130 @@
+"""Device code that loads heads of queries or keys, norms them and rotates them, rounding as eager PyTorch does."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from narrowcast.kernels.contract.step_operands import Norm, Rotary
+
+
+class Heads(NamedTuple):
+    """A tensor [batch, heads, tokens, size] whose last stride is 1."""
+
+    data: Any
+    batch_stride: Any
+    head_stride: Any
+    token_stride: Any
+
+
+class NormArgs(NamedTuple):
+    weight: Any
+    eps: Any
+
+
+class Positioning(NamedTuple):
+    """What is done to a head, as compile-time constants."""
+
+    size: int
+    padded: int  # to a power of two
+    half: int = 0  # of the values that are rotated
+    norm: str = ""  # its style
+
+
+def heads_of(x: Tensor) -> Heads:
+    x = x if x.stride(3) == 1 else x.contiguous()
+    # A stride that nothing steps by is arbitrary; pin it, or it would ask for another binary.
+    return Heads(x, *(stride if size > 1 else 0 for size, stride in zip(x.shape[:3], x.stride(), strict=False)))
+
+
+def norm_args(norm: Norm | None, stand_in: Tensor) -> NormArgs:
+    return NormArgs(stand_in, 0.0) if norm is None else NormArgs(norm.weight.contiguous(), float(norm.eps))
+
+
+def rotary_args(rotary: Rotary | None, stand_in: Heads) -> tuple[Heads, ...]:
+    return (stand_in, stand_in) if rotary is None else tuple(heads_of(table.unsqueeze(1)) for table in rotary)
+
+
+def positioning_of(size: int, padded: int, rotary: Rotary | None, norm: Norm | None) -> Positioning:
+    return Positioning(size, padded, 0 if rotary is None else rotary.cos.shape[2], "" if norm is None else norm.style)
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return x.to(dtype).to(tl.float32)
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Of float32 rows [rows, padded] that are zero past SIZE."""
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
+
+
+@triton.jit
+def weighted(normed: tl.tensor, weight: tl.tensor, dtype: tl.constexpr, STYLE: tl.constexpr) -> tl.tensor:
+    """The end of an RMS norm: float32 values that `dtype` holds."""
+    weight = weight.to(tl.float32)
+    if STYLE == "llama":
+        normed = rounded(normed, dtype)
+    elif STYLE == "gemma":
+        weight += 1.0
+    return rounded(normed * weight, dtype)
+
+
+@triton.jit
+def head_start(x: Heads, row: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
+    start = x.data + tl.cast(row, tl.int64) * x.batch_stride + tl.cast(head, tl.int64) * x.head_stride
+    return start + tl.cast(token, tl.int64) * x.token_stride
+
+
+@triton.jit
+def load_heads(
+    x: Heads,
+    cos: Heads,
+    sin: Heads,
+    norm: NormArgs,
+    row: tl.tensor,
+    heads: tl.tensor,
+    tokens: tl.tensor,
+    exists: tl.tensor,
+    P: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tuple:
+    """All that `positioned` needs, for `tokens` [rows, 1]. AT_ONCE keeps the compiler from putting the loads off."""
+    at = tl.arange(0, P.padded)[None, :]
+    starts = head_start(x, row, heads, tokens)
+    own = tl.load(starts + at, exists & (at < P.size), 0.0, volatile=AT_ONCE)
+    partner, cosines, sines, weight, partner_weight = own, own, own, own, own
+    if P.norm != "":
+        weights = norm.weight + tokens * 0  # a copy for each row, which then lies as the heads do
+        weight = tl.load(weights + at, exists & (at < P.size), 0.0, volatile=AT_ONCE)
+    if P.half > 0:
+        turns = at < 2 * P.half
+        partner_at, angle = tl.where(at < P.half, at + P.half, at - P.half), tl.where(at < P.half, at, at - P.half)
+        partner = tl.load(starts + partner_at, exists & turns, 0.0, volatile=AT_ONCE)
+        cosines = tl.load(head_start(cos, row, 0, tokens) + angle, exists & turns, 0.0, volatile=AT_ONCE)
+        sines = tl.load(head_start(sin, row, 0, tokens) + angle, exists & turns, 0.0, volatile=AT_ONCE)
+        if P.norm != "":
+            partner_weight = tl.load(weights + partner_at, exists & turns, 0.0, volatile=AT_ONCE)
+    return own, partner, cosines, sines, weight, partner_weight
+
+
+@triton.jit
+def positioned(loaded: tl.tuple, norm: NormArgs, P: tl.constexpr) -> tl.tensor:
+    """[rows, padded] in the heads' own type, and zero past their size."""
+    own, partner, cosines, sines, weight, partner_weight = loaded
+    dtype: tl.constexpr = own.dtype
+    STYLE: tl.constexpr = P.norm
+    x, other = own.to(tl.float32), partner.to(tl.float32)
+    at = tl.arange(0, P.padded)[None, :]
+    if P.norm != "":
+        factor = inverse_rms(x, norm.eps, P.size)
+        x = weighted(x * factor, weight, dtype, STYLE)
+        other = weighted(other * factor, partner_weight, dtype, STYLE)
+        x = tl.where(at < P.size, x, 0.0)
+    if P.half > 0:
+        across = rounded(other * sines.to(tl.float32), dtype)
+        turned = rounded(x * cosines.to(tl.float32), dtype) + tl.where(at < P.half, -across, across)
+        x = tl.where(at < 2 * P.half, turned, x)
+    return x.to(dtype)

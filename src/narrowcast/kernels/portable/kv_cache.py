@@ -1,0 +1,221 @@
+"""Device code that reads and writes a cache of keys or values.
+
+Packed codes are read as 16-bit words, which the matrix units' loads can transpose as they cannot bytes. The first
+code of every word makes up one plane of a tile, the second another, and so on; each plane is multiplied by itself.
+A code times its block scale is exact in fp16, and a token's float32 scale is left to the caller.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels.common.decode import decode_bits, e4m3_encoding, named_dtype
+from narrowcast.kernels.common.encode import (
+    INF_BITS,
+    Rounding,
+    divide,
+    magnitude_bits,
+    rounding_of,
+    scale_blocks,
+    scale_of,
+    to_bytes,
+)
+from narrowcast.kernels.common.encoding import Encoding, encoding_of, triton_type
+from narrowcast.kernels.contract.step_operands import is_scaled_by_token
+from narrowcast.kernels.portable.heads import Heads, head_start, heads_of
+from narrowcast.targets import Target
+
+
+class Cache(NamedTuple):
+    """A part that the format lacks is never touched."""
+
+    data: Heads
+    block_scales: Heads
+    token_scales: Heads
+
+
+class Storage(NamedTuple):
+    """A cache's compile-time constants, beside its Encoding and Rounding."""
+
+    size: int  # of a head
+    padded: int
+    stride: int  # between tokens: unlike an argument, this tells the compiler of any alignment
+    multiplies_as: str
+    planes: int = 1
+    scale_stride: int = 0
+    by_token: bool = False  # whether the float32 scale differs between tokens
+    ptx: bool = False
+    has_fp8: bool = False  # whether the chip converts it
+
+
+def cache_args(cache: Tensor | Parts, dtype: torch.dtype, target: Target) -> tuple[Cache, Storage, Encoding, Rounding]:
+    """`dtype` is the queries'."""
+    size = cache.shape[3]
+    if isinstance(cache, Tensor):
+        data = heads_of(cache)
+        storage = Storage(size, max(16, triton.next_power_of_2(size)), data.token_stride, triton_type(dtype))
+        return Cache(data, data, data), storage, Encoding(), Rounding(0.0, 0, 0, "")
+    format, data, row_scales = cache.format, heads_of(cache.codes), cache.row_scales
+    assert row_scales is not None
+    if any(each % 2 for each in (data.data.storage_offset(), *data[1:])):
+        data = heads_of(data.data.clone(memory_format=torch.contiguous_format))
+    block_scales = heads_of(cache.scales) if format.reach == "block" else data
+    planes = 16 // format.element.bits
+    storage = Storage(
+        size,
+        max(16 * planes, triton.next_power_of_2(size)),
+        data.token_stride,
+        "fp32" if dtype == torch.float32 else "fp16",
+        planes,
+        block_scales.token_stride,
+        by_token=is_scaled_by_token(cache) or row_scales.stride(2) != 0,
+        ptx=target.has("cuda") and format.element.specials != "fnuz",
+        has_fp8=target.fp8 == "ocp",
+    )
+    token_scales = Heads(row_scales, *row_scales.stride()[:3])
+    return Cache(data, block_scales, token_scales), storage, encoding_of(format, target), rounding_of(format, None, "")
+
+
+@triton.constexpr_function
+def _planes_ptx(element: str, converts: bool) -> str:
+    """Two words, in the last operand, to a pair of fp16 values for each plane."""
+    if element == "e5m2":  # the upper half of an fp16
+        return "{ .reg .b32 w; mov.b32 w, $2; prmt.b32 $0, w, 0, 0x2404; prmt.b32 $1, w, 0, 0x3414; }"
+    if element == "e4m3" and converts:
+        return (
+            "{ .reg .b32 w; .reg .b16 a, b; prmt.b32 w, $2, 0, 0x3120; mov.b32 {a, b}, w;"
+            "cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
+        )
+    # With its sign at the top and its exponent at the bottom of fp16's, a code reads as value * 2^(bias - 15).
+    bits, gap, magnitude, unit = (8, 1, 0x3F803F80, 0x5C005C00) if element == "e4m3" else (4, 3, 0x0E000E00, 0x74007400)
+    steps = f"mov.b32 w, ${16 // bits}; mov.b32 unit, {unit};"
+    for plane in range(16 // bits):
+        steps += f"shl.b32 s, w, {16 - bits * (plane + 1)}; shr.u32 m, s, {gap}; and.b32 m, m, {magnitude};"
+        if element == "e4m3":  # NaN's code, all ones, carries into the exponent's top bit
+            steps += "add.u32 n, m, 0x00800080; lop3.b32 m, n, 0x40004000, m, 0xEA;"
+        steps += f"lop3.b32 m, s, 0x80008000, m, 0xEA; mul.rn.f16x2 ${plane}, m, unit;"
+    return f"{{ .reg .b32 w, s, m, n, unit; {steps} }}"
+
+
+@triton.jit
+def _decode(words: tl.tensor, S: tl.constexpr, E: tl.constexpr) -> tl.tuple:
+    if S.ptx:
+        PTX: tl.constexpr = _planes_ptx(E.element, S.has_fp8)
+        if S.planes == 2:
+            return tl.inline_asm_elementwise(PTX, "=r,=r,r", [words], (tl.float16, tl.float16), True, 2)
+        else:
+            types: tl.constexpr = (tl.float16, tl.float16, tl.float16, tl.float16)
+            return tl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [words], types, True, 2)
+    else:
+        PLANES: tl.constexpr = S.planes
+        planes: tl.tuple = ()
+        for plane in tl.static_range(PLANES):
+            codes = words.to(tl.int32) >> plane * E.bits & 0xFF
+            planes += (decode_bits(codes, E).to(tl.float16),)
+        return planes
+
+
+@triton.jit
+def _block_factors(codes: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.ptx and S.has_fp8:
+        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        return decode_bits(codes.to(tl.int32), e4m3_encoding()).to(tl.float16)
+
+
+@triton.jit
+def load_planes(
+    cache: Cache, row: tl.tensor, head: tl.tensor, first: tl.tensor, inside: tl.tensor, S: tl.constexpr, E: tl.constexpr
+) -> tl.tuple:
+    """The planes [tokens, padded / planes] of the tokens from `first` on; zero where they are not `inside`."""
+    COUNT: tl.constexpr = inside.shape[0]
+    WORDS: tl.constexpr = S.padded // S.planes
+    tokens, at, first = tl.arange(0, COUNT)[:, None], tl.arange(0, WORDS)[None, :], tl.cast(first, tl.int64)
+    start = head_start(cache.data, row, head, 0) + first * S.stride
+    wanted = inside[:, None] & (at < S.size // S.planes)
+    if S.planes == 1:
+        return (tl.load(start + (tokens * S.stride + at), wanted, 0.0),)
+    else:
+        words = tl.load(start.to(tl.pointer_type(tl.int16)) + (tokens * (S.stride // 2) + at), wanted, 0)
+        codes = _decode(words, S, E)
+        if E.block_scale != "none":
+            BLOCKS: tl.constexpr = S.padded // E.block_cols
+            block = tl.arange(0, BLOCKS)[None, :]
+            scales = head_start(cache.block_scales, row, head, 0) + first * S.scale_stride
+            exists = inside[:, None] & (block < (S.size + E.block_cols - 1) // E.block_cols)
+            factors = _block_factors(tl.load(scales + (tokens * S.scale_stride + block), exists, 0), S)
+            factors = tl.broadcast_to(factors[:, :, None], (COUNT, BLOCKS, WORDS // BLOCKS)).reshape(COUNT, WORDS)
+        planes: tl.tuple = ()
+        for plane in tl.static_range(len(codes)):
+            values = codes[plane]
+            if E.block_scale != "none":
+                values *= factors
+            planes += (values.to(named_dtype(S.multiplies_as)),)
+        return planes
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tl.tuple:
+    return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+
+
+@triton.jit
+def to_planes(x: tl.tensor, PLANES: tl.constexpr) -> tl.tuple:
+    if PLANES == 1:
+        return (x,)
+    elif PLANES == 2:
+        return _halves(x)
+    else:
+        even, odd = _halves(x)
+        first, third = _halves(even)
+        second, fourth = _halves(odd)
+        return first, second, third, fourth
+
+
+@triton.jit
+def from_planes(planes: tl.tuple) -> tl.tensor:
+    if len(planes) == 1:
+        return planes[0]
+    elif len(planes) == 2:
+        return tl.interleave(planes[0], planes[1])
+    else:
+        return tl.interleave(tl.interleave(planes[0], planes[2]), tl.interleave(planes[1], planes[3]))
+
+
+@triton.jit
+def store_tokens(
+    cache: Cache,
+    row: tl.tensor,
+    head: tl.tensor,
+    positions: tl.tensor,
+    exists: tl.tensor,
+    x: tl.tensor,
+    S: tl.constexpr,
+    E: tl.constexpr,
+    R: tl.constexpr,
+) -> None:
+    """Write `x`, [tokens, padded] and zero past the head's size, with the bytes that `quantize` gives it."""
+    if S.planes > 1:
+        x, token_scales = x.to(tl.float32), head_start(cache.token_scales, row, head, positions)
+        if S.by_token:
+            magnitudes = magnitude_bits(x)
+            if E.block_scale != "none":  # a NaN spoils its own block only
+                magnitudes = tl.where(magnitudes < INF_BITS, magnitudes, 0)
+            scale = scale_of(tl.max(magnitudes, 1, keep_dims=True), E, R)
+            tl.store(token_scales, scale, exists)
+        else:
+            scale = tl.load(token_scales, exists, 1.0)
+        if E.block_scale == "none":
+            x = divide(x, scale)
+        else:
+            x, scales = scale_blocks(x, scale, E, R)
+            block = tl.arange(0, scales.shape[1])[None, :]
+            is_used = exists & (block * E.block_cols < S.size)
+            tl.store(head_start(cache.block_scales, row, head, positions) + block, scales, is_used)
+        x = to_bytes(x, E, R)
+    at = tl.arange(0, x.shape[1])[None, :]
+    tl.store(head_start(cache.data, row, head, positions) + at, x, exists & (at < S.size * x.shape[1] // S.padded))

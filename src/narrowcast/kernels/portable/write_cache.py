@@ -1,0 +1,101 @@
+"""Norm and rotate new keys, and write them and the values at the end of the caches, on any GPU."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from narrowcast.formats.catalog import ceil_div
+from narrowcast.kernels.contract.entry import Entry, Tile, only_tile
+from narrowcast.kernels.contract.launch import Launch, overlap_options
+from narrowcast.kernels.contract.specs.write_cache import WriteCall
+from narrowcast.kernels.portable.heads import (
+    Heads,
+    NormArgs,
+    head_start,
+    heads_of,
+    load_heads,
+    norm_args,
+    positioned,
+    positioning_of,
+    rotary_args,
+)
+from narrowcast.kernels.portable.kv_cache import Cache, cache_args, store_tokens
+from narrowcast.kernels.portable.overlap import let_next_kernel_start, wait_for_previous_kernel
+from narrowcast.targets import Target
+
+choose_tile = only_tile
+
+_TOKENS_A_BLOCK = 8
+
+
+def write_args(call: WriteCall, target: Target) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments that a kernel which writes begins with, and their constants and options."""
+    new = call.new
+    keys, values = (cache_args(cache, new.k.dtype, target) for cache in (call.keys, call.values))
+    k = heads_of(new.k)
+    args = (keys[0], values[0], k, heads_of(new.v), *rotary_args(new.rotary, k), norm_args(new.k_norm, new.k))
+    options = dict(zip(("K", "KE", "KR", "V", "VE", "VR"), keys[1:] + values[1:], strict=True)) | overlap_options(
+        target
+    )
+    options["KP"] = positioning_of(options["K"].size, options["K"].padded, new.rotary, new.k_norm)
+    # A fused multiply-add would skip one of the rotation's roundings.
+    return (*args, call.lengths.contiguous()), options | {
+        "OVERLAPS": target.overlaps_launches,
+        "enable_fp_fusion": False,
+    }
+
+
+def plan(call: WriteCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
+    return [launch(call, target)]
+
+
+def launch(call: WriteCall, target: Target) -> Launch:
+    batch, heads, tokens, _ = call.new.k.shape
+    args, options = write_args(call, target)
+    options |= {"HEADS": heads, "COUNT": _TOKENS_A_BLOCK, "num_warps": 4}
+    blocks = batch * heads * ceil_div(tokens, _TOKENS_A_BLOCK)
+    return Launch(write_cache, blocks, (*args, tokens, call.keys.shape[2]), options)
+
+
+@triton.jit
+def load_values(
+    v: Heads, row: tl.tensor, head: tl.tensor, tokens: tl.tensor, exists: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    at = tl.arange(0, V.padded)[None, :]
+    return tl.load(head_start(v, row, head, tokens) + at, exists & (at < V.size), 0.0, volatile=tokens.shape[0] == 1)
+
+
+@triton.jit(do_not_specialize=["tokens", "capacity"], do_not_specialize_on_alignment=["lengths"])
+def write_cache(
+    keys: Cache,
+    values: Cache,
+    k: Heads,
+    v: Heads,
+    cos: Heads,
+    sin: Heads,
+    k_norm: NormArgs,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    K: tl.constexpr,
+    KE: tl.constexpr,
+    KR: tl.constexpr,
+    KP: tl.constexpr,
+    V: tl.constexpr,
+    VE: tl.constexpr,
+    VR: tl.constexpr,
+    HEADS: tl.constexpr,
+    COUNT: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    let_next_kernel_start(OVERLAPS)
+    wait_for_previous_kernel(OVERLAPS)
+    head, tile, tiles = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS, tl.cdiv(tokens, COUNT)
+    row, token = tile // tiles, tile % tiles * COUNT + tl.arange(0, COUNT)[:, None]
+    loaded = load_heads(k, cos, sin, k_norm, row, head, token, token < tokens, KP, False)
+    new_values = load_values(v, row, head, token, token < tokens, V)
+    positions = tl.minimum(tl.maximum(tl.load(lengths + row), 0), capacity) - tokens + token
+    exists = (token < tokens) & (positions >= 0)
+    store_tokens(keys, row, head, positions, exists, positioned(loaded, k_norm, KP), K, KE, KR)
+    store_tokens(values, row, head, positions, exists, new_values, V, VE, VR)

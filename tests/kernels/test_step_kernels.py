@@ -1,0 +1,185 @@
+"""Attention against float64, and the small kernels of a step against their twins: interpreted, or on a GPU."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+from attention_helpers import ATTENTION_TOLERANCE, exact_attention, filled_cache, int32, random_problem
+from helpers import INTERPRETED, KERNEL_DEVICE, assert_close, assert_equal, needs_gpu, randn, runs_kernels
+
+import narrowcast as nc
+from narrowcast.formats.catalog import PLAIN_FORMATS
+from narrowcast.kernels.contract.specs import SPEC_OF, sample_call
+from narrowcast.kernels.contract.specs.add_rms_norm import NormVariant
+from narrowcast.kernels.contract.specs.attention import AttentionCall, AttentionVariant
+from narrowcast.kernels.contract.specs.gated import GateVariant
+from narrowcast.kernels.contract.specs.routing import RouterVariant, route_call
+from narrowcast.kernels.contract.specs.write_cache import Steps, Stored, WriteVariant
+from narrowcast.runtime.selection import entries_for
+from narrowcast.targets import TARGETS, target_of
+from narrowcast.tensor import stored_parts
+
+pytestmark = runs_kernels
+
+CPU = torch.device("cpu")
+HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter's bf16 arithmetic is wrong
+NAME = PLAIN_FORMATS[HALF]
+FORMATS = [None, None, "fp8_e4m3", "fp8_e4m3:row", "fp8_e5m2:row", "fp8_e4m3fnuz", "nvfp4"]
+
+
+def run(call, without=()):
+    # The interpreter runs no PTX. Few processors keep its grids small.
+    target = dataclasses.replace(TARGETS["gfx90a"], processors=8) if INTERPRETED else target_of(call.device)
+    target = target.without(*without)
+    entry = next(each for each in entries_for(call.op, call.formats, target) if each.tiles)
+    (tile,) = entry.tiles_for(call.variant, target)
+    for launch in entry.load().plan(call, entry, target, tile):
+        launch.run()
+    return call
+
+
+def run_twin(call):
+    entries_for(call.op, call.formats, TARGETS["cpu"])[-1].load().run(call)
+    return call
+
+
+def attend(q, k, v, lengths, scale=None, without=(), **options):
+    out = q.new_full((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), torch.nan)
+    caches = (stored_parts(each) if isinstance(each, nc.QTensor) else each for each in (k, v))
+    call = AttentionCall(q, *caches, lengths, out, scale or q.shape[3] ** -0.5, **options)
+    return run(call, without).out.transpose(1, 2).cpu()
+
+
+def assert_attends(problem, **options):
+    assert_close(attend(**problem, **options), exact_attention(**problem), ATTENTION_TOLERANCE[problem["q"].dtype])
+
+
+def problem_of(lengths, tokens=1, format=None, size=64, heads=(4, 1)):
+    shape = (len(lengths), heads[1], max(lengths) + 5, size)
+    k, v = (filled_cache(shape, format, HALF, lengths, seed=seed).to(KERNEL_DEVICE) for seed in (1, 2))
+    q = randn(len(lengths), heads[0], tokens, size, dtype=HALF, device=KERNEL_DEVICE)
+    return {"q": q, "k": k, "v": v, "lengths": int32(lengths, KERNEL_DEVICE)}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_problems(seed):
+    assert_attends(random_problem(seed, [HALF, HALF, torch.float32], FORMATS, KERNEL_DEVICE))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "tokens", "format", "options"),
+    [
+        ([700], 1, "fp8_e4m3:row", {"sinks": [0.0, 9.0, -torch.inf, 3.0]}),
+        ([3, 800, 0, 270], 1, None, {}),
+        ([600, 40], 20, None, {"window": 300}),
+    ],
+)
+def test_long_contexts_are_split(lengths, tokens, format, options):
+    problem = problem_of(lengths, tokens, format) | options
+    if "sinks" in options:
+        problem["sinks"] = torch.tensor(options["sinks"], device=KERNEL_DEVICE)
+    assert_attends(problem)
+    assert INTERPRETED or all(torch.equal(attend(**problem), attend(**problem)) for _ in range(20))
+
+
+def test_a_group_larger_than_a_tile():
+    assert_attends(problem_of([30], heads=(19, 1)))
+
+
+@pytest.mark.parametrize("without", [(), ("fp8", "cvt fp8")])
+@pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2", "nvfp4"])
+def test_every_code_reads_right(format, without):
+    """With one position, the result is that position's value."""
+    codes = torch.arange(256, dtype=torch.uint8).view(2, 1, 1, 128)
+    scales = torch.full((2, 1, 1, 16), 0x3A, dtype=torch.uint8) if format == "nvfp4" else torch.tensor(1.0)
+    v = nc.QTensor.from_parts(format, codes, scales, dtype=torch.float16)
+    q = torch.zeros(2, 1, 1, 16, dtype=torch.float16, device=KERNEL_DEVICE)
+    assert_equal(attend(q, q, v.to(KERNEL_DEVICE), int32([1, 1], KERNEL_DEVICE), without=without), v.dequantize())
+
+
+def test_token_scales_far_outside_fp16():
+    problem = problem_of([40], format="fp8_e4m3:row")
+    problem["q"] = problem["q"].float() if INTERPRETED else problem["q"]
+    problem["q"] *= 2.0**40
+    stored_parts(problem["k"]).scales.mul_(2.0**-40)
+    stored_parts(problem["v"]).scales.mul_(2.0**-40)[:, :, 3] = 2.0**-126
+    assert_attends(problem)
+
+
+def test_lengths_past_the_capacity_read_nothing_outside():
+    problem = problem_of([20, 20])
+    problem |= {name: problem[name][:, :, :20] for name in "kv"}
+    wild = attend(**problem | {"lengths": int32([2**31 - 1, -5], KERNEL_DEVICE)})
+    assert_equal(wild[0], attend(**problem)[0])
+    assert not wild[1].any()
+
+
+@needs_gpu
+@pytest.mark.parametrize("size", [72, 80, 128, 256, 512])
+@pytest.mark.parametrize(("tokens", "format"), [(1, None), (1, "nvfp4"), (150, None), (150, "fp8_e4m3:row")])
+def test_head_sizes(size, tokens, format):
+    assert_attends(problem_of([900, 150], tokens, format, size, heads=(6, 2)))
+
+
+@needs_gpu
+def test_a_cache_past_32_bit_offsets():
+    problem = problem_of([50, 60, 70])
+    huge = torch.empty(3, 1, 2**24 + 16, 64, dtype=HALF, device="cuda")
+    huge[:, :, :75] = problem["k"]
+    assert_equal(attend(**problem | {"k": huge, "v": huge}), attend(**problem | {"v": problem["k"]}))
+
+
+def writing(variant_type, keys, values, steps, **options):
+    op = "attention" if variant_type is AttentionVariant else "write_cache"
+    return variant_type(op, (NAME, keys.format), keys, values, kv_heads=1, steps=steps, **options)
+
+
+PLAIN, BY_TOKEN, STATIC = Stored(NAME, 48), Stored("fp8_e4m3:row", 48, True), Stored("fp8_e4m3:tensor", 48)
+FP4, STATIC_FP4 = Stored("nvfp4", 72, True), Stored("nvfp4", 64)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        writing(AttentionVariant, BY_TOKEN, STATIC, Steps(48, "llama", "llama"), has_sinks=True),
+        writing(AttentionVariant, FP4, PLAIN, Steps(32), batch=32, has_softcap=True),
+        writing(AttentionVariant, PLAIN, PLAIN, Steps(48, "gemma", "gemma"), role="prompt"),
+        NormVariant("add_rms_norm", (NAME,), 360),
+        NormVariant("add_rms_norm", ("fp32",), 64, "gpt_oss", has_residual=False),
+        NormVariant("add_rms_norm", (NAME,), 200, "gemma", first="gemma", top_k=3),
+        NormVariant("add_rms_norm", (NAME,), 200, None, has_residual=False, top_k=2),
+        RouterVariant("router_logits", (NAME,), 200, 6, has_bias=True),
+        RouterVariant("route", (NAME,) * 3, 200, 60, top_k=6),
+        RouterVariant("route", (NAME, "fp32", "fp32"), 64, 8, top_k=2, normalize=False),
+        *(GateVariant("gated", (NAME,), 1100, kind) for kind in ("clamped", "gelu_tanh", "silu")),
+    ],
+    ids=str,
+)
+def test_against_the_twin(variant):
+    call, expected = run(sample_call(variant, 7, torch.device(KERNEL_DEVICE))), run_twin(sample_call(variant, 7, CPU))
+    assert SPEC_OF[variant.op].difference(call, expected) is None
+    if variant.op in ("add_rms_norm", "gated") and variant.formats[0] == NAME:  # they round where the twin does
+        assert (call.results[-1].cpu() != expected.results[-1]).float().mean() < 0.01
+
+
+@pytest.mark.parametrize("caches", [(PLAIN, BY_TOKEN), (STATIC, FP4), (STATIC_FP4, Stored("fp8_e5m2:row", 16, True))])
+def test_writes_the_twins_bytes(caches):
+    variant = writing(WriteVariant, *caches, Steps(16))
+    call, expected = (sample_call(variant, 11, torch.device(device)) for device in (KERNEL_DEVICE, CPU))
+    for each in (call, expected):
+        each.lengths[1] = 4  # the rest is padding
+        each.new.v[0, 0, 2] = 0
+    for actual, wanted in zip(run(call).results, run_twin(expected).results, strict=True):
+        assert_equal(actual, wanted)
+
+
+def test_routing_ties_and_nan():
+    draw = random.Random(0)
+    logits = torch.tensor([[draw.randint(-2, 1) for _ in range(10)] for _ in range(9)], dtype=HALF)
+    logits[8] = -torch.nan
+    x = randn(9, 32, dtype=HALF, device=KERNEL_DEVICE)
+    routing = run(route_call(x, logits.to(KERNEL_DEVICE), 4, True, HALF)).out
+    assert_equal(routing.experts[routing.slots], logits.sort(stable=True, descending=True).indices[:, :4])
+    assert_equal(routing.rows[routing.slots], x[:, None].expand(9, 4, 32))
+    assert routing.weights.isnan().all(1).tolist() == [False] * 8 + [True]
