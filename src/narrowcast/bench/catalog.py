@@ -1,6 +1,6 @@
 """Every case, in the order of the report. A new suite is a function that yields cells, and its entries here."""
 
-from narrowcast.bench import experts, host, linear, whole
+from narrowcast.bench import attention, experts, host, linear, whole
 from narrowcast.bench.case import Case
 from narrowcast.bench.humming import HUMMING
 from narrowcast.bench.model import RUNS
@@ -50,11 +50,16 @@ CASES = {
         Case("host-linear", "Host time, nc.linear", host.measure_function, "nvfp4", peers=(HUMMING,)),
     ]
 }
-# These compile for a minute or so each, and so run only when named.
+# These are not single matmuls, and run only when named.
 WHOLE_CASES = {
     case.name: case
     for case in [
         *(_model_case(name) for name, run in RUNS.items() if not run.fits_a_cpu),
+        Case("attention", "One token's attention, {x} cache", attention.measure_token, attention.PLAIN),
+        Case("attention-fp8", "The same, FP8 cache", attention.measure_token, _TENSOR),
+        Case("attention-fp8-row", "The same, FP8 by rows", attention.measure_token, _ROW),
+        Case("attention-nvfp4", "The same, NVFP4 cache", attention.measure_token, "nvfp4"),
+        Case("attention-prompt", "A prompt's attention", attention.measure_prompt, attention.PLAIN),
         Case("train-fp8", "Training an MLP, fp8_hybrid", whole.measure_training, "fp8_hybrid", peers=(TORCHAO,)),
         Case("train-mxfp8", "Training an MLP, mxfp8", whole.measure_training, "mxfp8"),
         Case("train-frozen", "Gradient through NVFP4", whole.measure_input_gradient, "nvfp4"),

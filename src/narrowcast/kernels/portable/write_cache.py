@@ -35,10 +35,10 @@ def write_args(call: WriteCall, target: Target) -> tuple[tuple[Any, ...], dict[s
     keys, values = (cache_args(cache, new.k.dtype, target) for cache in (call.keys, call.values))
     k = heads_of(new.k)
     args = (keys[0], values[0], k, heads_of(new.v), *rotary_args(new.rotary, k), norm_args(new.k_norm, new.k))
-    options = dict(zip(("K", "KE", "KR", "V", "VE", "VR"), keys[1:] + values[1:], strict=True)) | overlap_options(
-        target
-    )
-    options["KP"] = positioning_of(options["K"].size, options["K"].padded, new.rotary, new.k_norm)
+    options: dict[str, Any] = dict(
+        zip(("K", "KE", "KR", "V", "VE", "VR"), keys[1:] + values[1:], strict=True)
+    ) | overlap_options(target)
+    options["KP"] = positioning_of(keys[1].size, keys[1].padded, new.rotary, new.k_norm)
     # A fused multiply-add would skip one of the rotation's roundings.
     return (*args, call.lengths.contiguous()), options | {
         "OVERLAPS": target.overlaps_launches,
