@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # torch 2.13's GPU builds bring Triton 3.7.1. Its CPU builds bring none, and the tests need one to cross-compile.
 TORCH ?= torch==2.13.0
-TRITON_VERSIONS := 3.6.0 3.7.1 3.8.0
+TRITON_VERSIONS := 3.6.0 3.7.1 3.8.0 3.9.0
 
 .PHONY: demo test test-architectures lint prove docs
 

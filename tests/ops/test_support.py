@@ -24,7 +24,7 @@ from narrowcast.proof.support_table import refreshed
 from narrowcast.runtime import dispatch, selection
 from narrowcast.targets import GPU_TARGETS, TARGETS
 
-VERSIONS = ["3.6", "3.7", "3.8"]
+VERSIONS = ["3.6", "3.7", "3.8", "3.9"]
 
 
 def native_on(x, w, triton="3.8"):
@@ -82,9 +82,9 @@ def test_the_reason_names_the_triton_that_can(target, formats, level, reason):
 
 
 def test_an_unproven_triton_gets_the_reference():
-    found = nc.supports("linear", "nvfp4", target="sm_90", triton="3.9")
+    found = nc.supports("linear", "nvfp4", target="sm_90", triton="3.10")
     assert (found.level, found.kernel) == ("reference", "reference")
-    assert "3.6 to 3.8" in found.reason
+    assert "3.6 to 3.9" in found.reason
 
 
 def test_a_meaningless_request_is_falsy():

@@ -12,17 +12,25 @@ from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.reference.entries import REFERENCE
 from narrowcast.kernels.table import TABLE
 from narrowcast.kernels.triton_backend import TRITON, TRITON_VERSIONS
-from narrowcast.proof.prove import defect_of, proof_jobs, prove
+from narrowcast.proof.prove import check, defect_of, proof_jobs, prove
+from narrowcast.proof.sample import sampled_jobs
 from narrowcast.runtime import selection
 from narrowcast.targets import GPU_TARGETS, TARGETS, having
 
 
 @pytest.mark.proof
-@pytest.mark.parametrize("target", GPU_TARGETS)
-def test_every_claim_holds(target):
-    jobs, failures = prove([target])
-    assert jobs
-    assert failures == []
+def test_a_sample_of_the_claims_holds():
+    """`make prove` checks them all."""
+    assert check(sampled_jobs()).failures == []
+
+
+def test_the_sample_reaches_every_target_and_entry():
+    jobs = [
+        job for job in sampled_jobs({TRITON: TRITON_VERSIONS[-1]}) if not defect_of(job, {TRITON: TRITON_VERSIONS[-1]})
+    ]
+    assert {job.entry for job in jobs} == {entry for entry in TABLE if entry.tiles}
+    for op in ("linear", "quantize"):
+        assert {job.target.name for job in jobs if job.entry.op == op} >= set(GPU_TARGETS)
 
 
 def test_the_proof_reaches_every_entry_tile_and_defect():

@@ -8,7 +8,6 @@ __all__ = ["TorchDispatchMode", "is_fake"]
 
 scaled_mm = torch._scaled_mm
 SCALED_MM_OUT = torch.ops.aten._scaled_mm.out
-SCALED_MM_V2_OUT = torch.ops.aten._scaled_mm_v2.out
 
 # The public ones build Python objects, at a microsecond or more a call. A build without GPUs has only those.
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)

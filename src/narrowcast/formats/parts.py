@@ -62,8 +62,10 @@ class Parts(NamedTuple):
         if format.reach == "block":
             scales = scales.reshape(rows, scales.shape[-1])
         matrix = Parts(format, (rows, self.shape[-1]), self.codes.reshape(rows, self.codes.shape[-1]), scales)
-        row_scales = self.row_scales
-        return matrix if row_scales is None else matrix.with_row_scales(row_scales.reshape(rows, 1))
+        row_scales, given = self.row_scales, self.tensors[-1]
+        if row_scales is None:
+            return matrix
+        return matrix.with_row_scales(given.view(()) if given.numel() == 1 else row_scales.reshape(rows, 1))
 
 
 def empty_parts(format: Format, x: Tensor, static_scale: Tensor | None = None, swizzle: bool = False) -> Parts:

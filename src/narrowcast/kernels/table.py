@@ -6,9 +6,11 @@ from narrowcast.kernels.portable.entries import INPUT_GRADIENT, LINEAR
 from narrowcast.kernels.portable.step_entries import STEP
 from narrowcast.kernels.reference.entries import REFERENCE
 from narrowcast.kernels.vendor.entries import VENDOR
+from narrowcast.kernels.vendor.step_entries import VENDOR_STEP
 
 TABLE = (
     *VENDOR,
+    *VENDOR_STEP,
     *HOPPER,
     *LINEAR,
     *INPUT_GRADIENT,

@@ -126,10 +126,7 @@ def _run_quantized(format: str, scale: Tensor | None, *args: Any) -> list[Tensor
         raise ArgumentError("out_scale must be positive and finite")
     given = _Arguments(*args)
     out = given.empty_parts(format, scale)
-    if scale is None:
-        _fill(given, out.as_matrix(), None)
-    else:  # as_matrix would spread the one scale over the rows
-        _fill(given, out.as_matrix().with_row_scales(out.tensors[-1].view(())), scale.view(()))
+    _fill(given, out.as_matrix(), None if scale is None else scale.view(()))
     return out.tensors
 
 

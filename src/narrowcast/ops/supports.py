@@ -42,7 +42,7 @@ def supports(
 
     `target` is a name such as "gfx942" or a device; by default the current GPU, or else the CPU.
     `triton` is a version; by default the installed one. `rows`, the M of a matmul, can change
-    the kernel but never the level, since every shipped tile reaches its entry's instruction.
+    the kernel, since large products may go to torch's.
     """
     names = resolve_formats(op, formats)
     chip = resolve_target(target)

@@ -79,9 +79,10 @@ def replayed(function: Callable[..., ResultT], *args: Any) -> ResultT:
 def _describe(args: Any, key: list[Hashable], inputs: list[Tensor]) -> bool:
     """Add the arguments to the key and their tensors to the inputs. False if one is another subclass of Tensor."""
     for arg in args:
+        kind: Any = type(arg)
         if arg is None:
             key.append(None)
-        elif (kind := type(arg)) is Tensor or kind is Parameter:
+        elif kind is Tensor or kind is Parameter:
             # A lazily negated or conjugated view has the same bytes as its base.
             key += arg.shape, arg.stride(), arg.dtype, arg.get_device(), arg.is_neg(), arg.is_conj()
             inputs.append(arg)

@@ -20,7 +20,9 @@ class Launch(NamedTuple):
 
     def _call(self, warmup: bool) -> Any:
         # Overflow checks run only in Triton's debug mode, but building them is a fifth of its front end's time.
-        return self.kernel.run(*self.args, grid=(self.blocks,), warmup=warmup, sanitize_overflow=False, **self.options)
+        # Fused multiply-adds are its default only up to 3.9.
+        options = {"sanitize_overflow": False, "enable_fp_fusion": True} | self.options
+        return self.kernel.run(*self.args, grid=(self.blocks,), warmup=warmup, **options)
 
 
 def overlap_options(target: Target) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES, PLAIN_FORMATS
-from narrowcast.formats.parts import Parts, empty_parts
+from narrowcast.formats.parts import Parts, empty_parts, spread_over_rows
 from narrowcast.kernels.contract.calls import Operand, Reorder, Spec, describe, format_name
 from narrowcast.kernels.contract.samples import (
     quantized,
@@ -35,6 +35,7 @@ class LinearVariant(NamedTuple):
     out_format: str | None = None
     batch_invariant: bool = False
     fast_accumulation: bool = False
+    has_many_scales: bool = False  # a :tensor operand has one for each row or expert
 
     @property
     def role(self) -> str:
@@ -42,6 +43,10 @@ class LinearVariant(NamedTuple):
 
     def __str__(self) -> str:
         return describe(self, self.epilogue, self.out_format)
+
+
+def _has_many_scales(operand: Parts) -> bool:
+    return operand.format.reach == "tensor" and operand.scales.numel() > 1
 
 
 @dataclass(slots=True)
@@ -103,6 +108,7 @@ class LinearCall:
             out_format=self.out.format.name if isinstance(self.out, Parts) else None,
             batch_invariant=self.batch_invariant,
             fast_accumulation=self.fast_accumulation,
+            has_many_scales=_has_many_scales(self.weight) or (isinstance(self.x, Parts) and _has_many_scales(self.x)),
         )
 
     @property
@@ -134,8 +140,16 @@ def sample_offsets(experts: int, rows: int, device: torch.device) -> Tensor:
     return torch.tensor(ends, dtype=torch.int32, device="cpu").to(device)
 
 
+def _with_many_scales(operand: Parts) -> Parts:
+    if operand.format.reach != "tensor":
+        return operand
+    return operand._replace(scales=spread_over_rows(operand.scales, operand.shape).contiguous())
+
+
 def _sample(variant: LinearVariant, rows: int, device: torch.device) -> LinearCall:
     x, weight = sample_operand(variant.formats[0], rows, variant.k, device, seed=0), sample_weight(variant, device)
+    if variant.has_many_scales:
+        x, weight = _with_many_scales(x) if isinstance(x, Parts) else x, _with_many_scales(weight)
     offsets = sample_offsets(variant.experts, rows, device) if variant.experts else None
     dtype = variant.out_dtype or PLAIN_DTYPES.get(variant.formats[0], torch.bfloat16)
     bias = sample_values(variant.experts or 1, variant.n, device, seed=2).view(weight.shape[:-1])
