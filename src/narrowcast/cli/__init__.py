@@ -15,6 +15,7 @@ from narrowcast.cli.generate import generate
 from narrowcast.cli.inspect import inspect
 from narrowcast.cli.support import support
 from narrowcast.cli.terminal import note, printable_logs, warnings_as_notes
+from narrowcast.cli.tune import tune
 from narrowcast.errors import NarrowcastError
 
 app = typer.Typer(
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, chat, convert, inspect, support, doctor, build, bench):
+for command in (generate, chat, convert, inspect, support, doctor, build, tune, bench):
     app.command()(command)
 
 

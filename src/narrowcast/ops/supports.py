@@ -10,7 +10,7 @@ from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
 from narrowcast.kernels.contract.entry import Entry, Level, parse_version
 from narrowcast.kernels.contract.specs import SPEC_OF
 from narrowcast.kernels.runs import RUNS, has_run
-from narrowcast.kernels.triton_backend import TRITON, TRITON_OF_TORCH
+from narrowcast.kernels.triton_backend import TRITON, TRITON_OF_TORCH, TRITON_VERSIONS
 from narrowcast.runtime.selection import INSTALLED, Assumed, cause, first_fitting, usable_entries, version_of
 from narrowcast.targets import Target, get_target, target_of, usable_device
 from narrowcast.targets.architectures import matches
@@ -89,7 +89,7 @@ def _assumed_triton(asked: str | None, chip: Target) -> Assumed:
     if asked is not None:
         return {TRITON: parse_version(asked)}
     if chip.is_gpu and not chip.is_present and TRITON.version() is None:
-        return {TRITON: TRITON_OF_TORCH.get(parse_version(torch.__version__))}
+        return {TRITON: TRITON_OF_TORCH.get(parse_version(torch.__version__), TRITON_VERSIONS[-1])}
     return INSTALLED
 
 

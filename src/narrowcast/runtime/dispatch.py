@@ -47,6 +47,7 @@ def _run_observed(entry: Entry, call: Call, target: Target) -> None:
         recorder[entry] += 1
     if (seen := observation.get()) is not None:
         seen.entries.append(entry)
+        seen.variants.append(call.variant)
     run_entry(entry, call, target)
 
 

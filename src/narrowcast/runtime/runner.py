@@ -2,6 +2,7 @@
 
 from narrowcast.kernels.contract.calls import Call
 from narrowcast.kernels.contract.entry import Entry, Tile
+from narrowcast.runtime import tuned
 from narrowcast.stores import store
 from narrowcast.targets import Target
 
@@ -9,9 +10,9 @@ _compiled: set[tuple[object, ...]] = store(set())
 
 
 def run_entry(entry: Entry, call: Call, target: Target, tile: Tile | None = None) -> None:
-    """The call's weight must be in the entry's layout. Without `tile`, the entry chooses one."""
+    """The call's weight must be in the entry's layout. Without `tile`, it gets a tuned one or its own."""
     compile_entry(entry, call, target)
-    entry.backend.run(entry, call, target, tile)
+    entry.backend.run(entry, call, target, tile or tuned.tile_for(entry, call, target))
 
 
 def compile_entry(entry: Entry, call: Call, target: Target) -> None:

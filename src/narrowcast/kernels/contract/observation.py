@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Entry
 
 # Repeats one kernel, given a list of addresses and a GPU stream. One thread uses it.
@@ -22,6 +23,7 @@ class TritonStep(NamedTuple):
 @dataclass(slots=True)
 class Observation:
     entries: list[Entry] = field(default_factory=list)
+    variants: list[Variant] = field(default_factory=list)  # of the call that each entry served
     steps: list[Step | TritonStep] = field(default_factory=list)
 
 

@@ -20,7 +20,7 @@ from narrowcast.kernels.triton_backend import prebuilt
 from narrowcast.targets import Target
 
 TRITON_VERSIONS: tuple[Version, ...] = ((3, 6), (3, 7), (3, 8), (3, 9))
-# What each torch release's GPU builds bring.
+# What each torch release's GPU builds bring. A later one is judged by the newest Triton.
 TRITON_OF_TORCH = {(2, 11): (3, 6), (2, 12): (3, 7), (2, 13): (3, 7), (2, 14): (3, 8)}
 
 _compiling = threading.Lock()
