@@ -7,7 +7,7 @@ import pytest
 def test_native(): pass
 
 @pytest.mark.narrowcast_requires("linear", "nvfp4", "nvfp4", level="emulated")
-def test_any_gpu_kernel(): pass
+def test_any_tuned_kernel(): pass
 
 @pytest.mark.narrowcast_arch(">=sm_89,<sm_100", "gfx942")
 def test_range(): pass
@@ -28,7 +28,9 @@ def run_suite(pytester, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("target", "passed"), [("cpu", 0), ("sm_80", 1), ("sm_90", 2), ("sm_100", 2), ("gfx942", 2)])
+@pytest.mark.parametrize(
+    ("target", "passed"), [("meta", 0), ("avx2", 1), ("sm_80", 1), ("sm_90", 2), ("sm_100", 2), ("gfx942", 2)]
+)
 def test_markers_skip_with_the_gates_reason(run_suite, target, passed):
     result = run_suite(SUITE, "--narrowcast-target", target)
     result.assert_outcomes(passed=passed, skipped=3 - passed)

@@ -289,7 +289,7 @@ for device in ("cpu", "meta"):
         products = [nc.linear(each, w) for each in (x, rows, normed, gated)]
         for y in (*products, nc.linear(x, w, activations=format), x @ w.dequantize().T):
             assert y.shape == (3, 3) and (y.is_meta or torch.allclose(y, torch.tensor(40.0)))
-assert nc.supports("linear", "nvfp4", target="cpu").level == "reference"
+assert nc.supports("linear", "nvfp4", target="avx2").level == "emulated"
 assert nc.supports("linear", "fp8_e4m3", "fp8_e4m3", target="sm_90").level == "native"
 """)
 

@@ -44,6 +44,7 @@ def support(
 def _print_overview(answers: dict[str, list[Support]]) -> None:
     headings = (heading.replace(" ", "\n", 1) for heading in COLUMNS)
     table = Table("", *headings, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    table.columns[0].no_wrap = True
     for name, row in answers.items():
         table.add_row(name, *(answer.level[0].upper() for answer in row[: len(COLUMNS)]))
     console().print(table)

@@ -15,13 +15,13 @@ def quantize_into(out: Parts, x: Tensor, scale: Tensor | None, rule: str | None)
     """`scale` is a static FP8 scale or NVFP4 global scale. `out` must be canonical."""
     format = out.format
     if format.has_row_scale:
-        out.tensors[-1].copy_(_dynamic_scale(x, format) if scale is None else scale)
+        out.tensors[-1].copy_(dynamic_scale(x, format) if scale is None else scale)
     for window in windows(out.shape, x.device, format.block_rows):
         scaled = _scale_down(x[window].float(), out, window, rule)
         out.codes[codes_window(window, format)] = pack(encode(scaled, format.element), format.element.bits)
 
 
-def _dynamic_scale(x: Tensor, format: Format) -> Tensor:
+def dynamic_scale(x: Tensor, format: Format) -> Tensor:
     """The scale that needs a pass over whole rows before any element can be rounded."""
     amax = x.new_zeros((*x.shape[:-1], 1) if format.reach == "row" else (), dtype=torch.float32)
     for window in windows(x.shape, x.device):

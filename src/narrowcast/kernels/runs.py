@@ -3,6 +3,11 @@
 from narrowcast.kernels.contract.entry import Entry, Version
 from narrowcast.targets import Target
 
+_CPU_OPS = ("linear", "grouped_input_gradient", "quantize", "dequantize")
+_AVX2: dict[str, tuple[str, ...]] = dict.fromkeys(_CPU_OPS, ("avx2",))
+_AVX512: dict[str, tuple[str, ...]] = dict.fromkeys(_CPU_OPS, ("avx512", "avx2"))
+_AVX512_BF16 = _AVX512 | {"linear": ("avx512_bf16", "avx512", "avx2")}
+
 # (chip, back end, its version): the entries' names, by op.
 RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
     ("sm_90", "Triton", (3, 6)): {
@@ -12,6 +17,10 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
         "dequantize": ("cast",),
         "unpack": ("unweave",),
     },
+    ("avx2", "llvmlite", (0, 50)): _AVX2,
+    ("avx512", "llvmlite", (0, 50)): _AVX512,
+    ("avx512_bf16", "llvmlite", (0, 50)): _AVX512_BF16,
+    ("cpu", "llvmlite", (0, 50)): _AVX512_BF16,  # the same machine code on every processor that has the features
     ("sm_90", "torch", (2, 11)): {"linear": ("scaled_mm",)},
 }
 

@@ -1,5 +1,6 @@
 """The kernel table: the one place that says what runs where. Of the entries that fit, the first serves."""
 
+from narrowcast.kernels.cpu.entries import CPU
 from narrowcast.kernels.hopper.entries import HOPPER
 from narrowcast.kernels.portable.cast_entries import CASTS
 from narrowcast.kernels.portable.entries import INPUT_GRADIENT, LINEAR
@@ -16,5 +17,6 @@ TABLE = (
     *INPUT_GRADIENT,
     *CASTS,
     *STEP,
+    *CPU,
     *REFERENCE,
 )

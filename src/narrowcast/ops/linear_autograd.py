@@ -100,11 +100,14 @@ def _run(
 ) -> Tensor:
     """An op of its own, so that a compiler cannot move the dense weight into the forward pass and keep it."""
     parts, out = (codes, scales, global_scale, format, layout, shape), _output(gradient, shape)
-    if offsets is None:  # at training's sizes, expanding one layer for cuBLAS costs a few percent
+    if (
+        offsets is None and not gradient.is_cpu
+    ):  # at training's sizes, expanding one layer for cuBLAS costs a few percent
         dense = torch.ops.narrowcast.dequantize(*parts, gradient.dtype)
         torch.mm(gradient.unsqueeze(0).flatten(0, -2), dense, out=out.unsqueeze(0).flatten(0, -2))
     elif gradient.numel() and out.numel():
-        dispatch.run(InputGradientCall(aligned(gradient), weight_parts(*parts), offsets.contiguous(), out))
+        rows, ends = aligned(gradient.reshape(-1, shape[-2])), None if offsets is None else offsets.contiguous()
+        dispatch.run(InputGradientCall(rows, weight_parts(*parts), ends, out.view(-1, shape[-1])))
     else:
         out.zero_()
     return out

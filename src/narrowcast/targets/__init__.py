@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from narrowcast.compat.torch_internals import has_avx512_bf16, may_use_amx
 from narrowcast.errors import ArgumentError
 from narrowcast.stores import remembered
 from narrowcast.targets import proxy
@@ -49,8 +50,10 @@ def target_of(device: torch.device) -> Target:
 def _cpu_target() -> Target:
     """torch's own choice of instruction set, which ATEN_CPU_CAPABILITY can lower."""
     is_arm = platform.machine().lower() in ("aarch64", "arm64")
-    row = TARGETS.get("neon" if is_arm else torch.backends.cpu.get_cpu_capability().lower(), TARGETS["cpu"])
-    return replace(row, name="cpu")
+    name = "neon" if is_arm else torch.backends.cpu.get_cpu_capability().lower()
+    if name == "avx512":
+        name = "amx" if may_use_amx() else "avx512_bf16" if has_avx512_bf16() else name
+    return replace(TARGETS.get(name, TARGETS["cpu"]), name="cpu")
 
 
 @remembered

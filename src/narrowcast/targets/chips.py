@@ -18,7 +18,9 @@ Feature = Literal[
     "pdl",  # programmatic dependent launch: a kernel may start before the previous one ends
     "mfma",
     "wmma",
-    "avx512",
+    "amx",  # Intel's tile registers, with bf16
+    "avx512 bf16",  # products of bf16 pairs. Chips with AMX have them too, but no faster than float32's
+    "avx512",  # F, BW, DQ and VL
     "avx2",
     "neon",
 ]
@@ -106,6 +108,8 @@ TARGETS = {
         _row("gfx1151", "hip", "wmma", shared_kib=64),
         _row("gfx1200", "hip", "wmma", "fp8", shared_kib=64),
         _row("gfx1201", "hip", "wmma", "fp8", shared_kib=64),
+        _row("amx", "amx", "avx512", "avx2"),
+        _row("avx512_bf16", "avx512 bf16", "avx512", "avx2"),
         _row("avx512", "avx512", "avx2"),
         _row("avx2", "avx2"),
         _row("neon", "neon"),

@@ -18,6 +18,7 @@ def choose_tile(call: InputGradientCall, entry: Entry, target: Target) -> Tile:
 
 
 def plan(call: InputGradientCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
+    assert call.offsets is not None  # on a GPU, cuBLAS takes the gradient of one matrix
     _, n, k = call.weight.shape
     table, _, cutting = tile_tables(call.offsets, call.out, tile.m, target)
     step = tile.n * 2 // call.gradient.element_size()

@@ -1,5 +1,7 @@
 """The casts: make a fused op's intermediate as eager PyTorch does, then quantize it."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,12 +11,14 @@ from narrowcast.formats.parts import CANONICAL, Parts, empty_parts
 from narrowcast.formats.swizzle import swizzle_scales
 from narrowcast.kernels.contract.specs.cast import QuantizeCall
 
+Quantizer = Callable[[Parts, Tensor, Tensor | None, str | None], None]
 
-def run(call: QuantizeCall) -> None:
+
+def run(call: QuantizeCall, quantize_into: Quantizer = codec.quantize_into) -> None:
     values = intermediate(call)
-    _fill(call.out, values, call)
+    _fill(call.out, values, call, quantize_into)
     if call.out_transposed is not None:
-        _fill(call.out_transposed, values.mT, call)
+        _fill(call.out_transposed, values.mT, call, quantize_into)
 
 
 def intermediate(call: QuantizeCall) -> Tensor:
@@ -28,10 +32,10 @@ def intermediate(call: QuantizeCall) -> Tensor:
     return call.weight * normed.to(x.dtype) if call.rounds_first else (normed * call.weight).to(x.dtype)
 
 
-def _fill(out: Parts, x: Tensor, call: QuantizeCall) -> None:
+def _fill(out: Parts, x: Tensor, call: QuantizeCall, quantize_into: Quantizer) -> None:
     if out.layout == CANONICAL:
-        codec.quantize_into(out, x, call.scale, call.rule)
+        quantize_into(out, x, call.scale, call.rule)
         return
     canonical = out._replace(scales=empty_parts(out.format, x).scales, layout=CANONICAL)
-    codec.quantize_into(canonical, x, call.scale, call.rule)
+    quantize_into(canonical, x, call.scale, call.rule)
     out.scales.copy_(swizzle_scales(canonical.scales))

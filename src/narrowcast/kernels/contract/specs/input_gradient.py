@@ -1,4 +1,4 @@
-"""The gradient for x of `grouped_linear`."""
+"""The gradient for x of `grouped_linear`, and on a CPU of `linear` too."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,12 +16,12 @@ from narrowcast.kernels.contract.specs.linear import LinearVariant, sample_offse
 
 @dataclass(slots=True)
 class InputGradientCall:
-    """out = gradient @ weight, by groups of rows. Every tensor is contiguous."""
+    """out = gradient @ weight, by groups of rows if there are offsets. Every tensor is contiguous."""
 
     op: ClassVar[str] = "grouped_input_gradient"
     gradient: Tensor  # [M, N]
-    weight: Parts  # [E, N, K]
-    offsets: Tensor
+    weight: Parts  # [E, N, K] with offsets, or else [N, K]
+    offsets: Tensor | None
     out: Tensor  # [M, K]
 
     @property
@@ -42,8 +42,8 @@ class InputGradientCall:
 
     @property
     def variant(self) -> LinearVariant:
-        experts, n, k = self.weight.shape
-        return LinearVariant(self.op, self.formats, k, n, experts=experts)
+        *experts, n, k = self.weight.shape
+        return LinearVariant(self.op, self.formats, k, n, experts=sum(experts))
 
     @property
     def results(self) -> list[Tensor]:
@@ -55,7 +55,8 @@ class InputGradientCall:
 
 def _sample(variant: LinearVariant, rows: int, device: torch.device) -> InputGradientCall:
     gradient = sample_values(rows, variant.n, device, seed=0).to(device, PLAIN_DTYPES[variant.formats[0]])
-    offsets, out = sample_offsets(variant.experts, rows, device), gradient.new_full((rows, variant.k), torch.nan)
+    offsets = sample_offsets(variant.experts, rows, device) if variant.experts else None
+    out = gradient.new_full((rows, variant.k), torch.nan)
     return InputGradientCall(gradient, sample_weight(variant, device), offsets, out)
 
 

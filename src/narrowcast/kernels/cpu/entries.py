@@ -1,0 +1,59 @@
+"""The table's entries for CPUs. Each is named for its instruction set."""
+
+from collections.abc import Callable
+from functools import partial
+
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.kernels.contract.entry import Entry, Tile, any_formats
+from narrowcast.kernels.cpu.backend import LLVM
+from narrowcast.targets import Feature, having
+
+# Rows of x at a time: one, as many as the kernel for few rows takes, and a panel of the kernel for many.
+ONE_ROW, FEW_ROWS, MANY_ROWS = Tile(1, 4, 128), Tile(8, 2, 128), Tile(32, 12, 256)
+_ROW_SEGMENT = Tile(16, 1, 1024)
+
+# For each plain set: its name in prose, and the registers that the proof must find it working on.
+_SETS: dict[Feature, tuple[str, str]] = {
+    "avx512": ("AVX-512", "zmm"),
+    "avx2": ("AVX2", "ymm"),
+    "neon": ("NEON", r"\.4s"),
+}
+
+
+def _exact_in_bf16(x: str, w: str) -> bool:
+    """A code times a one-byte scale is a bf16 value, and a row's scale can wait for the sum."""
+    return x == "bf16" and (FORMATS[w].reach != "block" or FORMATS[w].scale_type != "float32")
+
+
+def _entry(
+    op: str,
+    module: str,
+    tiles: tuple[Tile, ...],
+    feature: Feature,
+    how: str,
+    uses: str,
+    accepts: Callable[..., bool] = any_formats,
+) -> Entry:
+    name = feature.replace(" ", "_")
+    return Entry(name, op, f"cpu.{module}", accepts, how, LLVM, having(feature), tiles, uses=uses, method=name)
+
+
+_linear = partial(_entry, "linear", "linear", (ONE_ROW, FEW_ROWS, MANY_ROWS))
+_gradient = partial(_entry, "grouped_input_gradient", "input_gradient", (MANY_ROWS,))
+_quantize = partial(_entry, "quantize", "quantize", (_ROW_SEGMENT,))
+_dequantize = partial(_entry, "dequantize", "dequantize", (_ROW_SEGMENT,))
+
+CPU = (
+    _linear("amx", "AVX-512 code decodes the weight, and AMX multiplies many rows", "tdpbf16ps", _exact_in_bf16),
+    _linear("avx512 bf16", "AVX-512 code decodes the weight and multiplies in bf16", "vdpbf16ps zmm", _exact_in_bf16),
+    *(
+        make(feature, f"{title} code {does}", rf"{instruction}\S* ?{registers}")
+        for feature, (title, registers) in _SETS.items()
+        for make, does, instruction in [
+            (_linear, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
+            (_gradient, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
+            (_quantize, "rounds in float32", "(vaddps|fadd)"),
+            (_dequantize, "decodes in float32", "(vmulps|fmul)"),
+        ]
+    ),
+)

@@ -1,0 +1,87 @@
+"""`linear` and `grouped_linear`: choose the kernel by the rows of x, for each group."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from narrowcast.formats.elements import E2M1
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels.contract.entry import Tile
+from narrowcast.kernels.contract.specs.linear import LinearCall
+from narrowcast.kernels.cpu import dequantize, few_rows, many_rows, quantize
+from narrowcast.kernels.cpu.codegen.function import Function
+from narrowcast.kernels.cpu.entries import FEW_ROWS, MANY_ROWS, ONE_ROW
+from narrowcast.kernels.cpu.groups import group_operands
+from narrowcast.kernels.cpu.instruction_sets import InstructionSet
+from narrowcast.kernels.cpu.launch import launch
+from narrowcast.kernels.cpu.operands import EPILOGUE_CODES, Coding, Operands
+from narrowcast.kernels.cpu.plain import TYPE_CODES
+
+_PRODUCTS_A_THREAD = 1 << 17  # about four microseconds, or twice what waking a thread costs
+
+
+def _for_few_rows(coding: Coding, isa: InstructionSet) -> list[Function]:
+    return [few_rows.few_rows(isa, coding, isa.has_pair_products and coding.element == E2M1)]
+
+
+def _for_many_rows(coding: Coding, isa: InstructionSet) -> list[Function]:
+    return [many_rows.stage_x(isa, isa.multiplies_bf16, False), many_rows.many_rows(isa, coding, isa.multiplies_bf16)]
+
+
+def kernels(call: LinearCall, isa: InstructionSet) -> Iterator[Function]:
+    coding = Coding.of(call.weight.format)
+    yield from _for_few_rows(coding, isa)
+    if not call.batch_invariant:
+        yield from _for_many_rows(coding, isa)
+    if isinstance(call.x, Parts):
+        yield dequantize.kernel_for(call.x.format, isa)
+    if isinstance(call.out, Parts):
+        yield from quantize.kernels_for(call.out.format, None, isa)
+
+
+def run(call: LinearCall, isa: InstructionSet, tile: Tile | None) -> None:
+    x, out, bias = call.x, call.out, call.bias
+    if isinstance(x, Parts):
+        x = dequantize.dequantize_into(x.codes.new_empty(x.shape, dtype=torch.float32), x, isa)
+    if not isinstance(out, Tensor):
+        out = x.new_empty(out.shape, dtype=call.rounds_to)
+    coding, epilogue = Coding.of(call.weight.format), EPILOGUE_CODES[call.epilogue]
+    for expert, operands in group_operands(x, call.weight, call.offsets, out):
+        if bias is not None:
+            address = bias.data_ptr() + expert * operands.n * bias.element_size()
+            operands = operands._replace(bias=address, bias_type=TYPE_CODES[bias.dtype])
+        chosen = ONE_ROW if call.batch_invariant else tile or _choose_tile(operands.m, isa)
+        if chosen == MANY_ROWS:
+            launch_passes(
+                _for_many_rows(coding, isa), operands._replace(epilogue=epilogue), x, out, isa.multiplies_bf16
+            )
+        else:
+            most_rows, scratch = min(chosen.m, few_rows.most_rows(isa)), few_rows.scratch_bytes(operands.m, operands.k)
+            operands = operands._replace(epilogue=epilogue, most_rows=most_rows, scratch_bytes=scratch)
+            launch(_for_few_rows(coding, isa), operands, _most_threads(operands))
+    if isinstance(call.out, Parts):
+        quantize.quantize_into(call.out, out, call.out_scale, None, isa)
+
+
+def _choose_tile(rows: int, isa: InstructionSet) -> Tile:
+    return FEW_ROWS if rows <= few_rows.PASS_ROWS else MANY_ROWS
+
+
+def _most_threads(operands: Operands[int]) -> int:
+    return operands.m * operands.n * operands.k // _PRODUCTS_A_THREAD
+
+
+def launch_passes(kernels: list[Function], operands: Operands[int], x: Tensor, out: Tensor, as_pairs: bool) -> None:
+    """The kernels for many rows, on so many at a time that their transposed copy stays in the cache."""
+    depth, width = x.shape[1], out.shape[1]
+    for top in range(0, operands.m, many_rows.PASS_ROWS):
+        rows = min(operands.m - top, many_rows.PASS_ROWS)
+        one_pass = operands._replace(
+            x=operands.x + top * depth * x.element_size(),
+            out=operands.out + top * width * out.element_size(),
+            m=rows,
+            shared_bytes=many_rows.staged_bytes(rows, depth, as_pairs),
+            scratch_bytes=many_rows.scratch_bytes(depth),
+        )
+        launch(kernels, one_pass, _most_threads(one_pass))

@@ -1,0 +1,187 @@
+"""out = x @ weight.T, or x @ weight, for up to PASS_ROWS rows of x, where multiplying is most of the time.
+
+First x is transposed, so that a vector's lanes are rows of x. Each thread then takes its share of the outputs. It
+widens a slab of the weight that fits the first-level cache, and multiplies each of the slab's values by vectors of x.
+Since those values are read one by one, the weight needs no order of its own, and its transpose costs nothing.
+
+A "word" is 32 bits along the summed dimension: one float32 value, or two bf16 values where the kernel works in pairs.
+"""
+
+from narrowcast.kernels.cpu.codegen.function import Function, routine
+from narrowcast.kernels.cpu.codegen.values import F32, I8, I32, I64, Value
+from narrowcast.kernels.cpu.codegen.vectors import deal, load_up_to, pair, power_of_two
+from narrowcast.kernels.cpu.finish import HALF_BYTES, SPAN, TERMS_BYTES, finish_row, halves_of, read_terms
+from narrowcast.kernels.cpu.operands import (
+    CHUNK,
+    Coding,
+    Operands,
+    read_operands,
+    row_addresses,
+    row_scale,
+    scratch_of,
+    share,
+)
+from narrowcast.kernels.cpu.plain import exponent_shift, read_row, size_of
+from narrowcast.kernels.cpu.tiles import PANEL_VECTORS, multiply_tile, tile_outputs, tile_registers
+from narrowcast.kernels.cpu.widen import widen
+
+PASS_ROWS = 256
+DEPTH = 256  # words in a slab's row
+_LINE = 64  # an odd line in each stride keeps rows out of each other's cache sets
+_SUMS_STRIDE = 4 * PASS_ROWS + _LINE
+_SLAB_STRIDE = 4 * DEPTH + _LINE
+_TRANSPOSED_COLS = SPAN // 2  # of the weight, in a slab for x @ weight
+_SHIFTS_BYTES = 8 * PASS_ROWS  # staged x starts with each row's `exponent_shift`
+
+# bf16 instructions take subnormals for zeros. A row whose MX scales are all under 2^-40 is widened 2^64 times larger.
+_LEAST_MX_SCALE, _LIFT = 127 - 40, 2.0**64
+
+
+def staged_bytes(m: int, depth: int, as_pairs: bool) -> int:
+    words = -(-depth // 2) if as_pairs else depth
+    return _SHIFTS_BYTES + 4 * (words + -words % DEPTH) * (m + -m % 32)
+
+
+def scratch_bytes(depth: int) -> int:
+    """For one thread: a vector's worth of x's rows as float32, and later its sums and slab."""
+    return max(16 * (4 * (depth + -depth % CHUNK) + _LINE), SPAN * _SUMS_STRIDE + 4 * DEPTH * _TRANSPOSED_COLS)
+
+
+def _panel(given: Operands[Value], word: Value, row: Value) -> Value:
+    """Staged x is [words / DEPTH, panels, DEPTH, rows of a panel], so that each slab meets one run of memory."""
+    height = PANEL_VECTORS * row.function.isa.lanes
+    panel = word // DEPTH * given.m.ceil_div(height) + row // height
+    return given.workspace + _SHIFTS_BYTES + ((panel * DEPTH + word % DEPTH) * height + row % height) * 4
+
+
+@routine
+def stage_x(f: Function, as_pairs: bool, is_transposed: bool) -> None:
+    begin, end, arguments = f.parameters(3)
+    given, lanes = read_operands(arguments), f.isa.lanes
+    depth = given.n if is_transposed else given.k
+    padded, copy = depth.round_up(CHUNK), scratch_of(given, begin)
+    stride, factors = padded * 4 + _LINE, f.buffer(4 * lanes)
+    start, stop = share(begin, end, given.threads, given.m, lanes)
+    for top in f.range(start, stop, lanes):
+        for lane in f.range(0, lanes):
+            row = top + lane
+            source, count = given.x + row * depth * size_of(given.x_type), (row < given.m).choose(depth, 0)
+            shift = exponent_shift(f.call(read_row(f.isa), copy + lane * stride, source, given.x_type, count, padded))
+            (given.workspace + row * 8).store(shift)
+            (factors + lane * 4).store(power_of_two(shift))
+        factor = factors.load(F32[lanes])
+        for col in f.range(0, padded, lanes):
+            words = [each * factor for each in _transposed(copy + col * 4, stride)]
+            panel = _panel(given, col >> int(as_pairs), top)
+            for at, word in enumerate(map(pair, words[::2], words[1::2]) if as_pairs else words):
+                (panel + at * PANEL_VECTORS * lanes * 4).store(word)
+
+
+def _transposed(corner: Value, stride: Value | int) -> list[Value]:
+    lanes = corner.function.isa.lanes
+    return deal([(corner + stride * row).load(F32[lanes]) for row in range(lanes)])
+
+
+@routine
+def many_rows(f: Function, coding: Coding, as_pairs: bool) -> None:
+    """x @ weight.T. The weight's row scales apply to the sums, so that a slab is exact in bf16."""
+    begin, end, arguments = f.parameters(3)
+    given, outputs, per_word = read_operands(arguments), tile_outputs(f.isa, as_pairs), 2 if as_pairs else 1
+    halves, sums = halves_of(given), scratch_of(given, begin)
+    slab, terms, lifts = sums + SPAN * _SUMS_STRIDE, f.buffer(TERMS_BYTES), f.buffer(4 * SPAN)
+    width, span = given.n // halves, halves.like(SPAN) // halves
+    start, stop = share(begin, end, given.threads, width, outputs)
+    for first in f.range(start, stop, span):
+        count = (stop - first).min(span)
+        f.call(read_terms(f.isa), terms, arguments, first, count)
+        for half in f.range(0, halves):
+            for at in f.range(0, count.round_up(outputs)):
+                lift, place = f.constant(F32, 1), half * HALF_BYTES + at * 4
+                if as_pairs and coding.scale_type == "e8m0":
+                    lift = _lift(given, coding, first + half * width + at)
+                    (terms + place).store((terms + place).load(F32) / lift)
+                (lifts + place).store(lift)
+        _clear(sums, given.m)
+        with tile_registers(f, as_pairs):
+            for left in f.range(0, given.k, DEPTH * per_word):
+                cols = (given.k - left).min(DEPTH * per_word).round_up(CHUNK)
+                for half in f.range(0, halves):
+                    for at in f.range(0, count, outputs):
+                        place, top = half * (SPAN // 2) + at, first + half * width + at
+                        piece = (top, outputs, left, cols, lifts + place * 4)
+                        f.call(widen(f.isa, coding, as_pairs), slab, _SLAB_STRIDE, arguments, *piece)
+                        tile_sums, strides = sums + place * _SUMS_STRIDE, (_SLAB_STRIDE, 4)
+                        _multiply(given, tile_sums, slab, strides, left // per_word, cols // per_word, as_pairs)
+        f.call(finish_span(f.isa), sums, terms, arguments, first, count, width)
+
+
+@routine
+def many_rows_transposed(f: Function, coding: Coding) -> None:
+    """x @ weight, where x is [m, n]. The row scales are inside the sum, so the slab is float32."""
+    begin, end, arguments = f.parameters(3)
+    given, outputs = read_operands(arguments), tile_outputs(f.isa, False)
+    sums = scratch_of(given, begin)
+    slab, terms, factors = sums + SPAN * _SUMS_STRIDE, f.buffer(TERMS_BYTES), f.buffer(4 * DEPTH)
+    terms.store(f.constant(F32, [1.0] * SPAN + [0.0] * SPAN))
+    start, stop = share(begin, end, given.threads, given.k, CHUNK)
+    for first in f.range(start, stop, SPAN):
+        count = (stop - first).min(SPAN)
+        _clear(sums, given.m)
+        for top in f.range(0, given.n, DEPTH):
+            rows = (given.n - top).min(DEPTH)
+            for row in f.range(0, rows):
+                (factors + row * 4).store(row_scale(given, top + row))
+            for left in f.range(0, count, _TRANSPOSED_COLS):
+                cols, stride = (count - left).min(_TRANSPOSED_COLS), 4 * _TRANSPOSED_COLS
+                f.call(widen(f.isa, coding, False), slab, stride, arguments, top, rows, first + left, cols, factors)
+                for at in f.range(0, cols, outputs):
+                    _multiply(given, sums + (left + at) * _SUMS_STRIDE, slab + at * 4, (4, stride), top, rows, False)
+        f.call(finish_span(f.isa), sums, terms, arguments, first, count, given.k)
+
+
+def _lift(given: Operands[Value], coding: Coding, row: Value) -> Value:
+    f, scales, count = row.function, row_addresses(given, coding, row)[1], given.k.ceil_div(coding.block)
+    largest = f.variable(f.constant(I32[16], 0))
+    for at in f.range(0, count, 16):
+        largest.value = largest.value.max(load_up_to(scales + at, I8[16], count - at).to(I32))
+    return (f.intrinsic("vector.reduce.smax", I32, largest.value) < _LEAST_MX_SCALE).choose(f.constant(F32, _LIFT), 1)
+
+
+def _clear(sums: Value, rows: Value) -> None:
+    f = sums.function
+    for output in f.range(0, SPAN):
+        for row in f.range(0, rows, f.isa.lanes):
+            (sums + output * _SUMS_STRIDE + row * 4).store(f.constant(F32[f.isa.lanes], 0))
+
+
+def _multiply(
+    given: Operands[Value],
+    sums: Value,
+    slab: Value,
+    strides: tuple[int, int],
+    word: Value,
+    words: Value,
+    as_pairs: bool,
+) -> None:
+    """Add one tile of the slab times every panel of x."""
+    f = sums.function
+    for row in f.range(0, given.m, PANEL_VECTORS * f.isa.lanes):
+        for is_whole in f.branches(given.m - row > f.isa.lanes):
+            tile = multiply_tile(f.isa, as_pairs, PANEL_VECTORS if is_whole else 1, _SUMS_STRIDE, *strides)
+            f.call(tile, sums + row * 4, slab, _panel(given, word, row), words)
+
+
+@routine
+def finish_span(f: Function) -> None:
+    """Transpose the sums back, and finish each row of `count` outputs. `width` is the output's."""
+    sums, terms, arguments, first, count, width = f.parameters(6)
+    given, lanes = read_operands(arguments), f.isa.lanes
+    rows = f.buffer(lanes * SPAN * 4)
+    for top in f.range(0, given.m, lanes):
+        for half in f.range(0, halves_of(given)):
+            for at in f.range(half * (SPAN // 2), half * (SPAN // 2) + count, lanes):
+                for lane, values in enumerate(_transposed(sums + at * _SUMS_STRIDE + top * 4, _SUMS_STRIDE)):
+                    (rows + at * 4 + lane * SPAN * 4).store(values)
+        for row in f.range(top, (top + lanes).min(given.m)):
+            row_sums, shift = rows + (row - top) * (SPAN * 4), (given.workspace + row * 8).load(I64)
+            f.call(finish_row(f.isa), row_sums, terms, arguments, row * width + first, count, shift)

@@ -1,0 +1,84 @@
+"""The innermost loop for many rows: a tile of sums stays in registers while a slab and a panel of x go by."""
+
+import contextlib
+from collections.abc import Iterator
+
+from narrowcast.kernels.cpu.codegen.function import Function, routine
+from narrowcast.kernels.cpu.codegen.values import F32, I8, Value
+from narrowcast.kernels.cpu.codegen.vectors import multiply_add
+from narrowcast.kernels.cpu.instruction_sets import InstructionSet
+
+PANEL_VECTORS = 2  # a panel is this many vectors of x's rows
+_AMX_ROWS, _AMX_ROW_BYTES = 16, 64
+# Palette 1, then the bytes in a row and the rows of each of the eight tile registers.
+_AMX_CONFIGURATION = [1] + [0] * 15 + [_AMX_ROW_BYTES, 0] * 8 + [0] * 16 + [_AMX_ROWS] * 8 + [0] * 8
+
+
+def tile_outputs(isa: InstructionSet, as_pairs: bool) -> int:
+    """The sums take three quarters of the vector registers, or half of the tile registers."""
+    return 2 * _AMX_ROWS if as_pairs and isa.has_tiles else isa.registers * 3 // 4 // PANEL_VECTORS
+
+
+@routine
+def multiply_tile(
+    f: Function, as_pairs: bool, vectors: int, sums_stride: int, output_stride: int, word_stride: int
+) -> None:
+    """sums[output, row] += slab[output, word] * panel[word, row]. The last two strides are the slab's."""
+    sums, slab, panel, words = f.parameters(4)
+    if as_pairs and f.isa.has_tiles:
+        _multiply_with_amx(sums, slab, panel, words, vectors, sums_stride, output_stride)
+        return
+    vector, outputs = F32[f.isa.lanes], range(tile_outputs(f.isa, as_pairs))
+    places = [[sums + (output * sums_stride + at * vector.nbytes) for at in range(vectors)] for output in outputs]
+    totals = [[f.variable(place.load(vector)) for place in row] for row in places]
+    for word in f.range(0, words):
+        xs = [
+            (panel + word * (PANEL_VECTORS * vector.nbytes) + at * vector.nbytes).load(vector) for at in range(vectors)
+        ]
+        for output in outputs:
+            value = (slab + word * word_stride + output * output_stride).load(F32).broadcast(vector.lanes)
+            for total, x in zip(totals[output], xs, strict=True):
+                total.value = multiply_add(value, x, total.value, as_pairs)
+    for output in outputs:
+        for place, total in zip(places[output], totals[output], strict=True):
+            place.store(total.value)
+
+
+def _multiply_with_amx(
+    sums: Value, slab: Value, panel: Value, words: Value, vectors: int, sums_stride: int, slab_stride: int
+) -> None:
+    """Tile registers 0 to 3 hold sums, 4 and 5 the slab, and 6 and 7 the panel."""
+    f, panel_stride = sums.function, PANEL_VECTORS * _AMX_ROW_BYTES
+
+    def move(name: str, register: int, address: Value, stride: int) -> None:
+        f.intrinsic(f"x86.{name}", None, f.constant(I8, register), address.pointer(), stride)
+
+    corners = {
+        2 * half + at: sums + (half * _AMX_ROWS * sums_stride + at * _AMX_ROW_BYTES)
+        for half in range(2)
+        for at in range(vectors)
+    }
+    for register, corner in corners.items():
+        move("tileloadd64", register, corner, sums_stride)
+    for word in f.range(0, words, _AMX_ROW_BYTES // 4):
+        for half in range(2):
+            move("tileloadd64", 4 + half, slab + word * 4 + half * _AMX_ROWS * slab_stride, slab_stride)
+            for at in range(vectors):
+                if half == 0:
+                    move("tileloadd64", 6 + at, panel + word * panel_stride + at * _AMX_ROW_BYTES, panel_stride)
+                f.intrinsic(
+                    "x86.tdpbf16ps", None, *(f.constant(I8, each) for each in (2 * half + at, 4 + half, 6 + at))
+                )
+    for register, corner in corners.items():
+        move("tilestored64", register, corner, sums_stride)
+
+
+@contextlib.contextmanager
+def tile_registers(f: Function, as_pairs: bool) -> Iterator[None]:
+    """Around a thread's calls of `multiply_tile`."""
+    uses_amx = as_pairs and f.isa.has_tiles
+    if uses_amx:
+        f.intrinsic("x86.ldtilecfg", None, f.table("tile_configuration", I8, _AMX_CONFIGURATION).pointer())
+    yield
+    if uses_amx:
+        f.intrinsic("x86.tilerelease", None)
