@@ -3,6 +3,7 @@
 from narrowcast import distributed, overrides  # noqa: F401  (they teach torch's functions about QTensor)
 from narrowcast.checkpoints.dialects import load_tensors
 from narrowcast.errors import CheckpointError, NarrowcastError, UnsupportedError
+from narrowcast.evaluation.scoring import evaluate
 from narrowcast.formats.swizzle import swizzle_scales, unswizzle_scales
 from narrowcast.fusion import fusion_options
 from narrowcast.generation.optimize import optimize
@@ -16,6 +17,7 @@ from narrowcast.ops.quantize import quantize, quantize_both
 from narrowcast.ops.supports import is_arch, supports
 from narrowcast.tensor import QTensor
 from narrowcast.transforms.dequantize_model import dequantize_model
+from narrowcast.transforms.calibration.calibrate import calibrate
 from narrowcast.transforms.load_into import load_into
 from narrowcast.transforms.lora import merge_lora
 from narrowcast.transforms.quantize_model import quantize_model
@@ -29,8 +31,10 @@ __all__ = [
     "QTensor",
     "UnsupportedError",
     "attention",
+    "calibrate",
     "convert_for_training",
     "dequantize_model",
+    "evaluate",
     "fusion_options",
     "grouped_linear",
     "is_arch",

@@ -11,6 +11,7 @@ from narrowcast.cli.build import build
 from narrowcast.cli.chat import chat
 from narrowcast.cli.convert import convert
 from narrowcast.cli.doctor import doctor
+from narrowcast.cli.eval import evaluate_command
 from narrowcast.cli.generate import generate
 from narrowcast.cli.inspect import inspect
 from narrowcast.cli.support import support
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 for command in (generate, chat, convert, inspect, support, doctor, build, tune, bench):
     app.command()(command)
+app.command("eval")(evaluate_command)
 
 
 def main() -> None:

@@ -1,0 +1,154 @@
+"""narrowcast eval"""
+
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.filesize import decimal
+from torch import Tensor
+
+from narrowcast.bench.chart import check_destination
+from narrowcast.bench.report import write_whole
+from narrowcast.checkpoints.files import locate
+from narrowcast.cli.terminal import note, one_line, plain_dtype, progress_bar, quiet_transformers, warnings_as_notes
+from narrowcast.errors import ArgumentError, UnsupportedError
+from narrowcast.evaluation.chart import chart
+from narrowcast.evaluation.comparison import Row, sizes, speeds
+from narrowcast.evaluation.layer_losses import layer_losses
+from narrowcast.evaluation.scoring import Score, evaluate
+from narrowcast.evaluation.text import row_length, token_rows
+from narrowcast.formats.catalog import get_format
+from narrowcast.integrations.transformers.loading import load
+from narrowcast.integrations.transformers.tokenizer import load_tokenizer
+from narrowcast.targets import usable_device
+
+_ROWS_FOR_LAYERS = 4  # a backward pass costs three forward ones, and a ranking needs few tokens
+
+
+def evaluate_command(
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="Checkpoint folders or Hugging Face hub ids.")
+    ],
+    text: Annotated[Path, typer.Option(metavar="FILE", help="The text to predict.")],
+    reference: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The model to compare with, usually the unquantized one.")
+    ] = None,
+    format: Annotated[
+        list[str] | None,
+        typer.Option(help="Quantize MODEL to this, and compare with MODEL itself. Repeatable, or a list with commas."),
+    ] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="Stop after this many rows. By default, all.")] = None,
+    length: Annotated[int | None, typer.Option(min=2, help="Tokens a row: 512, or the model's context.")] = None,
+    worst: Annotated[int, typer.Option(min=0, help="List this many of the layers that lose most.")] = 5,
+    speed: Annotated[bool, typer.Option("--speed/--no-speed", help="Time each model's generation.")] = True,
+    device: Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. By default the checkpoint's.")] = None,
+    json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write all figures here.")] = None,
+    chart_path: Annotated[
+        Path | None, typer.Option("--chart", metavar="FILE", help="Draw quality against size: .svg or .png.")
+    ] = None,
+) -> None:
+    """Measure perplexity, distance from a reference, size and speed. The table goes to stdout."""
+    formats = [get_format(name.strip()).name for names in format or () for name in names.split(",")]
+    if formats and len(models) > 1:
+        raise ArgumentError("--format quantizes one MODEL; give either several formats or several models")
+    where, precision = usable_device(device), None if dtype is None else plain_dtype(dtype)
+    _check_files(text, json_path, chart_path)
+    quiet_transformers()
+    reference = reference or (models[0] if formats else None)
+    candidates = [(name, models[0], name) for name in formats] or [(each, each, None) for each in models]
+    folders = {each: locate(each) for each in [*models, *([reference] if reference else [])]}
+    tokenizer = load_tokenizer(folders[reference or models[0]])
+
+    def loaded(source: str, format: str | None = None) -> Any:
+        with progress_bar("loading") as progress:  # quantized inputs as calibrated, even on a chip that emulates them
+            model = load(folders[source], where, precision, "checkpoint", format=format, progress=progress)
+        if not model.can_generate():
+            raise UnsupportedError(f"{source} is a {type(model).__name__}, not a causal language model")
+        return model
+
+    def rows_for(model: Any) -> Iterator[Tensor]:
+        return itertools.islice(token_rows(text, tokenizer, row_length(model, length)), samples)
+
+    def row_of(name: str, model: Any, score: Score, layers: dict[str, float]) -> Row:
+        timed = speeds(model, next(rows_for(model))) if speed else (None, None)
+        return Row(one_line(name), score, *sizes(model), *timed, layers)
+
+    with warnings_as_notes():
+        next(token_rows(text, tokenizer, 2))  # a bad file is refused before the weights are read
+        original, rows = None if reference is None else loaded(reference), []
+        for name, source, its_format in candidates:
+            model = loaded(source, its_format)
+            count = sum(1 for _ in rows_for(model))
+            with progress_bar(f"scoring {one_line(name)}") as progress:
+                score = evaluate(model, rows_for(model), original, progress=lambda at, n=count: progress(at, n))  # type: ignore[misc]
+            layers = {}
+            if original is not None and worst:
+                layers = layer_losses(model, original, list(itertools.islice(rows_for(model), _ROWS_FOR_LAYERS)))
+            rows.append(row_of(name, model, score, layers))
+            del model
+        if original is not None:
+            rows.insert(0, row_of(f"{reference} (reference)", original, _of_reference(rows[0].score), {}))
+
+    _print_table(rows)
+    _print_worst(rows, worst)
+    note(f"{rows[0].score.tokens} tokens of {text} on {_name_of(where)}; ± is one standard error")
+    if json_path is not None:
+        report = {"text": str(text), "device": _name_of(where), "models": [row.as_json() for row in rows]}
+        write_whole(json_path, (json.dumps(report, indent=2) + "\n").encode())
+    if chart_path is not None:
+        write_whole(chart_path, chart(rows, f"Quality on {one_line(text.name)}", chart_path.suffix[1:].lower()))
+
+
+def _check_files(text: Path, json_path: Path | None, chart_path: Path | None) -> None:
+    if not text.is_file():
+        raise ArgumentError(f"--text {text} is not a file")
+    outputs = [path.resolve() for path in (json_path, chart_path) if path is not None]
+    if len({text.resolve(), *outputs}) <= len(outputs):
+        raise ArgumentError("--text, --json and --chart must be different files")
+    for path in outputs:
+        if path.is_dir() or not path.parent.is_dir():
+            raise ArgumentError(f"cannot write {path}: it is a folder, or its own folder does not exist")
+    if chart_path is not None:
+        check_destination(chart_path)
+
+
+def _of_reference(score: Score) -> Score:
+    assert score.reference_perplexity is not None and score.reference_perplexity_error is not None
+    return Score(score.tokens, score.reference_perplexity, score.reference_perplexity_error, 0.0, 0.0, 1.0, 0.0)
+
+
+def _name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+
+
+def _print_table(rows: list[Row]) -> None:
+    def shown(value: float | None, spec: str, error: float | None = None) -> str:
+        return "" if value is None else f"{value:{spec}}" + (f" ± {error:{spec}}" if error else "")
+
+    columns = {
+        "Model": [row.name for row in rows],
+        "Size": [decimal(row.bytes) for row in rows],
+        "Bits": [shown(row.bits, ".2f") for row in rows],
+        "Perplexity": [shown(row.score.perplexity, ".2f", row.score.perplexity_error) for row in rows],
+        "KL": [shown(row.score.kl, ".4f", row.score.kl_error) for row in rows],
+        "Top-1": [shown(row.score.top1, ".1%", row.score.top1_error) for row in rows],
+        "Prompt tok/s": [shown(row.prompt_speed, ".0f") for row in rows],
+        "Decode tok/s": [shown(row.decode_speed, ".1f") for row in rows],
+    }
+    kept = [[title, *cells] for title, cells in columns.items() if any(cells)]
+    widths = [max(map(len, cells)) for cells in kept]
+    for name, *figures in zip(*kept, strict=True):
+        print("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
+
+
+def _print_worst(rows: list[Row], count: int) -> None:
+    for row in rows:
+        if total := sum(row.layers.values()):
+            print(f"\nLayers that lose most in {row.name}, by estimated share of the KL:")
+            for name, loss in itertools.islice(row.layers.items(), count):
+                print(f"  {loss / total:6.1%}  {one_line(name)}")

@@ -1,0 +1,1 @@
+"""Measure what a model lost to quantization."""

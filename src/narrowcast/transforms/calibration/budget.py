@@ -1,0 +1,70 @@
+"""Spend a budget of bits a weight on the layers where they save most."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from narrowcast.checkpoints.fused_groups import fused_groups
+from narrowcast.errors import ArgumentError
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.models.linear import input_dim
+from narrowcast.ops.quantize import quantize
+from narrowcast.transforms.quantize_model import weight_names
+
+
+def check_budget(layers: dict[str, nn.Module], format: str, bits: float) -> None:
+    least = sum(_bits(layer, format) for layer in layers.values()) / sum(map(_count, layers.values()))
+    if bits < round(least, 2):
+        raise ArgumentError(f"bits is {bits}, but {format} alone takes {least:.2f} bits a weight in these layers")
+
+
+def spend(
+    layers: dict[str, nn.Module], losses: dict[str, float], formats: Sequence[str], bits: float
+) -> dict[str, str]:
+    """Each layer's format. All start at the first; then the step that saves most for each bit is taken, while one fits.
+
+    `losses` is what each layer loses for a unit of relative squared error. Fused layers move together.
+    """
+    groups = fused_groups(layers)
+    grouped = {name for group in groups for name in group}
+    groups += [[name] for name in layers if name not in grouped]
+    noise = {format: _relative_error(format) for format in formats}
+    sizes = [{format: sum(_bits(layers[name], format) for name in group) for format in formats} for group in groups]
+    weights = [sum(losses[name] for name in group) for group in groups]
+    chosen = [formats[0]] * len(groups)
+    left = bits * sum(map(_count, layers.values())) - sum(size[formats[0]] for size in sizes)
+    while steps := [
+        (weights[at] * (noise[now] - noise[format]) / max(cost, 1), at, format, cost)
+        for at, now in enumerate(chosen)
+        for format in formats
+        if noise[format] < noise[now] and (cost := sizes[at][format] - sizes[at][now]) <= left
+    ]:
+        _, at, chosen_format, cost = max(steps)
+        chosen[at], left = chosen_format, left - cost
+    return {name: format for group, format in zip(groups, chosen, strict=True) for name in group}
+
+
+def _relative_error(format: str) -> float:
+    """The squared error of normal values; real weights differ from layer to layer far less than their effect does."""
+    values = torch.randn(128, 256, generator=torch.Generator().manual_seed(0))
+    rule = None if FORMATS[format].scale_type == "float32" else "mse"
+    return float((quantize(values, format, scale_rule=rule).dequantize() - values).square().mean())
+
+
+def _count(layer: nn.Module) -> int:
+    return sum(getattr(layer, name).numel() for name in weight_names(layer))
+
+
+def _bits(layer: nn.Module, format: str) -> int:
+    """Of codes and scales."""
+    described, size = FORMATS[format], 0
+    is_transposed = input_dim(layer) == -2 or getattr(layer, "is_transposed", False)
+    for name in weight_names(layer):
+        weight = getattr(layer, name)
+        *experts, rows, columns = (weight.mT if is_transposed else weight).shape
+        scales = math.prod(described.scales_shape((rows, columns))) * described.stored_scale_dtype.itemsize
+        one = math.prod(described.codes_shape((rows, columns))) + scales + 4 * described.has_global_scale
+        size += math.prod(experts) * one
+    return 8 * size

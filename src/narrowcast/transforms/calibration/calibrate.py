@@ -1,0 +1,168 @@
+"""narrowcast.calibrate"""
+
+import itertools
+import logging
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.checkpoints.fused_groups import fused_groups
+from narrowcast.errors import ArgumentError, ArgumentTypeError
+from narrowcast.formats.catalog import FORMATS, get_format
+from narrowcast.models.linear import input_dim
+from narrowcast.models.packed import attach_kv_scale
+from narrowcast.targets import usable_device
+from narrowcast.tensor import QTensor, check_plain_dtype
+from narrowcast.transforms.calibration import budget, kv_scales, sensitivity
+from narrowcast.transforms.calibration.copies import shallow_copy
+from narrowcast.transforms.calibration.fitting import Choice, Fit, install
+from narrowcast.transforms.calibration.journal import Journal
+from narrowcast.transforms.calibration.walk import Walk
+from narrowcast.transforms.quantize_model import DEFAULT_SKIP, chosen_layers, weight_names
+from narrowcast.transforms.samples import batches_of, leaves_of
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+RECIPES = ("default", "thorough")
+DEFAULT_WIDER = ("fp8_e4m3:row",)  # the one that vLLM serves beside FP4
+_KV_FORMAT = "fp8_e4m3:tensor"  # the one that checkpoints can describe
+
+logger = logging.getLogger("narrowcast")
+
+
+def calibrate(
+    model: ModuleT,
+    format: str,
+    samples: Tensor | Iterable[Mapping[str, Any]],
+    activations: str | None = None,
+    bits: float | None = None,
+    *,
+    recipe: str = "default",
+    kv_cache: str | None = None,
+    skip: Iterable[str] | None = DEFAULT_SKIP,
+    wider: Sequence[str] = DEFAULT_WIDER,
+    device: torch.device | str | None = None,
+    resume: str | os.PathLike[str] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> ModuleT:
+    """Quantize a dense model in place, as `quantize_model` does, but so that its outputs on `samples` change least.
+
+    `samples` is token ids [n, length], or keyword dictionaries for the model's forward. `activations` is a format for
+    the layers' inputs, and `kv_cache` one for attention's keys and values; each gets its static scales. `bits` is a
+    mean size a weight: the layers that gain most take one of the `wider` formats. The "thorough" `recipe` also weighs
+    each layer's outputs by their effect on the model's.
+
+    With `device`, the work is done there a layer at a time, and the model stays where it is. Finished layers are kept
+    in the folder `resume`, and the same call takes them from there. `progress` gets the steps done and their total.
+    On an error, the model is as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    formats, activations, kv_cache = checked_settings(format, activations, bits, recipe, kv_cache, wider)
+    device = None if device is None else usable_device(device)
+    inner: nn.Module = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    layers = _checked_layers(inner, skip)
+    batches = batches_of(inner, samples)
+    if bits is not None:
+        budget.check_budget(layers, formats[0], bits)
+    if kv_cache is not None:
+        kv_scales.attention_names(inner)
+
+    work = device or next(inner.parameters()).device
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(work.type, enabled=False):
+        journal = None
+        if resume is not None:
+            job = (formats, activations, bits, recipe, list(layers), [*map(list, batches)], batches, inner.state_dict())
+            journal = Journal(Path(resume).expanduser(), [*leaves_of(job), repr(getattr(inner, "config", None))])
+        fits = {name: fit for name in layers if journal is not None and (fit := journal.read_fit(name))}
+        if fits:
+            logger.info("resuming: %d of %d layers are done", len(fits), len(layers))
+        stored = None if journal is None else journal.read("formats")
+        is_thorough = recipe == "thorough" and len(fits) < len(layers)
+        needs_gradients = is_thorough or (bits is not None and stored is None)
+        done, total = itertools.count(len(fits) + 1), len(layers) + needs_gradients * len(batches)
+
+        def advance() -> None:
+            if progress is not None:
+                progress(next(done), total)
+
+        found = sensitivity.measure(inner, layers, batches, device, is_thorough, advance) if needs_gradients else {}
+        chosen: dict[str, str] = dict.fromkeys(layers, formats[0]) if stored is None else stored[1]
+        if bits is not None and stored is None:
+            chosen = budget.spend(layers, {name: each.loss() for name, each in found.items()}, formats, bits)
+            if journal is not None:
+                journal.write("formats", {}, chosen)
+        choices = {name: _choice(chosen[name], formats[0], activations) for name in layers}
+        cache_scales = Walk(layers, choices, fits, found, journal, advance).run(inner, batches, device, kv_cache)
+        _share_activation_scales(layers, fits)
+        _commit(layers, fits, choices)
+    for key, scale in cache_scales.items():
+        attach_kv_scale(inner, key, scale)
+    return model
+
+
+def checked_settings(
+    format: str, activations: str | None, bits: float | None, recipe: str, kv_cache: str | None, wider: Sequence[str]
+) -> tuple[list[str], str | None, str | None]:
+    """The full names of the weights' formats, narrowest first, and of the activations' and the cache's."""
+    formats = [get_format(each).name for each in (format, *([wider] if isinstance(wider, str) else wider))]
+    if recipe not in RECIPES:
+        raise ArgumentError(f"recipe must be {' or '.join(map(repr, RECIPES))}, not {recipe!r}")
+    if bits is not None and (isinstance(bits, bool) or not isinstance(bits, int | float) or not 0 < bits < math.inf):
+        raise ArgumentError(f"bits must be a positive number such as 5.5, not {bits!r}")
+    activations, kv_cache = (None if each is None else get_format(each).name for each in (activations, kv_cache))
+    if kv_cache not in (None, _KV_FORMAT):
+        raise ArgumentError(
+            f"kv_cache must be fp8_e4m3, the only one with static scales in checkpoints, not {kv_cache}"
+        )
+    return formats if bits is not None else formats[:1], activations, kv_cache
+
+
+def _checked_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, nn.Module]:
+    layers = chosen_layers(model, skip)
+    if not layers:
+        raise ArgumentError(f"{type(model).__name__} has no linear layer to quantize")
+    if offloaded := [name for name, each in model.named_parameters() if each.is_meta or hasattr(each, "placements")]:
+        raise ArgumentError(
+            f"{offloaded[0]} is offloaded, sharded or on the meta device; load the model on the CPU, and give `device`"
+        )
+    for name, layer in layers.items():
+        for weight in (layer._parameters.get(each) for each in weight_names(layer)):
+            if weight is None or isinstance(weight, nn.UninitializedParameter):
+                raise ArgumentError(f"{name} has a computed or uninitialized weight; make it a parameter, or skip it")
+            if isinstance(weight, QTensor):
+                raise ArgumentError(f"{name} is already {weight.format}; calibration starts from the dense model")
+            check_plain_dtype(f"the weight of {name}", weight.dtype)
+            if not weight.numel() or not torch.stack(torch.aminmax(weight.detach())).isfinite().all():
+                raise ArgumentError(f"the weight of {name} is empty, or holds a NaN or an infinity")
+    return layers
+
+
+def _choice(format: str, narrowest: str, activations: str | None) -> Choice:
+    """A layer with wider weights gets the 8-bit inputs that chips multiply them with."""
+    if activations is None or format == narrowest:
+        return Choice(format, activations)
+    return Choice(format, "mxfp8" if FORMATS[format].scale_type == "e8m0" else "fp8_e4m3:row")
+
+
+def _share_activation_scales(layers: dict[str, nn.Module], fits: dict[str, Fit]) -> None:
+    """Fused layers need one. They differ only where the inputs do, as in cross-attention."""
+    for group in fused_groups(name for name, layer in layers.items() if input_dim(layer)):
+        scales = [scale.cpu() for name in group if (scale := fits[name]["weight"].activation_scale) is not None]
+        for name in group if scales else ():
+            fits[name]["weight"] = fits[name]["weight"]._replace(activation_scale=torch.stack(scales).amax())
+
+
+def _commit(layers: dict[str, nn.Module], fits: dict[str, Fit], choices: dict[str, Choice]) -> None:
+    before = {name: shallow_copy(layer) for name, layer in layers.items()}
+    try:
+        for name, layer in layers.items():
+            install(layer, name, fits.pop(name), choices[name], next(layer.parameters()).device)
+    except BaseException:  # such as running out of memory
+        for name, layer in layers.items():
+            layer.__class__, layer.__dict__ = type(before[name]), vars(before[name])
+        raise

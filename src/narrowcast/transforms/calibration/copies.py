@@ -1,0 +1,58 @@
+"""Calibration works on copies that share the model's weights, so that the model changes only at the very end."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.transforms.calibration.runs import Call
+from narrowcast.transforms.quantize_model import weight_names
+
+
+def hollow_copy(
+    model: nn.Module, layers: dict[str, nn.Module], device: torch.device | None, handle: Callable[[Call], Any]
+) -> nn.Module:
+    """The model with `handle` in place of each of these layers. All but those layers moves to `device`."""
+    shared: dict[int, Any] = {id(each): nn.Parameter(each.detach(), False) for each in model.parameters()}
+    hollow = copy.deepcopy(model, shared | {id(each): each.detach() for each in model.buffers()}).eval()
+    for name, layer in layers.items():
+        stand_in = hollow.get_submodule(name)
+        stand_in._parameters.update(dict.fromkeys(weight_names(layer)))
+        signature = inspect.signature(functools.partial(type(layer).forward, layer))
+        stand_in.forward = functools.partial(_hand_over, name, signature, handle)
+    if device is not None:
+        hollow.to(device)
+    for name, layer in layers.items():  # a parent may look at their dtype or shape
+        weights = {each: nn.Parameter(getattr(layer, each).detach(), False) for each in weight_names(layer)}
+        hollow.get_submodule(name)._parameters.update(weights)
+    return hollow
+
+
+def _hand_over(name: str, signature: inspect.Signature, handle: Callable[[Call], Any], /, *args: Any, **kw: Any) -> Any:
+    return handle(Call(name, signature.bind(*args, **kw).args if kw else args))
+
+
+def shallow_copy(layer: nn.Module) -> nn.Module:
+    """Its weights can be replaced, and its class changed, without touching the layer."""
+    twin = object.__new__(type(layer))
+    vars(twin).update(vars(layer), _parameters=dict(layer._parameters), _buffers=dict(layer._buffers))
+    return twin
+
+
+def moved(layer: nn.Module, device: torch.device) -> nn.Module:
+    """A shallow copy with its own tensors on `device`, and no gradient for them."""
+    twin = shallow_copy(layer)
+    tensors: dict[str, Any]
+    for tensors in (twin._parameters, twin._buffers):
+        tensors.update({name: each.detach().to(device) for name, each in tensors.items() if each is not None})
+    return twin
+
+
+def output_of(layer: nn.Module, *args: Any) -> Tensor:
+    """Without its hooks: the hollow copy runs those."""
+    output: Tensor = type(layer).forward(layer, *args)
+    return output

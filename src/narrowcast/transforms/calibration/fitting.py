@@ -1,0 +1,186 @@
+"""Quantize one layer, or one set of experts, from the calls that it got."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from narrowcast.formats import scale_rules
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.models.experts import adopt_experts, expert_weights, stack
+from narrowcast.models.linear import adopt, input_dim
+from narrowcast.models.packed import set_origin
+from narrowcast.ops.quantize import quantize
+from narrowcast.tensor import QTensor, wrap
+from narrowcast.transforms.calibration.moments import Moments, finite_amax, token_weights
+from narrowcast.transforms.calibration.rounding import Problem, round_matrices
+
+# Each expert also sees this many tokens that were not routed to it, which together count as much as the second number
+# of its own. So an expert that few tokens reached, or none, is calibrated on the text at large.
+_BACKGROUND_TOKENS, _BACKGROUND_WORTH = 512, 32
+_ELEMENTS_AT_ONCE = 2**27  # of the Hessians and weights of the experts that are rounded together
+
+
+class Choice(NamedTuple):
+    """The formats of a layer."""
+
+    weights: str
+    activations: str | None
+
+
+class Fitted(NamedTuple):
+    weight: QTensor
+    activation_scale: Tensor | None
+
+
+Fit = dict[str, Fitted]  # by the weight's name
+
+
+class Seen(NamedTuple):
+    """One batch's call of a layer."""
+
+    args: tuple[Any, ...]  # in the model as quantized so far
+    dense: Tensor | None  # its input in the dense model
+    mask: Tensor | None
+
+
+class Inputs(NamedTuple):
+    hessian: Tensor
+    drift: Tensor | None
+    activation_scale: Tensor | None
+    tokens: int
+
+    def problem(self, weight: Tensor, importance: Tensor | None = None, shared_amax: Tensor | None = None) -> Problem:
+        weight = weight.detach().to(self.hessian.device).float()
+        pull = None if self.drift is None else weight @ self.drift
+        return Problem(weight, self.hessian, pull, importance, shared_amax)
+
+
+def install(layer: nn.Module, name: str, fit: Fit, choice: Choice, device: torch.device) -> None:
+    for weight_name, (weight, scale) in fit.items():
+        moved: Any = weight.to(device)
+        if input_dim(layer):
+            adopt(layer, name, moved, choice.activations, scale)
+        else:
+            adopt_experts(layer, weight_name, moved, choice.activations, scale)
+        set_origin(layer, weight_name, choice.weights)
+
+
+def linear_inputs(name: str, calls: list[Seen], activations: str | None) -> Inputs:
+    batches = [(each.args[0], each.dense, token_weights(each.args[0], each.mask)) for each in calls]
+    return _inputs(name, batches, activations)
+
+
+def _inputs(name: str, batches: list[tuple[Tensor, Tensor | None, Tensor]], activations: str | None) -> Inputs:
+    """Each batch is the input, the dense model's, and each token's weight."""
+    width, device = batches[0][0].shape[-1], batches[0][0].device
+    peaks = [finite_amax(name, each) for batch in batches for each in batch[:2] if each is not None]
+    scale, moments = static_scale(activations, torch.stack(peaks).amax()), Moments(width, device)
+    for x, dense, weights in batches:
+        x, dense = x.reshape(-1, width), None if dense is None else dense.reshape(-1, width)
+        if activations is not None:  # so that the weights can make up for some of this rounding too
+            x, dense = quantize(x, activations, scale=scale).dequantize(torch.float32), x if dense is None else dense
+        moments.add(x, dense, weights)
+    return Inputs(*moments.finish(), scale, moments.tokens)
+
+
+def static_scale(format: str | None, amax: Tensor) -> Tensor | None:
+    """For the formats with one float32 scale a tensor. The others find all their scales as they run."""
+    amax = torch.where(amax > 0, amax, 1.0)  # a scale from zeros would saturate every later input
+    if format is not None and FORMATS[format].has_global_scale:
+        return scale_rules.nvfp4_global_scale(amax)
+    if format is not None and FORMATS[format].reach == "tensor":
+        return scale_rules.fp8_scale(amax, FORMATS[format].element)
+    return None
+
+
+def no_inputs(width: int, device: torch.device) -> Inputs:
+    """With these, rounding takes the least error in the weights themselves."""
+    return Inputs(torch.eye(width, device=device), None, None, 0)
+
+
+def fit_linear(layer: Any, inputs: Inputs, format: str, importance: Tensor | None, shared_amax: Tensor | None) -> Fit:
+    dim = input_dim(layer) or -1
+    problem = inputs.problem(layer.weight if dim == -1 else layer.weight.T, importance, shared_amax)
+    (parts,) = round_matrices([problem], FORMATS[format])
+    return {"weight": Fitted(wrap(parts, dim, layer.weight.dtype), inputs.activation_scale)}
+
+
+def fit_experts(name: str, module: Any, calls: list[Seen], choice: Choice, device: torch.device) -> Fit:
+    """Every expert gets its own Hessians, from its tokens, each counted by its share in the routing."""
+    first, last = expert_weights(module)
+    if not calls:
+
+        def unseen(weight_name: str) -> Fitted:
+            width = _matrix(module, weight_name, 0).shape[1]
+            return _fit_stack(module, weight_name, choice, lambda _: no_inputs(width, device))
+
+        return {first: unseen(first), last: unseen(last)}
+
+    x, routes, shares = (torch.cat([each.args[at] for each in calls]) for at in range(3))
+    dense = torch.cat([each.args[0] if each.dense is None else each.dense for each in calls])
+    real = torch.cat([_real_tokens(each) for each in calls])
+    background = real.nonzero().flatten()[:: max(int(real.sum()) // _BACKGROUND_TOKENS, 1)]
+    least = shares.float().square().mean() * _BACKGROUND_WORTH / max(len(background), 1)
+
+    def tokens_of(expert: int) -> tuple[Tensor, Tensor]:
+        weights = ((routes == expert) * shares).sum(1).float().square() * real
+        weights[background] += least
+        rows = weights.nonzero().flatten()
+        return rows, weights[rows]
+
+    def first_inputs(expert: int) -> Inputs:
+        rows, weights = tokens_of(expert)
+        return _inputs(name, [(x[rows], dense[rows], weights * token_weights(x[rows]))], choice.activations)
+
+    fitted = _fit_stack(module, first, choice, first_inputs)
+
+    def hidden(rows: Tensor, weight: Tensor, expert: int) -> Tensor:
+        bias = getattr(module, f"{first}_bias")[expert].to(device) if module.has_bias else None
+        sums = F.linear(rows, weight.to(device), bias)
+        result: Tensor = module._apply_gate(sums) if module.has_gate else module.act_fn(sums)
+        return result
+
+    def last_inputs(expert: int) -> Inputs:
+        rows, weights = tokens_of(expert)
+        own, rounded = x[rows], fitted.weight.transpose(1, 2) if module.is_transposed else fitted.weight
+        if choice.activations is not None and len(rows):
+            scale = None if fitted.activation_scale is None else fitted.activation_scale[expert]
+            own = quantize(own, choice.activations, scale=scale).dequantize()
+        ours = hidden(own, rounded[expert].dequantize(), expert)
+        theirs = hidden(dense[rows], _matrix(module, first, expert), expert)
+        return _inputs(name, [(ours, theirs, weights * token_weights(ours))], choice.activations)
+
+    return {first: fitted, last: _fit_stack(module, last, choice, last_inputs)}
+
+
+def _real_tokens(call: Seen) -> Tensor:
+    x, mask = call.args[0], call.mask
+    if mask is not None and mask.numel() == len(x):
+        return mask.flatten().to(x.device) != 0
+    return torch.ones(len(x), dtype=torch.bool, device=x.device)
+
+
+def _matrix(module: Any, weight_name: str, expert: int) -> Tensor:
+    matrix: Tensor = getattr(module, weight_name).detach()[expert]
+    return matrix.T if module.is_transposed else matrix
+
+
+def _fit_stack(module: Any, weight_name: str, choice: Choice, inputs_of: Callable[[int], Inputs]) -> Fitted:
+    weight, scales = getattr(module, weight_name), []
+    rows, width = _matrix(module, weight_name, 0).shape
+
+    def matrices() -> Iterator[QTensor]:
+        for experts in torch.arange(len(weight)).split(max(_ELEMENTS_AT_ONCE // (width * (rows + width)), 1)):
+            problems = []
+            for expert in experts.tolist():
+                inputs = inputs_of(expert)
+                scales.append(inputs.activation_scale)
+                problems.append(inputs.problem(_matrix(module, weight_name, expert)))
+            for parts in round_matrices(problems, FORMATS[choice.weights]):
+                yield wrap(parts, -2 if module.is_transposed else -1, weight.dtype)
+
+    stacked = stack(list(matrices()))
+    return Fitted(stacked, None if scales[0] is None else torch.stack(scales))  # type: ignore[arg-type]

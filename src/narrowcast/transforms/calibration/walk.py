@@ -1,0 +1,143 @@
+"""Take the samples through the dense and the quantized model side by side, quantizing each layer as they reach it."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.checkpoints.fused_groups import fused_groups
+from narrowcast.models.linear import input_dim
+from narrowcast.transforms.calibration import fitting
+from narrowcast.transforms.calibration.copies import hollow_copy, moved, output_of
+from narrowcast.transforms.calibration.fitting import Choice, Fit, Fitted, Inputs, Seen
+from narrowcast.transforms.calibration.journal import Journal
+from narrowcast.transforms.calibration.kv_scales import KVWatcher
+from narrowcast.transforms.calibration.runs import Run, pause
+from narrowcast.transforms.calibration.sensitivity import Sensitivity
+from narrowcast.transforms.samples import on_device
+
+
+@dataclass
+class Walk:
+    layers: dict[str, nn.Module]
+    choices: dict[str, Choice]
+    fits: dict[str, Fit]  # those that are done, on the device of the layer's weights
+    sensitivities: dict[str, Sensitivity]
+    journal: Journal | None
+    advance: Callable[[], None]
+    _starved: list[tuple[str, int, int]] = field(default_factory=list)
+    _last: tuple[list[Tensor], str | None, Inputs] | None = None  # q, k and v share their input, and so its moments
+
+    def run(
+        self, model: nn.Module, batches: list[dict[str, Any]], device: torch.device | None, kv_cache: str | None
+    ) -> dict[str, Tensor]:
+        """Fills `fits`, and returns the KV cache's scales."""
+        hollow, start = hollow_copy(model, self.layers, device, pause), device or next(model.parameters()).device
+        watcher = None if kv_cache is None else KVWatcher(hollow)
+        shortcut = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+        calls = [batch if "labels" in batch else shortcut | batch for batch in batches]
+        dense, quantized = (
+            [Run(functools.partial(hollow, **on_device(call, start)), start) for call in calls] for _ in range(2)
+        )
+        place = {name: at for at, name in enumerate(self.layers)}
+        try:
+            for run in dense + quantized:
+                run.begin()
+            # Passes part ways only where experts are separate layers. Those that are ahead wait for the others.
+            while waiting := {run.call.layer for run in dense + quantized if run.call is not None}:
+                self._serve(min(waiting, key=place.__getitem__), dense, quantized, batches)
+        finally:
+            for run in dense + quantized:
+                run.abandon()
+            self._last = None
+        self._finish_unreached(device)
+        if self._starved:
+            name, tokens, width = self._starved[0]
+            warnings.warn(
+                f"too few samples: {len(self._starved)} layers saw fewer tokens than they have inputs, such as {name} "
+                f"({tokens} for {width}), so they are rounded mostly by each input's size, with little error feedback",
+                stacklevel=4,
+            )
+        return {} if watcher is None or kv_cache is None else watcher.scales(kv_cache)
+
+    def _serve(self, name: str, dense: list[Run], quantized: list[Run], batches: list[dict[str, Any]]) -> None:
+        def args_of(run: Run) -> tuple[Any, ...]:
+            return run.call.args if run.call is not None and run.call.layer == name else ()
+
+        device = next(args[0].device for args in map(args_of, dense + quantized) if args)
+        if name not in self.fits and any(map(args_of, quantized)):
+            seen = [
+                Seen(args, _partner(name, args[0], args_of(its_dense)), _mask_of(batch))
+                for its_dense, run, batch in zip(dense, quantized, batches, strict=True)
+                if (args := args_of(run))
+            ]
+            self._fit(name, seen, device)
+            del seen
+        layer = moved(self.layers[name], device)
+        for run in filter(args_of, dense):
+            run.resume(output_of(layer, *args_of(run)))
+        if name in self.fits:
+            with warnings.catch_warnings(action="ignore"):  # the model's own layer will give them
+                fitting.install(layer, name, self.fits[name], self.choices[name], device)
+        for run in filter(args_of, quantized):
+            run.resume(output_of(layer, *args_of(run)))
+
+    def _fit(self, name: str, seen: list[Seen], device: torch.device) -> None:
+        layer, choice = self.layers[name], self.choices[name]
+        if dim := input_dim(layer):
+            width = layer.get_parameter("weight").shape[dim]
+            inputs = self._inputs(name, seen) if seen else fitting.no_inputs(width, device)
+            if seen and inputs.tokens < width:
+                self._starved.append((name, inputs.tokens, width))
+            importance = self.sensitivities[name].importance(device) if name in self.sensitivities else None
+            fit = fitting.fit_linear(layer, inputs, choice.weights, importance, self._shared_amax.get(name))
+        else:
+            self._last = None
+            fit = fitting.fit_experts(name, layer, seen, choice, device)
+        home = next(layer.parameters()).device
+        self.fits[name] = {key: Fitted(*on_device(tuple(each), home)) for key, each in fit.items()}
+        if self.journal is not None:
+            self.journal.write_fit(name, self.fits[name])
+        self.advance()
+
+    def _inputs(self, name: str, seen: list[Seen]) -> Inputs:
+        tensors, activations = [each.args[0] for each in seen], self.choices[name].activations
+        if self._last is None or self._last[1] != activations or [*map(id, self._last[0])] != [*map(id, tensors)]:
+            self._last = None  # free it first
+            self._last = (tensors, activations, fitting.linear_inputs(name, seen, activations))
+        return self._last[2]
+
+    @functools.cached_property
+    def _shared_amax(self) -> dict[str, Tensor]:
+        """Runtimes that fuse q, k and v, or gate and up, keep one scale for the group."""
+        shared = {}
+        for group in fused_groups(name for name, layer in self.layers.items() if input_dim(layer)):
+            peaks = [self.layers[name].get_parameter("weight").detach().abs().amax().cpu().float() for name in group]
+            shared |= dict.fromkeys(group, torch.stack(peaks).amax())
+        return shared
+
+    def _finish_unreached(self, device: torch.device | None) -> None:
+        if unreached := [name for name in self.layers if name not in self.fits]:
+            warnings.warn(
+                f"the samples never reached {len(unreached)} layers, such as {unreached[0]}; they are rounded by their "
+                "weights alone, and get no static activation scale",
+                stacklevel=5,
+            )
+        for name in unreached:
+            self._fit(name, [], device or next(self.layers[name].parameters()).device)
+
+
+def _partner(name: str, x: Tensor, dense_args: tuple[Any, ...]) -> Tensor | None:
+    """The dense model's input, if its rows are the same tokens. A separate expert's are not: routing differs."""
+    is_same = dense_args and dense_args[0].shape == x.shape and ".experts." not in f".{name}"
+    return dense_args[0] if is_same else None
+
+
+def _mask_of(batch: dict[str, Any]) -> Tensor | None:
+    mask = batch.get("attention_mask")
+    return mask if isinstance(mask, Tensor) and mask.ndim == 2 and mask.min() >= 0 else None

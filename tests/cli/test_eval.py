@@ -1,0 +1,67 @@
+import json
+
+import pytest
+import torch
+from checkpoint_helpers import with_tokenizer
+
+import narrowcast as nc
+
+IDS = torch.randint(48, (100,), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def model(tmp_path):
+    return with_tokenizer("base_bf16", tmp_path)
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text("\n".join(f"w{each}" for each in IDS.tolist()), "utf-8-sig", newline="\r\n")
+    return tmp_path / "text.txt"
+
+
+def test_formats_are_compared_in_a_table_a_report_and_a_chart(cli, model, text, tmp_path):
+    outputs = ("--json", tmp_path / "report.json", "--chart", tmp_path / "chart.SVG")
+    result = cli("eval", model, "--text", text, "--format", "MXFP4,mxfp8", "--length", 32, "--worst", 2, "--device", "cpu", *outputs)
+    assert result.code == 0, result.err
+    dense, narrow, wide = json.loads((tmp_path / "report.json").read_text())["models"]
+    score = nc.evaluate(nc.load(model, "cpu", format="mxfp4"), IDS.split(32), nc.load(model, "cpu"))
+    assert (narrow["tokens"], narrow["kl"], dense["perplexity"]) == (96, score.kl, score.reference_perplexity)
+    assert (narrow["bits"], wide["bits"], dense["bits"]) == (4.25, 8.25, None)
+    assert narrow["bytes"] < wide["bytes"] < dense["bytes"]
+    assert wide["kl"] < narrow["kl"]
+    assert narrow["prompt_speed"] > 0
+    assert len(narrow["layers"]) == 14
+    assert f"{score.kl:.4f} ± {score.kl_error:.4f}" in result.out.splitlines()[2]
+    assert result.out.count("model.layers.") == 4
+    assert ">mxfp8<" in (tmp_path / "chart.SVG").read_text()
+
+
+def test_a_checkpoint_alone_and_against_a_reference(cli, model, text, tmp_path):
+    quantized = with_tokenizer("ct_nvfp4", tmp_path)
+    options = ("--text", text, "--length", 16, "--samples", 2, "--no-speed", "--worst", 0)
+    alone, compared = cli("eval", quantized, *options), cli("eval", quantized, "--reference", model, *options)
+    assert alone.out.splitlines()[0].split() == ["Model", "Size", "Bits", "Perplexity"]
+    assert compared.out.splitlines()[0].split()[-2:] == ["KL", "Top-1"]
+    assert "30 tokens" in alone.err
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (b"", (), "too little text"),
+        (b"w1 \xff w2", (), "not UTF-8"),
+        (b"w1 w2", ("--format", "int4"), "unknown format"),
+        (b"w1 w2", ("--chart", "chart.gif"), ".svg or .png"),
+        (b"w1 w2", ("--json", "text.txt"), "different files"),
+        (b"w1 w2", ("--json", "absent/report.json"), "folder does not exist"),
+        (b"w1 w2", ("--text", "absent.txt"), "not a file"),
+    ],
+)
+def test_bad_input_gets_one_line(cli, model, text, content, options, message, monkeypatch):
+    monkeypatch.chdir(text.parent)
+    text.write_bytes(content)
+    result = cli("eval", model, "--text", text, *options)
+    assert (result.code, result.out) == (1, "")
+    assert message in result.err
+    assert text.read_bytes() == content
