@@ -25,6 +25,18 @@ def copy_of(name, tmp_path):
     return shutil.copytree(CHECKPOINTS / name, tmp_path / name)
 
 
+def with_tokenizer(name, tmp_path):
+    """A copy whose 48 tokens are the words w0 to w47."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    folder = copy_of(name, tmp_path)
+    tokenizer = Tokenizer(models.WordLevel({f"w{index}": index for index in range(48)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return folder
+
+
 def edit_tensors(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     change(tensors)

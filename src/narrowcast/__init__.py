@@ -16,8 +16,8 @@ from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize, quantize_both
 from narrowcast.ops.supports import is_arch, supports
 from narrowcast.tensor import QTensor
-from narrowcast.transforms.dequantize_model import dequantize_model
 from narrowcast.transforms.calibration.calibrate import calibrate
+from narrowcast.transforms.dequantize_model import dequantize_model
 from narrowcast.transforms.load_into import load_into
 from narrowcast.transforms.lora import merge_lora
 from narrowcast.transforms.quantize_model import quantize_model

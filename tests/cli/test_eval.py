@@ -22,7 +22,21 @@ def text(tmp_path):
 
 def test_formats_are_compared_in_a_table_a_report_and_a_chart(cli, model, text, tmp_path):
     outputs = ("--json", tmp_path / "report.json", "--chart", tmp_path / "chart.SVG")
-    result = cli("eval", model, "--text", text, "--format", "MXFP4,mxfp8", "--length", 32, "--worst", 2, "--device", "cpu", *outputs)
+    result = cli(
+        "eval",
+        model,
+        "--text",
+        text,
+        "--format",
+        "MXFP4,mxfp8",
+        "--length",
+        32,
+        "--worst",
+        2,
+        "--device",
+        "cpu",
+        *outputs,
+    )
     assert result.code == 0, result.err
     dense, narrow, wide = json.loads((tmp_path / "report.json").read_text())["models"]
     score = nc.evaluate(nc.load(model, "cpu", format="mxfp4"), IDS.split(32), nc.load(model, "cpu"))

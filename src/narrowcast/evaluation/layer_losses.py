@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from narrowcast.models.weights import weight_names
 from narrowcast.tensor import QTensor
 from narrowcast.transforms.calibration.copies import output_of
 from narrowcast.transforms.calibration.gradients import backpropagate
 from narrowcast.transforms.calibration.runs import Call
-from narrowcast.transforms.quantize_model import weight_names
 from narrowcast.transforms.samples import batches_of, on_device
 
 
@@ -39,7 +39,7 @@ def layer_losses(model: nn.Module, reference: nn.Module, rows: Sequence[Tensor])
 
 def _is_rounded(layer: nn.Module, original: nn.Module | None) -> bool:
     names = weight_names(layer)
-    if original is None or names != weight_names(original):
+    if original is None or isinstance(layer, nn.Embedding) or names != weight_names(original):
         return False
     pairs = [(getattr(layer, name), getattr(original, name)) for name in names]
     return bool(pairs) and all(isinstance(ours, QTensor) and ours.shape == theirs.shape for ours, theirs in pairs)

@@ -116,6 +116,14 @@ def test_an_expert_that_no_token_reached_is_still_right():
         assert (experts(*call) - dense(*call)).norm() < 0.1 * dense(*call).norm()
 
 
+def test_experts_that_run_their_own_way_get_a_stated_fallback():
+    dense = tiny("llama4_text", intermediate_size_mlp=64, num_local_experts=2)
+    with pytest.warns(UserWarning, match="experts and its like are rounded by their weights alone"):
+        model = nc.calibrate(copy.deepcopy(dense), "nvfp4", ids(), bits=4.6)
+    assert model.model.layers[0].feed_forward.experts.down_proj.format == "nvfp4"
+    assert kl(model, dense) < kl(nc.quantize_model(copy.deepcopy(dense), "nvfp4"), dense)
+
+
 def test_bits_go_to_the_layers_that_matter_and_fused_groups_stay_together():
     dense = tiny("llama", num_hidden_layers=2)
     for layer in (dense.model.layers[0].mlp.down_proj, dense.model.layers[0].self_attn.o_proj):
@@ -232,9 +240,9 @@ def test_a_failure_at_the_very_end_is_undone(monkeypatch):
     model, install = tiny("llama"), calibrating.install
     before = values(model)
 
-    def failing(layer, name, *rest):
-        install(layer, name, *rest)
-        if name.endswith("up_proj"):
+    def failing(layer, *rest):
+        install(layer, *rest)
+        if layer is model.model.layers[0].mlp.up_proj:
             raise torch.OutOfMemoryError
 
     monkeypatch.setattr(calibrating, "install", failing)

@@ -72,7 +72,7 @@ def test_weights_make_up_for_inputs_that_drifted():
     torch.manual_seed(0)
     weight, dense = torch.randn(16, 32), torch.randn(8000, 32)
     x = dense @ (torch.eye(32) + 0.03 * torch.randn(32, 32))
-    moments = Moments(32, x.device)
+    moments = Moments(32, x)
     moments.add(x, dense, torch.ones(8000))
     hessian, drift = moments.finish()
     ours = rounded(Problem(weight, hessian, weight @ drift), "fp8_e4m3:row")
@@ -91,7 +91,7 @@ def test_matrices_rounded_together_come_out_as_they_do_alone():
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1.0, 1e15])
 def test_a_singular_hessian_or_an_odd_weight_still_gives_a_close_result(format, x, size):
     torch.manual_seed(0)
-    weight, moments = torch.randn(8, 32) * size, Moments(32, x.device)
+    weight, moments = torch.randn(8, 32) * size, Moments(32, x)
     moments.add(x, x, token_weights(x))
     result = rounded(Problem(weight, moments.finish()[0]), format)
     assert (result - weight).double().norm() <= 0.25 * weight.double().norm()

@@ -9,9 +9,8 @@ from torch import nn
 from narrowcast.checkpoints.fused_groups import fused_groups
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.models.linear import input_dim
+from narrowcast.models.weights import weight_dims, weight_names
 from narrowcast.ops.quantize import quantize
-from narrowcast.transforms.quantize_model import weight_names
 
 
 def check_budget(layers: dict[str, nn.Module], format: str, bits: float) -> None:
@@ -60,10 +59,8 @@ def _count(layer: nn.Module) -> int:
 def _bits(layer: nn.Module, format: str) -> int:
     """Of codes and scales."""
     described, size = FORMATS[format], 0
-    is_transposed = input_dim(layer) == -2 or getattr(layer, "is_transposed", False)
-    for name in weight_names(layer):
-        weight = getattr(layer, name)
-        *experts, rows, columns = (weight.mT if is_transposed else weight).shape
+    for name, dim in weight_dims(layer).items():
+        *experts, rows, columns = getattr(layer, name).movedim(dim, -1).shape
         scales = math.prod(described.scales_shape((rows, columns))) * described.stored_scale_dtype.itemsize
         one = math.prod(described.codes_shape((rows, columns))) + scales + 4 * described.has_global_scale
         size += math.prod(experts) * one

@@ -4,9 +4,10 @@ import itertools
 import logging
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +15,10 @@ from torch import Tensor, nn
 from narrowcast.checkpoints.fused_groups import fused_groups
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import FORMATS, get_format
+from narrowcast.models.experts import expert_weights
 from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import attach_kv_scale
+from narrowcast.models.weights import weight_names
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype
 from narrowcast.transforms.calibration import budget, kv_scales, sensitivity
@@ -23,15 +26,24 @@ from narrowcast.transforms.calibration.copies import shallow_copy
 from narrowcast.transforms.calibration.fitting import Choice, Fit, install
 from narrowcast.transforms.calibration.journal import Journal
 from narrowcast.transforms.calibration.walk import Walk
-from narrowcast.transforms.quantize_model import DEFAULT_SKIP, chosen_layers, weight_names
+from narrowcast.transforms.finishing import ModuleT, finish
+from narrowcast.transforms.packing import can_quantize_inputs, warn_of_plain_inputs
+from narrowcast.transforms.planning import DEFAULT_SKIP, chosen_layers
+from narrowcast.transforms.progress import Progress, progress_bar
 from narrowcast.transforms.samples import batches_of, leaves_of
 
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 RECIPES = ("default", "thorough")
 DEFAULT_WIDER = ("fp8_e4m3:row",)  # the one that vLLM serves beside FP4
 _KV_FORMAT = "fp8_e4m3:tensor"  # the one that checkpoints can describe
 
 logger = logging.getLogger("narrowcast")
+
+
+class _Job(NamedTuple):
+    formats: list[str]
+    activations: str | None
+    bits: float | None
+    recipe: str
 
 
 def calibrate(
@@ -57,8 +69,8 @@ def calibrate(
     each layer's outputs by their effect on the model's.
 
     With `device`, the work is done there a layer at a time, and the model stays where it is. Finished layers are kept
-    in the folder `resume`, and the same call takes them from there. `progress` gets the steps done and their total.
-    On an error, the model is as it was.
+    in the folder `resume`, and the same call takes them from there. `progress` gets the steps done and their total, in
+    place of the progress bar. On an error, the model is as it was.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
@@ -71,38 +83,60 @@ def calibrate(
         budget.check_budget(layers, formats[0], bits)
     if kv_cache is not None:
         kv_scales.attention_names(inner)
+    if activations is not None:
+        warn_of_plain_inputs(layers)
+    if others := [name for name, layer in layers.items() if not input_dim(layer) and not expert_weights(layer)]:
+        warnings.warn(
+            f"{others[0]} and its like are rounded by their weights alone: {type(layers[others[0]]).__name__} lacks "
+            "transformers' experts interface",
+            stacklevel=2,
+        )
 
-    work = device or next(inner.parameters()).device
+    job, work = _Job(formats, activations, bits, recipe), device or next(inner.parameters()).device
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(work.type, enabled=False):
         journal = None
         if resume is not None:
-            job = (formats, activations, bits, recipe, list(layers), [*map(list, batches)], batches, inner.state_dict())
-            journal = Journal(Path(resume).expanduser(), [*leaves_of(job), repr(getattr(inner, "config", None))])
-        fits = {name: fit for name in layers if journal is not None and (fit := journal.read_fit(name))}
-        if fits:
-            logger.info("resuming: %d of %d layers are done", len(fits), len(layers))
-        stored = None if journal is None else journal.read("formats")
-        is_thorough = recipe == "thorough" and len(fits) < len(layers)
-        needs_gradients = is_thorough or (bits is not None and stored is None)
-        done, total = itertools.count(len(fits) + 1), len(layers) + needs_gradients * len(batches)
-
-        def advance() -> None:
-            if progress is not None:
-                progress(next(done), total)
-
-        found = sensitivity.measure(inner, layers, batches, device, is_thorough, advance) if needs_gradients else {}
-        chosen: dict[str, str] = dict.fromkeys(layers, formats[0]) if stored is None else stored[1]
-        if bits is not None and stored is None:
-            chosen = budget.spend(layers, {name: each.loss() for name, each in found.items()}, formats, bits)
-            if journal is not None:
-                journal.write("formats", {}, chosen)
-        choices = {name: _choice(chosen[name], formats[0], activations) for name in layers}
-        cache_scales = Walk(layers, choices, fits, found, journal, advance).run(inner, batches, device, kv_cache)
-        _share_activation_scales(layers, fits)
-        _commit(layers, fits, choices)
+            decisive = (job, list(layers), [*map(list, batches)], batches, inner.state_dict())
+            journal = Journal(Path(resume).expanduser(), [*leaves_of(decisive), repr(getattr(inner, "config", None))])
+        with progress_bar("Calibrating", progress) as report:
+            walk = _planned_walk(inner, layers, batches, job, device, journal, report)
+            cache_scales = walk.run(inner, batches, device, kv_cache)
+        _share_activation_scales(layers, walk.fits)
+        _commit(layers, walk.fits, walk.choices)
     for key, scale in cache_scales.items():
         attach_kv_scale(inner, key, scale)
-    return model
+    return finish(model)
+
+
+def _planned_walk(
+    model: nn.Module,
+    layers: dict[str, nn.Module],
+    batches: list[dict[str, Any]],
+    job: _Job,
+    device: torch.device | None,
+    journal: Journal | None,
+    report: Progress,
+) -> Walk:
+    """With each layer's formats, what the backward pass found, and the layers that an earlier run finished."""
+    fits = {name: fit for name in layers if journal is not None and (fit := journal.read_fit(name))}
+    if fits:
+        logger.info("resuming: %d of %d layers are done", len(fits), len(layers))
+    stored = None if journal is None else journal.read("formats")
+    is_thorough = job.recipe == "thorough" and len(fits) < len(layers)
+    needs_gradients = is_thorough or (job.bits is not None and stored is None)
+    done, total = itertools.count(len(fits) + 1), len(layers) + needs_gradients * len(batches)
+
+    def advance() -> None:
+        report(next(done), total)
+
+    found = sensitivity.measure(model, layers, batches, device, is_thorough, advance) if needs_gradients else {}
+    chosen: dict[str, str] = dict.fromkeys(layers, job.formats[0]) if stored is None else stored[1]
+    if job.bits is not None and stored is None:
+        chosen = budget.spend(layers, {name: each.loss() for name, each in found.items()}, job.formats, job.bits)
+        if journal is not None:
+            journal.write("formats", {}, chosen)
+    choices = {name: _choice(layer, chosen[name], job) for name, layer in layers.items()}
+    return Walk(layers, choices, fits, found, journal, advance)
 
 
 def checked_settings(
@@ -142,10 +176,12 @@ def _checked_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, n
     return layers
 
 
-def _choice(format: str, narrowest: str, activations: str | None) -> Choice:
+def _choice(layer: nn.Module, format: str, job: _Job) -> Choice:
     """A layer with wider weights gets the 8-bit inputs that chips multiply them with."""
-    if activations is None or format == narrowest:
-        return Choice(format, activations)
+    if job.activations is None or not can_quantize_inputs(layer):
+        return Choice(format, None)
+    if format == job.formats[0]:
+        return Choice(format, job.activations)
     return Choice(format, "mxfp8" if FORMATS[format].scale_type == "e8m0" else "fp8_e4m3:row")
 
 
@@ -161,7 +197,7 @@ def _commit(layers: dict[str, nn.Module], fits: dict[str, Fit], choices: dict[st
     before = {name: shallow_copy(layer) for name, layer in layers.items()}
     try:
         for name, layer in layers.items():
-            install(layer, name, fits.pop(name), choices[name], next(layer.parameters()).device)
+            install(layer, fits.pop(name), choices[name], next(layer.parameters()).device)
     except BaseException:  # such as running out of memory
         for name, layer in layers.items():
             layer.__class__, layer.__dict__ = type(before[name]), vars(before[name])

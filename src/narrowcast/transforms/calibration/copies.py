@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowcast.models.weights import weight_names
 from narrowcast.transforms.calibration.runs import Call
-from narrowcast.transforms.quantize_model import weight_names
 
 
 def hollow_copy(

@@ -1,5 +1,6 @@
 """Quantize one layer, or one set of experts, from the calls that it got."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,13 +10,17 @@ from torch import Tensor, nn
 
 from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.models.experts import adopt_experts, expert_weights, stack
-from narrowcast.models.linear import adopt, input_dim
+from narrowcast.models.experts import expert_weights, stack
+from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import set_origin
+from narrowcast.models.weights import Rounding, quantized_weights, weight_dims
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor, wrap
 from narrowcast.transforms.calibration.moments import Moments, finite_amax, token_weights
 from narrowcast.transforms.calibration.rounding import Problem, round_matrices
+from narrowcast.transforms.packing import pack_weight
+from narrowcast.transforms.samples import on_device
+from narrowcast.transforms.calibration.copies import output_of
 
 # Each expert also sees this many tokens that were not routed to it, which together count as much as the second number
 # of its own. So an expert that few tokens reached, or none, is calibrated on the text at large.
@@ -58,14 +63,25 @@ class Inputs(NamedTuple):
         return Problem(weight, self.hessian, pull, importance, shared_amax)
 
 
-def install(layer: nn.Module, name: str, fit: Fit, choice: Choice, device: torch.device) -> None:
+def install(layer: nn.Module, fit: Fit, choice: Choice, device: torch.device) -> None:
     for weight_name, (weight, scale) in fit.items():
         moved: Any = weight.to(device)
-        if input_dim(layer):
-            adopt(layer, name, moved, choice.activations, scale)
-        else:
-            adopt_experts(layer, weight_name, moved, choice.activations, scale)
+        pack_weight(layer, weight_name, moved, choice.activations, scale)
         set_origin(layer, weight_name, choice.weights)
+
+
+def quantized_forward(layer: Any, fit: Fit, choice: Choice, device: torch.device) -> Callable[..., Tensor]:
+    """`layer` is a copy, which is changed. For many tokens, decoding a matrix once is quickest on every device."""
+    if not input_dim(layer):
+        install(layer, fit, choice, device)
+        return functools.partial(output_of, layer)
+    weight, scale = on_device(tuple(fit["weight"]), device)
+    layer._parameters["weight"] = weight.dequantize()
+    return lambda x, *rest: output_of(layer, _as_multiplied(x, choice.activations, scale), *rest)
+
+
+def _as_multiplied(x: Tensor, activations: str | None, scale: Tensor | None) -> Tensor:
+    return x if activations is None else quantize(x, activations, scale=scale).dequantize()
 
 
 def linear_inputs(name: str, calls: list[Seen], activations: str | None) -> Inputs:
@@ -75,13 +91,13 @@ def linear_inputs(name: str, calls: list[Seen], activations: str | None) -> Inpu
 
 def _inputs(name: str, batches: list[tuple[Tensor, Tensor | None, Tensor]], activations: str | None) -> Inputs:
     """Each batch is the input, the dense model's, and each token's weight."""
-    width, device = batches[0][0].shape[-1], batches[0][0].device
+    width = batches[0][0].shape[-1]
     peaks = [finite_amax(name, each) for batch in batches for each in batch[:2] if each is not None]
-    scale, moments = static_scale(activations, torch.stack(peaks).amax()), Moments(width, device)
+    scale, moments = static_scale(activations, torch.stack(peaks).amax()), Moments(width, batches[0][0])
     for x, dense, weights in batches:
         x, dense = x.reshape(-1, width), None if dense is None else dense.reshape(-1, width)
         if activations is not None:  # so that the weights can make up for some of this rounding too
-            x, dense = quantize(x, activations, scale=scale).dequantize(torch.float32), x if dense is None else dense
+            x, dense = _as_multiplied(x, activations, scale), x if dense is None else dense
         moments.add(x, dense, weights)
     return Inputs(*moments.finish(), scale, moments.tokens)
 
@@ -106,6 +122,14 @@ def fit_linear(layer: Any, inputs: Inputs, format: str, importance: Tensor | Non
     problem = inputs.problem(layer.weight if dim == -1 else layer.weight.T, importance, shared_amax)
     (parts,) = round_matrices([problem], FORMATS[format])
     return {"weight": Fitted(wrap(parts, dim, layer.weight.dtype), inputs.activation_scale)}
+
+
+def fit_plainly(layer: nn.Module, format: str, device: torch.device) -> Fit:
+    """For experts that run in a way of their own, so that we cannot tell what each matrix is given."""
+    rule = "mse" if FORMATS[format].has_global_scale else None
+    roundings = {name: Rounding(format, dim, rule) for name, dim in weight_dims(layer).items()}
+    weights = quantized_weights(roundings, lambda name: layer.get_parameter(name).detach().to(device))
+    return {name: Fitted(weight, None) for name, weight in weights}
 
 
 def fit_experts(name: str, module: Any, calls: list[Seen], choice: Choice, device: torch.device) -> Fit:
@@ -145,11 +169,9 @@ def fit_experts(name: str, module: Any, calls: list[Seen], choice: Choice, devic
 
     def last_inputs(expert: int) -> Inputs:
         rows, weights = tokens_of(expert)
-        own, rounded = x[rows], fitted.weight.transpose(1, 2) if module.is_transposed else fitted.weight
-        if choice.activations is not None and len(rows):
-            scale = None if fitted.activation_scale is None else fitted.activation_scale[expert]
-            own = quantize(own, choice.activations, scale=scale).dequantize()
-        ours = hidden(own, rounded[expert].dequantize(), expert)
+        rounded = fitted.weight.transpose(1, 2) if module.is_transposed else fitted.weight
+        scale = None if fitted.activation_scale is None else fitted.activation_scale[expert]
+        ours = hidden(_as_multiplied(x[rows], choice.activations, scale), rounded[expert].dequantize(), expert)
         theirs = hidden(dense[rows], _matrix(module, first, expert), expert)
         return _inputs(name, [(ours, theirs, weights * token_weights(ours))], choice.activations)
 

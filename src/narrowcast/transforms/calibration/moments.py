@@ -21,21 +21,21 @@ _PANELS = 6  # of the Hessian's rows; only the upper triangle of panels is multi
 class Moments:
     """Sums over tokens of x^T x, and of (dense - x)^T x, where x is what the layer gets in the quantized model."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
+    def __init__(self, width: int, like: Tensor) -> None:
         self.tokens = 0
-        self._upper = torch.zeros(width, width, device=device)
+        # A bfloat16 model's batches are multiplied in that type: its rounding is far smaller than the damping.
+        self._dtype = torch.bfloat16 if like.dtype == torch.bfloat16 else torch.float32
+        self._upper = torch.zeros(width, width, device=like.device)
         self._drift: Tensor | None = None
 
     def add(self, x: Tensor, dense: Tensor | None, weights: Tensor) -> None:
         """`x` and `dense` are [tokens, K]; `weights` multiply each token's squared error."""
-        factors = weights.sqrt().unsqueeze(1)
-        scaled, width = x * factors, x.shape[1]
-        for start in range(0, width, panel := max(ceil_div(width, _PANELS), 64)):
-            self._upper[start : start + panel, start:].addmm_(scaled[:, start : start + panel].T, scaled[:, start:])
+        factors, x, width = weights.sqrt().unsqueeze(1).to(self._dtype), x.to(self._dtype), x.shape[1]
+        scaled = (x * factors).T.contiguous()
+        for start in range(0, width, panel := max(ceil_div(width, _PANELS), 192)):
+            self._upper[start : start + panel, start:] += scaled[start : start + panel] @ scaled[start:].T
         if dense is not None:
-            # A small correction needs few digits, so it is multiplied in bfloat16 where the model is.
-            dtype = torch.bfloat16 if dense.dtype == torch.bfloat16 else torch.float32
-            drift = ((dense.float() - x) * factors).to(dtype).T @ scaled.to(dtype)
+            drift = ((dense.to(self._dtype) - x) * factors).T @ scaled.T
             self._drift = drift.float() if self._drift is None else self._drift.add_(drift)
         self.tokens += int(weights.count_nonzero())
 

@@ -32,7 +32,7 @@ class Sensitivity:
         x, y, gradient = (each.reshape(-1, each.shape[-1]).float() for each in (x, y, gradient))
         self._tokens += len(x)
         lengths = gradient.norm(dim=1, keepdim=True)
-        if not input_dim(self._layer):
+        if not input_dim(self._layer) or x.shape[1] * y.shape[1] != self._layer.get_parameter("weight").numel():
             self._sum("relative", (lengths.square().flatten() * y.square().mean(1)).sum())
             return
         groups = split_blocks(x * lengths, _COLUMNS_TOGETHER).transpose(0, 1)

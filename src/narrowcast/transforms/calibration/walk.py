@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from narrowcast.checkpoints.fused_groups import fused_groups
+from narrowcast.models.experts import expert_weights
 from narrowcast.models.linear import input_dim
 from narrowcast.transforms.calibration import fitting
 from narrowcast.transforms.calibration.copies import hollow_copy, moved, output_of
@@ -81,11 +82,10 @@ class Walk:
         layer = moved(self.layers[name], device)
         for run in filter(args_of, dense):
             run.resume(output_of(layer, *args_of(run)))
-        if name in self.fits:
-            with warnings.catch_warnings(action="ignore"):  # the model's own layer will give them
-                fitting.install(layer, name, self.fits[name], self.choices[name], device)
-        for run in filter(args_of, quantized):
-            run.resume(output_of(layer, *args_of(run)))
+        if any(map(args_of, quantized)):
+            forward = fitting.quantized_forward(layer, self.fits[name], self.choices[name], device)
+            for run in filter(args_of, quantized):
+                run.resume(forward(*args_of(run)))
 
     def _fit(self, name: str, seen: list[Seen], device: torch.device) -> None:
         layer, choice = self.layers[name], self.choices[name]
@@ -96,9 +96,11 @@ class Walk:
                 self._starved.append((name, inputs.tokens, width))
             importance = self.sensitivities[name].importance(device) if name in self.sensitivities else None
             fit = fitting.fit_linear(layer, inputs, choice.weights, importance, self._shared_amax.get(name))
-        else:
+        elif expert_weights(layer):
             self._last = None
             fit = fitting.fit_experts(name, layer, seen, choice, device)
+        else:
+            fit = fitting.fit_plainly(layer, choice.weights, device)
         home = next(layer.parameters()).device
         self.fits[name] = {key: Fitted(*on_device(tuple(each), home)) for key, each in fit.items()}
         if self.journal is not None:
