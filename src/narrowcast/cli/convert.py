@@ -3,11 +3,12 @@
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.filesize import decimal
 
+from narrowcast.cli.calibrating import Calibration, convert_calibrated
 from narrowcast.cli.terminal import (
     Revision,
     Subfolder,
@@ -36,33 +37,43 @@ def convert(
     ] = None,
     skip: Annotated[list[str] | None, typer.Option(help="With --format: a module to leave alone. Repeatable.")] = None,
     scale_rule: Annotated[str | None, typer.Option(help="With --format: such as mse.")] = None,
+    calibrate: Annotated[
+        Path | None, typer.Option(metavar="TEXT_FILE", help="Round so that the model's output on this changes least.")
+    ] = None,
+    bits: Annotated[float | None, typer.Option(help="With --calibrate: mix in FP8, up to these bits a weight.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="With --calibrate: default or thorough.")] = None,
+    kv_cache: Annotated[str | None, typer.Option(help="With --calibrate: fp8_e4m3 adds the cache's scales.")] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="With --calibrate: rows of text; 32 or more.")] = None,
+    length: Annotated[int | None, typer.Option(min=2, help="With --calibrate: tokens a row; 512.")] = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
     device: Annotated[str | None, typer.Option(help="Where to quantize. By default a GPU if there is one.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint at DST.")] = False,
 ) -> None:
     """Quantize a checkpoint, or change its dialect. Each layer's error goes to stdout."""
+    calibration = Calibration(calibrate, bits, recipe, kv_cache, samples, length)
+    calibration.check(scale_rule)
+    options: dict[str, Any] = {"activations": activations, "skip": skip or [], "formats": formats_by_layer(formats)}
+    options |= {"revision": revision, "subfolder": subfolder, "overwrite": overwrite, "device": device}
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
     try:
-        with warnings_as_notes(), progress_bar("converting") as progress:
-            layers = converting.convert(
-                *(source, destination, format, dialect),
-                activations=activations,
-                skip=skip or (),
-                formats=formats_by_layer(formats),
-                scale_rule=scale_rule,
-                revision=revision,
-                subfolder=subfolder,
-                overwrite=overwrite,
-                device=device,
-                progress=lambda done, total: progress(100 * done // max(total, 1), 100),
-            )
+        with warnings_as_notes():
+            if calibrate is not None:
+                layers = convert_calibrated(source, destination, format, dialect, calibration, **options)
+            else:
+                with progress_bar("converting") as progress:
+                    layers = converting.convert(
+                        *(source, destination, format, dialect),
+                        scale_rule=scale_rule,
+                        progress=lambda done, total: progress(100 * done // max(total, 1), 100),
+                        **options,
+                    )
     finally:
         signal.signal(signal.SIGTERM, usual)
     width = max(len(one_line(layer.name)) for layer in layers)
     for layer in layers:
         error = "error 0 (codes kept)" if layer.error is None else f"error {layer.error:.4f}"
-        print(f"{one_line(layer.name):{width}}  {layer.format}  {error}")
+        print(f"{one_line(layer.name):{width}}  {layer.format}  {error if calibrate is None else 'calibrated'}")
     written = destination.expanduser()
     size = sum(path.stat().st_size for path in ([written] if written.is_file() else written.rglob("*.safetensors")))
     note(f"wrote {destination}: {len(layers)} quantized layers, {decimal(size)} of weights")

@@ -35,10 +35,14 @@ def pack_weight(
         module.hold(name, weight)
 
 
+def can_quantize_inputs(layer: nn.Module) -> bool:
+    return type(layer) in _PLAIN_LINEARS or bool(expert_weights(layer))
+
+
 def warn_of_plain_inputs(layers: dict[str, nn.Module]) -> None:
     """Of those among these layers that were to quantize their inputs, and run a forward of their own."""
     for name, layer in layers.items():
-        if type(layer) not in _PLAIN_LINEARS and not expert_weights(layer) and not isinstance(layer, nn.Embedding):
+        if not can_quantize_inputs(layer) and not isinstance(layer, nn.Embedding):
             warnings.warn(f"{name} is a {type(layer).__name__}, so only its weight is quantized", stacklevel=3)
 
 

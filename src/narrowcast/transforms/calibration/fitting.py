@@ -16,11 +16,11 @@ from narrowcast.models.packed import set_origin
 from narrowcast.models.weights import Rounding, quantized_weights, weight_dims
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor, wrap
+from narrowcast.transforms.calibration.copies import output_of
 from narrowcast.transforms.calibration.moments import Moments, finite_amax, token_weights
 from narrowcast.transforms.calibration.rounding import Problem, round_matrices
 from narrowcast.transforms.packing import pack_weight
 from narrowcast.transforms.samples import on_device
-from narrowcast.transforms.calibration.copies import output_of
 
 # Each expert also sees this many tokens that were not routed to it, which together count as much as the second number
 # of its own. So an expert that few tokens reached, or none, is calibrated on the text at large.

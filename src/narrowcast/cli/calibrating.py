@@ -1,0 +1,144 @@
+"""narrowcast convert --calibrate"""
+
+import contextlib
+import itertools
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
+from narrowcast.checkpoints.writing import Encoder, dialect_to_write, fills_blocks
+from narrowcast.cli.terminal import note, progress_bar, quiet_transformers, show_log
+from narrowcast.errors import ArgumentError, UnsupportedError
+from narrowcast.evaluation.text import row_length, token_rows
+from narrowcast.formats.catalog import ceil_div
+from narrowcast.integrations.transformers import converting
+from narrowcast.integrations.transformers.loading import load
+from narrowcast.integrations.transformers.tensor_names import ToFiles
+from narrowcast.integrations.transformers.tokenizer import load_tokenizer
+from narrowcast.models.weights import weight_dims
+from narrowcast.targets import usable_device
+from narrowcast.transforms.calibration import journal
+from narrowcast.transforms.calibration.calibrate import DEFAULT_WIDER, calibrate, checked_settings
+from narrowcast.transforms.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats
+from narrowcast.transforms.quantize_model import quantize_model
+
+_LEAST_ROWS = 32
+_TOKENS_AN_INPUT = 4  # of the widest layer
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The options that only calibration has."""
+
+    text: Path | None
+    bits: float | None
+    recipe: str | None
+    kv_cache: str | None
+    samples: int | None
+    length: int | None
+
+    def check(self, scale_rule: str | None) -> None:
+        given = [name for name, value in vars(self).items() if value is not None]
+        if self.text is None and given:
+            raise ArgumentError(f"--{given[0].replace('_', '-')} needs --calibrate and a text file")
+        if self.text is not None and scale_rule is not None:
+            raise ArgumentError("--calibrate chooses the scales itself; leave --scale-rule out")
+        if self.text is not None and not self.text.is_file():
+            raise ArgumentError(f"--calibrate {self.text} is not a file")
+
+
+def convert_calibrated(
+    source: str,
+    destination: Path,
+    format: str | None,
+    dialect: str | None,
+    options: Calibration,
+    *,
+    activations: str | None,
+    skip: list[str],
+    formats: Formats,
+    device: str | None,
+    **places: Any,
+) -> list[converting.Converted]:
+    """`places` are the revision, the subfolder and whether to overwrite. The dense model stays in the CPU's memory."""
+    assert options.text is not None
+    recipe, where = (options.recipe or "default").lower(), usable_device(device)
+    if format is None:
+        raise ArgumentError("--calibrate needs a --format, such as nvfp4")
+    used, _, _ = checked_settings(format, activations, options.bits, recipe, options.kv_cache, DEFAULT_WIDER)
+    if destination.suffix.lower() == ".safetensors":
+        raise ArgumentError("--calibrate writes a folder, not one file")
+    encoder = Encoder(dialect_to_write(dialect or DEFAULT_DIALECT))
+    for subject, each in [("--format", used[0]), *(("the wider format of --bits", each) for each in used[1:])]:
+        encoder.check_format(each, subject)
+    found = converting.check_destination(source, destination, dialect, **places)
+    if found.models != [found.root] or not found.root.is_dir():
+        raise UnsupportedError("--calibrate takes a language model's folder; for other models, call nc.calibrate")
+    quiet_transformers()
+    show_log()
+    tokenizer = load_tokenizer(found.root)
+    next(token_rows(options.text, tokenizer, 2))  # a bad file is refused before the weights are read
+    with progress_bar("loading") as progress:
+        model = load(found.root, "cpu", progress=progress)
+    if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        raise UnsupportedError(f"a {type(model).__name__} needs more than text; give nc.calibrate its inputs")
+
+    named = planned_formats(model, None, (), formats)
+    for name, each in named.items():
+        encoder.check_format(each, name)
+    left_out = [*DEFAULT_SKIP, *skip, *formats]
+    left_out += _unstorable(model, chosen_layers(model, left_out), used[0], encoder)
+    samples = _samples(model, chosen_layers(model, left_out), tokenizer, options)
+    resolved = destination.expanduser().resolve()
+    folder = resolved.with_name(f"{resolved.name}.calibrating")
+    note(f"calibrating on {len(samples)} x {samples.shape[1]} tokens on {where}; if stopped, this command resumes")
+    settings: dict[str, Any] = {"recipe": recipe, "kv_cache": options.kv_cache, "skip": left_out, "device": where}
+    try:
+        with progress_bar("calibrating") as progress:
+            calibrate(model, format, samples, activations, options.bits, resume=folder, progress=progress, **settings)
+        if named:
+            quantize_model(model, None, formats=formats)
+        layers = converting.write_model(model, source, destination, dialect, **places)
+        for path in folder.glob(journal.PATTERN):
+            path.unlink()
+    finally:
+        with contextlib.suppress(OSError):  # it stays if anything is in it
+            folder.rmdir()
+    return layers
+
+
+def _unstorable(model: Any, layers: dict[str, nn.Module], format: str, encoder: Encoder) -> list[str]:
+    """The layers that a conversion without calibration leaves alone too, found before the long work."""
+    to_files, obstacles = ToFiles(model, ()), {}
+    tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
+    dims = {f"{path}.{name}": dim for path, layer in layers.items() for name, dim in weight_dims(layer).items()}
+    for key, name in to_files.names(dims).items():
+        shape = tuple(model.get_parameter(key).movedim(dims[key], -1).shape)
+        shape = shape[1:] if len(shape) == 3 and to_files.cuts(key, name, shape) else shape
+        obstacle = encoder.obstacle(format, shape) or (
+            None if fills_blocks(format, shape[-1]) else "has a partial block"
+        )
+        if obstacle or key in tied:
+            obstacles[key.rpartition(".")[0]] = f"{key} {obstacle or 'is tied to another weight'}"
+    if obstacles:
+        warnings.warn(f"{len(obstacles)} layers stay unquantized; for one, {min(obstacles.values())}", stacklevel=2)
+    return list(obstacles)
+
+
+def _samples(model: Any, layers: dict[str, nn.Module], tokenizer: Any, options: Calibration) -> Tensor:
+    assert options.text is not None
+    length = row_length(model, options.length)
+    widths = [getattr(layer, name).shape[dim] for layer in layers.values() for name, dim in weight_dims(layer).items()]
+    wanted = options.samples or max(_LEAST_ROWS, ceil_div(_TOKENS_AN_INPUT * max(widths, default=0), length))
+    rows = list(itertools.islice(token_rows(options.text, tokenizer, length), wanted))
+    samples = torch.stack([row for row in rows if len(row) == len(rows[0])])
+    if samples.numel() < wanted * length:
+        warnings.warn(
+            f"{options.text} gives only {samples.numel()} of the {wanted * length} tokens wanted", stacklevel=2
+        )
+    return samples
