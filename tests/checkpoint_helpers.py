@@ -85,3 +85,14 @@ def tiny(model_type, seed=0, **settings):
         if "norm" not in name:
             parameter.detach().normal_(std=0.1)
     return model
+
+
+def write_checkpoint(folder, tensors, settings=None, **config):
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": settings} if settings else {})))
+    return folder
+
+
+def settings_of(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]

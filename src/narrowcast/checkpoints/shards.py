@@ -1,6 +1,7 @@
 """Write a checkpoint's files, holding one shard in memory at a time."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -31,7 +32,8 @@ def write(
         )
     for name, content in encoder.writer.side_files(settings).items() if settings else ():
         files.write_json(folder / name, content)
-    dialects.read(folder, headers_only=True)  # what we could not open again must not be handed over
+    with warnings.catch_warnings(action="ignore"):
+        dialects.read(folder, headers_only=True)  # what we could not open again must not be handed over
 
 
 def _write_shards(

@@ -96,13 +96,15 @@ FORMATS = {
 
 
 def get_format(name: str, also: Iterable[str] = ()) -> Format:
-    """Look a format up by name, in any letter case. A bare FP8 name means one scale a tensor.
+    """Look a format up by name, in any letter case. "fp8" is e4m3, and a bare FP8 name has one scale a tensor.
 
     `also` lists names that the caller has accepted already, for the error to mention.
     """
     if not isinstance(name, str):
         raise ArgumentTypeError(f"a format is a name such as 'nvfp4', not {type(name).__name__}")
-    format = FORMATS.get(name.lower()) or FORMATS.get(f"{name.lower()}:tensor")
+    stem, colon, reach = name.lower().partition(":")
+    full = ("fp8_e4m3" if stem == "fp8" else stem) + colon + reach
+    format = FORMATS.get(full) or FORMATS.get(f"{full}:tensor")
     if format is None:
         stems = ", ".join(dict.fromkeys(known.partition(":")[0] for known in [*FORMATS, *also]))
         raise ArgumentError(

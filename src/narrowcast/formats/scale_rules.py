@@ -25,12 +25,14 @@ MIN_NVFP4_BLOCK_SCALE = 2.0**-6
 MIN_NVFP4_GLOBAL_SCALE = 2.0**-121  # the least for which (1 / global) / block stays finite
 
 
-def check_rule(format: Format, rule: str | None) -> None:
+def check_rule(format: Format, rule: str | None) -> str | None:
+    """The rule, which may be named in any letter case."""
     allowed = {"e8m0": MX_RULES, "e4m3": ("mse",)}.get(format.scale_type, ())
-    if rule is not None and rule not in allowed:
+    if rule is not None and str(rule).lower() not in allowed:
         raise ArgumentError(
             f"scale_rule {rule!r} is not a rule for {format.name}, which has {', '.join(allowed) or 'none'}"
         )
+    return rule and rule.lower()
 
 
 def mx_carry(rule: str | None, element: Element) -> int:

@@ -70,7 +70,7 @@ def check_plain(name: str, x: Tensor) -> None:
 
 def checked_settings(x: Tensor, format: str, scale: Tensor | float | None, rule: str | None, swizzle: bool) -> Settings:
     described = get_format(format)
-    check_rule(described, rule)
+    rule = check_rule(described, rule)
     if swizzle and described.scale_type == "float32":
         raise ArgumentError(f"only MX and NVFP4 scales are swizzled, not those of {described.name}")
     if x.ndim < 2 and (swizzle or described.min_rank == 2):

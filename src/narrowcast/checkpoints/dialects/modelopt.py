@@ -1,6 +1,7 @@
 """NVIDIA ModelOpt's dialect. One name, quant_algo, stands for both the weights' and the activations' format."""
 
 import re
+import warnings
 
 import torch
 from torch import Tensor
@@ -62,12 +63,19 @@ def read(settings: Settings, contents: Contents) -> None:
             reading.take_recipe(contents, name, scheme.activations, None)
         elif has_input_scales:
             reading.take_recipe(contents, name, scheme.activations, beside(name, "input_scale"))
+    if common and common.is_static and not has_input_scales and not _says_weights_only(settings):
+        warnings.warn(f"{settings['quant_algo']} needs input scales, but there are none: weights only", stacklevel=2)
     reading.drop_input_scales(contents, "input_scale")
     offsets = [name for name in tensors if re.search(r"\.(k_proj\.k|v_proj\.v)_bias$", name)]
     reading.drop(tensors, offsets, "they are the offsets of an affine KV cache")
     cache = settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme")
     cache = cache.get("num_bits") if isinstance(cache, dict) else cache
     reading.take_kv_scales(contents, r"(?:[kvq]_proj\.)?(kv?|v|q|prob)_scale", cache)
+
+
+def _says_weights_only(settings: Settings) -> bool:
+    groups = table(settings.get("config_groups") or {}, "config_groups")
+    return bool(groups) and not any(table(group, name).get("input_activations") for name, group in groups.items())
 
 
 def _scheme(settings: Settings) -> Scheme:

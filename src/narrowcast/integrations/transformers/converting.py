@@ -66,7 +66,7 @@ def convert(
     """`progress` is called with the bytes of the source done and their total."""
     encoder, chosen_device = _encoder(dialect, destination), usable_device(device)
     format, activations = (None if name is None else get_format(name).name for name in (format, activations))
-    request = Request(format, checked_formats(formats), skip, activations, scale_rule and scale_rule.lower())
+    request = Request(format, checked_formats(formats), skip, activations, scale_rule)
     for option, each in [("--format", format), *request.formats.items()]:
         if each is not None:
             encoder.check_format(each, option)
