@@ -1,8 +1,13 @@
 """Every error we raise is a NarrowcastError and also the built-in a caller would expect."""
 
+from narrowcast.printable import printable
+
 
 class NarrowcastError(Exception):
     """Base of all narrowcast errors."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a file
 
 
 class ArgumentError(NarrowcastError, ValueError):

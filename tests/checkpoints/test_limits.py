@@ -98,6 +98,16 @@ def test_other_libraries_log_no_escape_codes(cli, tmp_path, caplog, monkeypatch)
     assert (result.code, "\x1b" in result.err + "".join(caplog.messages)) == (1, False)
 
 
+def test_errors_and_warnings_quote_no_escape_codes(tmp_path):
+    folder = copy_of("base_bf16", tmp_path)
+    edit_tensors(folder, lambda tensors: tensors.update({"\x1b[2J.bias": torch.ones(1)}))
+    with pytest.warns(UserWarning, match=r"use \\x1b\[2J\.bias"):
+        convert(folder, tmp_path / "out", "mxfp8")
+    edit_tensors(folder, lambda tensors: tensors.update({"\x1b[2J.weight_scale": torch.ones(1)}))
+    with pytest.raises(nc.CheckpointError, match=r"^\\x1b\[2J\.weight_scale"):
+        nc.load_tensors(folder)
+
+
 def test_a_path_that_is_not_utf8(tmp_path):
     folder = copy_of("base_bf16", tmp_path).rename(tmp_path / os.fsdecode(b"mod\xe8le"))
     with pytest.raises(nc.CheckpointError, match="is not UTF-8"):

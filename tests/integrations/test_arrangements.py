@@ -14,7 +14,6 @@ from narrowcast.integrations.transformers.converting import convert
 from narrowcast.integrations.transformers.tensor_names import FromFiles
 from narrowcast.transforms.parameters import as_parameter
 
-pytestmark = pytest.mark.filterwarnings("ignore:(vLLM cannot|modelopt cannot say)")
 MOE = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LOCAL = {"num_local_experts": 3, "num_experts_per_tok": 2}
 
@@ -61,6 +60,7 @@ def values_for(model, folder):
     return values
 
 
+@pytest.mark.filterwarnings("ignore:(vLLM cannot|modelopt cannot say)")
 @pytest.mark.parametrize(("format", "dialect"), [("nvfp4", "compressed-tensors"), ("fp8", "modelopt")])
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def test_convert_and_save_write_the_models_weights(make, format, dialect, tmp_path):

@@ -100,6 +100,13 @@ def test_who_may_read_the_destination_stays(tmp_path):
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, folder / "model.safetensors")] == [0o700, 0o640]
 
 
+def test_what_an_overwrite_removes_is_named(tmp_path):
+    nc.save(small(), tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.warns(UserWarning, match=r"also removes tokenizer\.json$"):
+        nc.save(small(), tmp_path, overwrite=True)
+
+
 def test_load_into_shares_no_memory_with_its_source():
     first = small()
     before = first[0].weight.dequantize()

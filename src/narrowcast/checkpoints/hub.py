@@ -1,7 +1,6 @@
 """Fetch a checkpoint, or only its headers, from the Hugging Face hub."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from narrowcast import extras
 from narrowcast.errors import CheckpointError
+from narrowcast.printable import warn
 
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
@@ -28,7 +28,7 @@ def download(hub_id: str, wanted: Sequence[str], unwanted: Sequence[str] = (), *
         except FileNotFoundError as error:
             if not hasattr(error, "snapshot_path"):
                 raise
-            warnings.warn(f"only the cached files are used: {error}", stacklevel=2)
+            warn(f"only the cached files are used: {error}")
             return Path(error.snapshot_path)
 
 

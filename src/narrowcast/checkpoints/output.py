@@ -10,6 +10,7 @@ from pathlib import Path
 
 from narrowcast.checkpoints import files
 from narrowcast.errors import ArgumentError, OutputExistsError
+from narrowcast.printable import warn
 
 DRAFT_NAME = re.compile(r".*\.partial-[0-9a-f]{8}(-replaced)?")
 _MOST_LINKS = 40  # as Linux
@@ -63,6 +64,7 @@ def drafted(destination: Path, overwrite: bool, *, is_file: bool = False) -> Ite
             if destination.exists():
                 _copy_access(destination, finished)
                 if not is_file:
+                    _warn_of_what_goes(destination, finished)
                     destination.rename(earlier)
             finished.replace(destination)
         finally:
@@ -71,6 +73,12 @@ def drafted(destination: Path, overwrite: bool, *, is_file: bool = False) -> Ite
         shutil.rmtree(earlier, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _warn_of_what_goes(earlier: Path, new: Path) -> None:
+    names = sorted(path.name for path in earlier.iterdir() if not (new / path.name).exists())
+    if lost := [name for name in names if not name.startswith((files.STEM, files.DIFFUSERS_STEM, "hf_quant_config"))]:
+        warn(f"replacing {earlier} also removes {', '.join(lost)}")
 
 
 def _copy_access(earlier: Path, new: Path) -> None:

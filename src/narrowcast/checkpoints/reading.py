@@ -1,7 +1,6 @@
 """What the dialects' readers share: take tensors out of a file, check them, and put QTensors in their place."""
 
 import re
-import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -12,6 +11,7 @@ from narrowcast.checkpoints.contents import Contents, Recipe
 from narrowcast.errors import ArgumentError, ArgumentTypeError, CheckpointError
 from narrowcast.formats.catalog import FORMATS, Format, ceil_div
 from narrowcast.formats.elements import E8M0_NAN, decode_e8m0
+from narrowcast.printable import warn
 from narrowcast.tensor import QTensor
 
 _E4M3_NAN = 0x7F  # every larger byte is negative
@@ -36,7 +36,7 @@ def check_settings(settings: dict[str, Any], known: Collection[str]) -> None:
     if refused := [key for key in unknown if _CHANGES_THE_LAYER.search(key.lower())]:
         raise CheckpointError(f"the quantization settings have {refused[0]}, which is not supported")
     if unknown:
-        warnings.warn(f"unknown quantization settings are not applied or kept: {unknown!r:.200}", stacklevel=2)
+        warn(f"unknown quantization settings are not applied or kept: {unknown!r:.200}")
 
 
 def layer_of(weight: str) -> str:
@@ -166,13 +166,13 @@ def take_recipe(contents: Contents, weight: str, format: str | None, scale_name:
     if scale_name is not None:
         scale = take_number(contents.tensors, scale_name, contents.tensors[weight])
         if not scale.is_meta and len(multiplier(scale[scale != 0], scale_name)) < scale.numel():
-            warnings.warn(f"{scale_name} was never calibrated, so that layer computes its own", stacklevel=2)
+            warn(f"{scale_name} was never calibrated, so that layer computes its own")
     contents.recipes[weight] = Recipe(format, scale)
 
 
 def drop(tensors: dict[str, Tensor], names: Iterable[str], reason: str) -> None:
     if dropped := [name for name in names if tensors.pop(name, None) is not None]:
-        warnings.warn(f"{dropped[0]} and its like ({len(dropped)} in all) are dropped: {reason}", stacklevel=2)
+        warn(f"{dropped[0]} and its like ({len(dropped)} in all) are dropped: {reason}")
 
 
 def drop_input_scales(contents: Contents, part: str) -> None:

@@ -20,7 +20,16 @@ OTHER_COPIES = (
 _OWN_NAMES = tuple(
     stem + end
     for stem in (files.STEM, files.DIFFUSERS_STEM)
-    for end in (".*safetensors", ".safetensors.index*.json", "*-of-*", "*.bin", "*.bin.index*.json", ".pt", ".pth")
+    for end in (
+        ".*safetensors",
+        ".safetensors.index*.json",
+        "*-of-*",
+        ".bin",
+        ".*.bin",
+        ".bin.index*.json",
+        ".pt",
+        ".pth",
+    )
 )
 _WHOLE_PIPELINES = ("*.safetensors", "*.ckpt")  # in one file, beside the subfolders
 _TOOLS_OWN = (".git", ".cache", ".ipynb_checkpoints")

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -16,6 +15,7 @@ from narrowcast.checkpoints.reading import check_scales, layer_of, multiplier, w
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import Parts
+from narrowcast.printable import warn
 from narrowcast.tensor import QTensor, canonical_parts, wrap
 
 _DENSE_STACK = re.compile(r"(.*\.experts)\.\w+|(.*)\.(?:in|out)put_linear\.weight")  # the second is Granite's
@@ -109,7 +109,7 @@ class Encoder:
         """config.json's quantization_config, if it needs one. Warns of what will be read differently."""
         for change, name in self._changes.items():
             message = f"{self.dialect.name} cannot say {change} (first for {name}); the weights are exact"
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         if self.writer.describe is None or not (self.schemes or self._kv_scales):
             return None
         self._warn_of_misreadings()
@@ -131,16 +131,14 @@ class Encoder:
     def _warn_of_misreadings(self) -> None:
         scales = self._global_scales
         if unshared := [group for group in fused_groups(scales) if len({scales[name] for name in group}) > 1]:
-            warnings.warn(
+            warn(
                 f"{unshared[0][0]} and the layers fused with it have different NVFP4 global scales, which vLLM "
-                "misreads; quantizing them in one call, or with `narrowcast convert`, gives them one",
-                stacklevel=3,
+                "misreads; quantizing them in one call, or with `narrowcast convert`, gives them one"
             )
         if ragged := [name for name in self.shapes if self._ends_inside_a_block(name)]:
-            warnings.warn(
+            warn(
                 f"the rows of {ragged[0]} and its like ({len(ragged)} in all) end inside a block, so only narrowcast "
-                "can open this checkpoint; skip those layers for other runtimes",
-                stacklevel=3,
+                "can open this checkpoint; skip those layers for other runtimes"
             )
 
     def _ends_inside_a_block(self, name: str) -> bool:

@@ -15,9 +15,10 @@ from narrowcast.cli.eval import evaluate_command
 from narrowcast.cli.generate import generate
 from narrowcast.cli.inspect import inspect
 from narrowcast.cli.support import support
-from narrowcast.cli.terminal import note, printable_logs, warnings_as_notes
+from narrowcast.cli.terminal import note, warnings_as_notes
 from narrowcast.cli.tune import tune
 from narrowcast.errors import NarrowcastError
+from narrowcast.printable import printable_logs
 
 app = typer.Typer(
     help="FP8, MX and NVFP4 for PyTorch on any GPU.",

@@ -2,12 +2,11 @@
 
 import contextlib
 import logging
-import re
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
@@ -17,9 +16,9 @@ from rich.progress import Progress
 from narrowcast import extras
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import PLAIN_DTYPES
+from narrowcast.printable import printable
 
 _SECONDS_BETWEEN_NOTES = 5  # a log gets lines in place of a bar
-_STYLE = re.compile("\x1b\\[[0-9;]*m")  # transformers colours its own reports
 
 Revision = Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")]
 Subfolder = Annotated[str | None, typer.Option(help="The part of the folder or hub model to take.")]
@@ -37,15 +36,6 @@ def plain_dtype(name: str) -> torch.dtype:
     if name.lower() not in PLAIN_DTYPES:
         raise ArgumentError(f"--dtype must be one of {', '.join(PLAIN_DTYPES)}, not {name!r}")
     return PLAIN_DTYPES[name.lower()]
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, which could otherwise drive the terminal."""
-    return "".join(repr(char)[1:-1] if _is_control(char) else char for char in text)
-
-
-def _is_control(char: str) -> bool:
-    return (char < " " or "\x7f" <= char <= "\x9f" or "\ud800" <= char <= "\udfff") and char not in "\n\t"
 
 
 def one_line(text: str) -> str:
@@ -88,24 +78,6 @@ def warnings_as_notes() -> Iterator[None]:
 class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage())
-
-
-@contextlib.contextmanager
-def printable_logs() -> Iterator[None]:
-    """Other libraries log a config's values as they are, each through a handler of its own."""
-    usual = logging.getLogRecordFactory()
-
-    def escaped(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = usual(*args, **kwargs)
-        with contextlib.suppress(TypeError, ValueError):  # the handler reports a malformed call
-            record.msg, record.args = printable(_STYLE.sub("", record.getMessage())), ()
-        return record
-
-    logging.setLogRecordFactory(escaped)
-    try:
-        yield
-    finally:
-        logging.setLogRecordFactory(usual)
 
 
 def quiet_transformers() -> None:

@@ -15,12 +15,13 @@ from rich.filesize import decimal
 
 from narrowcast import extras
 from narrowcast.checkpoints.files import locate
-from narrowcast.cli.terminal import note, printable, progress_bar, quiet_transformers, show_log
+from narrowcast.cli.terminal import note, progress_bar, quiet_transformers, show_log
 from narrowcast.errors import ArgumentError, CheckpointError, NarrowcastError, UnsupportedError
 from narrowcast.formats.catalog import get_format
 from narrowcast.generation.optimize import cache_format, optimize
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer
+from narrowcast.printable import printable
 from narrowcast.targets import target_of, usable_device
 from narrowcast.tensor import QTensor, stored_parts
 

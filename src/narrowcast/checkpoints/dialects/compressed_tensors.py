@@ -1,7 +1,6 @@
 """The compressed-tensors dialect, which llm-compressor writes. Its NVFP4 global scales are divisors."""
 
 import contextlib
-import warnings
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from narrowcast.checkpoints.dialects.compressed_tensors_targets import (
 from narrowcast.checkpoints.reading import beside, table, word
 from narrowcast.errors import CheckpointError
 from narrowcast.formats.catalog import FORMATS
+from narrowcast.printable import warn
 from narrowcast.tensor import QTensor
 
 NAME = "compressed-tensors"
@@ -180,7 +180,7 @@ def encode(name: str, weight: QTensor, scheme: Scheme, input_scale: Tensor | Non
 
 def encode_kv_scale(name: str, scale: Tensor) -> Stored:
     if name.endswith(".prob_scale"):
-        warnings.warn(f"{NAME} has no scale for attention's probabilities, so prob_scale is dropped", stacklevel=2)
+        warn(f"{NAME} has no scale for attention's probabilities, so prob_scale is dropped")
         return {}
     return {name: scale.reshape(1) if scale.numel() == 1 else scale.reshape(-1, 1, 1)}
 

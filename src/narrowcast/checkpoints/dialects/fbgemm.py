@@ -16,6 +16,7 @@ def read(settings: Settings, contents: Contents) -> None:
     for name in reading.narrow_weights(tensors, "_scale"):
         tensors[name] = reading.take_weight(tensors, _FORMAT, name, f"{name}_scale")
         reading.take_recipe(contents, name, _FORMAT, None)
+    reading.drop(tensors, [name for name in tensors if name.endswith("input_scale_ub")], "inputs are not clipped")
 
 
 DIALECT = Dialect(name="fbgemm-fp8", methods=("fbgemm_fp8",), read=read)

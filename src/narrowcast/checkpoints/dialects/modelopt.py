@@ -1,7 +1,6 @@
 """NVIDIA ModelOpt's dialect. One name, quant_algo, stands for both the weights' and the activations' format."""
 
 import re
-import warnings
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from narrowcast.checkpoints.reading import beside, table, word
 from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import spread_over_rows
+from narrowcast.printable import warn
 from narrowcast.tensor import QTensor
 
 NAME = "modelopt"
@@ -64,7 +64,7 @@ def read(settings: Settings, contents: Contents) -> None:
         elif has_input_scales:
             reading.take_recipe(contents, name, scheme.activations, beside(name, "input_scale"))
     if common and common.is_static and not has_input_scales and not _says_weights_only(settings):
-        warnings.warn(f"{settings['quant_algo']} needs input scales, but there are none: weights only", stacklevel=2)
+        warn(f"{settings['quant_algo']} needs input scales, but there are none: weights only")
     reading.drop_input_scales(contents, "input_scale")
     offsets = [name for name in tensors if re.search(r"\.(k_proj\.k|v_proj\.v)_bias$", name)]
     reading.drop(tensors, offsets, "they are the offsets of an affine KV cache")

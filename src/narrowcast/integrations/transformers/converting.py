@@ -1,7 +1,6 @@
 """Turn one checkpoint into another, a tensor at a time: quantize it, or change its dialect."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +23,7 @@ from narrowcast.integrations.transformers.saving import ModelTensors
 from narrowcast.integrations.transformers.sources import Source
 from narrowcast.integrations.transformers.tensor_names import FromFiles, ToFiles, in_layer_order
 from narrowcast.integrations.vllm.obstacles import vllm_obstacles
+from narrowcast.printable import warn
 from narrowcast.targets import usable_device
 from narrowcast.transforms.planning import Formats, checked_formats
 
@@ -167,7 +167,7 @@ def _write(
             (draft / inside).mkdir(exist_ok=True)
             shards.write(draft / inside, encoder, job.contents, job.tensors(advance), job.facts)
             for obstacle in vllm_obstacles(encoder, job.contents.config, job.facts):
-                warnings.warn(f"vLLM cannot open this checkpoint: {obstacle}", stacklevel=3)
+                warn(f"vLLM cannot open this checkpoint: {obstacle}")
             for layer in sorted(encoder.schemes, key=in_layer_order):
                 name = "/".join((*inside.parts, layer))
                 report.append(Converted(name, encoder.schemes[layer].weights, job.errors.get(layer)))

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from narrowcast.checkpoints import limits, stacks
 from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents
 from narrowcast.errors import CheckpointError
 from narrowcast.integrations.transformers.tensor_names import FromFiles, Group
+from narrowcast.printable import warn
 from narrowcast.tensor import QTensor, stored_parts, wrap
 from narrowcast.transforms.parameters import owner_of
 
@@ -138,10 +138,7 @@ def _check_are_spare(model: nn.Module, spare: dict[str, str]) -> None:
             raise CheckpointError(f"{name} is in the checkpoint, but config.json's model has no such layer or weight")
         unknown.append(name)
     if unknown:
-        warnings.warn(
-            f"the model does not use {min(unknown)} and its like ({len(unknown)} in all); saving keeps them",
-            stacklevel=3,
-        )
+        warn(f"the model does not use {min(unknown)} and its like ({len(unknown)} in all); saving keeps them")
 
 
 def _is_in_a_layer(modules: dict[str, nn.Module], key: str, prefix: str) -> bool:

@@ -1,7 +1,6 @@
 """Quantize a checkpoint's weights one at a time, to the bytes that `quantize_model` would give its model."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +19,7 @@ from narrowcast.formats.windows import windows
 from narrowcast.integrations.transformers import saving
 from narrowcast.integrations.transformers.tensor_names import FromFiles, ToFiles
 from narrowcast.models.weights import Rounding, quantized_weights
+from narrowcast.printable import warn
 from narrowcast.tensor import QTensor, stored_parts
 from narrowcast.transforms.parameters import owner_of
 from narrowcast.transforms.planning import DEFAULT_SKIP, Formats, planned_formats, planned_roundings
@@ -90,7 +90,7 @@ class Quantizer:
                 is_expected = len(shape) == 2 and 2 not in encoder.writer.ranks  # gpt-oss's is for experts alone
                 obstacles[key.rpartition(".")[0]] = "" if is_expected else f"{key} {obstacle}"
         if told := list(filter(None, obstacles.values())):
-            warnings.warn(f"{len(told)} layers stay unquantized; for one, {told[0]}", stacklevel=2)
+            warn(f"{len(told)} layers stay unquantized; for one, {told[0]}")
         if not (kept := {key: each for key, each in roundings.items() if key.rpartition(".")[0] not in obstacles}):
             raise ArgumentError(f"there is no linear layer to quantize to {self._request.format or 'those formats'}")
         return kept

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from narrowcast.checkpoints.dialects.modelopt import SETTINGS_FILE
 from narrowcast.errors import CheckpointError
 from narrowcast.integrations.transformers import fitting
 from narrowcast.integrations.transformers.skeleton import Skeleton
+from narrowcast.printable import printable_logs, warn
 
 _EMBEDDING = re.compile(r"(emb(ed(ding)?s?)?(_table)?|embed_(tokens|positions)|shared|wte|wpe|attention_bias)$")
 
@@ -52,9 +52,9 @@ class Source:
             return []
         carried, copies = side_files.find(self.root, self.models, set(self.own_files()), destination)
         if copies:
-            warnings.warn(f"other copies of the weights are left behind: {self._listed(copies)}", stacklevel=2)
+            warn(f"other copies of the weights are left behind: {self._listed(copies)}")
         if is_one_file and (lost := [*carried, *(path for path in self.own_files() if path.name == files.CONFIG)]):
-            warnings.warn(f"one file has no place for {self._listed(lost)}", stacklevel=2)
+            warn(f"one file has no place for {self._listed(lost)}")
         return [] if is_one_file else carried
 
     def _listed(self, paths: list[Path]) -> str:
@@ -77,7 +77,7 @@ def fitting_model(path: Path, contents: Contents, is_needed: bool) -> nn.Module 
     library, names = ("diffusers", [config["_class_name"]]) if "_class_name" in config else ("transformers", None)
     if not is_needed and not _has_class(library, names or config.get("architectures")):
         return None
-    with fitting.bounded_build(len(contents.tensors)):
+    with printable_logs(), fitting.bounded_build(len(contents.tensors)):
         model = _diffusers_model(folder, config) if names else Skeleton(folder, config).model
     tensors = {name: tensor.to("meta") for name, tensor in contents.tensors.items()}
     fitting.fit(model, Contents(tensors, dict(contents.recipes)))
@@ -116,9 +116,15 @@ def _guessed_model(contents: Contents) -> nn.Module:
             *path, leaf = name.removesuffix(".weight").split(".")
             owner: Any = model
             for part in path:
-                owner = owner._modules.setdefault(part, nn.Module())
+                owner = _with_child(owner, part, owner._modules.get(part) or nn.Module())
             layer = nn.Embedding(1, 1) if _EMBEDDING.search(leaf) else nn.Linear(1, 1, bias=False, device="meta")
             layer.weight = nn.Parameter(tensor.to("meta"))
             layer._modules.update(owner._modules[leaf]._modules if leaf in owner._modules else {})
-            owner._modules[leaf] = layer
+            _with_child(owner, leaf, layer)
     return model
+
+
+def _with_child(owner: nn.Module, name: str, child: nn.Module) -> nn.Module:
+    """Returns the child. `add_module` would refuse the name of a method, such as "to"."""
+    owner._modules[name] = vars(owner)[name] = child
+    return child
