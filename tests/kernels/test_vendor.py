@@ -80,7 +80,7 @@ def off_boundary(tensor):
 
 
 @pytest.mark.parametrize(("chip", "x_format", "w_format", "k"), CASES)
-def test_arguments_and_values(chip, x_format, w_format, k, scaled_mm, monkeypatch):
+def test_arguments_and_values(chip, x_format, w_format, k, scaled_mm, monkeypatch, fresh_stores):
     monkeypatch.setattr(torch.version, "hip", "7.1.0" if chip.startswith("gfx") else None)
     x, w = operand(x_format, 256, k), operand(w_format, 128, k, seed=1)
     variant = LinearVariant("linear", (x_format, w_format), k, 128, has_bias=False)
@@ -128,7 +128,7 @@ def test_what_torch_refuses_stays_with_our_kernels(chip, formats, options):
 
 
 @pytest.mark.parametrize(("rocm", "serves"), [("6.4.1", False), ("7.2.0", True), ("7.13.0", False)])
-def test_mx_on_gfx950_goes_by_the_version_of_rocm(rocm, serves, monkeypatch):
+def test_mx_on_gfx950_goes_by_the_version_of_rocm(rocm, serves, monkeypatch, fresh_stores):
     monkeypatch.setattr(torch.version, "hip", rocm)
     assert (entry_for("gfx950", LinearVariant("linear", ("mxfp4", "mxfp4"), has_bias=False)) in VENDOR) == serves
 

@@ -71,10 +71,21 @@ def planted(plant):
     return plant("faulty", "sound")
 
 
-def test_a_kernel_that_raises_is_set_aside(plant):
+def test_a_kernel_that_raises_is_set_aside_with_one_warning(plant, monkeypatch):
     plant("refusing")
-    with pytest.warns(UserWarning, match="refusing .* set aside: RuntimeError: no such chip"):
-        assert_linear_close(nc.linear(X, W), X, W)
+    monkeypatch.setattr(dispatch, "target_of", lambda device: get_target("sm_80"))
+    with pytest.warns(UserWarning, match="refusing .* set aside: RuntimeError: no such chip") as caught:
+        outputs = [nc.linear(X, W) for _ in range(2)]
+    assert len(caught) == 1
+    assert_linear_close(outputs[1], X, W)
+
+
+def test_a_gpu_without_its_compiler_warns_once(plant, monkeypatch):
+    plant("sound").backend.installed = None
+    monkeypatch.setattr(dispatch, "target_of", lambda device: get_target("sm_80"))
+    with pytest.warns(UserWarning, match="plain PyTorch .*: its compiler is not installed") as caught:
+        nc.linear(X, W), nc.linear(X.float(), W)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from narrowcast.kernels.contract.specs.unpack import unpack_call
 from narrowcast.kernels.runs import has_run
 from narrowcast.runtime import self_check
 from narrowcast.runtime.runner import compile_entry, run_entry
-from narrowcast.runtime.selection import cause, entries_for, first_fitting, serving_entries, set_aside
+from narrowcast.runtime.selection import cause, entries_for, first_fitting, obstacle, serving_entries, set_aside
 from narrowcast.stores import store
 from narrowcast.targets import Target, target_of
 
@@ -79,6 +79,7 @@ def _is_trusted(entry: Entry, variant: Variant, device: torch.device, target: Ta
             return True
         if fault := self_check.find_fault(entry, variant, device, target):
             set_aside(entry, variant.formats, target, fault)
+            _is_news(entry, obstacle(entry, variant.formats, target) or fault, target)
             advice = "Please report this with `narrowcast doctor`"
             warnings.warn(f"{subject} failed its self-check and is set aside: {fault}. {advice}", stacklevel=2)
             return False
@@ -94,14 +95,19 @@ def _is_capturing(device: torch.device) -> bool:
 
 
 def _warn_of_reference(entry: Entry, call: Call, target: Target) -> None:
-    """Once for each cause, however many kernels it stops."""
     variant = call.variant
     why = cause(entry, variant, call.rows, target) or ""
     best = first_fitting(entries_for(variant.op, variant.formats, target), variant, call.rows)
-    key = (target.name, why.removeprefix(best.name))
-    if key not in _warned:
-        _warned.add(key)
+    if _is_news(best, why, target):
         warnings.warn(f"{variant} runs in plain PyTorch on {call.device}, which is slow: {why}", stacklevel=2)
+
+
+def _is_news(stopped: Entry, why: str, target: Target) -> bool:
+    """True once for each cause, however many kernels it stops."""
+    key = (target.name, why.removeprefix(stopped.name))
+    is_new = key not in _warned
+    _warned.add(key)
+    return is_new
 
 
 @contextlib.contextmanager

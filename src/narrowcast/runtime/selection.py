@@ -7,7 +7,7 @@ from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Backend, Entry, Version, dotted
 from narrowcast.kernels.contract.specs import SPEC_OF
 from narrowcast.kernels.table import TABLE
-from narrowcast.stores import store
+from narrowcast.stores import remembered, store
 from narrowcast.targets import TARGETS, Target
 
 # Versions to answer for, in place of the installed ones.
@@ -28,6 +28,7 @@ def version_of(entry: Entry, assumed: Assumed = INSTALLED) -> Version | None:
     return assumed[entry.backend] if entry.backend in assumed else entry.backend.version()
 
 
+@remembered
 def entries_for(op: str, formats: tuple[str, ...], target: Target) -> list[Entry]:
     """The entries written for a request, best first, whether or not their back ends can build them here."""
     name = SPEC_OF[op].name

@@ -2,6 +2,7 @@
 
 import torch
 
+from narrowcast.errors import NarrowcastError
 from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Entry
 from narrowcast.kernels.contract.observation import observing
@@ -19,7 +20,7 @@ def find_fault(entry: Entry, variant: Variant, device: torch.device, target: Tar
     try:
         with observing():  # apart from the call that waits for it
             return _first_difference(entry, variant, device, target)
-    except torch.OutOfMemoryError:
+    except (NarrowcastError, Warning, torch.OutOfMemoryError):  # these say nothing about the kernel
         raise
     except Exception as error:  # on a chip that nobody has tried, the compiler or the vendor's library may refuse
         return f"{type(error).__name__}: {' '.join(str(error).split())[-_ERROR_CHARACTERS:]}"
