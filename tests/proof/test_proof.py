@@ -44,12 +44,13 @@ def test_the_proof_reaches_every_entry_tile_and_defect():
         for entry in TABLE
         for name in TARGETS
         for tile in entry.tiles
-        if entry.serves(TARGETS[name])
+        # A CPU can run the lesser instruction sets too, but is given its own.
+        if entry.serves(TARGETS[name]) and (name in GPU_TARGETS or name == entry.name)
     }
     assert {each for each in listed if each[0].op == "linear"} <= reached
     # The casts' entries share their tiles, and differ only in the instruction that converts.
-    assert {(entry, name) for entry, name, _ in listed} == {(entry, name) for entry, name, _ in reached}
-    assert {(name, tile) for _, name, tile in listed} == {(name, tile) for _, name, tile in reached}
+    assert {(entry, name) for entry, name, _ in listed} <= {(entry, name) for entry, name, _ in reached}
+    assert {(name, tile) for _, name, tile in listed} <= {(name, tile) for _, name, tile in reached}
     assert blamed == {(entry, defect) for entry in TABLE for defect in entry.defects}
     elements = {name.partition(":")[0] for variant in COVERING for name in variant.formats}
     assert elements >= {name.partition(":")[0] for name in ALL_FORMATS}

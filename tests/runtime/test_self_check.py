@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_linear_close, needs_gpu, randn
+from helpers import assert_close, assert_linear_close, needs_gpu, randn
 
 import narrowcast as nc
 from narrowcast.kernels import runs
@@ -77,7 +77,7 @@ def test_a_kernel_that_raises_is_set_aside_with_one_warning(plant, monkeypatch):
     with pytest.warns(UserWarning, match="refusing .* set aside: RuntimeError: no such chip") as caught:
         outputs = [nc.linear(X, W) for _ in range(2)]
     assert len(caught) == 1
-    assert_linear_close(outputs[1], X, W)
+    assert_close(outputs[1], X.double() @ W_VALUES.double().T)
 
 
 def test_a_gpu_without_its_compiler_warns_once(plant, monkeypatch):
