@@ -26,10 +26,6 @@ def argument_names(op: torch._ops.OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
-def has_avx512_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
-
-
 def may_use_amx() -> bool:
     """Asks Linux to let this process use the tile registers, as torch does before its own kernels."""
     return torch.cpu._init_amx()

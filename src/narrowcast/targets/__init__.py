@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from narrowcast.compat.torch_internals import has_avx512_bf16, may_use_amx
+from narrowcast.compat.torch_internals import may_use_amx
 from narrowcast.errors import ArgumentError
 from narrowcast.stores import remembered
 from narrowcast.targets import proxy
@@ -52,7 +52,8 @@ def _cpu_target() -> Target:
     is_arm = platform.machine().lower() in ("aarch64", "arm64")
     name = "neon" if is_arm else torch.backends.cpu.get_cpu_capability().lower()
     if name == "avx512":
-        name = "amx" if may_use_amx() else "avx512_bf16" if has_avx512_bf16() else name
+        has_bf16 = all(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "avx512_vbmi")))
+        name = "amx" if may_use_amx() else "avx512_bf16" if has_bf16 else name
     return replace(TARGETS.get(name, TARGETS["cpu"]), name="cpu")
 
 

@@ -19,7 +19,7 @@ Feature = Literal[
     "mfma",
     "wmma",
     "amx",  # Intel's tile registers, with bf16
-    "avx512 bf16",  # products of bf16 pairs. Chips with AMX have them too, but no faster than float32's
+    "avx512 bf16",  # and VBMI. Left out for chips with AMX, which does their bf16 products
     "avx512",  # F, BW, DQ and VL
     "avx2",
     "neon",

@@ -28,7 +28,7 @@ from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
 from narrowcast.tensor import stored_parts
 
 F32 = torch.float32
-FEW_AND_MANY = (1, 7, 40)
+FEW_AND_MANY = (1, 7, 45)
 
 
 def product(name, x, w, bias=None, dtype=F32, **options):
@@ -82,7 +82,7 @@ def test_subnormal_and_huge_operands_keep_their_precision(format, name, x_size, 
 @with_sets(["nvfp4", "mxfp8"])
 def test_nan_and_infinity_in_x_reach_their_own_rows_only(format, name):
     w = operand(format, 30, 100)
-    for m in (5, 40):
+    for m in (5, 45):
         x = randn(m, 100)
         x[0, 99], x[2, 0], x[3] = torch.nan, torch.inf, 0
         torch.testing.assert_close(
@@ -120,13 +120,13 @@ def test_quantized_x_and_quantized_output(name):
 
 @with_sets(["nvfp4", "mxfp8", "fp8_e4m3:row", "fp8_e4m3:128x128"])
 def test_groups_of_every_size_and_their_gradient(format, name):
-    offsets = offsets_of([0, 1, 0, 33, 6, 0])
-    x, w, bias = randn(46, 80), operand(format, 6, 140, 80), randn(6, 140)
-    x[40:] = torch.nan
+    offsets = offsets_of([0, 1, 0, 43, 6, 0])
+    x, w, bias = randn(56, 80), operand(format, 6, 140, 80), randn(6, 140)
+    x[50:] = torch.nan
     assert_close(product(name, x, w, bias, offsets=offsets), exact_grouped(x, w, offsets, bias))
     if name in PLAIN_SETS:
-        gradient = randn(46, 140, dtype=F32)
-        call = run_on(name, InputGradientCall(gradient, stored_parts(w), offsets, torch.full((46, 80), torch.nan)))
+        gradient = randn(56, 140, dtype=F32)
+        call = run_on(name, InputGradientCall(gradient, stored_parts(w), offsets, torch.full((56, 80), torch.nan)))
         assert_close(call.out, exact_grouped(gradient, exact_values(w).mT, offsets))
 
 
@@ -141,7 +141,7 @@ def test_the_dense_gradient(name, format):
 
 @pytest.mark.parametrize("name", LINEAR_SETS)
 def test_a_rows_bits_depend_on_neither_threads_nor_if_asked_its_batch(name):
-    x, w, before = randn(40, 1024), operand("nvfp4", 600, 1024), torch.get_num_threads()
+    x, w, before = randn(45, 1024), operand("nvfp4", 600, 1024), torch.get_num_threads()
     results = []
     for threads in (1, 3):
         torch.set_num_threads(threads)

@@ -21,8 +21,11 @@ _SETS: dict[Feature, tuple[str, str]] = {
 
 
 def _exact_in_bf16(x: str, w: str) -> bool:
-    """A code times a one-byte scale is a bf16 value, and a row's scale can wait for the sum."""
     return x == "bf16" and (FORMATS[w].reach != "block" or FORMATS[w].scale_type != "float32")
+
+
+def _multiplies_pairs(x: str, w: str) -> bool:
+    return _exact_in_bf16(x, w) or (x == "bf16" and FORMATS[w].element.specials != "fnuz")
 
 
 def _entry(
@@ -45,7 +48,9 @@ _dequantize = partial(_entry, "dequantize", "dequantize", (_ROW_SEGMENT,))
 
 CPU = (
     _linear("amx", "AVX-512 code decodes the weight, and AMX multiplies many rows", "tdpbf16ps", _exact_in_bf16),
-    _linear("avx512 bf16", "AVX-512 code decodes the weight and multiplies in bf16", "vdpbf16ps zmm", _exact_in_bf16),
+    _linear(
+        "avx512 bf16", "AVX-512 code decodes the weight and multiplies in bf16", "vdpbf16ps zmm", _multiplies_pairs
+    ),
     *(
         make(feature, f"{title} code {does}", rf"{instruction}\S* ?{registers}")
         for feature, (title, registers) in _SETS.items()

@@ -5,14 +5,13 @@ A vector's lanes run along K. Codes go from memory through registers into the su
 """
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from narrowcast.formats.elements import E2M1, E4M3
+from narrowcast.formats.elements import E4M3
 from narrowcast.kernels.cpu import decode
 from narrowcast.kernels.cpu.codegen.function import Function, Variable, routine
-from narrowcast.kernels.cpu.codegen.values import F32, I8, I32, I64, Value
+from narrowcast.kernels.cpu.codegen.values import F32, I8, I64, Value
 from narrowcast.kernels.cpu.codegen.vectors import (
-    deal,
     load_within,
     multiply_add,
     pair,
@@ -22,12 +21,14 @@ from narrowcast.kernels.cpu.codegen.vectors import (
 )
 from narrowcast.kernels.cpu.finish import HALF_BYTES, SPAN, TERMS_BYTES, finish_row, halves_of, read_terms
 from narrowcast.kernels.cpu.instruction_sets import InstructionSet
-from narrowcast.kernels.cpu.operands import CHUNK, Coding, Operands, read_operands, row_addresses, scratch_of, share
+from narrowcast.kernels.cpu.operands import Coding, Operands, read_operands, row_addresses, scratch_of, share
 from narrowcast.kernels.cpu.plain import exponent_shift, read_row, size_of
+from narrowcast.kernels.cpu.streams import Stream, stream_of
 
 PASS_ROWS = 16  # of x, for each pass over the weight
 _K_MULTIPLE = 128  # every step along K divides it
 _LINE = 64
+_PREFETCH_BYTES = 4096  # 1024 is up to a tenth slower on Zen 4
 # Rows of x to rows of the weight in a tile, by the number of registers.
 _TILES = {32: {1: 4, 2: 4, 4: 4, 8: 2}, 16: {1: 2, 2: 2, 4: 2}}
 
@@ -37,8 +38,9 @@ def most_rows(isa: InstructionSet) -> int:
 
 
 def scratch_bytes(m: int, k: int) -> int:
-    """For one thread's copy of x, with rows of zeros up to a whole tile."""
-    return min(1 << (m - 1).bit_length(), PASS_ROWS) * (4 * (k + -k % _K_MULTIPLE) + _LINE)
+    """For one thread's decoded scales, which take at most a row and a few lines, and its copy of x in whole tiles."""
+    rows = 1 + min(1 << (m - 1).bit_length(), PASS_ROWS)
+    return rows * (4 * (k + -k % _K_MULTIPLE) + _LINE) + 8 * _LINE
 
 
 def _row_stride(k: Value) -> Value:
@@ -46,11 +48,11 @@ def _row_stride(k: Value) -> Value:
 
 
 @routine
-def few_rows(f: Function, coding: Coding, as_pairs: bool) -> None:
-    """`as_pairs` is for FP4 weights and bf16 x."""
+def few_rows(f: Function, coding: Coding) -> None:
     begin, end, arguments = f.parameters(3)
     given, tiles = read_operands(arguments), _TILES[f.isa.registers]
-    halves, stride, staged = halves_of(given), _row_stride(given.k), scratch_of(given, begin)
+    halves, stride, room = halves_of(given), _row_stride(given.k), scratch_of(given, begin)
+    staged = room + stride + 8 * _LINE
     width, span = given.n // halves, halves.like(SPAN) // halves
     start, stop = share(begin, end, given.threads, width, 16)
     sums, terms, shifts = f.buffer(PASS_ROWS * SPAN * 4), f.buffer(TERMS_BYTES), f.buffer(PASS_ROWS * 8)
@@ -69,138 +71,117 @@ def few_rows(f: Function, coding: Coding, as_pairs: bool) -> None:
             count, padded = (row < rows).choose(given.k, 0), given.k.round_up(_K_MULTIPLE)
             shift = exponent_shift(f.call(read_row(f.isa), staged + row * stride, source, given.x_type, count, padded))
             (shifts + row * 8).store(shift)
-            _reorder(staged + row * stride, padded, shift, coding, as_pairs)
+            _reorder(staged + row * stride, padded, shift, coding)
         for first in f.range(start, stop, span):
             count = (stop - first).min(span)
             for half in f.range(0, halves):
                 for row in f.range(0, rows, given.most_rows):
                     height, tile_sums = tile_height(rows - row), sums + row * (SPAN * 4) + half * HALF_BYTES
+                    x_rows = staged + row * stride
                     for each in tiles:
                         with f.when(height.equals(each)):
-                            multiply = multiply_rows(f.isa, coding, as_pairs, each)
-                            f.call(multiply, tile_sums, arguments, staged + row * stride, first + half * width, count)
+                            multiply = multiply_rows(f.isa, coding, each)
+                            f.call(multiply, tile_sums, arguments, x_rows, room, first + half * width, count)
             f.call(read_terms(f.isa), terms, arguments, first, count)
             for row in f.range(0, rows):
                 out_index, shift = (top + row) * width + first, (shifts + row * 8).load(I64)
                 f.call(finish_row(f.isa), sums + row * (SPAN * 4), terms, arguments, out_index, count, shift)
 
 
-def _reorder(row: Value, count: Value, shift: Value, coding: Coding, as_pairs: bool) -> None:
+def _reorder(row: Value, count: Value, shift: Value, coding: Coding) -> None:
     """In place. x also takes on the power of two that decoded codes and scales lack."""
-    f, vector = row.function, F32[row.function.isa.lanes]
-    steps, missing = 1, decode.missing_exponent(coding.element)
-    if coding.element == E2M1:
-        steps, missing = 8, decode.missing_exponent(E4M3) if coding.scale_type == "e4m3" else 0
-    factor = power_of_two(shift + missing).broadcast(vector.lanes)
-    for at in f.range(0, count, steps * vector.lanes):
-        values = deal([(row + at * 4 + step * vector.nbytes).load(vector) * factor for step in range(steps)])
-        for step, each in enumerate(map(pair, values[:4], values[4:]) if as_pairs else values):
-            (row + at * (2 if as_pairs else 4) + step * vector.nbytes).store(each)
+    f = row.function
+    stream = stream_of(coding.element, f.isa)
+    missing = stream.missing_exponent + (decode.missing_exponent(E4M3) if coding.scale_type == "e4m3" else 0)
+    factor = power_of_two(shift + missing)
+    for at in f.range(0, count, stream.step):
+        values = (row + at * 4).load(F32[stream.step]) * factor
+        if stream.are_pairs:
+            (row + at * 2).store(pair(values.shuffle(stream.order[::2]), values.shuffle(stream.order[1::2])))
+        else:
+            (row + at * 4).store(values.shuffle(stream.order))
 
 
 @routine
-def multiply_rows(f: Function, coding: Coding, as_pairs: bool, height: int) -> None:
-    """The sums of `height` staged rows of x with `count` rows of the weight."""
-    out, arguments, staged, first, count = f.parameters(5)
-    given, vector = read_operands(arguments), F32[f.isa.lanes]
-    width, is_fp4 = _TILES[f.isa.registers][height], coding.element == E2M1
+def multiply_rows(f: Function, coding: Coding, height: int) -> None:
+    """The sums of `height` staged rows of x with `count` rows of the weight. `room` is for their decoded scales."""
+    out, arguments, staged, room, first, count = f.parameters(6)
+    given, vector, stream = read_operands(arguments), F32[f.isa.lanes], stream_of(coding.element, f.isa)
+    width, row_bytes = _TILES[f.isa.registers][height], coding.code_bytes(given.k)
+    step_bytes = stream.step * coding.element.bits // 8
     x_rows = [staged + _row_stride(given.k) * row for row in range(height)]
-    step = 8 * vector.lanes if is_fp4 else CHUNK
-    for row in f.range(0, count, width):
-        rows = [row_addresses(given, coding, first + row + at) for at in range(width)]
+    # A tile's rows lie a run apart, so that memory is read as a few long streams, which it serves fastest.
+    run = count.ceil_div(width)
+    distance = count.like(_PREFETCH_BYTES).ceil_div(row_bytes).min(run)
+    for row in f.range(0, run):
+        codes, stored_scales = zip(
+            *(row_addresses(given, coding, first + row + run * at) for at in range(width)), strict=True
+        )
+        # Near its end, a run prefetches for the same run of the next call.
+        rows_ahead = distance + (row + distance < run).choose(0, count - run)
+        scale_rows = _float_scales(given, coding, stored_scales, rows_ahead, room)
         sums = [[f.variable(f.constant(vector, 0)) for _ in range(height)] for _ in range(width)]
-        for index in f.range(0, given.k.ceil_div(step)):
-            _prefetch_next_rows(given, coding, rows[0][0], width, index, step * coding.element.bits // 8)
-            if is_fp4:
-                _add_fp4(given, coding, as_pairs, rows, x_rows, index, sums)
-            else:
-                _add_chunk(given, coding, rows, x_rows, index, sums)
+        for index in f.range(0, given.k.ceil_div(stream.step)):
+            at = index * step_bytes
+            for each in codes:
+                prefetch(each + (rows_ahead * row_bytes + at))
+            loaded = load_within([each + at for each in codes], I8[step_bytes], row_bytes - at)
+            scales = [_scales_of_lanes(each, index, stream.step, coding) for each in scale_rows]
+            xs = [each + index * (stream.step * (2 if stream.are_pairs else 4)) for each in x_rows]
+            _add_products(stream, loaded, scales, xs, sums)
         by_x_row = [each.value for column in zip(*sums, strict=True) for each in column]
         for start in range(0, len(by_x_row), vector.lanes):
             some = by_x_row[start : start + vector.lanes]
-            for at, totals in enumerate(reduce_each(some, operator.add).split(width)[: len(some) // width]):
-                (out + row * 4 + (start // width + at) * SPAN * 4).store(totals)
+            for place, total in enumerate(reduce_each(some, operator.add).split(1)[: len(some)], start):
+                (out + (row + run * (place % width) + place // width * SPAN) * 4).store(total)
 
 
-def _prefetch_next_rows(
-    given: Operands[Value], coding: Coding, codes: Value, width: int, index: Value, step_bytes: int
-) -> None:
-    """The next tile's codes, in the order of their addresses. Rows are too short for the processor to see ahead."""
-    ahead = codes + coding.code_bytes(given.k) * width + index * (width * step_bytes)
-    for offset in range(0, width * step_bytes, _LINE):
-        prefetch(ahead + offset)
+def _float_scales(
+    given: Operands[Value], coding: Coding, rows: Sequence[Value], rows_ahead: Value, room: Value
+) -> Sequence[Value]:
+    """The addresses of these rows' block scales as float32. Decoding them ahead fills every lane with another."""
+    if coding.scale_type is None:
+        return []
+    if coding.scale_type == "float32":
+        return rows
+    f, count = room.function, given.k.ceil_div(coding.block)
+    type = I8[2 * f.isa.lanes]
+    targets = [room + count.round_up(type.lanes) * (4 * at) for at in range(len(rows))]
+    for at in f.range(0, count, type.lanes):
+        for row in rows:
+            prefetch(row + (rows_ahead * count + at))
+        for target, data in zip(targets, load_within([row + at for row in rows], type, count - at), strict=True):
+            (target + at * 4).store(decode.decode_scales(data, coding))
+    return targets
 
 
-def _add_fp4(
-    given: Operands[Value],
-    coding: Coding,
-    as_pairs: bool,
-    rows: Sequence[tuple[Value, Value]],
-    x_rows: Sequence[Value],
-    index: Value,
-    sums: list[list[Variable]],
-) -> None:
-    """One vector of codes from each row. A lane's eight codes lie in one block, so its scale is the lane's."""
-    lanes = index.function.isa.lanes
-    blocks, vector = 8 * lanes // coding.block, F32[lanes]
-    code_at, scale_at = index * vector.nbytes, index * blocks
-    codes_left, scales_left = coding.code_bytes(given.k) - code_at, given.k.ceil_div(coding.block) - scale_at
-    loads = [(codes + code_at, I32[lanes], codes_left) for codes, _ in rows]
-    loads += [(scales + scale_at, I8[blocks], scales_left) for _, scales in rows]
-    loaded = load_within(codes_left >= vector.nbytes, loads)
-    weights = [decode.decode_fp4_lanes(words, as_pairs) for words in loaded[: len(rows)]]
-    spread = [lane * 8 // coding.block for lane in range(lanes)]
-    scales = [decode.decode_scales(data.shuffle(spread), coding) for data in loaded[len(rows) :]]
-    steps = 4 if as_pairs else 8
-    _add_products(weights, scales, [x + code_at * steps for x in x_rows], steps, sums, as_pairs)
-
-
-def _add_chunk(
-    given: Operands[Value],
-    coding: Coding,
-    rows: Sequence[tuple[Value, Value]],
-    x_rows: Sequence[Value],
-    index: Value,
-    sums: list[list[Variable]],
-) -> None:
-    """CHUNK codes from each row, which share a scale."""
-    lanes, type = index.function.isa.lanes, decode.chunk_type(coding.element)
-    at = index * type.nbytes
-    left = coding.code_bytes(given.k) - at
-    loaded = load_within(left >= type.nbytes, [(codes + at, type, left) for codes, _ in rows])
-    weights = [iter(decode.decode(data, coding.element).split(lanes)) for data in loaded]
-    scales = None
-    if coding.scale_type is not None:
-        scale_at = index // (coding.block // CHUNK) * coding.scale_bytes
-        scales = [decode.load_scale(row + scale_at, coding).broadcast(lanes) for _, row in rows]
-    _add_products(weights, scales, [x + index * (CHUNK * 4) for x in x_rows], CHUNK // lanes, sums, False)
+def _scales_of_lanes(row: Value, index: Value, step: int, coding: Coding) -> Value:
+    lanes = row.function.isa.lanes
+    if step <= coding.block:
+        return (row + index // (coding.block // step) * 4).load(F32).broadcast(lanes)
+    blocks = step // coding.block
+    return (row + index * (4 * blocks)).load(F32[blocks]).shuffle(lane * blocks // lanes for lane in range(lanes))
 
 
 def _add_products(
-    weights: list[Iterator[Value]],
-    scales: list[Value] | None,
-    x_rows: list[Value],
-    steps: int,
-    sums: list[list[Variable]],
-    as_pairs: bool,
+    stream: Stream, loaded: list[Value], scales: list[Value], x_rows: list[Value], sums: list[list[Variable]]
 ) -> None:
-    """Scales multiply whichever are fewer: the decoded vectors, or the sums of these steps."""
+    """One step. Scales multiply whichever are fewer: the decoded vectors, or the step's own sums."""
     vector = F32[x_rows[0].function.isa.lanes]
-    if scales is not None and (as_pairs or len(x_rows) <= min(2, steps - 1)):
-        decoded = weights if len(x_rows) == 1 else list(map(list, weights))
+    vectors = zip(*map(stream.vectors, loaded), strict=True)
+    if scales and (stream.are_pairs or len(x_rows) <= min(2, stream.step // vector.lanes - 1)):
+        decoded = vectors if len(x_rows) == 1 else list(vectors)
         for at, x_row in enumerate(x_rows):
-            partials = [scale.like(0) for scale in scales]
-            for step, values in enumerate(zip(*decoded, strict=True)):
-                x = (x_row + step * vector.nbytes).load(vector)
-                partials = [
-                    multiply_add(value, x, each, as_pairs) for value, each in zip(values, partials, strict=True)
-                ]
-            for partial, scale, row_sums in zip(partials, scales, sums, strict=True):
-                row_sums[at].value = partial.fma(scale, row_sums[at].value)
+            parts = [scale.like(0) for scale in scales]
+            for place, values in enumerate(decoded):
+                x = (x_row + place * vector.nbytes).load(vector)
+                parts = [multiply_add(w, x, part, stream.are_pairs) for w, part in zip(values, parts, strict=True)]
+            for part, scale, row_sums in zip(parts, scales, sums, strict=True):
+                row_sums[at].value = part.fma(scale, row_sums[at].value)
         return
-    for step, values in enumerate(zip(*weights, strict=True)):
-        scaled = values if scales is None else tuple(map(operator.mul, values, scales))
+    for place, values in enumerate(vectors):
+        scaled = tuple(map(operator.mul, values, scales)) if scales else values
         for at, x_row in enumerate(x_rows):
-            x = (x_row + step * vector.nbytes).load(vector)
-            for value, row_sums in zip(scaled, sums, strict=True):
-                row_sums[at].value = value.fma(x, row_sums[at].value)
+            x = (x_row + place * vector.nbytes).load(vector)
+            for w, row_sums in zip(scaled, sums, strict=True):
+                row_sums[at].value = multiply_add(w, x, row_sums[at].value, stream.are_pairs)

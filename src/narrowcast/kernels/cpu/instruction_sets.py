@@ -38,7 +38,7 @@ INSTRUCTION_SETS = {
     each.name: each
     for each in [
         InstructionSet("amx", "x86_64", (*_AVX512, "amx-tile", "amx-bf16"), 16, 32),
-        InstructionSet("avx512_bf16", "x86_64", (*_AVX512, "avx512bf16"), 16, 32),
+        InstructionSet("avx512_bf16", "x86_64", (*_AVX512, "avx512bf16", "avx512vbmi"), 16, 32),
         InstructionSet("avx512", "x86_64", _AVX512, 16, 32),
         InstructionSet("avx2", "x86_64", _AVX2, 8, 16),
         InstructionSet("neon", "aarch64", ("neon",), 4, 32),

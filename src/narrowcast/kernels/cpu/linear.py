@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from narrowcast.formats.elements import E2M1
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.entry import Tile
 from narrowcast.kernels.contract.specs.linear import LinearCall
@@ -17,16 +16,23 @@ from narrowcast.kernels.cpu.instruction_sets import InstructionSet
 from narrowcast.kernels.cpu.launch import launch
 from narrowcast.kernels.cpu.operands import EPILOGUE_CODES, Coding, Operands
 from narrowcast.kernels.cpu.plain import TYPE_CODES
+from narrowcast.kernels.cpu.streams import streams_pairs
 
 _PRODUCTS_A_THREAD = 1 << 17  # about four microseconds, or twice what waking a thread costs
 
 
 def _for_few_rows(coding: Coding, isa: InstructionSet) -> list[Function]:
-    return [few_rows.few_rows(isa, coding, isa.has_pair_products and coding.element == E2M1)]
+    return [few_rows.few_rows(isa, coding)]
 
 
 def _for_many_rows(coding: Coding, isa: InstructionSet) -> list[Function]:
-    return [many_rows.stage_x(isa, isa.multiplies_bf16, False), many_rows.many_rows(isa, coding, isa.multiplies_bf16)]
+    as_pairs = _widens_to_pairs(coding, isa)
+    return [many_rows.stage_x(isa, as_pairs, False), many_rows.many_rows(isa, coding, as_pairs)]
+
+
+def _widens_to_pairs(coding: Coding, isa: InstructionSet) -> bool:
+    """A code times a one-byte scale is a bf16 value, and a row's scale can wait for the sum."""
+    return isa.multiplies_bf16 and coding.scale_type != "float32"
 
 
 def kernels(call: LinearCall, isa: InstructionSet) -> Iterator[Function]:
@@ -51,10 +57,10 @@ def run(call: LinearCall, isa: InstructionSet, tile: Tile | None) -> None:
         if bias is not None:
             address = bias.data_ptr() + expert * operands.n * bias.element_size()
             operands = operands._replace(bias=address, bias_type=TYPE_CODES[bias.dtype])
-        chosen = ONE_ROW if call.batch_invariant else tile or _choose_tile(operands.m, isa)
+        chosen = ONE_ROW if call.batch_invariant else tile or _choose_tile(operands.m, coding, isa)
         if chosen == MANY_ROWS:
             launch_passes(
-                _for_many_rows(coding, isa), operands._replace(epilogue=epilogue), x, out, isa.multiplies_bf16
+                _for_many_rows(coding, isa), operands._replace(epilogue=epilogue), x, out, _widens_to_pairs(coding, isa)
             )
         else:
             most_rows, scratch = min(chosen.m, few_rows.most_rows(isa)), few_rows.scratch_bytes(operands.m, operands.k)
@@ -64,8 +70,11 @@ def run(call: LinearCall, isa: InstructionSet, tile: Tile | None) -> None:
         quantize.quantize_into(call.out, out, call.out_scale, None, isa)
 
 
-def _choose_tile(rows: int, isa: InstructionSet) -> Tile:
-    return FEW_ROWS if rows <= few_rows.PASS_ROWS else MANY_ROWS
+def _choose_tile(rows: int, coding: Coding, isa: InstructionSet) -> Tile:
+    """Widening a slab costs about ten rows' products, and rows are padded to whole vectors."""
+    if isa.has_pair_products and streams_pairs(coding.element):
+        return FEW_ROWS if rows <= 40 or not _widens_to_pairs(coding, isa) else MANY_ROWS
+    return FEW_ROWS if rows <= (12 if isa.has_avx512 and not isa.has_tiles else 8) else MANY_ROWS
 
 
 def _most_threads(operands: Operands[int]) -> int:

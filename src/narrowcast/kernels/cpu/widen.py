@@ -1,11 +1,13 @@
 """A piece of a quantized matrix as float32 or bf16, and the dequantize kernel that is made of it."""
 
+from narrowcast.formats.elements import E2M1, Element
 from narrowcast.kernels.cpu import decode
 from narrowcast.kernels.cpu.codegen.function import Function, routine
-from narrowcast.kernels.cpu.codegen.values import F32, I16, Value, concatenate
-from narrowcast.kernels.cpu.codegen.vectors import load_up_to, prefetch
+from narrowcast.kernels.cpu.codegen.values import F32, I16, I32, Value, concatenate
+from narrowcast.kernels.cpu.codegen.vectors import load_up_to, pair, prefetch
 from narrowcast.kernels.cpu.operands import CHUNK, Coding, read_operands, row_addresses, row_scale, share
 from narrowcast.kernels.cpu.plain import size_of, write_row
+from narrowcast.kernels.cpu.streams import look_up_fp4
 
 SEGMENT = 2048  # of a row, in one task of `dequantize`
 
@@ -27,18 +29,30 @@ def widen(f: Function, coding: Coding, as_pairs: bool) -> None:
         for chunk in f.range(left // CHUNK, (left + cols).ceil_div(CHUNK)):
             at = chunk * type.nbytes
             prefetch(next_codes + at)
-            values = decode.decode(load_up_to(codes + at, type, row_bytes - at), element)
-            values *= 2.0 ** decode.missing_exponent(element)
-            values *= factor if coding.scale_type is None else _block_factors(scales, chunk, given.k, factor, coding)
+            data = load_up_to(codes + at, type, row_bytes - at)
+            factors_of_blocks = _block_factors(scales, chunk, given.k, factor, coding)
             place = target + row * stride + (chunk * CHUNK - left) * (2 if as_pairs else 4)
-            place.store(values.view(I16).shuffle(range(1, 2 * CHUNK, 2)) if as_pairs else values)
+            place.store(_widened(data, factors_of_blocks, element, as_pairs))
 
 
-def _block_factors(scales: Value, chunk: Value, k: Value, factor: Value, coding: Coding) -> Value:
-    last, lanes = k.ceil_div(coding.block) - 1, min(CHUNK, coding.block)
-    blocks = [((chunk * CHUNK + at) // coding.block).min(last) for at in range(0, CHUNK, lanes)]
-    loaded = [decode.load_scale(scales + block * coding.scale_bytes, coding) for block in blocks]
-    return concatenate([(scale * factor).broadcast(lanes) for scale in loaded])
+def _block_factors(scales: Value, chunk: Value, k: Value, factor: Value, coding: Coding) -> list[Value]:
+    if coding.scale_type is None:
+        return [factor]
+    blocks = [chunk * CHUNK // coding.block]
+    if coding.block < CHUNK:  # the row may end before the chunk's second block
+        blocks = [chunk * 2, (chunk * 2 + 1).min(k.ceil_div(coding.block) - 1)]
+    return [decode.load_scale(scales + block * coding.scale_bytes, coding) * factor for block in blocks]
+
+
+def _widened(data: Value, factors: list[Value], element: Element, as_pairs: bool) -> Value:
+    def spread(lanes: int) -> Value:
+        return concatenate([factor.broadcast(lanes // len(factors)) for factor in factors])
+
+    if element == E2M1 and data.function.isa.has_avx512:
+        even, odd = (look_up_fp4(data.to(I32) >> shift) * spread(CHUNK // 2) for shift in (0, 4))
+        return pair(even, odd) if as_pairs else even.shuffle([at // 2 + at % 2 * 16 for at in range(CHUNK)], odd)
+    values = decode.decode(data, element) * 2.0 ** decode.missing_exponent(element) * spread(CHUNK)
+    return values.view(I16).shuffle(range(1, 2 * CHUNK, 2)) if as_pairs else values
 
 
 @routine

@@ -161,6 +161,9 @@ class Value:
             instruction = "zext" if new.bits > old.bits else "trunc"
         return self.function.emit(new, f"{instruction} {self} to {new}")
 
+    def extend_sign(self, scalar: Type) -> "Value":
+        return self.function.emit(scalar[self.type.lanes], f"sext {self} to {scalar[self.type.lanes]}")
+
     def view(self, scalar: Type) -> "Value":
         """The same bits as lanes of another type."""
         new = scalar[self.type.lanes * self.type.bits // scalar.bits]

@@ -44,22 +44,23 @@ def power_of_two(exponent: Value) -> Value:
 
 
 def prefetch(address: Value) -> None:
+    """Into the second-level cache, which can wait for more lines at once than the first. Any address will do."""
     f = address.function
-    f.intrinsic("prefetch", None, address.pointer(), *(f.constant(I32, number) for number in (0, 3, 1)))
+    f.intrinsic("prefetch", None, address.pointer(), *(f.constant(I32, number) for number in (0, 2, 1)))
 
 
-def load_within(is_whole: Value, loads: Sequence[tuple[Value, Type, Value]]) -> list[Value]:
-    """For each (address, type, bytes left), a vector with zeros past those bytes, which are never touched."""
-    f = is_whole.function
-    results = [f.variable(f.constant(type, 0)) for _, type, _ in loads]
-    for whole in f.branches(is_whole):
-        for result, (address, type, left) in zip(results, loads, strict=True):
+def load_within(addresses: Sequence[Value], type: Type, left: Value) -> list[Value]:
+    """From each address, a vector with zeros after `left` bytes. Memory past those is never touched."""
+    f = left.function
+    results = [f.variable(f.constant(type, 0)) for _ in addresses]
+    for whole in f.branches(left >= type.nbytes):
+        for result, address in zip(results, addresses, strict=True):
             result.value = address.load(type) if whole else _load_part(f, address, type, left)
     return [result.value for result in results]
 
 
 def load_up_to(address: Value, type: Type, left: Value) -> Value:
-    return load_within(left >= type.nbytes, [(address, type, left)])[0]
+    return load_within([address], type, left)[0]
 
 
 def store_up_to(address: Value, vector: Value, left: Value) -> None:
@@ -83,7 +84,7 @@ def _load_part(f: Function, address: Value, type: Type, left: Value) -> Value:
         )
     copy = f.buffer(type.nbytes)
     copy.store(zeros)
-    _copy_bytes(copy, address, left.min(type.nbytes))
+    _copy_bytes(copy, address, left)
     return copy.load(type)
 
 
