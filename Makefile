@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 TRITON_VERSIONS := 3.6.0 3.7.1 3.8.0 3.9.0
 
-.PHONY: demo test test-architectures lint prove docs
+.PHONY: demo test test-architectures test-serve lint prove docs
 
 demo: .venv/.installed
 	$(BIN)/narrowcast generate HuggingFaceTB/SmolLM2-135M-Instruct --format nvfp4 --max-new-tokens 32 \
@@ -16,6 +16,9 @@ test: .venv/.installed .venv/.triton
 
 test-architectures: .venv/.installed
 	ALL_ARCHITECTURES=1 $(BIN)/pytest -q -rP tests/generation/test_architectures.py
+
+test-serve: .venv/.installed
+	SERVE_REQUESTS=500 $(BIN)/pytest -q -rP tests/cli/test_serve.py
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
