@@ -14,10 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import narrowcast as nc
+from narrowcast.generation import session
 from narrowcast.generation.optimize import engine_of
 
-FAST = ["gemma3", "gpt2", "gpt_neox", "granite", "llama4_text", "olmo2", "phi3", "starcoder2"]
-ORDINARY = ["bloom", "mamba2", "diffllama"]
+FAST = ["gemma3", "gemma4_unified", "gpt2", "gpt_neox", "granite", "llama4_text", "olmo2", "phi3", "starcoder2"]
+ORDINARY = ["bloom", "mamba2", "diffllama", "moshi"]
 SWEEP = os.environ.get("ALL_ARCHITECTURES") == "1"
 MOST_PARAMETERS = 3e7
 
@@ -41,6 +42,10 @@ def shrunk(config):
     settings = {name: size for name, size in SIZE_OF.items() if isinstance(vars(config).get(name), int)}
     if settings.get("num_key_value_heads") and "kv_lora_rank" not in settings:
         settings["num_key_value_heads"] = 2
+    if "qk_rope_head_dim" in settings:
+        settings.pop("head_dim", None)
+    if vars(config).get("head_dim", 0) is None:
+        settings["head_dim"] = 16
     if not vars(config).get("num_kv_shared_layers"):
         settings.pop("num_kv_shared_layers", None)
     if kinds := sorted(set(vars(config).get("layer_types") or ()), reverse=True):
@@ -65,7 +70,8 @@ def build(model_type):
 
 
 @pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if SWEEP else FAST + ORDINARY)
-def test_it_generates_what_it_did_before(model_type, device):
+def test_it_generates_what_it_did_before(model_type, device, monkeypatch):
+    monkeypatch.setattr(session, "_CHUNK_TOKENS", 6)
     calls = [each | {"eos_token_id": None} for each in (prompt(9, device=device), prompt(8, 3, device=device))]
     try:
         ordinary = build(model_type).to(device)

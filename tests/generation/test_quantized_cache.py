@@ -4,10 +4,11 @@ import pytest
 import torch
 import transformers
 from checkpoint_helpers import CHECKPOINTS
-from generation_helpers import generated, on_the_fast_path, pair, prompt
+from generation_helpers import generated, on_the_fast_path, pair, prompt, small
 from helpers import relative_error
 
 import narrowcast as nc
+from narrowcast.bench.cache_quality import cache_costs
 from narrowcast.generation.conversation import CachedText
 
 
@@ -93,3 +94,8 @@ def test_a_chat_reuses_the_tokens_that_its_template_left_alone(kv_cache):
     for each, reused in ((ids, 11), (rewritten, 6), (rewritten, 7), (torch.tensor([[1]]), 0)):
         expected = fast.generate(each, max_new_tokens=4)[0, each.shape[1] :]
         assert (text.generate(each, max_new_tokens=4).tolist(), text.reused) == (expected.tolist(), reused)
+
+
+def test_the_measured_cost_grows_as_the_format_narrows():
+    costs = cache_costs(small(format=None), prompt(24, 24)["input_ids"])
+    assert 0 < costs["fp8_e4m3"][0] < costs["fp8_e5m2"][0] < costs["nvfp4"][0] < 0.1

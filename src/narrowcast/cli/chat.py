@@ -9,7 +9,7 @@ import typer
 from torch import Tensor
 
 from narrowcast.cli import text_model
-from narrowcast.cli.terminal import note, warnings_as_notes
+from narrowcast.cli.terminal import note
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.integrations.transformers.tokenizer import check_text, encode_chat
 
@@ -28,39 +28,38 @@ def chat(
     """Chat with a model. Each line of stdin is a message; /clear starts again, and /exit or Ctrl-D ends."""
     settings = text_model.sampling(max_new_tokens, temperature)
     opening = [] if system is None else [{"role": "system", "content": system}]
-    with warnings_as_notes():
-        source = text_model.Source(model, format, kv_cache, device)
-        tokenizer = source.tokenizer
-        if not tokenizer.chat_template:
-            raise UnsupportedError(f"{model} has no chat template; `narrowcast generate` can continue a text with it")
-        encode_chat(tokenizer, [*opening, {"role": "user", "content": "Hello"}])  # fails now, not after loading
-        loaded = source.load()
-        from narrowcast.generation.conversation import CachedText  # it imports transformers
+    source = text_model.Source(model, format, kv_cache, device)
+    tokenizer = source.tokenizer
+    if not tokenizer.chat_template:
+        raise UnsupportedError(f"{model} has no chat template; `narrowcast generate` can continue a text with it")
+    encode_chat(tokenizer, [*opening, {"role": "user", "content": "Hello"}])  # fails now, not after loading
+    loaded = source.load()
+    from narrowcast.generation.conversation import CachedText  # it imports transformers
 
-        text = CachedText(loaded)
-        turns: Messages = []
-        for line in _lines():
-            if line == "/clear":
-                turns = []
-                continue
-            try:
-                check_text(line)
-                kept, ids = _fitting(loaded, tokenizer, opening, [*turns, {"role": "user", "content": line}])
-                budget = text_model.token_budget(loaded, ids, max_new_tokens)
-            except ArgumentError as error:
-                note(f"error: {error}")  # the chat so far is not lost over one message
-                continue
-            streamer = text_model.timed_streamer(tokenizer)
-            arguments = settings | {"max_new_tokens": budget, "streamer": streamer, "tokenizer": tokenizer}
-            try:
-                with text_model.settings_errors():
-                    answer = text.generate(ids.to(source.device), **arguments)
-            except KeyboardInterrupt:
-                streamer.end()
-                note("stopped; that message and its answer are forgotten")
-                continue
-            turns = [*kept, {"role": "assistant", "content": tokenizer.decode(answer, skip_special_tokens=True)}]
-            note(f"{streamer.speed()}; {text.reused} of {ids.shape[1]} tokens were cached")
+    text = CachedText(loaded)
+    turns: Messages = []
+    for line in _lines():
+        if line == "/clear":
+            turns = []
+            continue
+        try:
+            check_text(line)
+            kept, ids = _fitting(loaded, tokenizer, opening, [*turns, {"role": "user", "content": line}])
+            budget = text_model.token_budget(loaded, ids, max_new_tokens)
+        except ArgumentError as error:
+            note(f"error: {error}")  # the chat so far is not lost over one message
+            continue
+        streamer = text_model.timed_streamer(tokenizer)
+        arguments = settings | {"max_new_tokens": budget, "streamer": streamer, "tokenizer": tokenizer}
+        try:
+            with text_model.settings_errors():
+                answer = text.generate(ids.to(source.device), **arguments)
+        except KeyboardInterrupt:
+            streamer.end()
+            note("stopped; that message and its answer are forgotten")
+            continue
+        turns = [*kept, {"role": "assistant", "content": tokenizer.decode(answer, skip_special_tokens=True)}]
+        note(f"{streamer.speed()}; {text.reused} of {ids.shape[1]} tokens were cached")
 
 
 def _lines() -> Iterator[str]:

@@ -8,7 +8,7 @@ import torch
 import typer
 
 from narrowcast.cli import text_model
-from narrowcast.cli.terminal import note, warnings_as_notes
+from narrowcast.cli.terminal import note
 from narrowcast.errors import ArgumentError
 from narrowcast.integrations.transformers.tokenizer import encode_prompt
 from narrowcast.kernels.contract.entry import Entry
@@ -38,20 +38,19 @@ def generate(
     if kv_cache is not None and not fast:
         raise ArgumentError("--kv-cache needs the fast path, which --no-compile turns off")
     settings = text_model.sampling(max_new_tokens, temperature)
-    with warnings_as_notes():
-        source = text_model.Source(model, format, kv_cache, device)
-        encoded = [encode_prompt(source.tokenizer, prompt) for prompt in prompts]
-        loaded = source.load(fast)
-        budgets = [text_model.token_budget(loaded, ids, max_new_tokens) for ids in encoded]
-        with record_kernels() as kernels, text_model.settings_errors():
-            for ids, budget in zip(encoded, budgets, strict=True):
-                inputs = {"inputs": ids.to(source.device), "attention_mask": torch.ones_like(ids, device=source.device)}
-                arguments = inputs | settings | {"max_new_tokens": budget, "tokenizer": source.tokenizer}
-                if fast and source.device.type == "cuda" and ids is encoded[0]:
-                    _warm_up(loaded, arguments)
-                streamer = text_model.timed_streamer(source.tokenizer)
-                loaded.generate(**arguments, streamer=streamer)
-                note(streamer.speed())
+    source = text_model.Source(model, format, kv_cache, device)
+    encoded = [encode_prompt(source.tokenizer, prompt) for prompt in prompts]
+    loaded = source.load(fast)
+    budgets = [text_model.token_budget(loaded, ids, max_new_tokens) for ids in encoded]
+    with record_kernels() as kernels, text_model.settings_errors():
+        for ids, budget in zip(encoded, budgets, strict=True):
+            inputs = {"inputs": ids.to(source.device), "attention_mask": torch.ones_like(ids, device=source.device)}
+            arguments = inputs | settings | {"max_new_tokens": budget, "tokenizer": source.tokenizer}
+            if fast and source.device.type == "cuda" and ids is encoded[0]:
+                _warm_up(loaded, arguments)
+            streamer = text_model.timed_streamer(source.tokenizer)
+            loaded.generate(**arguments, streamer=streamer)
+            note(streamer.speed())
     note(_describe_kernels(kernels))
 
 

@@ -100,4 +100,4 @@ def _as_text(summary: dict[str, Any]) -> list[str]:
             lines.append(f'  with {group["activations"]} inputs (activations="checkpoint"): {calibrated["level"]}')
     plain = summary["unquantized"]
     lines.append(f"unquantized: {plain['tensors']} tensors, {sizes(plain)}")
-    return lines + ([f"KV-cache scales: {summary['kv_scales']}, kept but unused"] if summary["kv_scales"] else [])
+    return lines + ([f"KV-cache scales: {summary['kv_scales']}, for a quantized cache"] if summary["kv_scales"] else [])

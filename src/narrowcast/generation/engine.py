@@ -66,7 +66,7 @@ class Engine:
             raise OrdinaryPath("autocast is on")
         plan, batch = self.plan(model), len(request.ids)
         if request.prompt.length + request.most_new_tokens > plan.longest:
-            raise OrdinaryPath(f"its attention or rotary tables change after {plan.longest} tokens")
+            raise OrdinaryPath(f"its mask, cache or rotary tables change after {plan.longest} tokens")
         if plan.why_no_graph and plan.device.type == "cuda":
             self._say(f"{type(model).__name__} generates without CUDA graphs, and so more slowly: {plan.why_no_graph}")
         with self._lock:

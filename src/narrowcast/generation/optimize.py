@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_CACHE_FORMATS = ("fp8_e4m3", "fp8_e5m2", "nvfp4")
+CACHE_FORMATS = ("fp8_e4m3", "fp8_e5m2", "nvfp4")
 
 
 def optimize(model: Model, kv_cache: str | None = None) -> Model:
@@ -32,7 +32,8 @@ def optimize(model: Model, kv_cache: str | None = None) -> Model:
     generator: Any = next((each for each in modules if isinstance(each, transformers.GenerationMixin)), None)
     if generator is None:
         raise ArgumentTypeError(f"model must be a transformers model that can generate, not {type(model).__name__}")
-    fuse_layers(generator)
+    if not any(hasattr(each, "_hf_hook") for each in generator.modules()):  # accelerate moves those layers' inputs
+        fuse_layers(generator)
     module_name = type(generator).__module__
     mix_in(generator, Optimized)
     type(generator).__module__ = module_name  # by which transformers knows its own models, and finds their source
@@ -44,8 +45,8 @@ def cache_format(name: str | None) -> str | None:
     if name is None:
         return None
     stem, _, reach = get_format(name).name.partition(":")
-    if stem not in _CACHE_FORMATS or reach not in ("", "tensor", "row"):
-        raise ArgumentError(f"the cache's format must be one of {', '.join(_CACHE_FORMATS)}, not {name!r}")
+    if stem not in CACHE_FORMATS or reach not in ("", "tensor", "row"):
+        raise ArgumentError(f"the cache's format must be one of {', '.join(CACHE_FORMATS)}, not {name!r}")
     return stem
 
 

@@ -55,7 +55,7 @@ class Session:
         size = prompt.chunk or max(_CHUNK_TOKENS // cache.batch, 1)
         for chunk, places in zip(tokens.split(size, 1), positions.split(size, 1), strict=True):
             cache.lengths.add_(chunk.shape[1])
-            logits = self.plan.forward(cache, chunk.contiguous(), places.contiguous())
+            logits = self.plan.forward(cache, chunk.contiguous(), places.contiguous())[:, -1]
             cache.length += chunk.shape[1]
         self._positions.copy_(positions[:, -1:])
         return logits
@@ -85,7 +85,7 @@ class Session:
     def _forward(self) -> Tensor:
         self._positions.add_(1)
         self.cache.lengths.add_(1)
-        return self.plan.forward(self.cache, self._ids, self._positions)
+        return self.plan.forward(self.cache, self._ids, self._positions)[:, -1]
 
     def _capture(self) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         """Not with torch.cuda.graph, which waits for the GPU and empties the allocator's cache."""

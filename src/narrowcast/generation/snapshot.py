@@ -26,6 +26,8 @@ def snapshot(model: nn.Module) -> list[Any]:
         elif isinstance(value, Tensor):
             is_plain = type(value) in (Tensor, nn.Parameter)
             found.append((id(value), value.data_ptr(), value.dtype, value.shape) if is_plain else id(value))
+            if is_plain and value.numel() == 1 and not value.is_inference():
+                found.append(value._version)  # layers are joined only while their static scales are equal
         elif isinstance(value, nn.Module | PreTrainedConfig):
             found.append(id(value))
             if id(value) not in seen:

@@ -96,7 +96,7 @@ def set_origin(
 
 
 def attach_kv_scale(model: nn.Module, key: str, scale: Tensor) -> None:
-    """The cache stays unquantized, so the scale is only kept. It is no buffer, since .half() would round one."""
+    """For a quantized cache, if one is asked for. It is no buffer, since .half() would round one."""
     path, _, name = key.rpartition(".")
     with contextlib.suppress(AttributeError):  # of a layer that the model leaves out
         vars(model.get_submodule(path)).setdefault("kv_scales", {})[name] = scale.clone()

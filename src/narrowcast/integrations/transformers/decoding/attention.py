@@ -5,8 +5,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, Cache, GenerationMixin
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers import AttentionInterface, AttentionMaskInterface, Cache
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from narrowcast.integrations.transformers.decoding.kv_cache import KVCache
 from narrowcast.ops.step import Norm, attend
@@ -23,26 +23,28 @@ class Mask(NamedTuple):
     allows: Callable[..., Tensor] | None  # of the batch, head, query and key indices; None if the model added to it
 
 
-class Pass(Cache):  # type: ignore[misc]
+class Pass(Cache):
     """One forward pass. The model takes it for its cache."""
 
     def __init__(self) -> None:
         super().__init__(layers=[])
         self.updates: list[tuple[int, Tensor, Tensor]] = []
 
-    def run(self, model: GenerationMixin, **inputs: Any) -> Tensor:
-        """The logits of the last token."""
+    def run(self, model: Any, **inputs: Any) -> Tensor:
+        """The model's logits."""
         outer = current_pass.set(self)
         try:
             logits: Tensor = model(**inputs, **{CACHE_ARGUMENT: self}, use_cache=True, return_dict=True).logits
         finally:
             current_pass.reset(outer)
-        return logits[:, -1]
+        return logits
 
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         """Stores nothing: attention does, in the same kernel."""
-        self.updates.append((layer_idx, keys, values))
-        return keys, values
+        self.updates.append((layer_idx, key_states, value_states))
+        return key_states, value_states
 
     def layer_of(self, keys: Tensor, values: Tensor) -> int | None:
         """It need not be the last one updated: in Gemma 3n, late layers read the keys of earlier ones."""

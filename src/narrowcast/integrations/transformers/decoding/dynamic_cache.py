@@ -14,7 +14,7 @@ from narrowcast.tensor import QTensor
 _PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
-class PackedLayer(DynamicLayer):  # type: ignore[misc]
+class PackedLayer(DynamicLayer):
     """Quantized keys and values, between two calls of `generate`. Reading them makes this a plain layer."""
 
     def __init__(self, packed: list[Tensor], length: int) -> None:

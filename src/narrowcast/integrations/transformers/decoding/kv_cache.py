@@ -11,14 +11,14 @@ from narrowcast.ops.step import copy_cache, empty_cache
 class Heads(NamedTuple):
     """What a layer stores of each token, as keys or as values."""
 
-    count: int
+    number: int
     size: int
     dtype: torch.dtype
     format: str | None
     scale: Tensor | None  # the checkpoint's; without one, each head of each token gets its own
 
     def empty(self, batch: int, capacity: int, device: torch.device) -> Tensor:
-        return empty_cache((batch, self.count, capacity, self.size), self.dtype, device, self.format, self.scale)
+        return empty_cache((batch, self.number, capacity, self.size), self.dtype, device, self.format, self.scale)
 
 
 class KVCache:

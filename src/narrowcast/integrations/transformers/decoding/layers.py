@@ -42,7 +42,7 @@ def _is(module: Any, name: str) -> bool:
     """Whether it is transformers' class of that name, with its own forward."""
     if not isinstance(module, nn.Module) or type(module).__name__ != name:
         return False
-    forward = own_class(module).forward  # type: ignore[attr-defined]
+    forward = own_class(module).forward
     return bool(forward.__module__.startswith("transformers.")) and not module._forward_pre_hooks
 
 
@@ -67,7 +67,7 @@ def _replace_layers(base: Any, family: str, calls: dict[Any, Attended]) -> None:
 def _norm(parent: Any, name: str, family: str) -> Any:
     if (module := getattr(parent, name, None)) is None:
         return None
-    style = _NORM_STYLES[family]
+    style: Any = _NORM_STYLES[family]
     return Norm(module.weight, module.eps if style == "gemma" else module.variance_epsilon, style)
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin
+from transformers import DynamicCache, GenerationMixin
 
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
 from narrowcast.integrations.transformers.decoding.attention import CachedPass, Mask
 from narrowcast.integrations.transformers.decoding.kv_cache import Heads, KVCache
 from narrowcast.integrations.transformers.decoding.layers import fuse_decoder_layers
 from narrowcast.integrations.transformers.decoding.shadow import own_class, shadow_of
-from narrowcast.integrations.transformers.decoding.trial import Attended, Trial
+from narrowcast.integrations.transformers.decoding.trial import MASK_LENGTH, Attended, Trial
 
 # Their modules keep no count or switch in Python that changes from one token to the next.
 _KNOWN_PACKAGES = ("torch.", "transformers.", "peft.", "narrowcast.")
@@ -33,7 +33,7 @@ class Plan(NamedTuple):
     fixed_inputs: dict[str, Any]
 
     def forward(self, cache: KVCache, tokens: Tensor, positions: Tensor) -> Tensor:
-        """`tokens` are ids or embeddings, which `cache.lengths` counts already. Returns the last one's logits."""
+        """`tokens` are ids or embeddings, which `cache.lengths` counts already. Returns the model's logits."""
         inputs = {"input_ids" if tokens.ndim == 2 else "inputs_embeds": tokens, "position_ids": positions}
         return CachedPass(cache).run(self.shadow, **inputs, **self.fixed_inputs)
 
@@ -49,7 +49,7 @@ def make_plan(model: Any, kv_format: str | None) -> Plan:
     shadow, trial, zero = shadow_of(model), Trial(), torch.zeros((1, 1), dtype=torch.long, device=model.device)
     trial.try_on(shadow, input_ids=zero, position_ids=zero, **fixed_inputs)
     masks = {call.mask for call in trial.calls}
-    longest = min(math.inf, *(_reach(mask, model) for mask in masks), *_rotary_limits(model))
+    longest = min(*(_reach(mask, model) for mask in masks), *_rotary_limits(model), *_cut_offs(model, trial), math.inf)
     heads = {call.layer: _heads(call, kv_format) for call in reversed(trial.calls)}  # a layer's first call writes
     why_no_graph = trial.why_no_graph or _unknown_code(model)
     is_fused = fuse_decoder_layers(shadow, trial.calls)
@@ -61,7 +61,7 @@ def _check_generate(model: Any) -> None:
         raise OrdinaryPath("it has an encoder")
     if not any(getattr(model, flag, False) for flag in _ATTENTION_FLAGS):
         raise OrdinaryPath("it does not use transformers' attention interface")
-    if own_class(model)._sample is not GenerationMixin._sample:  # type: ignore[attr-defined]
+    if own_class(model)._sample is not GenerationMixin._sample:
         raise OrdinaryPath("it has a decoding loop of its own")
     for name in _STEPS_OF_GENERATE:
         if not getattr(getattr(model, name), "__module__", "").startswith("transformers."):
@@ -81,6 +81,7 @@ def _check_modules(model: nn.Module) -> None:
 
 
 def _unknown_code(model: nn.Module) -> str | None:
+    kind: Any
     for kind in dict.fromkeys(map(type, model.modules())):
         if not kind.forward.__module__.startswith(_KNOWN_PACKAGES):
             return f"a graph would not run the Python of {kind.__name__}"
@@ -90,7 +91,7 @@ def _unknown_code(model: nn.Module) -> str | None:
 def _reach(mask: Mask, model: Any) -> float:
     """The length up to which the mask is causal within its window."""
     assert mask.allows is not None
-    query = 2 * (mask.window or 4) + 1
+    query = min(2 * (mask.window or 4) + 1, MASK_LENGTH - 3)
     keys = torch.arange(query + 3, device=model.device)
     expected = (keys <= query) & (keys > query - (mask.window or math.inf))
     if bool((mask.allows(keys[0], keys[0], keys[query], keys) == expected).all()):
@@ -98,6 +99,15 @@ def _reach(mask: Mask, model: Any) -> float:
     if mask.window is None or mask.window != getattr(model.config.get_text_config(), "attention_chunk_size", None):
         raise OrdinaryPath("its attention mask is not simply causal")
     return mask.window
+
+
+def _cut_offs(model: Any, trial: Trial) -> Iterator[int]:
+    """transformers' cache drops tokens behind the config's window, even where the model's mask would allow them."""
+    layers = DynamicCache(config=model.config).layers
+    for call in trial.calls:
+        kept = getattr(layers[call.layer], "sliding_window", None) if call.layer < len(layers) else None
+        if kept is not None and kept < (call.mask.window or math.inf):
+            yield kept
 
 
 def _rotary_limits(model: nn.Module) -> Iterator[int]:

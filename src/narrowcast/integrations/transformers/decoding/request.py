@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_module
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
 from narrowcast.integrations.transformers.decoding.attention import CACHE_ARGUMENT
@@ -54,7 +54,7 @@ class Request(NamedTuple):
     def wants(self, output: str) -> bool:
         return bool(self.config.return_dict_in_generate and getattr(self.config, f"output_{output}"))
 
-    def result(self, ids: Tensor, scores: Any, logits: Any) -> Any:
+    def result(self, ids: Any, scores: Any, logits: Any) -> Any:
         if not self.config.return_dict_in_generate:
             return ids
         cache = {CACHE_ARGUMENT: self.prompt.cache}
@@ -88,7 +88,7 @@ def _prompt(ids: Tensor, config: Any, inputs: dict[str, Any]) -> Prompt:
     if cache is not None:
         check_cache(cache)
     if positions is None or positions.ndim != 2 or ids.ndim != 2:
-        raise OrdinaryPath("it does not have one id and one position for each token")
+        raise OrdinaryPath("it does not take one position for each token")
     cached = 0 if cache is None else cache.get_seq_length()
     tokens = ids if embeddings is None else embeddings
     # transformers drops a mask of ones. The mask covers the whole text; the ids may be only the new ones.

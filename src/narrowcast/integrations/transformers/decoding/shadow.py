@@ -38,6 +38,6 @@ def shallow_copy(module: nn.Module) -> Any:
     return copied
 
 
-def own_class(module: nn.Module) -> type:
+def own_class(module: nn.Module) -> Any:
     """Its class without what we have mixed into it. That bears the same name."""
     return [each for each in type(module).__mro__ if each.__name__ == type(module).__name__][-1]

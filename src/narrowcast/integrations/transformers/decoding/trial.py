@@ -13,6 +13,7 @@ from narrowcast.integrations.transformers.decoding.attention import Mask, Pass, 
 
 # The mask decides the window, as it does for transformers' sdpa and eager attention.
 _KNOWN_OPTIONS = {"scaling", "s_aux", "softcap", "sliding_window", "position_ids", "use_cache", "logits_to_keep"}
+MASK_LENGTH = 1 << 20  # the longest text for which a mask is examined
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = ("aten::index", "aten::index_put", "aten::index_put_")
 
@@ -49,6 +50,9 @@ class Trial(Pass):
     def get_seq_length(self, layer_idx: int = 0) -> int:
         self.why_no_graph = "it reads the text's length in Python"
         return 0
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return MASK_LENGTH, 0  # Gemma 4's mask looks positions up in a table of this length
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
         layer = self.layer_of(k, v)
