@@ -140,6 +140,7 @@ def test_operands_that_start_off_a_boundary(format):
     x, w = (nc.QTensor.from_parts(format, off_boundary(each.codes), off_boundary(each.scales)) for each in (x, w))
     bias = off_boundary(randn(256, device="cuda"))
     with record_kernels() as used:
-        for _ in range(3):
-            assert_linear_close(nc.linear(x, w, bias), x, w, bias)
+        outputs = [nc.linear(x, w, bias) for _ in range(3)]
+    for y in outputs:
+        assert_linear_close(y, x, w, bias)
     assert {entry.name for entry in used} == {"scaled_mm"}
