@@ -60,7 +60,7 @@ def values_for(model, folder):
     return values
 
 
-@pytest.mark.filterwarnings("ignore:(vLLM cannot|modelopt cannot say)")
+@pytest.mark.filterwarnings("ignore:(vLLM|modelopt cannot say)")
 @pytest.mark.parametrize(("format", "dialect"), [("nvfp4", "compressed-tensors"), ("fp8", "modelopt")])
 @pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
 def test_convert_and_save_write_the_models_weights(make, format, dialect, tmp_path):

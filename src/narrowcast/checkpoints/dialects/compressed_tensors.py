@@ -190,7 +190,7 @@ def describe(layers: Layers) -> Settings:
     schemes, distinct = layers.schemes, list(dict.fromkeys(layers.schemes.values()))
     for index, scheme in enumerate(distinct):
         own = [layer for layer, its in schemes.items() if its == scheme]
-        by_class = ["Linear", *(layer for layer in own if layer in layers.embeddings or layer in layers.heads)]
+        by_class = [*(layer for layer in own if layer in layers.embeddings or layer in layers.heads), "Linear"]
         groups[f"group_{index}"] = {
             "format": _COMPRESSORS.get(scheme.weights, "float-quantized"),
             "targets": by_class if len(distinct) == 1 else targets_of(own, schemes),

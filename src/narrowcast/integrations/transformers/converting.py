@@ -150,7 +150,10 @@ def _job(path: Path, request: Request, encoder: Encoder, device: torch.device) -
             yield name, contents.tensors[name]
             advance(contents.tensors[name].nbytes)
 
-    facts = ModelFacts() if model is None else ToFiles(model, ()).facts(FromFiles(model).filled(contents.packed))
+    if model is None:
+        return _Job(contents, unchanged, ModelFacts())
+    names = FromFiles(model)
+    facts = ToFiles(model, ()).facts(names.filled(contents.packed), names.kept_names(contents.tensors))
     return _Job(contents, unchanged, facts)
 
 
@@ -167,7 +170,7 @@ def _write(
             (draft / inside).mkdir(exist_ok=True)
             shards.write(draft / inside, encoder, job.contents, job.tensors(advance), job.facts)
             for obstacle in vllm_obstacles(encoder, job.contents.config, job.facts):
-                warn(f"vLLM cannot open this checkpoint: {obstacle}")
+                warn(obstacle)
             for layer in sorted(encoder.schemes, key=in_layer_order):
                 name = "/".join((*inside.parts, layer))
                 report.append(Converted(name, encoder.schemes[layer].weights, job.errors.get(layer)))

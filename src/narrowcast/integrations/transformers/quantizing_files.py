@@ -52,7 +52,8 @@ class Quantizer:
         self._roundings = self._storable(self._planned(), encoder)
         self._twins = self._untie()
         self._to = ToFiles(model, self._roundings)
-        self.facts = self._to.facts()
+        self._kept_names = self._from.kept_names(contents.tensors)
+        self.facts = self._to.facts(kept_names=self._kept_names)
 
     def _find_experts(self) -> dict[str, list[list[str]]]:
         """For each stack that the files hold one matrix each: the names of each expert's."""
@@ -124,14 +125,13 @@ class Quantizer:
             advance(tensors[name].nbytes)
         split = {self._group_of.get(key) for key in sources}
         leftovers = [key for key, group in self._group_of.items() if group in split]
-        names = self._to.names([*roundings, *leftovers, *self._twins])
+        names = self._to.names([*roundings, *leftovers, *self._twins]) | self._kept_names
         for key in [*leftovers, *self._twins]:
             if key not in roundings:
                 yield names[key], self._parameter(key)
         by_rows = {key: rounding._replace(dim=-1) for key, rounding in roundings.items()}
         for key, weight in quantized_weights(by_rows, self._read):
-            is_as_it_was = key in self._groups and self._groups[key].converter is None
-            yield from self._pieces(key, sources[key][0] if is_as_it_was else names[key], weight)
+            yield from self._pieces(key, names[key], weight)
             advance(sum(tensors[name].nbytes for name in used.intersection(sources.get(key, ()))))
             used.difference_update(sources.get(key, ()))
 

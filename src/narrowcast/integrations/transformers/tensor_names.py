@@ -109,6 +109,10 @@ class FromFiles:
             found |= dict.fromkeys(self.converted_shapes(key, groups[key], tensors), key)
         return found
 
+    def kept_names(self, names: Iterable[str]) -> dict[str, str]:
+        """The names of the tensors that are only renamed, by the model's."""
+        return {key: min(group.patterns) for key, group in self.groups(names).items() if group.converter is None}
+
     def filled(self, tensors: Mapping[str, Tensor]) -> set[str]:
         return set(self.origins(self.groups(tensors), tensors))
 
@@ -173,8 +177,8 @@ class ToFiles:
             return []
         return list(stacks.cuts((stacks.matrices_of(name, expert) for expert in range(shape[0])), shape[1]))
 
-    def facts(self, packed_keys: Collection[str] = ()) -> ModelFacts:
-        """`packed_keys` are more of them, which are written as they were read."""
+    def facts(self, packed_keys: Collection[str] = (), kept_names: Mapping[str, str] | None = None) -> ModelFacts:
+        """When a file is rewritten: `packed_keys` are packed in it already, and `kept_names` are its names by key."""
         model: Any = self._model
         packed = {*self._packed, *packed_keys}
         layers = {
@@ -182,7 +186,7 @@ class ToFiles:
             for path, module in model.named_modules(remove_duplicate=False)
             if "weight" in weight_dims(module) and module.weight.ndim == 2
         }
-        names = {key: name.removesuffix(".weight") for key, name in self.names(layers).items()}
+        names = {key: name.removesuffix(".weight") for key, name in {**self.names(layers), **(kept_names or {})}.items()}
         head = model.get_output_embeddings() if is_transformers(model) else None
         return ModelFacts(
             # transformers looks a layer up under the model's name for it, vLLM under the file's.

@@ -11,6 +11,9 @@ from narrowcast.checkpoints.writing import Encoder, ModelFacts, fills_blocks
 
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.\w+")
 _VISION = re.compile("vision_tower|vision_model|vit_large_projector")
+# These two depend on each model's own loader.
+_STACKED = "few of its models read quantized stacks of experts, and gpt-oss needs --format mxfp4 --dialect gpt-oss"
+_REARRANGED = "it expects this model's weights joined or transposed as they were in the source"
 
 
 def vllm_obstacles(encoder: Encoder, config: dict[str, Any], facts: ModelFacts) -> list[str]:
@@ -31,14 +34,18 @@ def vllm_obstacles(encoder: Encoder, config: dict[str, Any], facts: ModelFacts) 
     for group in (*fused_groups(shapes), *experts.values()):
         if len({encoder.schemes.get(layer) for layer in group}) > 1:
             found.setdefault("layers that it multiplies as one need one format", group[0])
-    return [f"{reason} (first at {layer})" for reason, layer in found.items()]
+    return [
+        f"vLLM {'may not' if reason in (_STACKED, _REARRANGED) else 'cannot'} open this checkpoint: {reason} "
+        f"(first at {layer})"
+        for reason, layer in found.items()
+    ]
 
 
 def _of_any_dialect(
     layer: str, scheme: Scheme, shape: tuple[int, ...], encoder: Encoder, facts: ModelFacts
 ) -> Iterator[str]:
     if len(shape) == 3:
-        yield "it expects these experts in another arrangement; gpt-oss needs --format mxfp4 --dialect gpt-oss"
+        yield _STACKED
     if not fills_blocks(scheme.weights, shape[-1]):
         yield f"it needs rows of whole {scheme.weights} blocks"
     if layer in facts.embeddings and (encoder.dialect.name, scheme) != ("modelopt", Scheme("nvfp4")):
@@ -46,7 +53,7 @@ def _of_any_dialect(
     elif layer in facts.embeddings and facts.is_tied:
         yield "it does not tie a head to a quantized embedding"
     if layer in facts.rearranged:
-        yield "it expects this model's weights joined or transposed as they were in the source"
+        yield _REARRANGED
     if layer in encoder.with_factors:
         yield "it does not read NVFP4_AWQ"
 
