@@ -22,6 +22,7 @@ def nested(depth):
         ({"num_labels": 10**9}, "num_labels = 1000000000; the limit is 250,000"),
         ({"num_hidden_layers": 10**8}, "num_hidden_layers = 100000000; the limit is 10,000"),
         ({"vision_config": {"depths": [2, 1e8]}}, "depths = 100000000.0"),
+        ({"first_k_dense_replace": 10**9}, "first_k_dense_replace"),
         ({"a": nested(100)}, "levels of nesting"),
         ({"num_hidden_layers": 10_000}, "far larger model than the 21 tensors"),
         ({"vocab_size": 10**8}, r"\(48, 128\), but config.json implies \(100000000, 128\)"),
@@ -33,6 +34,11 @@ def test_a_config_that_asks_for_too_much(change, message, tmp_path):
     with pytest.raises(nc.CheckpointError, match=message):
         convert(folder, tmp_path / "out", "nvfp4")
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_large_settings_of_real_models_pass():
+    sizes = {"intermediate_size_per_layer": [16_384], "max_position_embeddings": 10_485_760, "num_labels": 21_843}
+    limits.check_config("config.json", sizes | {"num_experts": 16_384, "rope_theta": 10**9, "seed": 2**63})
 
 
 def test_tables_that_no_file_holds_are_bounded(cli, tmp_path):

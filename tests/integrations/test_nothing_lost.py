@@ -114,6 +114,19 @@ def test_load_into_shares_no_memory_with_its_source():
     assert_equal(first[0].weight.dequantize(), before)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lm_head.weight": torch.ones(48, 64)}, "are one tied parameter"),
+        ({"a.k_scale": torch.ones(())}, "no a.k_scale"),
+    ],
+)
+def test_load_into_ignores_no_tensor(change, message):
+    model = tiny("llama", tie_word_embeddings=True)
+    with pytest.raises(nc.CheckpointError, match=message):
+        nc.load_into(model, model.state_dict() | change)
+
+
 def test_a_users_own_activation_scale(tmp_path):
     def with_scale(model):
         model.activation_scale = nn.Parameter(torch.randn(2))

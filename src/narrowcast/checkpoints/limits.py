@@ -25,7 +25,8 @@ _SECONDS_A_NAME = 0.001  # added to that for each name matched
 
 # Config classes loop over these, or allocate by them, before any shape can be compared.
 _LARGEST = (
-    (re.compile(r"(layers?|blocks|stages)$|^depths?$|_depths?$|^layers_per_|^num_(hidden_)?layers_"), 10_000),
+    (re.compile(r"(^|_)(layers|depths?|stages)$|(^|_)(n|num)_(\w+_)?(layer|blocks)$|^(num_)?layers_"), 10_000),
+    (re.compile(r"first_k_dense_replace|attention_types|window_kernel_size"), 10_000),
     (re.compile(r"^_?num_(labels|classes)$"), 250_000),
     (re.compile(r"(experts|heads|codebooks)$"), 2_000_000),
     (re.compile(r"(_size|_dim|_positions|_embeddings)$"), 2**40),

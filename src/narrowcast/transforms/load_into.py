@@ -63,7 +63,9 @@ def load_into(
     }
     spare = {name: tensor for name, tensor in offered.items() if name not in state} | contents.kv_scales
     factors = {name: spare.pop(name) for name in list(spare) if _is_input_factor(name, tensors)}
-    kv_scales = {name: spare.pop(name) for name in list(spare) if name.endswith(_KV_SCALES)}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    kv_scales = {name: spare.pop(name) for name in list(spare) if _is_kv_scale(name, modules)}
+    _check_ties(tensors, state)
     given = {id(state[name]): tensor for name, tensor in tensors.items()}
     tensors = {name: tensors.get(name, given[id(own)]) for name, own in state.items() if id(own) in given}  # tied
     missing = [name for name in state if name not in tensors]
@@ -143,6 +145,19 @@ def _stays_packed(module: nn.Module, key: str, tensors: dict[str, Tensor]) -> bo
     dim = names.get(name)
     weights = (tensors.get(key.removesuffix(name) + each) for each in names)
     return name in names and all(isinstance(weight, QTensor) and weight.block_dim == dim for weight in weights)
+
+
+def _check_ties(tensors: dict[str, Tensor], state: dict[str, Tensor]) -> None:
+    """One parameter under two names can take only one tensor. A packed weight gets a parameter of its own."""
+    first: dict[int, str] = {}
+    for name in [name for name, tensor in tensors.items() if not isinstance(tensor, QTensor)]:
+        other = first.setdefault(id(state[name]), name)
+        if other != name and not torch.equal(tensors[name], tensors[other].to(tensors[name])):
+            raise CheckpointError(f"{other} and {name} differ, but are one tied parameter in the model")
+
+
+def _is_kv_scale(name: str, modules: dict[str, nn.Module]) -> bool:
+    return name.endswith(_KV_SCALES) and name.rpartition(".")[0] in modules
 
 
 def _is_input_factor(name: str, tensors: dict[str, Tensor]) -> bool:

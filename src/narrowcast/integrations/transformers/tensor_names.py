@@ -186,7 +186,9 @@ class ToFiles:
             for path, module in model.named_modules(remove_duplicate=False)
             if "weight" in weight_dims(module) and module.weight.ndim == 2
         }
-        names = {key: name.removesuffix(".weight") for key, name in {**self.names(layers), **(kept_names or {})}.items()}
+        names = {
+            key: name.removesuffix(".weight") for key, name in {**self.names(layers), **(kept_names or {})}.items()
+        }
         head = model.get_output_embeddings() if is_transformers(model) else None
         return ModelFacts(
             # transformers looks a layer up under the model's name for it, vLLM under the file's.
