@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from checkpoint_helpers import copy_of, edit_settings, edit_tensors, settings_of, write_checkpoint
+from checkpoint_helpers import LAYER, copy_of, edit_settings, edit_tensors, settings_of, write_checkpoint
 from helpers import assert_equal, assert_same_parts, randn, relative_error
 from safetensors.torch import save_file
 from torch import nn
@@ -114,8 +114,9 @@ def test_an_attention_group_and_scales_by_head_survive_a_conversion(cli, tmp_pat
     inputs = {"num_bits": 8, "type": "float", "strategy": "attn_head"}
     group = {"targets": ["LlamaAttention"], "weights": None, "input_activations": inputs}
     scales = {f"{attention}.{part}_scale": torch.tensor([1.0, 2 + at]).view(2, 1, 1) for at, part in enumerate("qkv")}
+    zeros = torch.zeros(2, 1, 1, dtype=torch.float8_e4m3fn)
     edit_settings(folder, lambda settings: settings["config_groups"].update(attention=group))
-    edit_tensors(folder, lambda tensors: tensors.update(scales))
+    edit_tensors(folder, lambda tensors: tensors.update(scales | {f"{attention}.q_zero_point": zeros}))
     assert cli("convert", folder, tmp_path / "out").code == 0
     assert settings_of(tmp_path / "out")["kv_cache_scheme"]["strategy"] == "attn_head"
     for name, scale in scales.items():
@@ -183,6 +184,7 @@ def test_transformers_spelling_of_infinity(tmp_path):
         ("quark_mxfp4", {}, {"a.input_rotation": torch.ones(2, 2, dtype=torch.int8)}, r"a\.input_rotation"),
         ("quark_mxfp4", {}, {"shared_input_rotation_2": torch.ones(2, 2)}, "shared_input_rotation_2"),
         ("quark_mxfp4", {"algo_config": [{"name": "rotation", "r4": True}]}, {}, "has r4"),
+        ("ct_mxfp4", {}, {f"{LAYER}.weight_zero_point": torch.ones(1)}, "weight_zero_point is not zero"),
         ("hf_fp8_block", {"hadamard_size": 32}, {}, "hadamard_size"),
         ("modelopt_nvfp4", {"lora_rank": 32}, {}, "lora_rank"),
         ("ct_nvfp4", {"moe_sparsity_config": {"method": "prune"}}, {}, "moe_sparsity_config"),

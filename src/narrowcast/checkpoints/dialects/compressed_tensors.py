@@ -58,9 +58,12 @@ def read(settings: Settings, contents: Contents) -> None:
     (groups, attention), tensors = _groups(settings), contents.tensors
     for name in [name for name in tensors if name.endswith("_global_scale")]:
         tensors[name] = _multiplier(tensors[name], contents.metadata.pop(name + _EXACT, ""))
+    _take_zero_points(tensors)
     stacks.untranspose(tensors, "_scale")
     packed = [name for name in tensors if name.endswith("_packed") and tensors[name].dtype.itemsize == 1]
-    packed = [name for name in packed if name.endswith(".weight_packed") or f"{name[:-7]}_scale" in tensors]
+    packed = [
+        name for name in packed if name.endswith(".weight_packed") or name.removesuffix("packed") + "scale" in tensors
+    ]
     targets = {end: Targets(each for each in groups if _codes_suffix(each[0]) == end) for end in ("", "_packed")}
     for codes in packed + reading.narrow_weights(tensors, "_scale"):
         name = codes.removesuffix("_packed")
@@ -77,6 +80,15 @@ def read(settings: Settings, contents: Contents) -> None:
         cache = table(cache, "kv_cache_scheme")
         bits = cache.get("num_bits") if word(cache.get("type")) == "float" else "int"
         reading.take_kv_scales(contents, "(kv?|v|q)_scale", bits)
+
+
+def _take_zero_points(tensors: dict[str, Tensor]) -> None:
+    """The exporter leaves some beside their scales, though a symmetric scheme's are all zero."""
+    beside_scales = [name.removesuffix("scale") + "zero_point" for name in tensors if name.endswith("_scale")]
+    for name in filter(tensors.__contains__, beside_scales):
+        offsets = tensors.pop(name)
+        if not offsets.is_meta and offsets.float().any():
+            raise CheckpointError(f"{name} is not zero, but only symmetric schemes are read")
 
 
 def _multiplier(divisor: Tensor, exact: str) -> Tensor:
@@ -147,7 +159,7 @@ def _format(settings: Any, what: str) -> str:
     described = f"type {settings['type']}" + "".join(
         f", {k} {value!r}" for k, value in shown.items() if value is not None
     )
-    raise CheckpointError(f"config.json gives {what} as {described}; only FP8, MX and NVFP4 floats are read")
+    raise CheckpointError(f"config.json gives {what} as {described}; those read are {', '.join(_SETTINGS)}")
 
 
 def nearest_scheme(scheme: Scheme) -> Scheme:
