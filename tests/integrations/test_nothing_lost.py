@@ -127,14 +127,21 @@ def test_load_into_ignores_no_tensor(change, message):
         nc.load_into(model, model.state_dict() | change)
 
 
-def test_a_users_own_activation_scale(tmp_path):
-    def with_scale(model):
-        model.activation_scale = nn.Parameter(torch.randn(2))
+@pytest.mark.parametrize("dialect", ["compressed-tensors", "modelopt"])
+def test_a_users_own_scales(dialect, tmp_path):
+    names = ("activation_scale", "k_scale", "my_global_scale", "my_scale", "my_zero_point")
+
+    def with_scales(model):
+        model.append(nn.Identity())
+        for name in names:
+            model[1].register_parameter(name, nn.Parameter(torch.rand(2, 1) + 2))
         return model
 
-    nc.save(model := with_scale(small()), tmp_path)
-    assert_equal(nc.load_into(with_scale(small(None)), tmp_path).activation_scale.data, model.activation_scale.data)
-    with pytest.raises(nc.CheckpointError, match="the model has no activation_scale"):
+    nc.save(model := with_scales(small()), tmp_path, dialect)
+    loaded = nc.load_into(with_scales(small(None)), tmp_path)
+    for name in names:
+        assert_equal(getattr(loaded[1], name).data, getattr(model[1], name).data)
+    with pytest.raises(nc.CheckpointError, match=r"the model has no 1\.activation_scale"):
         nc.load_into(small(None), tmp_path)
 
 

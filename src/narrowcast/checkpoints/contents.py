@@ -39,3 +39,9 @@ class Contents:
     @property
     def packed(self) -> dict[str, QTensor]:
         return {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, QTensor)}
+
+    def reclaim(self, name: str, own: Tensor | None) -> None:
+        """What was taken for a KV scale is an ordinary tensor if the model has one by that name, `own`."""
+        if own is not None:
+            scale = self.kv_scales.pop(name)
+            self.tensors[name] = scale.reshape(own.shape) if scale.numel() == own.numel() else scale

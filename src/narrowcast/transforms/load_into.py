@@ -55,6 +55,8 @@ def load_into(
         if stack in state and stack not in contents.tensors and matrices[0] not in state:
             stacks.join(contents, stack, owner_of(model, stack)[0])
     _take_input_scales(contents, state)
+    for name in list(contents.kv_scales):
+        contents.reclaim(name, state.get(name))
     offered = contents.tensors
     tensors = {
         name: _fitted(name, as_parameter(model, name, tensor), state[name])

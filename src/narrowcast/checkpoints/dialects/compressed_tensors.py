@@ -50,14 +50,13 @@ _KNOWN_OF_FORMAT = (
     *("num_bits", "type", "symmetric", "group_size", "strategy", "block_structure", "dynamic", "actorder"),
     *("scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
 )
+_SCALES = (".weight_scale", ".input_scale", ".q_scale", ".k_scale", ".v_scale")
 # Some float32 multipliers are the reciprocal of no float32. Those stand in the metadata too, under this suffix.
 _EXACT = ".multiplier"
 
 
 def read(settings: Settings, contents: Contents) -> None:
     (groups, attention), tensors = _groups(settings), contents.tensors
-    for name in [name for name in tensors if name.endswith("_global_scale")]:
-        tensors[name] = _multiplier(tensors[name], contents.metadata.pop(name + _EXACT, ""))
     _take_zero_points(tensors)
     stacks.untranspose(tensors, "_scale")
     packed = [name for name in tensors if name.endswith("_packed") and tensors[name].dtype.itemsize == 1]
@@ -72,6 +71,8 @@ def read(settings: Settings, contents: Contents) -> None:
         scheme = targets[codes.removeprefix(name)].scheme_of(reading.layer_of(name))
         if scheme is None:
             raise CheckpointError(f"{codes} is {tensors[codes].dtype}, but none of config.json's groups describes it")
+        for divisor in tensors.keys() & {f"{name}_global_scale", beside(name, "input_global_scale")}:
+            tensors[divisor] = _multiplier(tensors[divisor], contents.metadata.pop(divisor + _EXACT, ""))
         tensors[name] = reading.take_weight(tensors, scheme.weights, codes, f"{name}_scale", f"{name}_global_scale")
         scale_name = beside(name, "input_global_scale" if scheme.activations == "nvfp4" else "input_scale")
         reading.take_recipe(contents, name, scheme.activations, scale_name if scheme.is_static else None)
@@ -84,7 +85,7 @@ def read(settings: Settings, contents: Contents) -> None:
 
 def _take_zero_points(tensors: dict[str, Tensor]) -> None:
     """The exporter leaves some beside their scales, though a symmetric scheme's are all zero."""
-    beside_scales = [name.removesuffix("scale") + "zero_point" for name in tensors if name.endswith("_scale")]
+    beside_scales = [name.removesuffix("scale") + "zero_point" for name in tensors if name.endswith(_SCALES)]
     for name in filter(tensors.__contains__, beside_scales):
         offsets = tensors.pop(name)
         if not offsets.is_meta and offsets.float().any():

@@ -46,6 +46,8 @@ def fit(model: nn.Module, contents: Contents) -> Contents:
     """
     names = FromFiles(model)
     _stack_experts(names, contents)
+    for name in list(contents.kv_scales):
+        contents.reclaim(name, names.state.get(names.rename(name)[0]))
     groups = names.groups(name for name in contents.tensors if not name.endswith(INPUT_FACTORS))
     given = {made for key in groups if key in names.state for made in _checked(names, key, groups[key], contents)}
     _check_lacks_nothing(model, names.state, given)

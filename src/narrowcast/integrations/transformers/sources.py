@@ -30,10 +30,10 @@ class Source:
     @classmethod
     def at(cls, source: str | os.PathLike[str], revision: str | None, subfolder: str | None) -> "Source":
         if files.is_hub_id(source):
-            at = f"{subfolder.strip('/')}/" if subfolder else ""
-            unwanted = [at + pattern for pattern in side_files.OTHER_COPIES]
-            source, revision = hub.download(str(source), [f"{at}*"], unwanted, revision=revision), None
+            source, revision = _downloaded(str(source), revision, subfolder), None
         root = files.locate(source, may_be_file=True, revision=revision, subfolder=subfolder)
+        if root == files.find_weights(root.parent) and (root.parent / files.CONFIG).exists():
+            root = root.parent
         return cls(root, files.denoisers(root) or [root])
 
     def own_files(self) -> list[Path]:
@@ -61,10 +61,19 @@ class Source:
         return ", ".join(str(path.relative_to(self.root)) for path in paths)
 
 
+def _downloaded(hub_id: str, revision: str | None, subfolder: str | None) -> Path:
+    """All of it but other copies of the weights."""
+    at = f"{subfolder.strip('/')}/" if subfolder else ""
+    folder = hub.download(hub_id, [at + files.PIPELINE, at + files.CONFIG], revision=revision) / at
+    places = [f"{at}{name}/" for name in files.DENOISERS] if (folder / files.PIPELINE).exists() else [at]
+    unwanted = [place + pattern for place in places for pattern in side_files.OTHER_COPIES]
+    return hub.download(hub_id, [f"{at}*"], unwanted, revision=revision)
+
+
 def read(path: Path) -> Contents:
-    """A config.json belongs to the weights that its folder is known by, not to another file beside them."""
+    """A config.json belongs to its folder's own weights, not to another file beside them."""
     contents = dialects.read(path)
-    if not path.is_dir() and files.find_weights(path.parent) != path:
+    if not path.is_dir():
         contents.config = {}
     return contents
 
@@ -80,7 +89,7 @@ def fitting_model(path: Path, contents: Contents, is_needed: bool) -> nn.Module 
     with printable_logs(), fitting.bounded_build(len(contents.tensors)):
         model = _diffusers_model(folder, config) if names else Skeleton(folder, config).model
     tensors = {name: tensor.to("meta") for name, tensor in contents.tensors.items()}
-    fitting.fit(model, Contents(tensors, dict(contents.recipes)))
+    fitting.fit(model, Contents(tensors, dict(contents.recipes), dict(contents.kv_scales)))
     return model
 
 
