@@ -1,6 +1,6 @@
 """Every case, in the order of the report. A new suite is a function that yields cells, and its entries here."""
 
-from narrowcast.bench import attention, experts, host, linear, whole
+from narrowcast.bench import attention, cpu, experts, host, linear, whole
 from narrowcast.bench.case import Case
 from narrowcast.bench.humming import HUMMING
 from narrowcast.bench.model import RUNS
@@ -60,6 +60,10 @@ WHOLE_CASES = {
         Case("attention-fp8-row", "The same, FP8 by rows", attention.measure_token, _ROW),
         Case("attention-nvfp4", "The same, NVFP4 cache", attention.measure_token, "nvfp4"),
         Case("attention-prompt", "A prompt's attention", attention.measure_prompt, attention.PLAIN),
+        *(
+            Case(f"quantize-{name}", f"{{x}} to {name.upper()}", cpu.measure_quantize, name)
+            for name in ("nvfp4", "mxfp4", "mxfp8")
+        ),
         Case("train-fp8", "Training an MLP, fp8_hybrid", whole.measure_training, "fp8_hybrid", peers=(TORCHAO,)),
         Case("train-mxfp8", "Training an MLP, mxfp8", whole.measure_training, "mxfp8"),
         Case("train-frozen", "Gradient through NVFP4", whole.measure_input_gradient, "nvfp4"),

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrowcast.bench import cpu
 from narrowcast.bench.case import Case, Settings
 from narrowcast.bench.cell import OURS
+from narrowcast.bench.limits import MEMORY, Floor
 from narrowcast.bench.timing import calls_filling_a_graph, copies_for, time_side_by_side
 from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize
@@ -51,12 +53,8 @@ def activations_for(case: Case, x: Tensor) -> Activations:
     return Activations(x, x, quantize(x, case.activations).dequantize(torch.float32))
 
 
-def copy_count(weight: Tensor) -> int:
-    return copies_for(weight.nbytes) if weight.is_cuda else 1
-
-
 def rotation(weight: Tensor) -> list[Any]:
-    return [weight, *(weight.clone() for _ in range(copy_count(weight) - 1))]
+    return [weight, *(weight.clone() for _ in range(copies_for(weight.nbytes) - 1))]
 
 
 def our_weights(case: Case, settings: Settings, w: QTensor) -> list[QTensor]:
@@ -84,5 +82,10 @@ def contest(case: Case, settings: Settings, field: Mapping[str, Contender], nbyt
     nbytes = nbytes_read + outputs * settings.dtype.itemsize
     floor = settings.limits.floor(nbytes, 2 * outputs * k, settings.dtype, case.activations)
     calls = {name: contender.calls for name, contender in field.items()}
-    times = time_side_by_side(calls, settings.device, calls_filling_a_graph(floor.microseconds))
+    if settings.device.type == "cpu":  # how fast its memory is depends on the size, and on what else the machine does
+        times = time_side_by_side(calls | {MEMORY: cpu.reading(nbytes)}, settings.device)
+        arithmetic = settings.limits.floor(0, 2 * outputs * k, settings.dtype, case.activations)
+        floor = max(Floor(times.pop(MEMORY), MEMORY), arithmetic)
+    else:
+        times = time_side_by_side(calls, settings.device, calls_filling_a_graph(floor.microseconds))
     return verdict | {"microseconds": times, "limit": floor.limit, "share_of_limit": floor.microseconds / times[OURS]}

@@ -10,8 +10,9 @@ from torch import Tensor
 from narrowcast.bench import humming
 from narrowcast.bench.case import Case, ExpertShape, Settings
 from narrowcast.bench.cell import OURS, Cell
-from narrowcast.bench.contenders import Contender, activations_for, contest, copy_count, our_weights, random_source
+from narrowcast.bench.contenders import Contender, activations_for, contest, our_weights, random_source
 from narrowcast.bench.humming import HUMMING
+from narrowcast.bench.timing import copies_for
 from narrowcast.ops.linear import grouped_linear
 from narrowcast.ops.quantize import quantize
 
@@ -35,7 +36,7 @@ def _measure_shape(case: Case, settings: Settings, shape: ExpertShape) -> Iterat
     values, ours = w.dequantize(torch.float32), our_weights(case, settings, w)
     rows = [tokens * top_k for tokens in settings.tokens]
     has_humming = HUMMING in case.peers and humming.takes(w, case.activations)
-    layers = humming.layers(w, case.activations, rows, copy_count(w)) if has_humming else []
+    layers = humming.layers(w, case.activations, rows, copies_for(w.nbytes)) if has_humming else []
 
     for tokens in settings.tokens:
         counts = route(tokens, experts, top_k)

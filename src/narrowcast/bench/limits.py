@@ -12,7 +12,8 @@ from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.ops.quantize import quantize
 
 MEMORY, FP8 = "memory", "fp8"
-_GPU_SIDE, _CPU_SIDE = 8192, 128
+_GPU_SIDE, _CPU_SIDE = 8192, 512
+_CPU_MOVED = 1 << 25  # values
 
 
 class Floor(NamedTuple):
@@ -42,6 +43,9 @@ def measure_limits(device: torch.device, dtype: torch.dtype) -> Limits:
     plain, flops = PLAIN_FORMATS[dtype], 2 * side**3
     # Negation stands for a copy, since a graph gives a real one to the copy engine, which is a fifth slower.
     calls: dict[str, Calls] = {MEMORY: [moved.neg], plain: [partial(F.linear, x, w)]}
+    if device.type == "cpu":
+        moved = torch.zeros(_CPU_MOVED, dtype=dtype, device=device)
+        calls[MEMORY] = [moved.neg_]  # in place, since fresh memory costs page faults
     if scaled_mm.takes("fp8_e4m3", w):
         product = scaled_mm.product(quantize(x, "fp8_e4m3"), quantize(w, "fp8_e4m3"))
         calls |= {FP8: [product], "fast": [partial(product, use_fast_accum=True)]}

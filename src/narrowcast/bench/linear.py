@@ -7,14 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowcast.bench import humming, scaled_mm
+from narrowcast.bench import cpu, humming, scaled_mm
 from narrowcast.bench.case import Case, Settings
 from narrowcast.bench.cell import OURS, Cell
 from narrowcast.bench.contenders import (
     Contender,
     activations_for,
     contest,
-    copy_count,
     dense_name,
     our_weights,
     random_source,
@@ -22,6 +21,7 @@ from narrowcast.bench.contenders import (
 )
 from narrowcast.bench.humming import HUMMING
 from narrowcast.bench.scaled_mm import SCALED_MM
+from narrowcast.bench.timing import copies_for
 from narrowcast.ops.linear import linear
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor
@@ -39,7 +39,7 @@ def _measure_shape(case: Case, settings: Settings, n: int, k: int) -> Iterator[C
     w = quantize(dense, case.format)
     values, ours, dense_weights = w.dequantize(torch.float32), our_weights(case, settings, w), rotation(dense)
     has_humming = HUMMING in case.peers and humming.takes(w, case.activations)
-    layers = humming.layers(w, case.activations, settings.rows, copy_count(w)) if has_humming else []
+    layers = humming.layers(w, case.activations, settings.rows, copies_for(w.nbytes)) if has_humming else []
     fp8_weights = rotation(w) if SCALED_MM in case.peers and scaled_mm.takes(case.format, dense) else []
     cast = case.activations if case.cast_is_timed else None
     product = partial(linear, activations=cast, fast_accumulation=case.fast_accumulation)
@@ -56,6 +56,9 @@ def _measure_shape(case: Case, settings: Settings, n: int, k: int) -> Iterator[C
         if case.activations is None or len(field) == 1:
             calls = [partial(F.linear, plain, each) for each in dense_weights]
             field[dense_name(settings.device)] = Contender(calls, plain.float() @ dense.float().T)
+        if plain.is_cpu and plain.dtype != torch.float32 and m >= cpu.FLOAT32_FROM_ROWS:
+            in_float32 = partial(F.linear, plain.float(), dense.float())
+            field[cpu.FLOAT32] = Contender([in_float32], in_float32())
         yield case.cell(settings, n=n, k=k, m=m, **contest(case, settings, field, x.nbytes + w.nbytes, k))
 
 

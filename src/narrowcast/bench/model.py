@@ -1,4 +1,4 @@
-"""Whole models with random weights, timed through `model.generate` after `narrowcast.optimize`."""
+"""Whole models with random weights, timed through `model.generate` mostly after `narrowcast.optimize`."""
 
 import copy
 import statistics
@@ -26,6 +26,7 @@ def _shape(model_type: str, *sizes: int, **more: Any) -> dict[str, Any]:
 
 _LLAMA_8B = _shape("llama", 128256, 4096, 14336, 32, 32, 8, 128)
 _LLAMA_1B = _shape("llama", 128256, 2048, 8192, 16, 32, 8, 64)
+_SMOLLM2_135M = _shape("llama", 49152, 576, 1536, 30, 9, 3, 64)
 _QWEN3_30B = _shape(
     "qwen3_moe", 151936, 2048, 768, 48, 32, 4, 128, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True
 )
@@ -44,6 +45,7 @@ class Run(NamedTuple):
     long_prompt: int | None = None  # the length of a prompt to time as well
     new_tokens: int = 128
     fits_a_cpu: bool = False
+    is_optimized: bool = True  # if not, neither is the bf16 model
 
     def tiny(self) -> "Run":
         experts = {name: 2 for name in self.shape if "experts" in name}
@@ -67,14 +69,20 @@ RUNS = {
         new_tokens=33,
         fits_a_cpu=True,
     ),
+    "generate-1b": Run(
+        "Llama-3.2-1B in NVFP4, as loaded", _LLAMA_1B, new_tokens=9, fits_a_cpu=True, is_optimized=False
+    ),
+    "generate-135m": Run("SmolLM2-135M, likewise", _SMOLLM2_135M, new_tokens=33, fits_a_cpu=True, is_optimized=False),
 }
 
 
 def measure(run: Run, format: str, device: torch.device) -> dict[int, dict[str, float]]:
     """Milliseconds by tokens at once and by contender: medians, with the contenders taking turns."""
     quantized = random_model(run, format, device)
-    peer = optimize(random_model(run, None, device)) if run.peer == BF16 else copy.deepcopy(quantized)
-    models = {format: optimize(quantized, run.kv_cache), run.peer: peer}
+    peer = random_model(run, None, device) if run.peer == BF16 else copy.deepcopy(quantized)
+    models = {format: quantized, run.peer: peer}
+    if run.is_optimized:
+        models = {format: optimize(quantized, run.kv_cache), run.peer: optimize(peer) if run.peer == BF16 else peer}
     counts = {format: run.new_tokens, BF16: run.new_tokens, ORDINARY: min(run.new_tokens, _ORDINARY_TOKENS)}
     ids = torch.randint(run.shape["vocab_size"], (run.batch, run.context), device=device)
     times = {run.batch: _medians(models, lambda name: step_milliseconds(models[name], ids, counts[name]))}

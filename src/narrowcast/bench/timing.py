@@ -1,4 +1,4 @@
-"""Cold-cache timing: CUDA graphs that rotate over more weights than L2 holds."""
+"""Cold-cache timing: calls rotate over more weights than a cache holds, on a GPU inside CUDA graphs."""
 
 import itertools
 import math
@@ -15,6 +15,7 @@ Calls = Sequence[Callable[[], object]]
 _ROTATED_BYTES = 256 << 20
 _MIN_CALLS = 16
 _GRAPH_MICROSECONDS = 4000
+_CPU_SAMPLE_MICROSECONDS = 20000
 _EAGER_CALLS = 200  # too few to fill the launch queue, which would make the host wait
 _SAMPLES = 12  # two, three or four contenders then go through their orders equally often
 
@@ -36,7 +37,7 @@ def time_side_by_side(
     Contenders take turns, since a card that has been working hard lowers its clock for whoever comes next.
     """
     if device.type != "cuda":
-        return time_on_host({name: calls[0] for name, calls in contenders.items()}, device)
+        return medians({name: _cpu_sampler(calls) for name, calls in contenders.items()})
     return medians({name: _graph_sampler(calls, most_calls) for name, calls in contenders.items()})
 
 
@@ -79,6 +80,21 @@ def _graph_sampler(calls: Calls, most_calls: int | None) -> Callable[[], float]:
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3 / len(sequence)
+
+    return sample
+
+
+def _cpu_sampler(calls: Calls) -> Callable[[], float]:
+    """The median of a few calls, since another process may take a core for the length of any one."""
+    turns = itertools.cycle(calls)
+
+    def sample() -> float:
+        times: list[float] = []
+        while len(times) < len(calls) and sum(times) < _CPU_SAMPLE_MICROSECONDS:
+            call, started = next(turns), time.perf_counter()
+            call()
+            times.append((time.perf_counter() - started) * 1e6)
+        return statistics.median(times)
 
     return sample
 

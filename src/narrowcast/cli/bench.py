@@ -22,7 +22,8 @@ from narrowcast.bench.report import Report, load, write_whole
 from narrowcast.cli.terminal import console, note, one_line, plain_dtype
 from narrowcast.environment import describe_environment
 from narrowcast.errors import ArgumentError, NarrowcastError
-from narrowcast.formats.catalog import get_format
+from narrowcast.formats.catalog import PLAIN_FORMATS, get_format
+from narrowcast.ops.supports import supports
 from narrowcast.targets import usable_device
 
 _GPU_SIZES = {
@@ -88,10 +89,12 @@ def bench(
     if not chosen:
         chosen = DENSE_CASES if (shapes or rows) and not (experts or tokens) else list(CASES.values())
     on_gpu = settings.device.type == "cuda"
-    if not on_gpu:
-        note("no GPU in use: timing the plain PyTorch reference")
     chip = torch.cuda.get_device_name(settings.device) if on_gpu else settings.device.type
     environment = {"device": chip, **describe_environment(), "activations": dtype.lower()}
+    if not on_gpu:
+        kernels = str(supports("linear", PLAIN_FORMATS[settings.dtype], "nvfp4", target=settings.device).kernel)
+        environment |= {"kernels": kernels, "threads": str(torch.get_num_threads())}
+        note(f"no GPU in use: timing the {kernels} kernels")
     with torch.cuda.device(settings.device) if on_gpu else contextlib.nullcontext():
         if casts:
             _time_casts(formats, settings, environment, as_json, out)
