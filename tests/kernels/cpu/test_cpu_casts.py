@@ -1,6 +1,6 @@
 import pytest
 import torch
-from cpu_sets import PLAIN_SETS, run_on
+from cpu_sets import PLAIN_SETS, run_on, with_sets
 from helpers import ALL_FORMATS, PLAIN_DTYPES, assert_equal, operand, randn, raw
 
 from narrowcast.formats.catalog import FORMATS
@@ -8,8 +8,6 @@ from narrowcast.formats.parts import empty_parts
 from narrowcast.formats.scale_rules import MX_RULES
 from narrowcast.kernels.contract.specs.cast import quantize_call
 from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
-
-pytestmark = pytest.mark.parametrize("name", PLAIN_SETS)
 
 
 def assert_same_bytes(name, x, format, scale=None, rule=None, op="quantize", swizzle=False):
@@ -31,7 +29,7 @@ def hard_inputs():
     yield torch.zeros(1, 1)
 
 
-@pytest.mark.parametrize("format", ALL_FORMATS)
+@with_sets(ALL_FORMATS, "fp32")
 def test_quantize_gives_the_references_bytes(name, format):
     for x in hard_inputs():
         assert_same_bytes(name, x, format)
@@ -39,6 +37,7 @@ def test_quantize_gives_the_references_bytes(name, format):
             assert_same_bytes(name, x, format, torch.tensor(0.3))
 
 
+@pytest.mark.parametrize("name", PLAIN_SETS)
 @pytest.mark.parametrize(
     ("format", "rule"), [("nvfp4", "mse"), ("mxfp8", "mse"), *(("mxfp4", rule) for rule in MX_RULES)]
 )
@@ -47,7 +46,7 @@ def test_scale_rules(name, format, rule):
         assert_same_bytes(name, x, format, rule=rule)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8_e4m3:row"])
+@with_sets(["nvfp4", "fp8_e4m3:row"], "fp32")
 def test_strides_both_directions_and_scales_by_expert_or_row(name, format):
     x = operand("bf16", 3, 40, 70)
     for view in (x.mT, x[:, ::2, 3:], x[:1].expand(2, -1, -1), x[0, 0]):
@@ -57,7 +56,7 @@ def test_strides_both_directions_and_scales_by_expert_or_row(name, format):
     assert_same_bytes(name, x, format, op="quantize_both", swizzle=format == "nvfp4")
 
 
-@pytest.mark.parametrize("format", ALL_FORMATS)
+@with_sets(ALL_FORMATS, "fp32")
 def test_dequantize_gives_the_references_bits_for_any_bytes(name, format):
     generator = torch.Generator().manual_seed(0)
 

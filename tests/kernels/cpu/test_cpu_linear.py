@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from cpu_sets import LINEAR_SETS, PLAIN_SETS, run_on, sets_for
+from cpu_sets import CPU, LINEAR_SETS, PLAIN_SETS, run_on, with_sets
 from helpers import (
     ALL_FORMATS,
     EPILOGUES,
@@ -33,10 +33,6 @@ FEW_AND_MANY = (1, 7, 45)
 
 def product(name, x, w, bias=None, dtype=F32, **options):
     return result_of(run_on(name, linear_call(x, w, bias, dtype, **options)))
-
-
-def with_sets(formats):
-    return pytest.mark.parametrize(("format", "name"), [(f, s) for f in formats for s in sets_for("linear", "bf16", f)])
 
 
 @with_sets(ALL_FORMATS)
@@ -130,8 +126,7 @@ def test_groups_of_every_size_and_their_gradient(format, name):
         assert_close(call.out, exact_grouped(gradient, exact_values(w).mT, offsets))
 
 
-@pytest.mark.parametrize("name", PLAIN_SETS)
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp6_e3m2", "fp8_e4m3:128x128"])
+@with_sets(["nvfp4", "mxfp6_e3m2", "fp8_e4m3:128x128"], "fp32")
 def test_the_dense_gradient(name, format):
     for m, n, k in [(1, 3, 5), (19, 300, 421), (270, 33, 100)]:
         gradient, w = randn(m, n), operand(format, n, k)
@@ -139,7 +134,7 @@ def test_the_dense_gradient(name, format):
         assert_close(call.out, gradient.double() @ exact_values(w))
 
 
-@pytest.mark.parametrize("name", LINEAR_SETS)
+@pytest.mark.parametrize("name", [name for name in LINEAR_SETS if name != "neon" or CPU.has("neon")])  # slow to emulate
 def test_a_rows_bits_depend_on_neither_threads_nor_if_asked_its_batch(name):
     x, w, before = randn(45, 1024), operand("nvfp4", 600, 1024), torch.get_num_threads()
     results = []
