@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 TRITON_VERSIONS := 3.6.0 3.7.1 3.8.0 3.9.0
 
-.PHONY: demo test test-architectures test-serve lint prove docs
+.PHONY: demo test test-architectures test-serve test-models lint prove docs
 
 demo: .venv/.installed
 	$(BIN)/narrowcast generate HuggingFaceTB/SmolLM2-135M-Instruct --format nvfp4 --max-new-tokens 32 \
@@ -28,6 +28,9 @@ lint: .venv/.installed
 
 prove: .venv/.installed $(TRITON_VERSIONS:%=.venv/triton-%)
 	for version in $(TRITON_VERSIONS); do PYTHONPATH=.venv/triton-$$version $(BIN)/python -m narrowcast.proof || exit; done
+
+test-models: .venv/.installed
+	$(BIN)/python tests/model_sweep.py docs/tested-models.md
 
 docs: .venv/.installed
 	$(BIN)/python -m narrowcast.proof.support_table docs/support.md

@@ -7,6 +7,8 @@ from narrowcast.evaluation.scoring import evaluate
 from narrowcast.formats.swizzle import swizzle_scales, unswizzle_scales
 from narrowcast.fusion import fusion_options
 from narrowcast.generation.optimize import optimize
+from narrowcast.integrations.config import QuantizationConfig
+from narrowcast.integrations.registering import register
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.saving import save
 from narrowcast.ops.attention import attention
@@ -29,6 +31,7 @@ __all__ = [
     "CheckpointError",
     "NarrowcastError",
     "QTensor",
+    "QuantizationConfig",
     "UnsupportedError",
     "attention",
     "calibrate",
@@ -48,6 +51,7 @@ __all__ = [
     "quantize",
     "quantize_both",
     "quantize_model",
+    "register",
     "rms_norm_quantize",
     "save",
     "silu_mul_quantize",

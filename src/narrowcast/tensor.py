@@ -114,6 +114,10 @@ class QTensor(Tensor):
         )
         return sum(counts) + (0 if self.global_scale is None else self.global_scale.nbytes)
 
+    def element_size(self) -> int:
+        """Bytes a value, scales included: a fraction. Code that multiplies it by `numel()` finds `nbytes`."""
+        return _BytesAValue(self.nbytes / max(1, self.numel()))  # type: ignore[return-value]
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, computed in float32 and rounded once to `dtype` (by default this tensor's)."""
         if dtype == torch.float64:
@@ -190,6 +194,16 @@ class QTensor(Tensor):
                 f"{func} does not take a QTensor; call .dequantize() first, or skip this layer in quantize_model"
             )
         return result
+
+
+class _BytesAValue(float):
+    """Its product with a count of values is a whole number of bytes."""
+
+    def __mul__(self, other: Any) -> Any:
+        product = float(self) * other
+        return round(product) if isinstance(other, int) else product
+
+    __rmul__ = __mul__
 
 
 def rebuild_v1(

@@ -228,20 +228,18 @@ def test_quantizing_other_architectures_on_load(model_type, format, tmp_path, de
 
 
 @pytest.mark.parametrize(("name", "format"), [("base_bf16", "nvfp4"), ("ct_nvfp4", None), (MOE, None)])
-def test_no_dense_copy_exists_while_loading(name, format, monkeypatch):
+def test_no_dense_copy_exists_while_loading(name, format):
     """In float32, transformers would copy whatever dense weight it was given."""
-    from narrowcast.integrations.transformers import loading
+    given = {}
 
-    held, install = [], loading._install
+    def watch(module, name, weight):
+        if weight is not None and not weight.is_meta:
+            given.setdefault((module, name), set()).add(type(weight))
 
-    def watch(model, *args):
-        weights = (each for key, each in model.named_parameters() if "_proj" in key and type(each) is not nc.QTensor)
-        held.append(max(weight.untyped_storage().nbytes() for weight in weights))
-        install(model, *args)
-
-    monkeypatch.setattr(loading, "_install", watch)
-    nc.load(CHECKPOINTS / name, "cpu", torch.float32, format=format)
-    assert set(held) == {4}
+    with torch.nn.modules.module.register_module_parameter_registration_hook(watch):
+        model = nc.load(CHECKPOINTS / name, "cpu", torch.float32, format=format)
+    owners = (key.rpartition(".") for key in model.state_dict() if "_proj" in key)
+    assert set().union(*(given[model.get_submodule(path), name] for path, _, name in owners)) == {nc.QTensor}
 
 
 def test_an_uncalibrated_expert_gets_a_dynamic_scale(tmp_path, device):
@@ -307,14 +305,6 @@ def test_device_map(name, device_map):
     model = nc.load(CHECKPOINTS / name, device_map=device_map)
     assert model.hf_device_map
     assert_equal(logits(model), logits(nc.load(CHECKPOINTS / name)))
-
-
-def test_device_map_goes_by_packed_size():
-    from narrowcast.integrations.transformers.placement import _with_sizes
-
-    model = nc.load(CHECKPOINTS / "ct_nvfp4a16", "cpu")
-    sized = _with_sizes(model, {name: weight.nbytes for name, weight in packed(model.state_dict()).items()})
-    assert sum(each.nbytes for each in sized.parameters()) == sum(each.nbytes for each in model.parameters())
 
 
 @pytest.mark.parametrize("name", ["ct_fp8_static_kv", MOE])

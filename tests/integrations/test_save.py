@@ -364,11 +364,6 @@ def test_a_compiled_model_is_saved_under_its_own_names(tmp_path):
         assert (tmp_path / "compiled" / name).read_bytes() == (tmp_path / "eager" / name).read_bytes()
 
 
-def test_save_pretrained_points_to_save(tmp_path):
-    with pytest.raises(nc.NarrowcastError, match=r"narrowcast\.save\(model, path\)"):
-        nc.load(CHECKPOINTS / "ct_nvfp4").save_pretrained(tmp_path)
-
-
 def test_the_current_folder_is_not_replaced_under_the_shell(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "name a new folder inside it" in cli("convert", CHECKPOINTS / "ct_nvfp4", ".").err

@@ -141,3 +141,23 @@ def test_matmul_in_every_arrangement(w_shape, x_shape, dim, device):
         ours, theirs = product(w, x), product(w.dequantize(), x)
         assert relative_error(ours, theirs) < 1e-5
         assert relative_error(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (ours, theirs))) < 1e-5
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_quantized_activations(strict, tmp_path):
+    layers = nn.Sequential(nn.Linear(64, 32), nn.GELU(), nn.Linear(32, 16))
+    model, x = nc.quantize_model(layers, "nvfp4", "fp8_e4m3:row"), randn(4, 64, dtype=torch.float32)
+    program = torch.export.export(model, (x,), strict=strict)
+    torch.export.save(program, tmp_path / "model.pt2")
+    for each in (torch.export.load(tmp_path / "model.pt2"), program.run_decompositions()):
+        assert_equal(each.module()(x), model(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_accelerates_disk_offload(dtype, tmp_path):
+    import accelerate
+
+    model = nc.quantize_model(tiny("mixtral").to(dtype), "mxfp4")  # whose values bf16 holds exactly
+    expected = model(ids := torch.arange(8)[None]).logits
+    accelerate.disk_offload(model, tmp_path, torch.device("cpu"))
+    assert relative_error(model(ids).logits, expected) < (1e-5 if dtype == torch.float32 else 0.02)

@@ -14,7 +14,7 @@ from narrowcast.kernels.contract.calls import aligned
 from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.reference import linear as reference
 from narrowcast.ops.library import register, schema_of
-from narrowcast.ops.quantize import as_qtensor, checked_settings, quantize
+from narrowcast.ops.quantize import as_qtensor, checked_settings, quantize, quantized_rows
 from narrowcast.ops.supports import supports
 from narrowcast.runtime import dispatch
 from narrowcast.tensor import QTensor, canonical_parts
@@ -37,12 +37,12 @@ def product(
     x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype, options: Options
 ) -> Tensor:
     """Of operands that have been checked; without gradients."""
+    x_parts: tuple[Any, ...] = (x, None, None, None)
     if options.activations is not None:
         if offsets is not None and options.activation_scale is None:
             x = _without_unused_rows(x, offsets, options.activations)
-        x = quantize(x, options.activations, scale=options.activation_scale)
-    x_parts: tuple[Any, ...] = (x, None, None, None)
-    if isinstance(x, QTensor):
+        x_parts = quantized_rows(x, options.activations, options.activation_scale)
+    elif isinstance(x, QTensor):
         parts = canonical_parts(x)
         x_parts = (parts.codes, parts.scales, parts.global_scale, x._format)
     w_parts = (w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape)

@@ -43,6 +43,13 @@ def quantize(
     return as_qtensor(_quantize(rows, *settings), settings, x, block_dim)
 
 
+def quantized_rows(x: Tensor, format: str, scale: Tensor | float | None) -> tuple[Tensor, Tensor, Tensor | None, str]:
+    """`quantize`'s codes, scales, global scale and format. torch.export cannot trace the making of a QTensor."""
+    settings = checked_settings(x, format, scale, None, False)
+    codes, scales, *rest = _quantize(x.detach(), *settings)
+    return codes, scales, rest[0] if rest else None, settings[0]
+
+
 def quantize_both(
     x: Tensor, format: str, scale: Tensor | float | None = None, scale_rule: str | None = None, *, swizzle: bool = False
 ) -> tuple[QTensor, QTensor]:

@@ -30,15 +30,20 @@ class _Merge(NamedTuple):
 
 @torch.no_grad()
 def merge_lora(model: nn.Module, *, dense: bool = False) -> tuple[nn.Module, MergeReport]:
-    """Fold a PeftModel's active LoRA adapters into its weights, in place. Returns the bare model and a report.
+    """Fold a model's active LoRA adapters into its weights, in place. Returns the bare model and a report.
 
+    It is a PeftModel, or has its adapters from `add_adapter` or `load_lora_weights`.
     A quantized weight is rounded to its format again, which loses any change much smaller than
     the format's steps. With `dense`, it becomes a plain weight of the model's dtype instead.
     """
     peft = require("peft", "peft")
-    if not isinstance(model, peft.PeftModel):
-        raise ArgumentTypeError(f"model must be a PeftModel, not {type(model).__name__}")
-    base = model.get_base_model()
+    is_wrapped = isinstance(model, peft.PeftModel)
+    if not is_wrapped and not (isinstance(model, nn.Module) and vars(model).get("peft_config")):
+        raise ArgumentTypeError(
+            f"model must be a PeftModel or hold PEFT's adapters, unlike this {type(model).__name__}"
+        )
+    adapted: Any = model
+    base = adapted.get_base_model() if is_wrapped else model
     layers = {
         name: layer
         for name, layer in base.named_modules()
@@ -59,7 +64,22 @@ def merge_lora(model: nn.Module, *, dense: bool = False) -> tuple[nn.Module, Mer
             stacklevel=3,
         )
     shares = {_label(name, layers[name]): _share(merge.error, merge.delta) for name, merge in merges.items()}
-    return finish(model.merge_and_unload()), MergeReport(lost, shares)
+    return finish(adapted.merge_and_unload() if is_wrapped else _unloaded(model, peft)), MergeReport(lost, shares)
+
+
+def _unloaded(model: nn.Module, peft: Any) -> nn.Module:
+    """What `merge_and_unload` does for a PeftModel."""
+    for name, layer in reversed(list(model.named_modules())):
+        if isinstance(layer, peft.tuners.tuners_utils.BaseTunerLayer | peft.utils.other.AuxiliaryTrainingWrapper):
+            if hasattr(layer, "unload_and_optionally_merge_module"):
+                bare = layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+            else:
+                layer.merge()
+                bare = layer.get_base_layer()
+            model.set_submodule(name, bare)
+    del model.peft_config
+    vars(model).pop("_hf_peft_config_loaded", None)
+    return model
 
 
 def _weight_name(layer: Any) -> str:

@@ -17,9 +17,16 @@ ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
 def planned_formats(
-    model: nn.Module, format: str | None, skip: Iterable[str] | None = DEFAULT_SKIP, formats: Formats | None = None
+    model: nn.Module,
+    format: str | None,
+    skip: Iterable[str] | None = DEFAULT_SKIP,
+    formats: Formats | None = None,
+    ties: Mapping[str, str] | None = None,
 ) -> dict[str, str]:
-    """The format of each layer to be quantized, by its name. The arguments are those of `quantize_model`."""
+    """The format of each layer to be quantized, by its name. The arguments are those of `quantize_model`.
+
+    `ties` gives the key that each tied weight is tied to, for a model that has yet to tie them.
+    """
     layers = {name: module for name, module in model.named_modules(remove_duplicate=False) if weight_dims(module)}
     planned: dict[nn.Module, str | None] = {}
     if format is not None:
@@ -37,11 +44,21 @@ def planned_formats(
             raise ArgumentError(f"formats entry {pattern!r} matches no linear layer, embedding or set of experts")
         planned |= dict.fromkeys(matches, own)
     # An encoder and a decoder each have a module for their one embedding.
-    tables = {id(layer.weight): own for layer, own in planned.items() if isinstance(layer, nn.Embedding)}
-    for layer in layers.values():
-        if isinstance(layer, nn.Embedding) and id(layer.weight) in tables:
-            planned.setdefault(layer, tables[id(layer.weight)])
+    tables = {
+        layer: id(model.get_parameter(ties[key]) if ties and (key := f"{name}.weight") in ties else layer.weight)
+        for name, layer in layers.items()
+        if isinstance(layer, nn.Embedding)
+    }
+    chosen = {table: planned[layer] for layer, table in tables.items() if layer in planned}
+    planned |= {layer: chosen[table] for layer, table in tables.items() if table in chosen and layer not in planned}
     return {name: own for name, layer in model.named_modules() if (own := planned.get(layer))}
+
+
+def format_to_apply(present: set[str], format: str | None, subject: object) -> str | None:
+    """`format`, unless the weights are in it already."""
+    if format is not None and (other := present - {format}):
+        raise ArgumentError(f"{subject} is already {min(other)}; going on to {format} would round it twice")
+    return None if present else format
 
 
 def checked_formats(formats: Formats | None) -> dict[str, str | None]:

@@ -17,7 +17,6 @@ from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.integrations.transformers import sources
-from narrowcast.integrations.transformers.loading import format_to_apply
 from narrowcast.integrations.transformers.quantizing_files import Quantizer, Request
 from narrowcast.integrations.transformers.saving import ModelTensors
 from narrowcast.integrations.transformers.sources import Source
@@ -25,7 +24,7 @@ from narrowcast.integrations.transformers.tensor_names import FromFiles, ToFiles
 from narrowcast.integrations.vllm.obstacles import vllm_obstacles
 from narrowcast.printable import warn
 from narrowcast.targets import usable_device
-from narrowcast.transforms.planning import Formats, checked_formats
+from narrowcast.transforms.planning import Formats, checked_formats, format_to_apply
 
 Place = str | os.PathLike[str]
 Advance = Callable[[int], None]
@@ -131,7 +130,7 @@ def _encoder(dialect: str | None, destination: Place) -> Encoder:
 def _job(path: Path, request: Request, encoder: Encoder, device: torch.device) -> _Job:
     """Everything that can be checked without reading a weight's values is checked here."""
     contents = sources.read(path)
-    format_to_apply(contents, request.format, path)
+    format_to_apply({weight.format for weight in contents.packed.values()}, request.format, path)
     if contents.packed and (request.activations or request.skip or request.scale_rule or request.formats):
         raise ArgumentError("--activations, --skip, --formats and --scale-rule apply only to an unquantized source")
     if not contents.packed and request.format is None and not request.formats:

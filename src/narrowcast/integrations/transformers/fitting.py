@@ -38,13 +38,13 @@ def bounded_build(tensor_count: int) -> Iterator[None]:
         yield
 
 
-def fit(model: nn.Module, contents: Contents) -> Contents:
+def fit(model: nn.Module, contents: Contents, names: FromFiles | None = None) -> Contents:
     """Leave in `contents` what the model takes, with experts stacked where only we can do that, and return the rest.
 
     A missing, misshapen or misplaced tensor is an error. The rest is what the model has no part for, such as
     a head for speculative decoding.
     """
-    names = FromFiles(model)
+    names = names or FromFiles(model)
     _stack_experts(names, contents)
     for name in list(contents.kv_scales):
         contents.reclaim(name, names.state.get(names.rename(name)[0]))

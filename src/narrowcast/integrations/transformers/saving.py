@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from narrowcast.checkpoints import files, output, shards, stacks, writing
@@ -13,6 +12,7 @@ from narrowcast.checkpoints.contents import Contents, Recipe
 from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.integrations.transformers.tensor_names import ToFiles, is_a, is_transformers
+from narrowcast.integrations.transformers.ties import declared, have_same_parts
 from narrowcast.models.experts import QuantizedExperts, scale_buffer
 from narrowcast.models.packed import Origin, PackedModule
 from narrowcast.models.weights import weight_dims
@@ -145,7 +145,7 @@ def _ties(model: Any, state: Mapping[str, Tensor]) -> dict[str, str]:
     """The source of each tied tensor, as the config will make transformers see them."""
     if not is_transformers(model):
         return {}
-    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    ties = declared(model)
     return {key: source for key, source in ties.items() if key != source and {key, source} <= state.keys()}
 
 
@@ -155,18 +155,11 @@ def _has_broken_ties(model: nn.Module, state: Mapping[str, Tensor]) -> bool:
         if isinstance(own, QTensor) and isinstance(shared, QTensor):
             module, leaf = owner_of(model, key)
             has_recipe = _recipe(module, leaf, getattr(module, "origins", {}).get(leaf, Origin(own.format))) is not None
-            if has_recipe or not _have_same_parts(own, shared):
+            if has_recipe or not have_same_parts(own, shared):
                 return True
         elif own is not shared and (type(own) is not type(shared) or own.data_ptr() != shared.data_ptr()):
             return True
     return False
-
-
-def _have_same_parts(first: QTensor, second: QTensor) -> bool:
-    if first is second or first.format != second.format:
-        return first is second
-    pairs = zip(canonical_parts(first).tensors, canonical_parts(second).tensors, strict=True)
-    return all(torch.equal(own.cpu(), other.cpu()) for own, other in pairs)
 
 
 def _config(model: Any) -> dict[str, Any]:

@@ -7,17 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from narrowcast import extras
 from narrowcast.checkpoints import dialects, files, hub, side_files
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.dialects.modelopt import SETTINGS_FILE
-from narrowcast.errors import CheckpointError
+from narrowcast.integrations.skeleton import meta_model
 from narrowcast.integrations.transformers import fitting
-from narrowcast.integrations.transformers.skeleton import Skeleton
-from narrowcast.printable import printable_logs, warn
+from narrowcast.printable import warn
 
 _EMBEDDING = re.compile(r"(emb(ed(ding)?s?)?(_table)?|embed_(tokens|positions)|shared|wte|wpe|attention_bias)$")
 
@@ -86,8 +83,7 @@ def fitting_model(path: Path, contents: Contents, is_needed: bool) -> nn.Module 
     library, names = ("diffusers", [config["_class_name"]]) if "_class_name" in config else ("transformers", None)
     if not is_needed and not _has_class(library, names or config.get("architectures")):
         return None
-    with printable_logs(), fitting.bounded_build(len(contents.tensors)):
-        model = _diffusers_model(folder, config) if names else Skeleton(folder, config).model
+    model = meta_model(folder, contents)
     tensors = {name: tensor.to("meta") for name, tensor in contents.tensors.items()}
     fitting.fit(model, Contents(tensors, dict(contents.recipes), dict(contents.kv_scales)))
     return model
@@ -97,24 +93,6 @@ def _has_class(library: str, names: Any) -> bool:
     if not isinstance(names, list) or importlib.util.find_spec(library) is None:
         return False
     return any(hasattr(importlib.import_module(library), str(name)) for name in names)
-
-
-def _diffusers_model(folder: Path, config: dict[str, Any]) -> nn.Module:
-    diffusers = extras.require("diffusers", "diffusers")
-    kind: Any = getattr(diffusers, str(config["_class_name"]), None)
-    if not (isinstance(kind, type) and issubclass(kind, diffusers.ModelMixin)):
-        raise CheckpointError(
-            f"{folder / files.CONFIG} has _class_name {config['_class_name']!r}, which is no model of diffusers "
-            f"{diffusers.__version__}; a checkpoint's own code is never run"
-        )
-    try:
-        with torch.device("meta"):
-            model: nn.Module = kind.from_config(config)  # type: ignore[attr-defined]
-    except CheckpointError:
-        raise
-    except Exception as error:  # its constructors raise whatever a bad value leads to
-        raise CheckpointError(f"{folder / files.CONFIG} describes no model: {error!r}") from error
-    return model
 
 
 def _guessed_model(contents: Contents) -> nn.Module:

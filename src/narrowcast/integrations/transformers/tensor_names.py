@@ -80,9 +80,9 @@ class Group:
 class FromFiles:
     """Where a file's tensors go in a model, which may be on the meta device."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, conversions: list[Any] | None = None) -> None:
         self.model, self.state = model, model.state_dict(keep_vars=True)
-        conversions = _conversions(model)
+        conversions = _conversions(model) if conversions is None else conversions
         self._renamings = [each for each in conversions if not _steps(each)]
         self._converters = [each for each in conversions if _steps(each)]
         self._by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
@@ -131,6 +131,13 @@ class FromFiles:
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
 
+class Withheld(list[Any]):
+    """A model's conversions, which save_pretrained sees as none: the tensors that we give it have their final names."""
+
+    def __init__(self, withheld: list[Any] | None = None) -> None:
+        self.withheld = withheld
+
+
 class ToFiles:
     """What a model's tensors are called in a file.
 
@@ -141,6 +148,7 @@ class ToFiles:
     def __init__(self, model: nn.Module, packed_keys: Iterable[str]) -> None:
         self._model, self._packed, self._rearranged = model, list(packed_keys), set[str]()
         conversions = getattr(model, "_weight_conversions", None)
+        conversions = conversions.withheld if isinstance(conversions, Withheld) else conversions
         if conversions is None:  # as transformers chooses them for a model that it did not load
             usual = _conversions(model, add_legacy=False)
             conversions = [each for each in usual if type(each).__name__ != "PrefixChange"]

@@ -1,0 +1,90 @@
+"""narrowcast.QuantizationConfig"""
+
+import enum
+import importlib
+import sys
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, Self
+
+import torch
+
+from narrowcast.checkpoints.contents import Contents
+from narrowcast.errors import ArgumentError
+from narrowcast.formats.catalog import get_format
+from narrowcast.formats.scale_rules import check_rule
+from narrowcast.transforms.planning import DEFAULT_SKIP, Formats, checked_formats
+from narrowcast.transforms.progress import Progress
+
+LIBRARIES = ("transformers", "diffusers")
+RECIPE_MODES = (None, "checkpoint", "auto")
+
+
+class Method(enum.StrEnum):
+    NARROWCAST = "narrowcast"
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    """For `from_pretrained(..., quantization_config=...)`, in transformers and in diffusers.
+
+    With a `format` or `formats`, dense weights are quantized as they are read, and the arguments are
+    those of `quantize_model`. For a quantized checkpoint, `activations` is None (weights only),
+    "checkpoint" (as calibrated, on any chip) or "auto" (as calibrated where that is native).
+    """
+
+    format: str | None = None
+    activations: str | None = "auto"
+    skip: Iterable[str] | None = DEFAULT_SKIP
+    _: KW_ONLY
+    formats: Formats | None = None
+    scale_rule: str | None = None
+    fuse: bool = False
+
+    def __post_init__(self) -> None:
+        own = vars(self)
+        own["format"] = None if self.format is None else get_format(self.format).name
+        own["formats"] = checked_formats(self.formats) or None
+        own["skip"] = (self.skip,) if isinstance(self.skip, str) else tuple(self.skip or ())
+        if not self.format and not self.formats:
+            if self.activations not in RECIPE_MODES:
+                raise ArgumentError(
+                    f"with no format, activations must be None, 'checkpoint' or 'auto', not {self.activations!r}"
+                )
+            if self.scale_rule is not None or self.skip not in (DEFAULT_SKIP, ()):
+                raise ArgumentError("skip and scale_rule apply to weights that are quantized now; name a format")
+        elif self.activations not in RECIPE_MODES:
+            own["activations"] = get_format(self.activations).name
+        if self.format and not self.formats:
+            check_rule(get_format(self.format), self.scale_rule)
+        _introduce()
+
+    @property
+    def quant_method(self) -> Method:
+        """Both libraries read this to find the quantizer, which they must know by then."""
+        _introduce()
+        return Method.NARROWCAST
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = {field.name: getattr(self, field.name) for field in fields(QuantizationConfig)}
+        return {"quant_method": Method.NARROWCAST.value, **settings, "skip": list(self.skip or ())}
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Request(QuantizationConfig):
+    """What `load` knows and `from_pretrained` has no argument for."""
+
+    contents: Contents
+    files: list[Any]
+    device: torch.device | None = None  # for the whole model, where there is no device map
+    has_offload_folder: bool = False
+    progress: Progress | None = None
+
+
+def _introduce() -> None:
+    for library in LIBRARIES:
+        if library in sys.modules:
+            importlib.import_module(f"narrowcast.integrations.{library}.hooks").introduce()

@@ -1,0 +1,1 @@
+"""diffusers' loaders, with packed weights."""

@@ -1,0 +1,79 @@
+"""The model that a checkpoint's config describes, on the meta device, where it takes no memory."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from narrowcast import extras
+from narrowcast.checkpoints import files
+from narrowcast.checkpoints.contents import Contents
+from narrowcast.errors import CheckpointError
+from narrowcast.integrations.transformers.fitting import bounded_build
+from narrowcast.printable import printable_logs
+
+
+@printable_logs()
+def meta_model(folder: Path, contents: Contents) -> nn.Module:
+    """Of transformers or of diffusers."""
+    path, settings = folder / files.CONFIG, contents.config
+    if "_class_name" in settings:
+        model_class = _diffusers_class(path, settings)
+        with _building(path, contents):
+            return model_class.from_config(settings)  # type: ignore[no-any-return]
+    config, model_class = architecture(path, settings)
+    initialization = extras.require("transformers.initialization", "transformers")
+    with _building(path, contents), initialization.meta_device_safe_creation_ops():
+        return model_class(config)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _building(path: Path, contents: Contents) -> Iterator[None]:
+    try:
+        with torch.device("meta"), bounded_build(len(contents.tensors)):
+            yield
+    except CheckpointError:
+        raise
+    except Exception as error:  # constructors raise whatever a bad value leads to
+        raise CheckpointError(f"{path} describes no model: {error!r}") from error
+
+
+def _diffusers_class(path: Path, settings: dict[str, Any]) -> Any:
+    diffusers = extras.require("diffusers", "diffusers")
+    named = getattr(diffusers, str(settings["_class_name"]), None)
+    if not (isinstance(named, type) and issubclass(named, diffusers.ModelMixin)):
+        raise CheckpointError(
+            f"{path} has _class_name {settings['_class_name']!r}, which is no model of diffusers "
+            f"{diffusers.__version__}; a checkpoint's own code is never run"
+        )
+    return named
+
+
+def architecture(path: Path, settings: dict[str, Any]) -> tuple[Any, Any]:
+    """transformers' config object for the settings in that config.json, and the class of its model."""
+    transformers = extras.require("transformers", "transformers")
+    if not path.exists():
+        raise CheckpointError(f"{path} is missing")
+    model_type = str(settings.get("model_type")).lower()
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"{path} has model_type {model_type!r}, which transformers {transformers.__version__} "
+            "does not know; a checkpoint's own code is never run"
+        )
+    try:
+        config = transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(settings) | {"model_type": model_type})
+    except Exception as error:  # its validators raise types of their own
+        raise CheckpointError(f"{path} is not a valid {model_type} config: {error}") from error
+    if not isinstance(config.architectures, list | None):
+        raise CheckpointError(f"{path} must give its architectures as a list of names")
+    for name in config.architectures or ():
+        named = getattr(transformers, str(name), None)
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return config, named
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise CheckpointError(f"{path} names no architecture that transformers has")
+    return config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]

@@ -1,0 +1,56 @@
+"""The transformers side of narrowcast.load."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig
+
+from narrowcast.checkpoints.files import CONFIG, GENERATION_CONFIG, read_json
+from narrowcast.errors import ArgumentError, CheckpointError
+from narrowcast.integrations.config import Request
+from narrowcast.integrations.skeleton import architecture, meta_model
+from narrowcast.integrations.transformers.quantizer import MARK
+
+
+def open_model(folder: Path, name: str, request: Request, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """transformers gets the tensors that we have read and checked, and reads no file itself."""
+    contents = request.contents
+    meta_model(folder, contents)  # refuses a config that from_pretrained would take too long to build
+    config, model_class = architecture(folder / CONFIG, contents.config)
+    config = copy.deepcopy(options.pop("config", config))
+    if not isinstance(config, PreTrainedConfig):
+        raise ArgumentError(f"config must be one of transformers' config objects, not {type(config).__name__}")
+    for setting in [each for each in options if each != "dtype" and hasattr(config, each)]:
+        setattr(config, setting, options.pop(setting))
+    for about_files in ("variant", "use_safetensors", "weights_only"):
+        options.pop(about_files, None)
+    defaults = {
+        "generation_config": _generation_config(folder / GENERATION_CONFIG),
+        "use_kernels": False,  # they would be downloaded
+    }
+    plain = contents.tensors.keys() - contents.packed.keys()
+    model, report = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict={each: contents.tensors[each] for each in plain} | {MARK: torch.empty(0)},
+        quantization_config=request,
+        output_loading_info=True,
+        **defaults | options,
+    )
+    if report["missing_keys"]:
+        raise CheckpointError(f"{folder} lacks {min(report['missing_keys'])}")
+    model.name_or_path = model.config.name_or_path = name
+    vars(model.config).pop("quantization_config", None)
+    return model, report
+
+
+def _generation_config(path: Path) -> Any:
+    if not path.exists():
+        return None
+    settings = read_json(path)
+    try:
+        return GenerationConfig.from_dict(settings)
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{path} is not a valid generation config: {error}") from error
