@@ -97,6 +97,15 @@ def test_a_missing_expert_is_named(model_type, tmp_path):
         convert(folder, tmp_path / "b")
 
 
+def test_the_gpt_oss_dialect_keeps_any_stack_whole(tmp_path):
+    model = nc.quantize_model(MODELS["transposed in the model"](), None, formats={"experts": "mxfp4"})
+    nc.save(model, tmp_path, "gpt-oss")
+    values, weights = values_for(model, tmp_path), packed(model.state_dict())
+    assert packed(nc.load_tensors(tmp_path)).keys() == weights.keys()
+    for name, weight in weights.items():
+        assert_equal(values[name], weight.dequantize(torch.float32))
+
+
 def test_load_into_stacks_separate_experts(tmp_path):
     model = nc.quantize_model(tiny("qwen3_moe", **MOE), "nvfp4")
     nc.save(model, tmp_path)

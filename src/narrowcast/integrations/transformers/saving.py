@@ -29,7 +29,8 @@ def save(
     .safetensors file. Nothing is requantized. The output appears whole or not at all. `overwrite` replaces an
     earlier checkpoint.
     """
-    tensors, encoder = ModelTensors(model), writing.Encoder(writing.dialect_to_write(dialect))
+    encoder = writing.Encoder(writing.dialect_to_write(dialect))
+    tensors = ModelTensors(model, keeps_stacks=2 not in encoder.writer.ranks)
     is_file, model = encoder.writes_one_file(path), tensors.model
     destination = output.checked_destination(path, overwrite, is_file=is_file)
     with output.drafted(destination, overwrite, is_file=is_file) as draft:
@@ -70,7 +71,8 @@ def change_config(config: dict[str, Any], changes: dict[str, Any]) -> None:
 class ModelTensors:
     """A model's tensors by their names in a file. Each weight's recipe is in `contents` by the time it comes."""
 
-    def __init__(self, model: nn.Module, state: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(self, model: nn.Module, state: Mapping[str, Tensor] | None = None, keeps_stacks: bool = False) -> None:
+        self._keeps_stacks = keeps_stacks  # for a dialect that holds nothing else
         self.model = model = _checked(model)
         self._state = _saved_state(model, model.state_dict(keep_vars=True) if state is None else state)
         self._packed = {key: tensor for key, tensor in self._state.items() if isinstance(tensor, QTensor)}
@@ -106,7 +108,7 @@ class ModelTensors:
             raise UnsupportedError(f"{key} has its blocks along dim {weight.block_dim}, which no dialect can say")
         origin = getattr(module, "origins", {}).get(leaf, Origin(weight.format))
         recipe, weight = _recipe(module, leaf, origin), wrap(canonical_parts(weight), -1, weight.dtype)
-        if not (cuts := self._files.cuts(key, name, tuple(weight.shape))):
+        if self._keeps_stacks or not (cuts := self._files.cuts(key, name, tuple(weight.shape))):
             yield name, stacks.in_format(weight, origin.format), recipe
             return
         matrices = stacks.cut(weight, cuts, origin.format)
