@@ -106,7 +106,7 @@ def random_model(run: Run, format: str | None, device: torch.device) -> Any:
         for name, weight in module.to_empty(device=device).named_parameters():
             weight.fill_(1) if "Norm" in type(module).__name__ or "norm" in name else weight.normal_(std=0.02)
         if format is not None:
-            quantize_model(module, format)
+            quantize_model(module, format, progress=lambda *_: None)
 
     for layer in base.layers:
         for name, child in layer.named_children():
