@@ -1,4 +1,4 @@
-"""The fast path against transformers' own. On a GPU the steps after the first are replays of a CUDA graph."""
+"""The fast path against transformers' own. The steps after the first are replays of a graph, on a CPU too."""
 
 import copy
 import gc
@@ -33,6 +33,7 @@ def test_each_family_has_fused_layers_and_the_same_logits(family, device):
     assert_generates_alike(ordinary, fast, **prompt(9, 3, device=device))
     plan = engine_of(fast).plan(fast)
     assert (plan.has_fused_layers, plan.why_no_graph) == (True, None)
+    assert engine_of(fast)._idle.has_graph
 
 
 @needs_gpu

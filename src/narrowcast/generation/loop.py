@@ -33,7 +33,7 @@ def decode(request: Request, session: Session) -> Any:
             tokens = torch.where(unfinished[:, None], tokens, pad_token)
         ids, count = torch.cat([ids, tokens], 1), count + 1
 
-        is_ahead = session.has_graph and ids.device == latest.device and count < most
+        is_ahead = session.has_graph and ids.is_cuda and ids.device == latest.device and count < most
         beside_the_step = _from_here_on(session) if is_ahead else contextlib.nullcontext()
         if is_ahead:
             latest = session.step(tokens)

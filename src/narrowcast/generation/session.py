@@ -1,4 +1,4 @@
-"""Forward passes for one batch of texts: the prompt in chunks, then a token at a time, on a GPU as a CUDA graph."""
+"""Forward passes for one batch of texts: the prompt in chunks, then a token at a time, replayed from a graph."""
 
 import threading
 
@@ -9,6 +9,7 @@ from narrowcast.integrations.transformers.decoding.dynamic_cache import read_fro
 from narrowcast.integrations.transformers.decoding.kv_cache import KVCache
 from narrowcast.integrations.transformers.decoding.plan import Plan
 from narrowcast.integrations.transformers.decoding.request import Prompt
+from narrowcast.runtime.cpu_graph import CpuGraph
 
 _CHUNK_TOKENS = 4096  # of all rows together; enough to fill a GPU
 _TOKENS_RESERVED = 1024  # of an answer that may be longer; more room is found when it is needed
@@ -29,7 +30,10 @@ class Session:
             self._ids, self._positions = torch.zeros((2, batch, 1), dtype=torch.long, device=plan.device)
         self.side_stream = torch.cuda.Stream(plan.device) if plan.device.type == "cuda" else None
         self._finished: torch.cuda.Event | None = None
-        self._graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None  # with its logits
+        self._graph: tuple[torch.cuda.CUDAGraph | CpuGraph, Tensor] | None = None  # with its logits
+        # On a CPU nothing shows when a model reads a tensor's values, so only the layers that we know will do.
+        is_safe = plan.device.type == "cuda" or (plan.device.type == "cpu" and plan.has_fused_layers)
+        self._can_capture = is_safe and not plan.why_no_graph
         self._has_stepped = False
         self._longest = 0
 
@@ -66,13 +70,14 @@ class Session:
             self._resize(self._capacity_for(self.cache.length))
         self._ids.copy_(ids)
         # The first step compiles and checks kernels, which a capture does not allow.
-        if self._graph is None and self._has_stepped and self.side_stream and not self.plan.why_no_graph:
-            self._graph = self._capture()
-        if self._graph is None:
-            logits = self._forward()
-        else:
+        if self._graph is not None:
             graph, logits = self._graph
             graph.replay()
+        elif self._has_stepped and self._can_capture:
+            with torch.inference_mode(False), torch.no_grad():
+                logits = self._capture_on_cpu() if self.side_stream is None else self._capture()
+        else:
+            logits = self._forward()
         self._has_stepped = True
         self.cache.length += 1
         return logits
@@ -87,15 +92,25 @@ class Session:
         self.cache.lengths.add_(1)
         return self.plan.forward(self.cache, self._ids, self._positions)[:, -1]
 
-    def _capture(self) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    def _capture(self) -> Tensor:
         """Not with torch.cuda.graph, which waits for the GPU and empties the allocator's cache."""
         graph = torch.cuda.CUDAGraph()
-        with capture_lock, torch.cuda.stream(self.side_stream), torch.inference_mode(False), torch.no_grad():
+        with capture_lock, torch.cuda.stream(self.side_stream):
             graph.capture_begin(capture_error_mode="relaxed")  # other threads go on using the GPU
             try:
-                return graph, self._forward()
+                logits = self._forward()
             finally:
                 graph.capture_end()
+        self._graph = graph, logits
+        graph.replay()
+        return logits
+
+    def _capture_on_cpu(self) -> Tensor:
+        graph = CpuGraph()
+        with graph.capturing():
+            logits = self._forward()
+        self._graph, self._can_capture = (graph, logits) if graph.is_whole else None, graph.is_whole
+        return logits
 
     def _capacity_for(self, length: int) -> int:
         wanted = length + max(length // 4, min(self._longest - length, _TOKENS_RESERVED), 1)

@@ -20,7 +20,7 @@ ResultT = TypeVar("ResultT")
 
 _TEMPORARY_ALIGNMENT = 512  # the GPU allocator's own
 _aten = torch.ops.aten
-_ALLOCATING = (
+ALLOCATING = (
     *(_aten.new_empty.default, _aten.empty.memory_format, _aten.empty_like.default),
     *(_aten.new_empty_strided.default, _aten.empty_strided.default),
 )
@@ -94,7 +94,7 @@ class _Watcher(TorchDispatchMode):
             with self:
                 return IMPLEMENTATIONS[func](*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
-        if func in _ALLOCATING:
+        if func in ALLOCATING:
             self.allocated.append(result)
         elif func is SCALED_MM_OUT and not self.scaled_mm:
             self.scaled_mm = dict(zip(argument_names(func), args, strict=False)) | kwargs

@@ -1,10 +1,12 @@
 """The table's entries for CPUs. Each is named for its instruction set."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 
-from narrowcast.formats.catalog import FORMATS
+from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES
 from narrowcast.kernels.contract.entry import Entry, Tile, any_formats
+from narrowcast.kernels.contract.specs.attention import AttentionVariant
 from narrowcast.kernels.cpu.backend import LLVM
 from narrowcast.targets import Feature, having
 
@@ -45,6 +47,19 @@ _linear = partial(_entry, "linear", "linear", (ONE_ROW, FEW_ROWS, MANY_ROWS))
 _gradient = partial(_entry, "grouped_input_gradient", "input_gradient", (MANY_ROWS,))
 _quantize = partial(_entry, "quantize", "quantize", (_ROW_SEGMENT,))
 _dequantize = partial(_entry, "dequantize", "dequantize", (_ROW_SEGMENT,))
+_norm = partial(_entry, "add_rms_norm", "norm", (_ROW_SEGMENT,))
+
+
+def _is_plain_token(variant: AttentionVariant) -> bool:
+    return variant.role == "token" and variant.values.format in PLAIN_DTYPES
+
+
+def _attention(feature: Feature, how: str, uses: str) -> Entry:
+    """torch's own kernel is the faster for a prompt."""
+    tiles = (Tile(1, 16, 16, role="token"),)
+    entry = _entry("attention", "attention", tiles, feature, how, uses, lambda _, cache: cache in PLAIN_DTYPES)
+    return dataclasses.replace(entry, fits=_is_plain_token)
+
 
 CPU = (
     _linear("amx", "AVX-512 code decodes the weight, and AMX multiplies many rows", "tdpbf16ps", _exact_in_bf16),
@@ -57,6 +72,8 @@ CPU = (
         for make, does, instruction in [
             (_linear, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
             (_gradient, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
+            (_attention, "attends in float32", "(vfmadd|fmla)"),
+            (_norm, "sums, adds and norms in float32", "(vfmadd|fmla)"),
             (_quantize, "rounds in float32", "(vaddps|fadd)"),
             (_dequantize, "decodes in float32", "(vmulps|fmul)"),
         ]

@@ -61,7 +61,7 @@ def finish_row(f: Function) -> None:
                 y.value = activation(y.value)
         is_gated = given.epilogue.equals(EPILOGUE_CODES["silu_mul"])
         with f.when(is_gated | given.epilogue.equals(EPILOGUE_CODES["silu"])):
-            y.value = y.value / (_exp(y.value * -1) + 1)
+            y.value = y.value / (exp(y.value * -1) + 1)
         with f.when(is_gated):
             y.value = y.value * total(offset + HALF_BYTES)
         (sums + offset).store(y.value)
@@ -75,11 +75,11 @@ def _relu(x: Value) -> Value:
 def _gelu(x: Value) -> Value:
     z = x.abs() * math.sqrt(0.5)
     t = x.like(1) / z.fma(_ERFC_P, 1)
-    tail = _polynomial(t, _ERFC_POLYNOMIAL) * t * _exp(z * z * -1) * 0.5
+    tail = _polynomial(t, _ERFC_POLYNOMIAL) * t * exp(z * z * -1) * 0.5
     return x * (x < 0).choose(tail, x.like(1) - tail)
 
 
-def _exp(x: Value) -> Value:
+def exp(x: Value) -> Value:
     """To about one unit in the last place; 0 under -87, and infinity where float32 overflows."""
     bounded = x.max(-87).min(89)
     rounder = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits

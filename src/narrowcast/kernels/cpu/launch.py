@@ -9,6 +9,7 @@ import operator
 import struct
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +18,11 @@ from narrowcast.kernels.contract.observation import Launcher, note_step
 from narrowcast.kernels.cpu import backend
 from narrowcast.kernels.cpu.codegen.compiler import address_of
 from narrowcast.kernels.cpu.codegen.function import Function
-from narrowcast.kernels.cpu.operands import ADDRESSES, Operands
+from narrowcast.kernels.cpu.operands import Operands
 
 # The symbol is in one of this library's dependencies. ctypes releases the GIL around the call.
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
-_pack = struct.Struct(f"{len(Operands._fields)}q").pack
 
 _KEPT_BYTES = 32 << 20
 _LINE = 64
@@ -53,13 +53,14 @@ class Launch:
 
     def __init__(self, kernels: Sequence[Function], operands: Operands[int], most_threads: int) -> None:
         self.kernels, self.most_threads = [address_of(kernel) for kernel in kernels], max(most_threads, 1)
-        self.addresses, self.settings = operands[:ADDRESSES], operands[ADDRESSES + 2 :]
+        count, self.pack = operands._fields.index("workspace"), struct.Struct(f"{len(operands)}q").pack
+        self.addresses, self.settings = operands[:count], operands[count + 2 :]
         self.shared_bytes, self.scratch_bytes = operands.shared_bytes, operands.scratch_bytes
 
     def run(self, addresses: Sequence[int]) -> None:
         threads = 1 if backend.is_forked else min(torch.get_num_threads(), self.most_threads)
         _owner, workspace = _workspace.take(self.shared_bytes + threads * self.scratch_bytes)
-        operands = _pack(*addresses, workspace, threads, *self.settings)
+        operands = self.pack(*addresses, workspace, threads, *self.settings)
         for kernel in self.kernels:
             if _parallel_for(0, threads, 1, kernel, operands):
                 raise RuntimeError("torch could not run a kernel on its threads")
@@ -72,7 +73,8 @@ class Launch:
         return lambda addresses, stream: self.run(pick([*addresses, 0]))
 
 
-def launch(kernels: Sequence[Function], operands: Operands[int], most_threads: int) -> None:
+def launch(kernels: Sequence[Function], operands: Any, most_threads: int) -> None:
+    """`operands` are an `Operands`, or any tuple that `read_words` takes."""
     prepared = Launch(kernels, operands, most_threads)
     prepared.run(prepared.addresses)
     note_step(prepared.repeater)

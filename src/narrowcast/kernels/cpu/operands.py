@@ -1,6 +1,6 @@
 """The arguments of the kernels that read a quantized matrix, on both sides of the call."""
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from narrowcast.formats.catalog import Format
 from narrowcast.formats.elements import Element
@@ -64,7 +64,6 @@ class Operands(NamedTuple, Generic[Word]):
     most_rows: Word  # of x, that the kernel for few rows multiplies at once
 
 
-ADDRESSES = Operands._fields.index("workspace")
 NO_OPERANDS = Operands(*[0] * len(Operands._fields))
 
 
@@ -87,8 +86,13 @@ def scratch_of(given: Operands[Value], thread: Value) -> Value:
     return given.workspace + given.shared_bytes + thread * given.scratch_bytes
 
 
+def read_words(kind: Any, address: Value) -> Any:
+    """`kind` is a NamedTuple that begins as Operands does: addresses, then the four words about the workspace."""
+    return kind(*((address + 8 * at).load(I64) for at in range(len(kind._fields))))
+
+
 def read_operands(address: Value) -> Operands[Value]:
-    return Operands(*((address + 8 * at).load(I64) for at in range(len(Operands._fields))))
+    return read_words(Operands, address)  # type: ignore[no-any-return]
 
 
 def row_addresses(given: Operands[Value], coding: Coding, row: Value) -> tuple[Value, Value]:

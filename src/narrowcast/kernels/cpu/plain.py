@@ -57,6 +57,13 @@ def write_row(f: Function) -> None:
                 store_up_to(target + at * stored.nbytes, rounded, (count - at) * stored.nbytes)
 
 
+def rounded(values: Value, type_code: Value) -> Value:
+    """As they would be after `write_row` and `read_row`."""
+    to_bf16, to_fp16 = (_to_bf16(values).to(I32) << 16).view(F32), values.to(F16).to(F32)
+    narrow = type_code.equals(TYPE_CODES[torch.bfloat16]).choose(to_bf16, to_fp16)
+    return type_code.equals(TYPE_CODES[torch.float32]).choose(values, narrow)
+
+
 def _to_bf16(values: Value) -> Value:
     """In integers, since the convert instruction turns subnormals into zeros."""
     bits = values.view(I32)

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from narrowcast.compat.torch_internals import TorchDispatchMode
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
 from narrowcast.integrations.transformers.decoding.attention import Mask, Pass, attention_options

@@ -27,6 +27,11 @@ def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Valu
     return vectors[0]
 
 
+def sum_of(vector: Value) -> Value:
+    """Of its float32 lanes, always in the same order."""
+    return vector.function.emit(F32, f"extractelement {reduce_each([vector], Value.__add__)}, i32 0")
+
+
 def pair(low: Value, high: Value) -> Value:
     """Two float32 vectors whose values bf16 holds exactly, as one with both in each lane."""
     return (low.view(I32) >> 16 | high.view(I32) & 0xFFFF0000).view(F32)

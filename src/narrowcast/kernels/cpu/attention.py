@@ -1,0 +1,201 @@
+"""One token's attention over a plain cache, after the norms, the rotation and the cache write.
+
+A task is one KV head of one row, with all the query heads that share it. It widens a block of positions, as many as
+a vector has lanes, to float32, and keeps a running softmax for each query head.
+"""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from narrowcast.kernels.contract.entry import Tile
+from narrowcast.kernels.contract.specs.attention import AttentionCall
+from narrowcast.kernels.cpu.codegen.function import Function, routine
+from narrowcast.kernels.cpu.codegen.values import F32, I32, I64, Value
+from narrowcast.kernels.cpu.codegen.vectors import reduce_each, store_up_to, sum_of
+from narrowcast.kernels.cpu.finish import exp
+from narrowcast.kernels.cpu.instruction_sets import InstructionSet
+from narrowcast.kernels.cpu.launch import launch
+from narrowcast.kernels.cpu.norm import address, as_float, float_bits, norm_operands, norm_row, type_code
+from narrowcast.kernels.cpu.operands import read_words, scratch_of, share
+from narrowcast.kernels.cpu.plain import read_row, rounded, size_of, write_row
+
+_MOST_LANES = 16
+_LOWEST = -3e38  # the running maximum before any score; minus infinity would make NaNs
+# These are read through a table in the operands: a type, then steps in bytes along batch, head and position.
+_STRIDED = ("q", "k", "v", "keys", "values", "cos", "sin")
+_ADDRESSES = (*_STRIDED, "q_norm", "k_norm", "sinks", "lengths", "starts", "out")
+_SETTINGS = (
+    *("workspace", "threads", "shared_bytes", "scratch_bytes", "row_bytes"),
+    *("batch", "kv_heads", "group", "capacity", "key_size", "value_size", "half", "window", "scale", "softcap"),
+    *("q_norm_settings", "k_norm_settings", "sinks_type"),
+    *(f"{name}_{part}" for name in _STRIDED for part in ("type", "batch", "head", "position")),
+)
+_Operands: Any = NamedTuple("_Operands", [(name, Any) for name in _ADDRESSES + _SETTINGS])  # type: ignore[misc]
+
+
+class _Task:
+    """Writes the code of one task. Its scratch memory is in rows of `row_bytes`."""
+
+    def __init__(self, f: Function, given: Any, scratch: Value, index: Value) -> None:
+        self.f, self.given, self.vector = f, given, F32[f.isa.lanes]
+        self.row, self.head = index // given.kv_heads, index % given.kv_heads
+        self.block = scratch  # a row for each position
+        self.queries = scratch + given.row_bytes * _MOST_LANES  # and these have one for each query head
+        self.sums = self.queries + given.row_bytes * given.group
+        self.softmax = self.sums + given.row_bytes * given.group  # the maximum, the weights' sums, a block's weights
+
+    def of(self, rows: Value, index: Value | int) -> Value:
+        return rows + self.given.row_bytes * index
+
+    def place(self, name: str, head: Value | int, position: Value | int = 0) -> tuple[Value, Value]:
+        """A head's address and its type."""
+        start, type, *steps = (
+            getattr(self.given, name + part) for part in ("", "_type", "_batch", "_head", "_position")
+        )
+        return start + steps[0] * self.row + steps[1] * head + steps[2] * position, type
+
+    def read(self, target: Value, place: tuple[Value, Value], size: Value) -> None:
+        self.f.call(read_row(self.f.isa), target, *place, size, size)
+
+    def read_positioned(self, target: Value, name: str, head: Value) -> None:
+        """A query or a key, normed and rotated."""
+        f, given, vector = self.f, self.given, self.vector
+        spare, cos, sin, type = *(self.of(self.block, at) for at in (1, 2, 3)), getattr(given, f"{name}_type")
+        self.read(target, self.place(name, head), given.key_size)
+        norm = (getattr(given, f"{name}_norm"), getattr(given, f"{name}_norm_settings"))
+        f.call(norm_row(f.isa), target, spare, given.key_size, type, *norm)
+        self.read(cos, self.place("cos", 0), given.half)
+        self.read(sin, self.place("sin", 0), given.half)
+        for at in f.range(0, given.half * 4, vector.nbytes):
+            places = (target + at, target + given.half * 4 + at)
+            first, second, c, s = (each.load(vector) for each in (*places, cos + at, sin + at))
+            turned = (
+                rounded(first * c, type) - rounded(second * s, type),
+                rounded(second * c, type) + rounded(first * s, type),
+            )
+            for place, values in zip(places, turned, strict=True):
+                store_up_to(place, rounded(values, type), given.half * 4 - at)
+
+    def write_new_token(self, position: Value) -> None:
+        f, given = self.f, self.given
+        self.read_positioned(self.block, "k", self.head)
+        f.call(write_row(f.isa), *self.place("keys", self.head, position), self.block, given.key_size)
+        self.read(self.block, self.place("v", self.head), given.value_size)
+        f.call(write_row(f.isa), *self.place("values", self.head, position), self.block, given.value_size)
+
+    def begin(self, member: Value) -> None:
+        """A sink is a score with no value."""
+        f, given, head = self.f, self.given, self.head * self.given.group + member
+        self.read_positioned(self.of(self.queries, member), "q", head)
+        f.call(read_row(f.isa), self.of(self.sums, member), given.q, given.q_type, 0, given.value_size)
+        state, has_sink = self.of(self.softmax, member), given.sinks.differs(0)
+        sink = given.sinks + head * size_of(given.sinks_type)
+        f.call(read_row(f.isa), state, sink, given.sinks_type, has_sink.choose(1, 0), 1)
+        state.store(has_sink.choose(state.load(F32).max(_LOWEST), _LOWEST))
+        first_lane = f.constant(F32, [1] + [0] * (f.isa.lanes - 1))
+        (state + 64).store(has_sink.choose(first_lane, 0))
+
+    def widen(self, name: str, first: Value, end: Value, size: Value) -> None:
+        """Positions past the end become zeros, unread."""
+        for lane in self.f.range(0, self.f.isa.lanes):
+            source, count = self.place(name, self.head, first + lane), (first + lane < end).choose(size, 0)
+            self.f.call(read_row(self.f.isa), self.of(self.block, lane), *source, count, size)
+
+    def weigh(self, member: Value, count: Value) -> None:
+        """From the block's keys to its weights. The factor for all that came before goes after the maximum."""
+        f, given, vector, state = self.f, self.given, self.vector, self.of(self.softmax, member)
+        dots = [f.variable(f.constant(vector, 0)) for _ in range(f.isa.lanes)]
+        for at in f.range(0, given.key_size * 4, vector.nbytes):
+            query = (self.of(self.queries, member) + at).load(vector)
+            for lane, dot in enumerate(dots):
+                dot.value = (self.of(self.block, lane) + at).load(vector).fma(query, dot.value)
+        scores = f.variable(reduce_each([dot.value for dot in dots], operator.add) * as_float(given.scale))
+        with f.when(given.softcap.differs(0)):
+            cap, one = as_float(given.softcap), f.constant(vector, 1)
+            scores.value = (one - one * 2 / (exp(scores.value * 2 / cap) + 1)) * cap  # tanh
+        is_used = f.constant(I32, range(f.isa.lanes)) < count.min(f.isa.lanes).to(I32)
+        masked, before = is_used.choose(scores.value, -math.inf), state.load(F32)
+        largest = before.max(f.intrinsic("vector.reduce.fmax", F32, masked))
+        weights, factor = exp(masked - largest), exp((before - largest).broadcast(f.isa.lanes))
+        state.store(largest)
+        (state + 64).store((state + 64).load(vector).fma(factor, weights))
+        (state + 128).store(weights)
+        (state + 192).store(factor)
+
+    def add_values(self, member: Value) -> None:
+        f, vector, state = self.f, self.vector, self.of(self.softmax, member)
+        weights, factor = [(state + 128 + 4 * at).load(F32) for at in range(f.isa.lanes)], (state + 192).load(vector)
+        for at in f.range(0, self.given.value_size * 4, vector.nbytes):
+            sums = self.of(self.sums, member) + at
+            chains = [sums.load(vector) * factor, f.constant(vector, 0)]
+            for lane, weight in enumerate(weights):
+                chains[lane % 2] = (self.of(self.block, lane) + at).load(vector).fma(weight, chains[lane % 2])
+            sums.store(chains[0] + chains[1])
+
+    def finish(self, member: Value) -> None:
+        f, given, vector, sums = self.f, self.given, self.vector, self.of(self.sums, member)
+        total = sum_of((self.of(self.softmax, member) + 64).load(vector))
+        for at in f.range(0, given.value_size * 4, vector.nbytes):
+            (sums + at).store((sums + at).load(vector) / total.equals(0).choose(1, total))
+        head = (self.row * given.kv_heads + self.head) * given.group + member
+        target = given.out + head * given.value_size * size_of(given.q_type)
+        f.call(write_row(f.isa), target, given.q_type, sums, given.value_size)
+
+
+@routine
+def attend(f: Function) -> None:
+    begin, end, arguments = f.parameters(3)
+    given = read_words(_Operands, arguments)
+    for index in f.range(*share(begin, end, given.threads, given.batch * given.kv_heads)):
+        task = _Task(f, given, scratch_of(given, begin), index)
+        length = (given.lengths + task.row * 4).load(I32).extend_sign(I64).min(given.capacity)
+        start = f.variable((length - given.window).max(0))
+        with f.when(given.starts.differs(0)):
+            start.value = start.value.max((given.starts + task.row * 4).load(I32).extend_sign(I64))
+        with f.when(given.k.differs(0) & (length > 0)):
+            task.write_new_token(length - 1)
+        for member in f.range(0, given.group):
+            task.begin(member)
+        for first in f.range(start.value, length, f.isa.lanes):
+            task.widen("keys", first, length, given.key_size)
+            for member in f.range(0, given.group):
+                task.weigh(member, length - first)
+            task.widen("values", first, length, given.value_size)
+            for member in f.range(0, given.group):
+                task.add_values(member)
+        for member in f.range(0, given.group):
+            task.finish(member)
+
+
+def kernels(call: AttentionCall, isa: InstructionSet) -> list[Function]:
+    return [attend(isa)]
+
+
+def _strided(tensor: Tensor | None) -> list[int]:
+    if tensor is None:
+        return [0] * 4
+    pairs = [*zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True), (1, 0)][:3]
+    return [type_code(tensor), *(0 if size == 1 else step * tensor.itemsize for size, step in pairs)]
+
+
+def run(call: AttentionCall, isa: InstructionSet, tile: Tile | None) -> None:
+    k, v, rotary, q_norm, k_norm = call.new or (None,) * 5
+    given: list[Any] = [call.q, k, v, call.keys, call.values, *(rotary or (None, None))]
+    strided = [each if each is None or each.stride(-1) == 1 else each.contiguous() for each in given]
+    (q_weight, q_settings), (k_weight, k_settings) = norm_operands(q_norm), norm_operands(k_norm)
+    vectors = [each if each is None else each.contiguous() for each in (call.sinks, call.lengths, call.starts)]
+    (batch, kv_heads, capacity, key_size), value_size = call.keys.shape, call.values.shape[3]
+    group = call.q.shape[1] // kv_heads
+    row_bytes = 64 * max(max(key_size, value_size) // _MOST_LANES + 2, 4)  # a vector to spare, and the softmax's four
+    operands = _Operands(
+        *map(address, (*strided, q_weight, k_weight, *vectors, call.out)),
+        *(0, 0, 0, row_bytes * (_MOST_LANES + 3 * group), row_bytes),
+        *(batch, kv_heads, group, capacity, key_size, value_size, 0 if rotary is None else rotary.cos.shape[2]),
+        *(call.window or capacity, float_bits(call.scale), float_bits(call.softcap or 0)),
+        *(q_settings, k_settings, type_code(call.sinks)),
+        *(word for each in strided for word in _strided(each)),
+    )
+    launch(kernels(call, isa), operands, batch * kv_heads)
