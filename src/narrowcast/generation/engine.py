@@ -8,7 +8,7 @@ import torch
 
 from narrowcast.generation.loop import decode
 from narrowcast.generation.session import Session
-from narrowcast.generation.snapshot import snapshot
+from narrowcast.generation.snapshot import Snapshot
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
 from narrowcast.integrations.transformers.decoding.plan import Plan, make_plan
 from narrowcast.integrations.transformers.decoding.request import Request, read_request
@@ -25,7 +25,7 @@ class Engine:
 
     def forget(self) -> None:
         with self._lock:
-            self._snapshot: list[Any] | None = None
+            self._snapshot: Snapshot | None = None
             self._plan: Plan | str = ""  # or why there is none
             self._idle: Session | None = None
 
@@ -48,7 +48,7 @@ class Engine:
     def plan(self, model: Any) -> Plan:
         """Made again whenever the model has changed. Raises OrdinaryPath if there is none."""
         with self._lock:
-            if snapshot(model) != self._snapshot:
+            if self._snapshot is None or not self._snapshot.matches(model):
                 self.forget()
                 try:
                     with torch.inference_mode(False), torch.no_grad():
@@ -56,7 +56,7 @@ class Engine:
                     vars(self._plan.shadow)["_engine"] = None  # a cycle would keep a deleted model's memory
                 except OrdinaryPath as reason:
                     self._plan = str(reason)
-                self._snapshot = snapshot(model)
+                self._snapshot = Snapshot(model)
             if isinstance(self._plan, str):
                 raise OrdinaryPath(self._plan)
             return self._plan

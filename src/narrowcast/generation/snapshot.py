@@ -1,5 +1,8 @@
-"""Tell whether a model has changed since a CUDA graph of it was captured."""
+"""Tell whether a model has changed since a graph of it was captured."""
 
+import weakref
+from itertools import chain
+from operator import attrgetter, call
 from typing import Any
 
 from torch import Tensor, nn
@@ -7,44 +10,71 @@ from transformers import PreTrainedConfig
 
 from narrowcast.tensor import QTensor
 
-_VALUES = frozenset((bool, int, float, str, type(None)))
-_DEEPEST = 4
 _IGNORED = ("_engine", "generation_config")
+_packing = attrgetter("_codes", "_scales", "_global_scale", "_format", "_layout")
+_version = attrgetter("_version")
 
 
-def snapshot(model: nn.Module) -> list[Any]:
-    """Classes, settings, hooks and the addresses of tensors. Not their values, which a graph reads afresh."""
-    found: list[Any] = []
-    seen: set[int] = set()
+class Snapshot:
+    """Classes, settings, hooks and the addresses of tensors. Not their values, which a graph reads afresh.
 
-    def add(value: Any, depth: int) -> None:
-        if type(value) in _VALUES:
-            found.append(value)
-        elif isinstance(value, QTensor):
-            found.extend((id(value), value._format, value._layout))
-            add((value._codes, value._scales, value._global_scale), 0)
-        elif isinstance(value, Tensor):
-            is_plain = type(value) in (Tensor, nn.Parameter)
-            found.append((id(value), value.data_ptr(), value.dtype, value.shape) if is_plain else id(value))
-            if is_plain and value.numel() == 1 and not value.is_inference():
-                found.append(value._version)  # layers are joined only while their static scales are equal
-        elif isinstance(value, nn.Module | PreTrainedConfig):
-            found.append(id(value))
-            if id(value) not in seen:
-                seen.add(id(value))
-                found.append(type(value))
-                for name, each in vars(value).items():
-                    if name not in _IGNORED and (not isinstance(each, dict | set) or each):  # most hold no hooks
-                        add(each, 0)
-        elif isinstance(value, dict) and depth < _DEEPEST:
-            add(tuple(value), depth + 1)
-            add(tuple(value.values()), depth + 1)
-        elif isinstance(value, list | tuple | set) and depth < _DEEPEST:
-            found.append(len(value))
-            for each in value:
-                add(each, depth + 1)
+    Every call of `generate` asks, so the model is walked once, and asking only runs through flat lists.
+    It keeps neither the model nor a replaced weight alive.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._seen = {id(model)}
+        self._objects: list[Any] = []  # held, so that no new object can take the id of an old one
+        self._dicts: list[dict[Any, Any]] = []
+        self._lists: list[list[Any] | set[Any]] = []
+        self._empty: list[Any] = []  # mostly for hooks
+        self._plain: list[weakref.ref[Tensor]] = []
+        self._scalars: list[weakref.ref[Tensor]] = []
+        self._packed: list[weakref.ref[Tensor]] = []
+        for value in _attributes(model):
+            self._add(value)
+        self._taken = self._state(model)
+
+    def matches(self, model: nn.Module) -> bool:
+        return self._state(model) == self._taken
+
+    def _add(self, value: Any) -> None:
+        if id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        inner: Any = ()
+        if isinstance(value, QTensor):
+            self._packed.append(weakref.ref(value))
+            inner = _packing(value)
+        elif type(value) in (Tensor, nn.Parameter):
+            self._plain.append(weakref.ref(value))
+            if value.numel() == 1 and not value.is_inference():  # layers are joined only while such scales are equal
+                self._scalars.append(self._plain[-1])
+        elif isinstance(value, dict | list | set):
+            (self._empty if not value else self._dicts if isinstance(value, dict) else self._lists).append(value)  # type: ignore[arg-type]
+            inner = [*value, *value.values()] if isinstance(value, dict) else value
+        elif isinstance(value, tuple):
+            self._objects += [] if any(isinstance(each, Tensor) for each in value) else [value]
+            inner = value
         else:
-            found.append(id(getattr(value, "__func__", value)))  # a bound method is a new object each time
+            self._objects.append(value)
+            inner = [vars(value)] if isinstance(value, nn.Module | PreTrainedConfig) else ()
+        for each in inner:
+            self._add(each)
 
-    add(model, 0)
-    return found
+    def _state(self, model: nn.Module) -> Any:
+        plain, scalars, packed = (list(map(call, each)) for each in (self._plain, self._scalars, self._packed))
+        if type(None) in map(type, chain(plain, packed)):
+            return None
+        held = chain(self._dicts, map(dict.values, self._dicts), self._lists, map(_packing, packed))
+        return (
+            list(map(id, chain(_attributes(model), chain.from_iterable(held)))),
+            list(map(type, self._objects)),
+            any(self._empty),
+            list(map(Tensor.data_ptr, plain)),  # type: ignore[arg-type]
+            list(map(_version, scalars)),
+        )
+
+
+def _attributes(model: nn.Module) -> list[Any]:
+    return [getattr(value, "__func__", value) for name, value in vars(model).items() if name not in _IGNORED]

@@ -3,6 +3,8 @@
 They are internal: they check little, have no gradients, and are meant for eager code and CUDA graphs.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from narrowcast.kernels.contract.specs.write_cache import WriteCall
 from narrowcast.kernels.contract.step_operands import GateKind, NewTokens, Norm, Rotary, Routing, token_tensors
 from narrowcast.kernels.reference.attention import read
 from narrowcast.runtime import dispatch
+from narrowcast.runtime.replay import replayed
 from narrowcast.tensor import QTensor, stored_parts, wrap
 
 __all__ = [
@@ -103,11 +106,27 @@ def attend(
 
     q, k and v are [batch, heads, tokens, size], with any strides. The result is [batch, tokens, heads, size].
     """
+    steps = [each and list(each) for each in (rotary, q_norm, k_norm)]  # a replay finds tensors in lists
+    return replayed(_attend, q, k, v, keys, values, lengths, steps, scale, starts, window, sinks, softcap)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    steps: Any,
+    scale: Any,
+    *options: Any,
+) -> Tensor:
     batch, heads, tokens, size = q.shape
     out = q.new_empty((batch, tokens, heads, v.shape[3]))
-    options = (size**-0.5 if scale is None else scale, starts, window, sinks, softcap)
-    new = NewTokens(k, v, rotary, q_norm, k_norm)
-    dispatch.run(AttentionCall(q, _stored(keys), _stored(values), lengths, out, *options, new))
+    rotary, q_norm, k_norm = steps
+    new = NewTokens(k, v, rotary and Rotary(*rotary), q_norm and Norm(*q_norm), k_norm and Norm(*k_norm))
+    scale = size**-0.5 if scale is None else scale
+    dispatch.run(AttentionCall(q, _stored(keys), _stored(values), lengths, out, scale, *options, new=new))  # type: ignore[misc]
     return out
 
 
@@ -116,11 +135,18 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`norm(summed)` and `summed = residual + first(x)`. With `routing`, x is `combine(x, routing)`."""
     slots, weights = (None, None) if routing is None else (routing.slots, routing.weights)
+    normed, *summed = replayed(_add_rms_norm, x, residual, list(norm), first and list(first), slots, weights)
+    return normed, summed[0] if summed else x
+
+
+def _add_rms_norm(x: Tensor, residual: Tensor | None, norm: Any, first: Any, slots: Any, weights: Any) -> list[Tensor]:
     shape = residual.shape if residual is not None else x.shape if slots is None else (len(slots), x.shape[1])
-    summed = None if residual is None and first is None and routing is None else x.new_empty(shape)
+    summed = None if residual is None and first is None and slots is None else x.new_empty(shape)
     normed, residual = x.new_empty(shape), None if residual is None else residual.contiguous()
-    dispatch.run(NormCall(x.contiguous(), summed, normed, residual, norm, first, slots, weights))
-    return normed, x if summed is None else summed
+    dispatch.run(
+        NormCall(x.contiguous(), summed, normed, residual, Norm(*norm), first and Norm(*first), slots, weights)
+    )
+    return [normed] if summed is None else [normed, summed]
 
 
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
