@@ -199,3 +199,20 @@ def test_a_shared_reciprocal_divides_exactly():
     near = ((values[1:] + values[:-1]) / 2 * scales).view(torch.int32)
     x = torch.cat([near + step for step in (-1, 0, 1)], 1).view(torch.float32)
     assert_same_bytes("quantize", x, "fp8_e4m3:row", scales)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_e4m3:row"])
+def test_wide_indices_give_the_same_bytes(format, monkeypatch):
+    monkeypatch.setattr("narrowcast.kernels.common.indices.MOST_NARROW_INDEX", 0)
+    assert_same_bytes("quantize_both", randn(40, 200, dtype=HALF), format)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("rows", "cols"), [(1, 2**31 + 2**23), (1, 2**31 - 32), (2**31 + 2**23, 1)])
+def test_a_dimension_past_32_bits(rows, cols):
+    x = torch.randn(rows, cols, dtype=torch.bfloat16, device="cuda")
+    end = (slice(-64, None), slice(-4096, None))
+    q, expected = nc.quantize(x, "mxfp4"), nc.quantize(x[end].cpu(), "mxfp4")
+    del x
+    assert_equal(q.codes[-64:, -2048:], expected.codes)
+    assert_equal(q.dequantize()[end], expected.dequantize())

@@ -1,5 +1,6 @@
 """The portable matmul against float64: in Triton's interpreter, and on a GPU in every chip's configuration."""
 
+import dataclasses
 import random
 
 import pytest
@@ -14,6 +15,7 @@ from helpers import (
     assert_linear_close,
     assert_same_parts,
     exact_grouped,
+    exact_linear,
     exact_values,
     linear_call,
     needs_gpu,
@@ -30,6 +32,7 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts import fragments
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
 from narrowcast.formats.packing import pack
+from narrowcast.kernels.contract.observation import observing
 from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
 from narrowcast.kernels.contract.specs.unpack import unpack_call
 from narrowcast.runtime.selection import entries_for
@@ -37,15 +40,15 @@ from narrowcast.targets import TARGETS, target_of
 from narrowcast.tensor import stored_parts
 
 
-def run(name, chip, x, w, bias=None, tile=None, **options):
+def run(name, chip, x, w, bias=None, tile=None, processors=0, **options):
     """Run what `chip` would run, on the device at hand."""
     call = linear_call(x, w, bias, torch.float32, **options)
-    return run_call(call, entry_of(name, call.formats, chip), chip, tile)
+    return run_call(call, entry_of(name, call.formats, chip), chip, tile, processors)
 
 
-def run_call(call, entry, chip, tile=None):
+def run_call(call, entry, chip, tile=None, processors=0):
     # Whatever FP8 types the device at hand lacks are decoded from bytes.
-    target = TARGETS[chip].without("pdl")
+    target = dataclasses.replace(TARGETS[chip], processors=processors).without("pdl")
     if INTERPRETED or target.fp8 != target_of(call.device).fp8:
         target = target.without("fp8", "fp8 fnuz")
     for launch in entry.load().plan(call, entry, target, tile or entry.tiles[0]):
@@ -59,7 +62,9 @@ def for_interpreter(launch):
     args = dict(zip(launch.kernel.arg_names, launch.args, strict=True))
     if args.get("DOT") == "bf16":  # its bf16 arithmetic is wrong, and float32 holds the same values
         args["DOT"] = "fp32"
-    for bound in {"n", "k"} & set(args):  # with numpy 2.4, Triton 3.6 cannot loop to a run-time bound
+    for bound in {"n", "share", "parts_to_add"} & set(
+        args
+    ):  # with numpy 2.4, Triton 3.6 cannot loop to a run-time bound
         args[bound] = tl.constexpr(args[bound])
     return launch._replace(args=tuple(args.values()))
 
@@ -99,6 +104,27 @@ def test_every_finite_code(chip, format):
     y = run("widened_dot", chip, torch.eye(256, dtype=torch.bfloat16, device=KERNEL_DEVICE), w).T
     assert_equal(y[1:], w.dequantize(torch.float32)[1:])
     assert y[0].isnan().all() == (not finite.all())
+
+
+@runs_kernels
+@pytest.mark.parametrize(
+    ("name", "chip", "x_format", "w_format", "epilogue"),
+    [
+        ("widened_dot", "gfx1100", "bf16", "nvfp4", "silu_mul"),
+        ("widened_dot", "sm_75", "fp16", "fp8_e4m3:1x128", None),
+        *[("fp8_dot", "sm_89", "fp8_e4m3:1x128", "fp8_e4m3:128x128", "relu")] * (not INTERPRETED),
+    ],
+)
+def test_few_rows_split_k(name, chip, x_format, w_format, epilogue):
+    k = 1100 if chip == "sm_75" else 2700
+    x, w = operand(x_format, 3, k, device=KERNEL_DEVICE), operand(w_format, 70, k, device=KERNEL_DEVICE, seed=1)
+    bias = randn(70, dtype=torch.float32, device=KERNEL_DEVICE)
+    entry = entry_of(name, (x_format, w_format), chip)
+    for tile in entry.tiles[: 1 if INTERPRETED else 2]:
+        with observing() as seen:
+            y = run(name, chip, x, w, bias, tile, processors=100, epilogue=epilogue)
+        assert len(seen.steps) == 2
+        assert_close(y, EPILOGUES[epilogue](exact_linear(x, w, bias)), 3e-3 if name == "fp8_dot" else None)
 
 
 PAIRS = [
@@ -230,15 +256,15 @@ def test_ocp_bytes_become_fnuz_as_in_the_reference(format):
 
 @runs_kernels
 @pytest.mark.parametrize(("format", "layout"), [("nvfp4", FRAGMENTS), ("mxfp4", FRAGMENTS), ("mxfp4", FP8_FRAGMENTS)])
-def test_unweaving(format, layout):
+def test_unpacking_fragments(format, layout):
     w = stored_parts(operand(format, 2, 70, 531, device=KERNEL_DEVICE))
     w.scales[0, :4] = torch.arange(4 * w.scales.shape[-1]).view(4, -1) % 128
-    woven = fragments.from_canonical(w, layout)
-    call, chip = unpack_call(woven), TARGETS["sm_90"]
+    ordered = fragments.from_canonical(w, layout)
+    call, chip = unpack_call(ordered), TARGETS["sm_90"]
     entry = next(each for each in entries_for("unpack", (format,), chip) if each.layout == layout)
     for launch in entry.load().plan(call, entry, chip, entry.tiles[0]):
         launch.run()
-    for parts in (call.out, fragments.to_canonical(woven)):
+    for parts in (call.out, fragments.to_canonical(ordered)):
         assert all(torch.equal(*pair) for pair in zip(parts.tensors, w.tensors, strict=True))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.targets import target_of
+from narrowcast.targets import Target, target_of
 from narrowcast.tensor import QTensor
 
 HUMMING = "Humming"
@@ -19,6 +19,7 @@ WEIGHT_CONFIGS: dict[str, dict[str, Any]] = {
     "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
     "mxfp8": {"dtype": "float8e4m3", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "fp8_e4m3:row": {"dtype": "float8e4m3"},
     "fp8_e4m3:128x128": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
 }
 INPUT_CONFIGS: dict[str | None, dict[str, Any]] = {
@@ -55,17 +56,31 @@ def layers(w: QTensor, activations: str | None, rows: Iterable[int], count: int)
         layer = layer_class(n, k, *configs, num_experts=experts[0] if experts else None, torch_dtype=w.dtype)
     layer.load_from_tensors(tensors)
     layer.transform()
-    options = call_options(layer.humming_config, rows)
+    options = call_options(layer.humming_config, rows, target_of(w.device))
     return [partial(copy.deepcopy(layer), **options) for _ in range(count)]
 
 
-def call_options(layer_config: Any, rows: Iterable[int]) -> dict[str, str]:
+def call_options(layer_config: Any, rows: Iterable[int], target: Target) -> dict[str, str]:
     """Humming's own choice of kernel for each number of rows.
 
     Left alone, a layer's first call compiles the kernels for every M, which are about thirty.
     """
-    choose = importlib.import_module("humming.tune").get_heuristics_config
+    choose = (
+        partial(_mma_config, target)
+        if target.runs_on
+        else importlib.import_module("humming.tune").get_heuristics_config
+    )
     gemm_type = _GROUPED if layer_config.num_experts else "dense"
     intervals = [[m - 1, m, choose(layer_config, m, gemm_type=gemm_type)] for m in sorted(set(rows))]
     options = {"tuning_config": json.dumps(intervals)}
     return options | {"compute_config": json.dumps({"gemm_type": gemm_type})} if layer_config.num_experts else options
+
+
+def _mma_config(target: Target, layer_config: Any, m: int, gemm_type: str) -> dict[str, Any]:
+    """What Humming would choose on the chip that this one stands in for."""
+    tune = importlib.import_module("humming.tune")
+    heuristics, kind = tune.heuristics_map[int(target.name.removeprefix("sm_"))], tune.GemmType(gemm_type)
+    config = heuristics.get_config(layer_config=layer_config, shape_m=m, gemm_type=kind) | {"mma_type": "mma"}
+    if gemm_type == "dense" and config.get("raster_group_m") is None:
+        config["raster_group_m"] = tune.raster_group_m_for_config(layer_config, config["block_shape"], 1)
+    return config  # type: ignore[no-any-return]

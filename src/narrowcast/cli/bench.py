@@ -24,7 +24,8 @@ from narrowcast.environment import describe_environment
 from narrowcast.errors import ArgumentError, NarrowcastError
 from narrowcast.formats.catalog import PLAIN_FORMATS, get_format
 from narrowcast.ops.supports import supports
-from narrowcast.targets import usable_device
+from narrowcast.runtime.selection import pin
+from narrowcast.targets import target_of, usable_device
 
 _GPU_SIZES = {
     "shapes": "6144x4096,28672x4096,4096x14336,8192x28672",
@@ -57,6 +58,9 @@ def bench(
     ] = None,
     tokens: Annotated[str | None, typer.Option(help=f"Tokens for experts. On a GPU: {_GPU_SIZES['tokens']}.")] = None,
     unprepared: Annotated[bool, typer.Option("--unprepared", help="Leave our weights in canonical order.")] = False,
+    kernel: Annotated[
+        str | None, typer.Option(help="Time this matmul kernel, such as widened_dot, in place of the best.")
+    ] = None,
     casts: Annotated[bool, typer.Option("--casts", help="Time the casts in place of linear.")] = False,
     dtype: Annotated[str, typer.Option(help="The plain input: bf16, fp16 or fp32.")] = "bf16",
     device: Annotated[str | None, typer.Option(help="By default a GPU if there is one.")] = None,
@@ -69,7 +73,7 @@ def bench(
 ) -> None:
     """Time the matmuls beside cuBLAS, torch._scaled_mm and, if installed, Humming; or casts beside torch.compile."""
     sizes = {"shapes": shapes, "rows": rows, "experts": experts, "tokens": tokens}
-    matmul_options = {"cases": cases, "experts": experts, "tokens": tokens, "unprepared": unprepared}
+    matmul_options = {"cases": cases, "experts": experts, "tokens": tokens, "unprepared": unprepared, "kernel": kernel}
     if saved:
         _refuse("from", **(matmul_options | sizes), format=format, casts=casts, device=device)
     if casts:
@@ -95,6 +99,11 @@ def bench(
         kernels = str(supports("linear", PLAIN_FORMATS[settings.dtype], "nvfp4", target=settings.device).kernel)
         environment |= {"kernels": kernels, "threads": str(torch.get_num_threads())}
         note(f"no GPU in use: timing the {kernels} kernels")
+    if (target := target_of(settings.device)).runs_on:
+        environment["device"] += f" as {target.name}"
+    if kernel:
+        pin("linear", kernel)
+        environment["kernel"] = kernel
     with torch.cuda.device(settings.device) if on_gpu else contextlib.nullcontext():
         if casts:
             _time_casts(formats, settings, environment, as_json, out)

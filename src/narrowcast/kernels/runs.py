@@ -15,7 +15,7 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
         "grouped_input_gradient": ("widened_dot",),
         "quantize": ("cast",),
         "dequantize": ("cast",),
-        "unpack": ("unweave",),
+        "unpack": ("unpack_fragments",),
     },
     ("avx2", "llvmlite", (0, 50)): _AVX2,
     ("avx512", "llvmlite", (0, 50)): _AVX512,

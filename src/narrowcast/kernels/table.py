@@ -2,8 +2,9 @@
 
 from narrowcast.kernels.cpu.entries import CPU
 from narrowcast.kernels.hopper.entries import HOPPER
+from narrowcast.kernels.mma.entries import MMA
 from narrowcast.kernels.portable.cast_entries import CASTS
-from narrowcast.kernels.portable.entries import INPUT_GRADIENT, LINEAR
+from narrowcast.kernels.portable.entries import INPUT_GRADIENT, NATIVE_LINEAR, UNPACK, WIDENED_LINEAR
 from narrowcast.kernels.portable.step_entries import STEP
 from narrowcast.kernels.reference.entries import REFERENCE
 from narrowcast.kernels.vendor.entries import VENDOR
@@ -13,7 +14,10 @@ TABLE = (
     *VENDOR,
     *VENDOR_STEP,
     *HOPPER,
-    *LINEAR,
+    *NATIVE_LINEAR,
+    *MMA,
+    *WIDENED_LINEAR,
+    *UNPACK,
     *INPUT_GRADIENT,
     *CASTS,
     *STEP,

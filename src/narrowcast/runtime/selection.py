@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from narrowcast.errors import ArgumentError
 from narrowcast.formats.parts import CANONICAL
 from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Backend, Entry, Version, dotted
@@ -17,6 +18,16 @@ INSTALLED: Assumed = {}
 # What was wrong with each (entry, formats, target) that failed its self-check in this process.
 _faults: dict[tuple[Entry, tuple[str, ...], str], str] = store({})
 _serving: dict[tuple[object, ...], list[Entry]] = store({})
+_pinned: dict[str, str] = store({})  # by op, the only kernel that may serve it
+
+
+def pin(op: str, name: str) -> None:
+    """Let one kernel serve an op wherever it can, and the reference elsewhere. For timing that kernel."""
+    names = dict.fromkeys(entry.name for entry in TABLE if entry.op == op)
+    if name not in names:
+        raise ArgumentError(f"{op} has no kernel {name!r}; its kernels are {', '.join(names)}")
+    _pinned[op] = name
+    _serving.clear()
 
 
 def set_aside(entry: Entry, formats: tuple[str, ...], target: Target, fault: str) -> None:
@@ -39,6 +50,8 @@ def obstacle(entry: Entry, formats: tuple[str, ...], target: Target, assumed: As
     """Why an entry that is written for a request cannot serve it."""
     if fault := _faults.get((entry, formats, target.name)):
         return f"{entry.name} failed its self-check on {target.name} ({fault})"
+    if not entry.is_reference and _pinned.get(entry.op, entry.name) != entry.name:
+        return f"only {_pinned[entry.op]} was asked for"
     backend, version = entry.backend, version_of(entry, assumed)
     if why := backend.why_unavailable(version):
         return why
@@ -72,7 +85,9 @@ def serving_entries(op: str, formats: tuple[str, ...], target: Target, layout: s
 
 def first_fitting(entries: Iterable[Entry], variant: Variant, rows: int) -> Entry:
     return next(
-        entry for entry in entries if rows >= entry.min_rows and rows % entry.row_multiple == 0 and entry.fits(variant)
+        entry
+        for entry in entries
+        if entry.min_rows <= rows <= entry.max_rows and rows % entry.row_multiple == 0 and entry.fits(variant)
     )
 
 

@@ -72,7 +72,7 @@ def from_canonical(parts: Parts, layout: str = FRAGMENTS) -> Parts:
     """
     *experts, n, k = parts.shape
     grid = (*experts, ceil_div(n, STRIP_ROWS), ceil_div(k, CHUNK_COLS))
-    weave = _weave_codes if layout == FRAGMENTS else _weave_for_fp8
+    pack_words = _pack_codes if layout == FRAGMENTS else _pack_for_fp8
     blocks = CHUNK_COLS // parts.format.block_cols
     codes = parts.codes.new_empty((*grid, CHUNK_WORDS), dtype=torch.int32)
     scales = parts.codes.new_empty((*grid, STRIP_ROWS * blocks // 4), dtype=torch.int32)
@@ -83,8 +83,8 @@ def from_canonical(parts: Parts, layout: str = FRAGMENTS) -> Parts:
             recoded = (widened.view(torch.int16) >> 7).to(torch.uint8)
         else:
             recoded = parts.scales[rows] - top[rows] + _TOP_MX_SCALE
-        codes[_strips(rows)] = weave(_pad(parts.codes[rows], CHUNK_COLS // 2))
-        scales[_strips(rows)] = _weave_scales(_pad(recoded, blocks), blocks)
+        codes[_strips(rows)] = pack_words(_pad(parts.codes[rows], CHUNK_COLS // 2))
+        scales[_strips(rows)] = _pack_scales(_pad(recoded, blocks), blocks)
     global_scale = parts.global_scale if top is None else decode_e8m0(top)
     return parts._replace(codes=codes, scales=scales, global_scale=global_scale, layout=layout)
 
@@ -94,11 +94,11 @@ def to_canonical(parts: Parts) -> Parts:
     assert parts.global_scale is not None
     codes = parts.codes.new_empty(format.codes_shape(parts.shape), dtype=torch.uint8)
     scales = parts.codes.new_empty(format.scales_shape(parts.shape), dtype=torch.uint8)
-    unweave = _unweave_codes if parts.layout == FRAGMENTS else _unweave_for_fp8
+    unpack_words = _unpack_codes if parts.layout == FRAGMENTS else _unpack_for_fp8
     for rows in _row_groups(parts):
         height = rows[-1].stop - rows[-1].start
-        codes[rows] = unweave(parts.codes[_strips(rows)])[:height, : codes.shape[-1]]
-        recoded = _unweave_scales(parts.scales[_strips(rows)])[:height, : scales.shape[-1]]
+        codes[rows] = unpack_words(parts.codes[_strips(rows)])[:height, : codes.shape[-1]]
+        recoded = _unpack_scales(parts.scales[_strips(rows)])[:height, : scales.shape[-1]]
         if is_mx:
             top = (parts.global_scale[rows].view(torch.int32) >> FLOAT32_MANTISSA_BITS).to(torch.uint8)
             scales[rows] = recoded - _TOP_MX_SCALE + top
@@ -129,7 +129,7 @@ def _pad(data: Tensor, bytes_per_chunk: int) -> Tensor:
     return F.pad(data, (0, -data.shape[1] % bytes_per_chunk, 0, -data.shape[0] % STRIP_ROWS))
 
 
-def _weave_codes(data: Tensor) -> Tensor:
+def _pack_codes(data: Tensor) -> Tensor:
     strips = data.shape[0] // STRIP_ROWS
     # [strip, warp, row + 8, row, chunk, step, column + 8, lane], to the four operand registers first.
     registers = data.reshape(strips, 4, 2, 8, -1, 4, 2, 4).permute(6, 2, 0, 4, 1, 3, 7, 5)
@@ -142,7 +142,7 @@ def _weave_codes(data: Tensor) -> Tensor:
     return words
 
 
-def _unweave_codes(words: Tensor) -> Tensor:
+def _unpack_codes(words: Tensor) -> Tensor:
     strips, chunks, _ = words.shape
     registers = []
     for places in _BIT_PLACES:
@@ -154,7 +154,7 @@ def _unweave_codes(words: Tensor) -> Tensor:
     return data.reshape(strips * STRIP_ROWS, -1)
 
 
-def _weave_for_fp8(data: Tensor) -> Tensor:
+def _pack_for_fp8(data: Tensor) -> Tensor:
     """Nibble i of a word holds code i's magnitude; the bytes' bits 7 and 3 hold the signs of codes 0-3 and 4-7."""
     strips = data.shape[0] // STRIP_ROWS
     # [strip, warp, row + 8, row, chunk, block, column + 16, lane, pair], to a word's four bytes last.
@@ -163,7 +163,7 @@ def _weave_for_fp8(data: Tensor) -> Tensor:
     return _move_signs(words, range(8), _SIGN_NIBBLES)
 
 
-def _unweave_for_fp8(words: Tensor) -> Tensor:
+def _unpack_for_fp8(words: Tensor) -> Tensor:
     strips, chunks, _ = words.shape
     pairs = _move_signs(words, _SIGN_NIBBLES, range(8)).view(torch.uint8).view(strips, chunks, 4, 8, 4, 2, 2, 2, 2)
     return pairs.permute(0, 2, 6, 3, 1, 5, 7, 4, 8).reshape(strips * STRIP_ROWS, -1)
@@ -176,14 +176,14 @@ def _move_signs(words: Tensor, sources: Iterable[int], targets: Iterable[int]) -
     return moved
 
 
-def _weave_scales(data: Tensor, blocks: int) -> Tensor:
+def _pack_scales(data: Tensor, blocks: int) -> Tensor:
     strips = data.shape[0] // STRIP_ROWS
     # [strip, warp, row + 8, row, chunk, block pair, block]
-    woven = data.reshape(strips, 4, 2, 8, -1, blocks // 2, 2).permute(0, 4, 1, 3, 5, 2, 6)
-    return woven.reshape(strips, -1, STRIP_ROWS * blocks).view(torch.int32)
+    ordered = data.reshape(strips, 4, 2, 8, -1, blocks // 2, 2).permute(0, 4, 1, 3, 5, 2, 6)
+    return ordered.reshape(strips, -1, STRIP_ROWS * blocks).view(torch.int32)
 
 
-def _unweave_scales(words: Tensor) -> Tensor:
+def _unpack_scales(words: Tensor) -> Tensor:
     strips, chunks, _ = words.shape
     data = words.view(torch.uint8).view(strips, chunks, 4, 8, -1, 2, 2).permute(0, 2, 5, 3, 1, 4, 6)
     return data.reshape(strips * STRIP_ROWS, -1)

@@ -70,6 +70,14 @@ def decode_bits(codes: tl.tensor, E: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def place_fp4(data: tl.tensor) -> tl.tensor:
+    """Each byte's two values times 2^-126: `decode_bits` without its multiply, and a shift less."""
+    MASK: tl.constexpr = 0x01C00000 - (1 << 31)
+    signed = data.to(tl.int8, bitcast=True).to(tl.int32)
+    return tl.interleave(signed << 28 >> 6 & MASK, signed << 18 & MASK).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def decode_block_scales(scales: tl.tensor, E: tl.constexpr) -> tl.tensor:
     if E.block_scale == "e8m0":
         codes = scales.to(tl.int32)
@@ -98,11 +106,10 @@ def load_elements(
         data = load_bytes(row_starts, first, row_bytes, COLS, E.bits)
         if E.hardware_converts:
             return data.to(named_dtype(E.hardware_type), bitcast=True).to(tl.float32)
+        elif E.bits == 4:
+            return place_fp4(data) * 2.0**126
         else:
-            codes = data.to(tl.int32)
-            if E.bits == 4:
-                codes = tl.interleave(codes, codes >> 4)
-            return decode_bits(codes, E)
+            return decode_bits(data.to(tl.int32), E)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common.decode import load_scaled_values, operand_rows
 from narrowcast.kernels.common.encoding import encoding_of, operand_args
+from narrowcast.kernels.common.indices import block_and_sizes, needs_wide_indices
 from narrowcast.kernels.contract.entry import Tile
 from narrowcast.kernels.contract.launch import Launch, overlap_options
 from narrowcast.targets import Target
@@ -18,7 +19,7 @@ def launch(source: Parts, out: Tensor, target: Target, tile: Tile, *, with_row_s
     (m, k), encoding = source.shape, encoding_of(source.format, target)
     encoding = encoding._replace(has_row_scale=encoding.has_row_scale and with_row_scales)
     args = (*operand_args(source)[:-1], out, out.shape[1], m, k, encoding, tile.m, tile.k, target.overlaps_launches)
-    options = {"num_warps": tile.warps} | overlap_options(target)
+    options = {"WIDE": needs_wide_indices(m, k), "num_warps": tile.warps} | overlap_options(target)
     return Launch(dequantize, ceil_div(m, tile.m) * ceil_div(k, tile.k), args, options)
 
 
@@ -38,10 +39,12 @@ def dequantize(
     BM: tl.constexpr,
     BK: tl.constexpr,
     OVERLAPS: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
+    block, m, k = block_and_sizes(m, k, WIDE)
     steps = tl.cdiv(k, BK)
-    step = tl.program_id(0) % steps
-    rows = tl.program_id(0) // steps * BM + tl.arange(0, BM)
+    step = block % steps
+    rows = block // steps * BM + tl.arange(0, BM)
     inside = tl.minimum(rows, m - 1)
     source = operand_rows(codes, scales, 0, m, inside, width, blocks, E)
     if OVERLAPS:

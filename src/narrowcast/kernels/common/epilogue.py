@@ -49,14 +49,20 @@ def bias_or_stand_in(call: LinearCall) -> Tensor:
     return call.out if isinstance(call.out, Tensor) else call.out.codes.new_empty(1, dtype=call.rounds_to)
 
 
-def destination_args(call: LinearCall) -> tuple[Any, ...]:
+def destination_args(call: LinearCall) -> dict[str, Any]:
     """A Destination's fields, and where the given scale is copied to."""
     out = call.out
-    if isinstance(out, Tensor):
-        return out, None, out.shape[1], 0, None, None
-    scales, blocks = (out.scales, out.scales.shape[1]) if out.format.reach == "block" else (None, 0)
-    copy = None if call.out_scale is None else out.tensors[-1]
-    return out.codes, scales, out.codes.shape[1], blocks, call.out_scale, copy
+    data = out if isinstance(out, Tensor) else out.codes
+    scales = out.scales if isinstance(out, Parts) and out.format.reach == "block" else None
+    has_scale = isinstance(out, Parts) and call.out_scale is not None
+    return {
+        "out_data": data,
+        "out_scales": scales,
+        "out_width": data.shape[1],
+        "out_blocks": 0 if scales is None else scales.shape[1],
+        "out_scale": call.out_scale if has_scale else None,
+        "out_scale_copy": call.results[-1] if has_scale else None,
+    }
 
 
 @triton.jit
@@ -86,6 +92,7 @@ def activate(sums: tl.tensor, E: tl.constexpr) -> tl.tensor:
     elif E.activation == "":
         return sums
     else:
+        tl.static_assert(E.activation == "silu" or E.activation == "silu_mul", "no device code for this activation")
         return sums / (1.0 + tl.exp(-sums))
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import re
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from narrowcast.targets import Target
 
 Version = tuple[int, int]
 Level = Literal["native", "emulated", "reference", "unsupported"]
+
+MOST_NARROW_INDEX = 1 << 30  # sizes up to here can be counted in 32 bits, with room to round them up
 
 _import = functools.cache(importlib.import_module)
 
@@ -135,6 +138,7 @@ class Entry:
     # The calls it serves, of those whose formats it accepts. The next entry serves the rest.
     fits: Callable[[Any], bool] = any_variant
     min_rows: int = 0
+    max_rows: int = sys.maxsize
     row_multiple: int = 1
 
     @property

@@ -12,15 +12,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.layouts.fragments import CHUNK_COLS, CHUNK_WORDS, STRIP_ROWS
 from narrowcast.formats.parts import Parts
-from narrowcast.kernels.common import dequantize
-from narrowcast.kernels.common.encoding import encoding_of, row_scale_args
-from narrowcast.kernels.common.epilogue import bias_or_stand_in, destination_args, epilogue_constants
 from narrowcast.kernels.common.groups import tile_tables
-from narrowcast.kernels.contract.entry import Entry, Tile
-from narrowcast.kernels.contract.launch import Launch
-from narrowcast.kernels.contract.specs.linear import LinearCall
-from narrowcast.kernels.hopper.linear_kernel import COUNTER_WORDS, hopper_linear
-from narrowcast.kernels.hopper.schedule import (
+from narrowcast.kernels.common.tiled.arguments import WIDEN_TILE, shared_arguments, widened, word_cols
+from narrowcast.kernels.common.tiled.schedule import (
     MIN_STEP,
     STUB_TILE,
     Schedule,
@@ -30,12 +24,17 @@ from narrowcast.kernels.hopper.schedule import (
     can_fold,
     stub_of,
 )
-from narrowcast.kernels.hopper.spec import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED, Spec
+from narrowcast.kernels.common.tiled.spec import Spec
+from narrowcast.kernels.contract.entry import Entry, Tile
+from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.contract.specs.linear import LinearCall
+from narrowcast.kernels.hopper.costs import COSTS
+from narrowcast.kernels.hopper.linear_kernel import hopper_linear
+from narrowcast.kernels.hopper.methods import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
 from narrowcast.targets import Target
 
 _WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)
 _ROW_BYTES = 16  # TMA wants rows on such boundaries
-_WIDEN_TILE = Tile(1, 1, 2048, 4, 1)
 _BOX_WORDS = 256  # the most a TMA box may have along one dimension
 
 # Bytes of weights that each processor pulls into L2 before its turn. Twice as many cost up to 1.6 us.
@@ -46,7 +45,6 @@ _LEAD_SHARE = 8
 # Bytes of weights in flight for each of two blocks on a processor. More cost up to 4%, if the method decodes.
 _PAIRED_RING_BYTES = 3 << 14
 _MOST_FRESH_ROWS = 128  # registers hold no larger second sum
-_MOST_PARTS = 4  # that a grouped matmul's last tiles are split into
 
 
 class _Descriptor(TensorDescriptor):  # type: ignore[misc]
@@ -60,14 +58,14 @@ def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
 
 def work_of(call: LinearCall, entry: Entry, target: Target) -> Work:
     *experts, n, k = call.weight.shape
+    tiles, bits = entry.tiles_for(call.variant, target), call.weight.format.element.bits
     # Blocks that pile up beside a cast slow only the methods that decode.
     follows_cast = isinstance(call.x, Parts) and entry.method != SHARED
     return Work(
-        *(entry.method, entry.tiles_for(call.variant, target), call.weight.format.element.bits),
-        *(call.rows, n, k, sum(experts)),
+        *(COSTS[entry.method], tiles, bits, call.rows, n, k, sum(experts)),
         may_split=not call.batch_invariant,
         may_fold=not call.batch_invariant and _is_foldable(call, entry.method),
-        cast_blocks=call.rows * (1 if entry.method == FRAGMENTS_8 else ceil_div(k, _WIDEN_TILE.k)) * follows_cast,
+        cast_blocks=call.rows * (1 if entry.method == FRAGMENTS_8 else ceil_div(k, WIDEN_TILE.k)) * follows_cast,
     )
 
 
@@ -103,48 +101,42 @@ def _launch(
 ) -> Launch:
     """`rows` are the rows of x that it multiplies, or the table of its groups' tiles."""
     weight, spec = call.weight, _spec(call, method, tile)
-    (m, out_cols), (n, k) = call.out.shape, weight.shape[-2:]
+    arguments, k = shared_arguments(call, target, spec, schedule), weight.shape[-1]
     if schedule.is_folded:
-        weight, n = _folded(weight), 2 * len(weight.codes) * STRIP_ROWS
-    most_parts = _MOST_PARTS if spec.is_grouped and not call.batch_invariant else 1
-    if schedule.split_tiles or most_parts > 1:
-        scratch = x.new_empty(COUNTER_WORDS.value + 2 * schedule.blocks * tile.m * tile.n, dtype=torch.float32)
-    else:  # it is never touched, and an allocation takes microseconds
-        scratch = weight.codes.view(torch.float32)
-    x_words = call.x.scales if isinstance(call.x, Parts) and spec.has_x_words else scratch
-    descriptors = _fragment_descriptors(weight, spec) if spec.is_woven else (_canonical_descriptor(weight, spec), None)
-    row_length = weight.codes.shape[-2 if spec.is_woven else -1]
-
-    sources = (_matrix_descriptor(x, k, spec.box_rows, tile.k), *descriptors, weight.codes, weight.scales, x_words)
-    lengths = (row_length, ceil_div(k, spec.word_cols or 1), x_words.shape[-1])
-    groups = (None, 0, None) if isinstance(rows, range) else (call.offsets, weight.shape[0], rows)
-    row_tiles = (rows.start, ceil_div(len(rows), tile.m)) if isinstance(rows, range) else (0, 0)
-    problem = (*groups, m, n, out_cols, *row_tiles, k // 2 if schedule.is_folded else 0)
-    splits = (schedule.split_tiles, schedule.share, schedule.span, most_parts)
-    sharing = (schedule.tiles, schedule.steps, *splits, *_pacing(spec, weight.format.element.bits, schedule, target))
-    constants = (spec, encoding_of(weight.format, target), *epilogue_constants(call, target))
-    args = (
-        *sources,
-        *lengths,
-        *_factors(call, scratch),
-        *destination_args(call),
-        scratch,
-        *problem,
-        *sharing,
-        *constants,
-    )
+        weight = _folded(weight)
+        arguments["n"] = len(weight.codes) * STRIP_ROWS
+    x_words = call.x.scales if isinstance(call.x, Parts) and spec.has_x_words else arguments["scratch"]
+    if spec.in_fragments:
+        arguments["codes"], arguments["scales"] = _fragment_descriptors(weight, spec)
+    else:
+        arguments |= {"codes": _canonical_descriptor(weight, spec), "scales": None}
+    is_dense = isinstance(rows, range)
+    arguments |= _pacing(spec, weight.format.element.bits, schedule, target) | {
+        "x": _matrix_descriptor(x, k, spec.box_rows, tile.k),
+        "raw_codes": weight.codes,
+        "raw_scales": weight.scales,
+        "row_length": weight.codes.shape[-2 if spec.in_fragments else -1],
+        "x_words": x_words,
+        "x_row_words": x_words.shape[-1],
+        "offsets": call.offsets,
+        "experts": 0 if is_dense else weight.shape[0],
+        "table": None if is_dense else rows,
+        "first_row": rows.start if isinstance(rows, range) else 0,
+        "row_tiles": ceil_div(len(rows), tile.m) if is_dense else 0,
+        "fold": k // 2 if schedule.is_folded else 0,
+    }
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
-    return Launch(hopper_linear, schedule.blocks, args, options)
+    return Launch(hopper_linear, schedule.blocks, (), arguments | options)
 
 
-def _pacing(spec: Spec, bits: int, schedule: Schedule, target: Target) -> tuple[int, int, int]:
+def _pacing(spec: Spec, bits: int, schedule: Schedule, target: Target) -> dict[str, Any]:
     """The steps to prefetch, the steps left when the next kernel may start, and the slots of the ring to use."""
     slot_bytes, resident = spec.BN * spec.BK * bits // 8, ceil_div(schedule.blocks, target.processors or 1)
     prefetch_steps = _PREFETCH_BYTES // (slot_bytes * spec.step_slots * resident)
     lead = ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE)
-    is_decoded = spec.is_woven or not spec.is_fp8
+    is_decoded = spec.in_fragments or not spec.is_fp8
     depth = min(spec.slots, _PAIRED_RING_BYTES // slot_bytes) if resident > 1 and is_decoded else spec.slots
-    return prefetch_steps, lead, depth
+    return {"prefetch_steps": prefetch_steps, "lead": lead, "depth": depth}
 
 
 def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
@@ -160,6 +152,7 @@ def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
     head = min(1 << (tile.m.bit_length() - 1), _MOST_FRESH_ROWS) if promotes else tile.m
     tail = tile.m - head
     return Spec(
+        uses_wgmma=True,
         BM=tile.m,
         head=head,
         tail=tail,
@@ -170,10 +163,10 @@ def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
         step_slots=ceil_div(MIN_STEP, tile.k),
         sides=2 if is_gated else 1,
         is_grouped=call.offsets is not None,
-        is_woven=method in (FRAGMENTS_16, FRAGMENTS_8),
+        in_fragments=method in (FRAGMENTS_16, FRAGMENTS_8),
         is_fp8=is_fp8,
         promotes=promotes,
-        word_cols=format.block_cols * 4 // format.stored_scale_dtype.itemsize if has_words else 0,
+        word_cols=word_cols(format) if has_words else 0,
         scale_rows=format.block_rows,
         has_x_words=has_x_words,
         x_scale_rows=call.x.format.block_rows if is_fp8 and isinstance(call.x, Parts) else 1,
@@ -181,14 +174,6 @@ def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
         gain=gain,
         may_fold=can_fold(tile) and _is_foldable(call, method),
     )
-
-
-def _factors(call: LinearCall, stand_in: Tensor) -> tuple[Any, ...]:
-    """The fields of factors.py's Factors."""
-    of_weight = (stand_in, 0, 0, 0) if call.weight.row_scales is None else (*row_scale_args(call.weight), 1)
-    x_scales = call.x.row_scales if isinstance(call.x, Parts) else None
-    of_x = (stand_in, 0) if x_scales is None else (x_scales, x_scales.stride(0))
-    return *of_weight, *of_x, bias_or_stand_in(call), int(call.bias is not None)
 
 
 def _matrix_descriptor(data: Tensor, cols: int, box_rows: int, box_cols: int) -> TensorDescriptor:
@@ -226,11 +211,9 @@ def _fragment_descriptors(weight: Parts, spec: Spec) -> tuple[TensorDescriptor, 
 
 def _activations(x: Tensor | Parts, stays_fp8: bool, target: Target) -> tuple[Tensor, list[Launch]]:
     """x as the tensor cores take it, and the launch that must fill it first."""
-    m, k = x.shape
     if isinstance(x, Parts) and not stays_fp8:
-        # Elements times their one-byte block scales are exact in bf16. Float32 scales wait for the epilogue.
-        widened = x.codes.new_empty((m, k + -k % (_ROW_BYTES // 2)), dtype=torch.bfloat16)
-        return widened, [dequantize.launch(x, widened, target, _WIDEN_TILE, with_row_scales=False)]
+        values, widening = widened(x, target)
+        return values, [widening]
     data, dtype = (x.codes, x.format.element.dtype or torch.uint8) if isinstance(x, Parts) else (x, x.dtype)
-    padding = -k % (_ROW_BYTES // data.element_size())
+    padding = -x.shape[1] % (_ROW_BYTES // data.element_size())
     return (F.pad(data, (0, padding)) if padding else data).view(dtype), []

@@ -10,20 +10,20 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from narrowcast.kernels.common.epilogue import Destination, copy_scale, destination
-from narrowcast.kernels.hopper import overlap, stream_k
-from narrowcast.kernels.hopper.factors import Factors, apply_factors, load_factors
+from narrowcast.kernels.common.tiled import stream_k
+from narrowcast.kernels.common.tiled.arguments import ANY_ALIGNMENT, ANY_VALUE
+from narrowcast.kernels.common.tiled.factors import Factors, load_factors
+from narrowcast.kernels.common.tiled.output import finish_tile
+from narrowcast.kernels.common.tiled.placement import Problem, place_of
+from narrowcast.kernels.hopper import overlap
 from narrowcast.kernels.hopper.multiply import multiply
-from narrowcast.kernels.hopper.output import store_tile, store_tile_or_folded
-from narrowcast.kernels.hopper.placement import Place, Problem, place_of
 from narrowcast.kernels.hopper.ring import Ring, Sources, allocate, produce
-
-COUNTER_WORDS = gl.constexpr(1024)  # room for 512 blocks' int64 counters
 
 
 @gluon.jit
 def _consume(
     ring: Ring,
-    schedule: stream_k.Schedule,
+    partition: stream_k.Partition,
     problem: Problem,
     factors: Factors,
     out: Destination,
@@ -34,39 +34,24 @@ def _consume(
     OUT: gl.constexpr,
     R: gl.constexpr,
 ) -> None:
-    counters, partials = scratch.to(gl.pointer_type(gl.int64)), scratch + COUNTER_WORDS
-    total = stream_k.total_steps(schedule)
+    total = stream_k.total_steps(partition)
     done, slot, phase = 0, 0, 0
     overlap.wait_for_previous_kernel()
-    stream_k.claim_counters(schedule, counters)
+    stream_k.claim_counters(partition, scratch)
     while done < total:
-        tile, _, count = stream_k.locate(schedule, done)
+        tile, _, count = stream_k.locate(partition, done)
         place = place_of(problem, tile, S)
         loaded = load_factors(factors, problem, place, S)
 
         sums, slot, phase = multiply(ring, slot, phase, count, place.end_row - place.row, S, W)
 
-        is_complete = count == schedule.steps
-        if not is_complete:
-            sums, is_complete = stream_k.combine(schedule, tile, sums, partials, counters, S)
-        if is_complete:
-            for i in gl.static_range(len(sums)):
-                values = apply_factors(sums[i], loaded, i, S)
-                part = Place(place.expert, place.row + i * S.head, place.end_row, place.col)
-                if S.may_fold:
-                    store_tile_or_folded(values, out, problem, part, S, E, OUT, R)
-                else:
-                    store_tile(values, out, problem, part, S, E, OUT, R)
+        finish_tile(sums, tile, count, partition, scratch, loaded, out, problem, place, S, E, OUT, R)
         done += count
 
 
 @gluon.jit(
-    do_not_specialize=[
-        *("row_length", "row_words", "x_row_words", "row_scale_stride", "expert_scale_stride", "has_row_scales"),
-        *("x_scale_stride", "has_bias", "experts", "m", "n", "first_row", "row_tiles", "fold"),
-        *("tiles", "steps", "split_tiles", "share", "span", "most_parts", "prefetch_steps", "lead", "depth"),
-    ],
-    do_not_specialize_on_alignment=["raw_scales", "x_words", "row_scales", "x_scales", "bias", "out_scale", "offsets"],
+    do_not_specialize=[*ANY_VALUE, "x_row_words", "experts", "first_row", "fold", "prefetch_steps", "lead", "depth"],
+    do_not_specialize_on_alignment=[*ANY_ALIGNMENT, "raw_scales", "x_words", "offsets"],
 )
 def hopper_linear(
     x: tma.tensor_descriptor,
@@ -118,14 +103,14 @@ def hopper_linear(
     R: gl.constexpr,
 ) -> None:
     words, x_words = raw_scales.to(gl.pointer_type(gl.int32)), x_words.to(gl.pointer_type(gl.int32))
-    sources = Sources(x, codes, scales if S.is_woven else codes, words, x_words, row_words, x_row_words)
+    sources = Sources(x, codes, scales if S.in_fragments else codes, words, x_words, row_words, x_row_words)
     problem = Problem(m, n, out_cols, first_row, row_tiles, table if S.is_grouped else scratch, fold)
     if S.is_grouped:
         stretch = overlap.guessed_stretch(offsets, experts, problem, steps, most_parts, prefetch_steps, S)
     else:
-        schedule = stream_k.schedule_of(tiles, steps, split_tiles, share, span)
-        stretch = overlap.first_stretch(schedule, problem, prefetch_steps, S)
-    if S.is_woven:
+        partition = stream_k.partition_of(tiles, steps, split_tiles, share, span)
+        stretch = overlap.first_stretch(partition, problem, prefetch_steps, S)
+    if S.in_fragments:
         overlap.prefetch_fragments(raw_codes, raw_scales, row_length, stretch, problem, S, scales.block_type.shape[2])
     else:
         overlap.prefetch_rows(raw_codes, words, row_length, row_words, stretch, problem, S, W)
@@ -133,7 +118,7 @@ def hopper_linear(
     if S.is_grouped:  # only the device knows how many tiles there are
         overlap.wait_for_previous_kernel()
         problem = Problem(m, n, out_cols, first_row, gl.load(table), table, fold)
-        schedule = stream_k.schedule_for(problem.row_tiles * gl.cdiv(n, S.BN), steps, most_parts)
+        partition = stream_k.partition_for(problem.row_tiles * gl.cdiv(n, S.BN), steps, most_parts)
     if out_scale is not None:
         overlap.wait_for_previous_kernel()
         copy_scale(out_scale, out_scale_copy)
@@ -144,8 +129,8 @@ def hopper_linear(
     out = destination(out_data, out_scales, out_width, out_blocks, out_scale)
     gl.warp_specialize(
         [
-            (_consume, (ring, schedule, problem, factors, out, scratch, S, W, E, OUT, R)),
-            (produce, (sources, ring, schedule, problem, lead, S)),
+            (_consume, (ring, partition, problem, factors, out, scratch, S, W, E, OUT, R)),
+            (produce, (sources, ring, partition, problem, lead, S)),
         ],
         [1],
         [24],

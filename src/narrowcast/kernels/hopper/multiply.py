@@ -8,8 +8,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from narrowcast.kernels.hopper.compat import barrier
-from narrowcast.kernels.hopper.operand import as_operand, decode, load_words, sums_layout
+from narrowcast.kernels.common.tiled.compat import barrier
+from narrowcast.kernels.common.tiled.spec import sums_layout
+from narrowcast.kernels.hopper.operand import as_operand, decode, load_words
 from narrowcast.kernels.hopper.ring import Ring, advance, release_previous
 
 
@@ -43,7 +44,7 @@ def _in_one_sum(
             mbarrier.wait(ring.filled.index(slot), phase)
             words = load_words(ring, slot, 0, S)
             for chunk in gl.static_range(CHUNKS):
-                decoded = decode(words, 0 if S.is_woven else i * CHUNKS + chunk, ring.head.dtype, S, W)
+                decoded = decode(words, 0 if S.in_fragments else i * CHUNKS + chunk, ring.head.dtype, S, W)
                 if chunk + 1 < CHUNKS:
                     words = load_words(ring, slot, chunk + 1, S)
                 sums = hopper.warpgroup_mma_wait(1, [_start(decoded, ring.head.index(slot), chunk, sums, S)])

@@ -6,20 +6,16 @@ It takes three steps, so that a loop can do each one in the shadow of another pr
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from narrowcast.kernels.hopper.decode import as_e4m3_operand, decode_chunk, decode_chunk_to_e4m3, load_chunk
+from narrowcast.kernels.common.tiled.fragments import as_e4m3_operand, decode_chunk, decode_chunk_to_e4m3, load_chunk
+from narrowcast.kernels.common.tiled.spec import sums_layout
 from narrowcast.kernels.hopper.ring import Ring
 from narrowcast.kernels.hopper.widen import load_pairs, widen_pairs
-
-
-@gluon.constexpr_function
-def sums_layout(warps: int, rows: int, is_fp8: bool) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, rows, 32 if is_fp8 else 16])
 
 
 @gluon.jit
 def load_words(ring: Ring, slot: gl.tensor, CHUNK: gl.constexpr, S: gl.constexpr) -> gl.tuple:
     """What a thread needs to decode the chunk."""
-    if S.is_woven:
+    if S.in_fragments:
         return load_chunk(ring.codes.index(slot), ring.scales.index(slot), CHUNK)
     elif S.is_fp8:
         return (ring.codes.index(slot).slice(64 * CHUNK, 64, dim=1),)
@@ -31,9 +27,9 @@ def load_words(ring: Ring, slot: gl.tensor, CHUNK: gl.constexpr, S: gl.constexpr
 @gluon.jit
 def decode(words: gl.tuple, CHUNK: gl.constexpr, DTYPE: gl.constexpr, S: gl.constexpr, W: gl.constexpr) -> gl.tensor:
     MMA: gl.constexpr = sums_layout(gl.num_warps(), S.head, S.is_fp8)
-    if S.is_woven and S.is_fp8:
+    if S.in_fragments and S.is_fp8:
         return decode_chunk_to_e4m3(words[0], words[1])
-    elif S.is_woven:
+    elif S.in_fragments:
         return decode_chunk(words[0], words[1], DTYPE, MMA)
     elif S.is_fp8:
         return words[0]
@@ -44,7 +40,7 @@ def decode(words: gl.tuple, CHUNK: gl.constexpr, DTYPE: gl.constexpr, S: gl.cons
 @gluon.jit
 def as_operand(decoded: gl.tensor, MMA: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """For sums in the given layout. It costs no instruction."""
-    if S.is_woven and S.is_fp8:
+    if S.in_fragments and S.is_fp8:
         return as_e4m3_operand(decoded, MMA)
     else:
         return decoded

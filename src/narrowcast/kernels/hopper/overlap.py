@@ -8,8 +8,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from narrowcast.kernels.hopper import stream_k
-from narrowcast.kernels.hopper.placement import Place, Problem, place_of, position_of, strip_row, weight_rows
+from narrowcast.kernels.common.tiled import stream_k
+from narrowcast.kernels.common.tiled.placement import Place, Problem, place_of, position_of, strip_row, weight_rows
 
 _EXPERTS_GUESSED = gl.constexpr(512)
 
@@ -47,15 +47,15 @@ def _items() -> gl.tensor:
 
 
 @gluon.jit
-def _first_steps(schedule: stream_k.Schedule, most_steps: gl.tensor) -> gl.tuple:
+def _first_steps(partition: stream_k.Partition, most_steps: gl.tensor) -> gl.tuple:
     """This block's first tile, its first step there, and a count of up to `most_steps`; none if it has no work."""
-    tile, step, count = stream_k.locate(schedule, 0)
-    return tile, step, gl.minimum(gl.minimum(count, most_steps), stream_k.total_steps(schedule))
+    tile, step, count = stream_k.locate(partition, 0)
+    return tile, step, gl.minimum(gl.minimum(count, most_steps), stream_k.total_steps(partition))
 
 
 @gluon.jit
-def first_stretch(schedule: stream_k.Schedule, problem: Problem, most_steps: gl.tensor, S: gl.constexpr) -> Stretch:
-    tile, step, count = _first_steps(schedule, most_steps)
+def first_stretch(partition: stream_k.Partition, problem: Problem, most_steps: gl.tensor, S: gl.constexpr) -> Stretch:
+    tile, step, count = _first_steps(partition, most_steps)
     return Stretch(place_of(problem, tile, S), step, count)
 
 
@@ -82,8 +82,8 @@ def guessed_stretch(
     counts = gl.cdiv(gl.minimum(gl.maximum(ends - starts, 0), problem.m).to(gl.int32), S.BM)
     row_tiles = gl.minimum(gl.maximum(gl.sum(counts, 0), 0), problem.m)
     guess = Problem(problem.m, problem.n, problem.out_cols, problem.first_row, row_tiles, problem.table, problem.fold)
-    schedule = stream_k.schedule_for(row_tiles * gl.cdiv(problem.n, S.BN), steps, most_parts)
-    tile, step, count = _first_steps(schedule, most_steps)
+    partition = stream_k.partition_for(row_tiles * gl.cdiv(problem.n, S.BN), steps, most_parts)
+    tile, step, count = _first_steps(partition, most_steps)
     row_tile, col = position_of(guess, gl.where(count > 0, tile, 0), S)
     before = gl.sum((gl.associative_scan(counts, 0, _add) <= row_tile).to(gl.int32), 0)
     return Stretch(Place(gl.minimum(before, experts - 1), problem.m, problem.m, col), step, count)

@@ -8,10 +8,10 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from narrowcast.kernels.hopper import stream_k
-from narrowcast.kernels.hopper.compat import tma_load
+from narrowcast.kernels.common.tiled import stream_k
+from narrowcast.kernels.common.tiled.compat import tma_load
+from narrowcast.kernels.common.tiled.placement import Place, Problem, place_of, strip_row, weight_rows, x_rows
 from narrowcast.kernels.hopper.overlap import let_next_kernel_start, wait_for_previous_kernel
-from narrowcast.kernels.hopper.placement import Place, Problem, place_of, strip_row, weight_rows, x_rows
 
 
 class Sources(NamedTuple):
@@ -43,7 +43,7 @@ def allocate(sources: Sources, depth: gl.tensor, S: gl.constexpr) -> Ring:
     tail = gl.allocate_shared_memory(sources.x.dtype, [S.slots, S.tail, S.BK], sources.x.layout) if S.tail else head
     filled = gl.allocate_shared_memory(gl.int64, [S.slots, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [S.slots, 1], mbarrier.MBarrierLayout())
-    if S.is_woven:
+    if S.in_fragments:
         codes = gl.allocate_shared_memory(gl.int32, [S.slots, S.BN // 64, S.BK // 32, 256], sources.codes.layout)
         SHAPE: gl.constexpr = [S.slots, S.BN // 64, S.BK // 64, sources.scales.block_type.shape[2]]
         scales = gl.allocate_shared_memory(gl.int32, SHAPE, sources.scales.layout)
@@ -118,12 +118,12 @@ def _fill(
         _copy_words(ring.x_scales.index(slot), sources.x_words, scale_rows, k * (S.BK // 128), sources.x_row_words)
     if S.word_cols or S.has_x_words:
         async_copy.mbarrier_arrive(filled)
-    WEIGHT_BYTES: gl.constexpr = sources.codes.block_type.nbytes + S.is_woven * sources.scales.block_type.nbytes
+    WEIGHT_BYTES: gl.constexpr = sources.codes.block_type.nbytes + S.in_fragments * sources.scales.block_type.nbytes
     mbarrier.expect(filled, S.BM // S.box_rows * sources.x.block_type.nbytes + S.sides * WEIGHT_BYTES)
     BOX: gl.constexpr = sources.codes.block_type.shape[0]
     for side in gl.static_range(gl.constexpr(S.sides)):
         row, codes = strip_row(problem, place, side, S), ring.codes.index(slot).slice(side * BOX, BOX)
-        if S.is_woven:
+        if S.in_fragments:
             strip = place.expert * gl.cdiv(problem.n, 64) + row // 64
             scales = ring.scales.index(slot).slice(side * BOX, BOX)
             tma_load(sources.codes, [strip, k * (S.BK // 32), 0], filled, codes)
@@ -139,12 +139,12 @@ def _fill(
 
 @gluon.jit
 def produce(
-    sources: Sources, ring: Ring, schedule: stream_k.Schedule, problem: Problem, lead: gl.tensor, S: gl.constexpr
+    sources: Sources, ring: Ring, partition: stream_k.Partition, problem: Problem, lead: gl.tensor, S: gl.constexpr
 ) -> None:
-    total = stream_k.total_steps(schedule)
+    total = stream_k.total_steps(partition)
     done, slot, phase = 0, 0, 1
     while done < total:
-        tile, first, count = stream_k.locate(schedule, done)
+        tile, first, count = stream_k.locate(partition, done)
         place = place_of(problem, tile, S)
         wait_for_previous_kernel()
         for k in range(first * S.step_slots, (first + count) * S.step_slots):

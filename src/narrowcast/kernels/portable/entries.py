@@ -3,8 +3,10 @@
 from functools import partial
 
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.kernels.contract.entry import Defect, Entry, Tile, any_formats
+from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
+from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Defect, Entry, Tile, any_formats
 from narrowcast.kernels.contract.families import NO_SM_110, OCP_FP8, WGMMA_FP8, WIDENS_ON_SM_121, both_in
+from narrowcast.kernels.contract.specs.linear import has_narrow_indices
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.targets import having
 
@@ -25,9 +27,10 @@ def _on_amd(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
 # An instruction is reached only from some tile sizes on: n >= 64 for FP8, n = 128 for block scales.
 _FP8_TILES = (Tile(16, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 128, 8, 3))
 _SCALED_TILES = (Tile(16, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3))
-_WIDENED_TILES = (Tile(16, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 8, 3))
+_WIDENED_TILES = (Tile(16, 64, 256, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 8, 3))
 
-_portable_linear = partial(Entry, op="linear", module="portable.linear", backend=TRITON)
+_matmul = partial(Entry, backend=TRITON, fits=has_narrow_indices, max_rows=MOST_NARROW_INDEX)
+_portable_linear = partial(_matmul, op="linear", module="portable.linear")
 _fp8 = partial(
     _portable_linear,
     "fp8_dot",
@@ -52,7 +55,7 @@ _widened = partial(
 )
 _MX = both_in("mxfp8", "mxfp8_e5m2", "mxfp4")
 
-LINEAR = (
+NATIVE_LINEAR = (
     _fp8(chips=having("wgmma"), instruction=WGMMA_FP8),
     _fp8(
         chips=having("mma.sync", "fp8", without=("wgmma", "tcgen05")),
@@ -110,6 +113,8 @@ LINEAR = (
         instruction=r"v_mfma_scale_f32_\w+_f8f6f4",
         tiles=_on_amd(_SCALED_TILES),
     ),
+)
+WIDENED_LINEAR = (
     _widened(chips=having("mma.sync"), defects=(NO_SM_110,)),
     _widened(chips=having("hip"), tiles=_on_amd(_WIDENED_TILES)),
     _widened(
@@ -120,16 +125,33 @@ LINEAR = (
 )
 
 _input_gradient = partial(
-    Entry,
+    _matmul,
     "widened_dot",
     "grouped_input_gradient",
     "portable.input_gradient",
     any_formats,
     "our kernel widens the weight to the gradient's type",
-    TRITON,
 )
 INPUT_GRADIENT = (
     _input_gradient(chips=having("mma.sync"), tiles=(Tile(128, 64, 128, 8, 3),), defects=(NO_SM_110,)),
     _input_gradient(chips=having("hip"), tiles=(Tile(64, 64, 128, 4, 2),)),
     _input_gradient(chips=having("cuda", without=("mma.sync",)), tiles=(Tile(32, 32, 128, 8, 2),)),
+)
+
+_unpack = partial(
+    Entry,
+    "unpack_fragments",
+    "unpack",
+    "portable.unpack",
+    how="our kernel puts the bits back in order",
+    backend=TRITON,
+    chips=having("mma.sync"),
+    tiles=(Tile(16, 1, 256, warps=4),),
+    defects=(NO_SM_110,),
+    fits=lambda variant: 8 * variant.k <= MOST_NARROW_INDEX,  # the words of a strip
+    max_rows=MOST_NARROW_INDEX,
+)
+UNPACK = (
+    _unpack(accepts=lambda w: w in ("nvfp4", "mxfp4"), layout=FRAGMENTS),
+    _unpack(accepts=lambda w: w == "mxfp4", layout=FP8_FRAGMENTS),
 )

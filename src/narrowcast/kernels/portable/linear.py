@@ -13,7 +13,11 @@ from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.portable.linear_kernel import linear
 from narrowcast.targets import Target
 
-_MAX_FLOAT32_SCALE_STEP = 128  # a step must stay inside one block
+# A step must stay inside one float32 scale's block. Only FP4 weights, which are small, gain from a longer one (4%).
+_MOST_STEP = 128
+_MOST_ROWS_TO_SPLIT = 64
+_BLOCKS_AN_SM = 4
+_LEAST_SHARE = 512  # columns
 
 
 def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
@@ -38,22 +42,39 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
     has_float32_blocks = "float32" in (x_encoding.block_scale, w_encoding.block_scale)
     # FP8 tensor cores keep too few bits of a running sum, and float32 scales are not exact in the operand.
     promotes = has_float32_blocks or (dot == "fp8" and not call.fast_accumulation)
-    step = min(tile.k, _MAX_FLOAT32_SCALE_STEP) if has_float32_blocks else tile.k
+    takes_long_steps = weight.format.element.bits == 4 and not isinstance(x, Parts) and pieces == 1
+    step = tile.k if takes_long_steps else min(tile.k, _MOST_STEP)
     if pieces > 1:
         step = max(32, step // 4)  # every piece takes shared memory and registers
     table, before, row_tiles = None, [], ceil_div(m, tile.m)
     if call.offsets is not None:
         table, _, cutting = tile_tables(call.offsets, call.out, tile.m, target)
         before, row_tiles = [cutting], len(table) - 1
-    args = (
+    tiles, steps = row_tiles * ceil_div(n, tile.n), ceil_div(k, step)
+    may_split = tile.m <= _MOST_ROWS_TO_SPLIT and table is None and not call.batch_invariant
+    share = ceil_div(steps, _parts(tiles, k, target) if may_split else 1)
+    parts = ceil_div(steps, share)
+    room = (
+        weight.codes.new_empty(parts * tiles * tile.m * tile.n * (parts > 1) or 1, dtype=torch.float32)
+        if may_split
+        else None
+    )
+    operands = (
         *operand_args(_without_padding(x, k) if isinstance(x, Parts) else x)[:-1],
         *operand_args(weight),
-        *destination_args(call),
-        *(bias_or_stand_in(call), int(bias is not None), table, row_tiles, m, n, k, out_cols),
-        *(x_encoding, w_encoding, *epilogue_constants(call, target), dot, pieces, promotes, tile.m, tile.n, step),
+        *destination_args(call).values(),
+        *(bias_or_stand_in(call), int(bias is not None), table, row_tiles, m, n, k, out_cols, room, tiles),
     )
-    blocks = row_tiles * ceil_div(n, tile.n)
-    return [*before, Launch(linear, blocks, args, {"num_warps": tile.warps, "num_stages": tile.stages})]
+    constants = (x_encoding, w_encoding, *epilogue_constants(call, target), dot, pieces, promotes, tile.m, tile.n, step)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    multiplying = Launch(linear, parts * tiles, (*operands, share, 0, *constants), options)
+    adding = [Launch(linear, tiles, (*operands, 0, parts, *constants), options)] if parts > 1 else []
+    return [*before, multiplying, *adding]
+
+
+def _parts(tiles: int, k: int, target: Target) -> int:
+    """How many blocks share a tile's K."""
+    return max(1, min(_BLOCKS_AN_SM * target.processors // tiles, k // _LEAST_SHARE))
 
 
 def _widened_type(call: LinearCall) -> tuple[str, int]:

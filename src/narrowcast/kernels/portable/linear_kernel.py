@@ -2,6 +2,9 @@
 
 It computes out^T = W @ x^T. Matrix instructions want at least 64 or 128 rows on the left but
 few columns on the right, so this way round even M = 1 reaches them.
+
+With too few tiles to fill the chip, it is launched twice. First several blocks share each tile's K, and store their
+sums. Then one block a tile, with a share of nothing, adds those in order and finishes it.
 """
 
 import triton
@@ -15,6 +18,7 @@ from narrowcast.kernels.common.decode import (
     load_elements,
     named_dtype,
     operand_rows,
+    place_fp4,
 )
 from narrowcast.kernels.common.encode import store_bytes
 from narrowcast.kernels.common.epilogue import Destination, activate, copy_scale, destination, quantize_tile
@@ -22,17 +26,33 @@ from narrowcast.kernels.common.groups import read_tile
 
 # Row tiles of x that blocks running together share in L2.
 GROUP = tl.constexpr(8)
+NVFP4_GAIN = tl.constexpr(128.0)
+_PARTS_IN_FLIGHT = tl.constexpr(4)
+
+
+@triton.jit
+def _load_nvfp4(operand: Operand, step: tl.tensor, BK: tl.constexpr, E: tl.constexpr) -> tl.tensor:
+    """Its values over NVFP4_GAIN. The scales make up for the rest of the 2^-126 that `place_fp4` leaves."""
+    values = place_fp4(load_bytes(operand.data, step * BK, operand.width, BK, E.bits))
+    ROWS: tl.constexpr = values.shape[0]
+    # `decode_bits` in fewer instructions: every lane that shares a block repeats them.
+    signed = load_block_scales(operand, step, BK, E).to(tl.int8, bitcast=True).to(tl.int32)
+    scales = (signed << 20 & (0x07F00000 - (1 << 31))).to(tl.float32, bitcast=True) * 2.0**120
+    scales = tl.where(tl.abs(scales) > 448.0, float("nan"), scales * (2.0**126 / NVFP4_GAIN))
+    return (values.reshape(ROWS, BK // 16, 16) * scales[:, :, None]).reshape(ROWS, BK)
 
 
 @triton.jit
 def _load_values(operand: Operand, step: tl.tensor, BK: tl.constexpr, E: tl.constexpr) -> tl.tensor:
-    """Elements times their one-byte block scales. Those products are exact in bf16."""
+    """Elements times their one-byte block scales. Those products are exact in bf16, and NVFP4's in fp16."""
     if E.element == "plain":
         at = step * BK + tl.arange(0, BK)[None, :]
         return tl.load(operand.data + at, mask=at < operand.width, other=0.0)
+    elif E.block_scale == "e4m3":
+        return _load_nvfp4(operand, step, BK, E)
     else:
         values = load_elements(operand.data, step * BK, operand.width, BK, E)
-        if E.block_scale == "e8m0" or E.block_scale == "e4m3":
+        if E.block_scale == "e8m0":
             ROWS: tl.constexpr = values.shape[0]
             scales = decode_block_scales(load_block_scales(operand, step, BK, E), E)
             values = (values.reshape(ROWS, BK // E.block_cols, E.block_cols) * scales[:, :, None]).reshape(ROWS, BK)
@@ -120,6 +140,7 @@ def _store(
 @triton.jit(
     do_not_specialize=[
         *("m", "row_tiles", "x_row_scale_stride", "w_row_scale_stride", "w_expert_scale_stride", "has_bias"),
+        *("tiles", "share", "parts_to_add"),
     ],
     do_not_specialize_on_alignment=["x_row_scales", "w_row_scales", "bias", "out_scale"],
 )
@@ -151,6 +172,10 @@ def linear(
     n: tl.tensor,
     k: tl.tensor,
     out_cols: tl.tensor,
+    parts: tl.tensor,  # room for each block's sums, or None if this tile never splits K
+    tiles: tl.tensor,
+    share: tl.tensor,  # a block's steps along K
+    parts_to_add: tl.tensor,
     X: tl.constexpr,
     W: tl.constexpr,
     E: tl.constexpr,
@@ -167,9 +192,10 @@ def linear(
     SIDES: tl.constexpr = 2 if E.is_gated else 1  # gate and up rows alternate in the tile
     COLS: tl.constexpr = BN // SIDES
     group_tiles = GROUP * tl.cdiv(out_cols, COLS)
-    first = tl.program_id(0) // group_tiles * GROUP
+    tile = tl.program_id(0) if parts is None else tl.program_id(0) % tiles
+    first = tile // group_tiles * GROUP
     height = tl.minimum(row_tiles - first, GROUP)
-    within = tl.program_id(0) % group_tiles
+    within = tile % group_tiles
     row_tile, col = first + within % height, within // height * COLS
     expert, first_row, end_row = 0, row_tile * BM, m
     if table is not None:
@@ -184,19 +210,32 @@ def linear(
     w = operand_rows(w_data, w_scales, expert, n, w_rows, w_width, w_blocks, W)
 
     acc = tl.zeros([BN, BM], tl.float32)
-    for step in range(tl.cdiv(k, BK)):
+    start = 0 if parts is None else tl.program_id(0) // tiles * share
+    for done in range(share):
+        step = start + done  # the last share may pass the end, where all loads give 0
         if PROMOTES:
             part = _accumulate(tl.zeros([BN, BM], tl.float32), w, x, step, BK, W, X, DOT, PIECES)
             if W.block_scale == "float32":
-                part *= tl.load(w.scales + step * BK // W.block_cols)[:, None]
+                part *= tl.load(w.scales + step * BK // W.block_cols, step * BK < k, 0.0)[:, None]
             if X.block_scale == "float32":
-                part *= tl.load(x.scales + step * BK // X.block_cols)[None, :]
+                part *= tl.load(x.scales + step * BK // X.block_cols, step * BK < k, 0.0)[None, :]
             acc = tl.fma(part, 1.0, acc)  # Triton would fold a plain addition back into the dot
         else:
             acc = _accumulate(acc, w, x, step, BK, W, X, DOT, PIECES)
 
+    if parts is not None:
+        room = parts + (place[:, None] * BM + tl.arange(0, BM)[None, :])
+        if tl.num_programs(0) > tiles:
+            tl.store(room + tl.program_id(0) * (BN * BM), acc)
+            return
+        for batch in range(0, parts_to_add, _PARTS_IN_FLIGHT):
+            for i in tl.static_range(_PARTS_IN_FLIGHT):
+                acc += tl.load(room + ((batch + i) * tiles + tile) * (BN * BM), batch + i < parts_to_add, 0.0)
+
     if DOT == "fp8" and W.as_fnuz + X.as_fnuz != "":  # an OCP byte read as FNUZ is half its value
         acc *= 4.0 if W.as_fnuz != "" and X.as_fnuz != "" else 2.0
+    if DOT != "scaled" and (W.block_scale == "e4m3" or X.block_scale == "e4m3"):
+        acc *= NVFP4_GAIN * NVFP4_GAIN if W.block_scale == X.block_scale else NVFP4_GAIN
     if W.has_row_scale:
         acc *= tl.load(w_row_scales + expert * w_expert_scale_stride + w_rows * w_row_scale_stride)[:, None]
     if X.has_row_scale:

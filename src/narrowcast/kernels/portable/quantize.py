@@ -10,6 +10,7 @@ from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import Parts, spread_over_rows
 from narrowcast.kernels.common.encode import rounding_of
 from narrowcast.kernels.common.encoding import encoding_of
+from narrowcast.kernels.common.indices import needs_wide_indices
 from narrowcast.kernels.contract.entry import Entry, Tile, least_padded
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.cast import QuantizeCall
@@ -63,6 +64,7 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
         # With runs of one, Triton would no longer lay threads along the row.
         "COLUMN_RUN": max(2, tile.m * tile.k // (32 * tile.warps * target.warp_size)),
         "KEEPS_APART": keeps_apart,
+        "WIDE": needs_wide_indices(m, k),
         "OVERLAPS": target.overlaps_launches,
         "num_warps": tile.warps,
         "enable_fp_fusion": True,

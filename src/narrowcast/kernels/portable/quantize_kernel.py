@@ -20,6 +20,7 @@ from narrowcast.kernels.common.encode import (
     to_bytes,
     widen,
 )
+from narrowcast.kernels.common.indices import block_and_sizes
 
 
 class Result(NamedTuple):
@@ -238,14 +239,16 @@ def quantize(
     BK: tl.constexpr,
     COLUMN_RUN: tl.constexpr,
     KEEPS_APART: tl.constexpr,
+    WIDE: tl.constexpr,
     OVERLAPS: tl.constexpr,  # start before the previous kernel ends
 ) -> None:
     """Arguments that a call does not have are None. Those starting with t_ are for the transposed result."""
     if OVERLAPS:
         tl.extra.cuda.gdc_launch_dependents()
-    band = tl.program_id(0) // col_tiles
+    block, m, k = block_and_sizes(m, k, WIDE)
+    band = block // col_tiles
     matrix = (band // row_tiles).to(tl.int64) if KEEPS_APART else tl.zeros([], tl.int64)
-    top, left = (band % row_tiles if KEEPS_APART else band) * BM, tl.program_id(0) % col_tiles * BK
+    top, left = (band % row_tiles if KEEPS_APART else band) * BM, block % col_tiles * BK
     source = Input(x + matrix * x_matrix_stride, x_row_stride, m, k)
     if rows_ahead is not None:
         _prefetch(source, top + rows_ahead, left, BM, BK)

@@ -11,6 +11,7 @@ from torch import Tensor
 from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES, PLAIN_FORMATS
 from narrowcast.formats.parts import Parts, empty_parts, spread_over_rows
 from narrowcast.kernels.contract.calls import Operand, Reorder, Spec, describe, format_name
+from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX
 from narrowcast.kernels.contract.samples import (
     quantized,
     sample_operand,
@@ -20,6 +21,7 @@ from narrowcast.kernels.contract.samples import (
 from narrowcast.targets import Target
 
 MAX_EXPERTS = 4096  # one block holds all offsets in registers
+_MOST_TILE_ROWS = 256
 
 
 class LinearVariant(NamedTuple):
@@ -47,6 +49,11 @@ class LinearVariant(NamedTuple):
 
 def _has_many_scales(operand: Parts) -> bool:
     return operand.format.reach == "tensor" and operand.scales.numel() > 1
+
+
+def has_narrow_indices(variant: LinearVariant) -> bool:
+    """Whether 32 bits can count all experts' rows, and the values in a tile's rows, as GPU matmuls do."""
+    return max(variant.n * (variant.experts or 1), _MOST_TILE_ROWS * variant.k) <= MOST_NARROW_INDEX
 
 
 @dataclass(slots=True)

@@ -1,72 +1,43 @@
-"""Choose a tile and a stream-K split from a cost model, so that no shape needs tuning.
-
-The constants are microseconds, fitted on an H100 to 237 combinations of method, shape and M.
-"""
+"""Choose a tile and a stream-K split from a cost model, so that no shape needs tuning."""
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from statistics import NormalDist
 from typing import NamedTuple
 
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.kernels.contract.entry import Tile
-from narrowcast.kernels.hopper.spec import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
 
+MOST_BLOCKS = 512  # each has a counter in scratch memory
 MIN_STEP = 128  # two chunks, so that their operand registers alternate
 STUB_TILE = (64, 128)  # for the few rows by which a group overflows a large tile
 _LEAST_ROWS_BEFORE_STUB = 256  # so that a stub leaves none of its own
 
-# By tile (m, n): 128 columns of K for a block alone on its processor and, if two fit, for two.
-_STEP_COST: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
-    FRAGMENTS_16: {
-        (8, 128): (0.315, 0.55),
-        (16, 128): (0.33, 0.57),
-        (32, 128): (0.42, 0.66),
-        (64, 64): (0.3, 0.49),
-        (64, 128): (0.48, 0.845),
-        (128, 128): (0.645,),
-        (256, 128): (1.185,),
-    },
-    FRAGMENTS_8: {
-        (16, 64): (0.177, 0.256),
-        (16, 128): (0.26, 0.41),
-        (32, 128): (0.278, 0.47),
-        (64, 64): (0.27, 0.345),
-        (64, 128): (0.38, 0.625),
-        (80, 128): (0.42, 0.72),
-        (128, 128): (0.45,),
-        (256, 128): (0.725,),
-    },
-    WIDENED: {
-        (16, 64): (0.3, 0.485),
-        (16, 128): (0.585, 1.13),
-        (64, 64): (0.435, 0.625),
-        (64, 128): (0.615,),
-        (128, 128): (0.81,),
-        (256, 128): (1.25,),
-    },
-    SHARED: {
-        (16, 64): (0.14, 0.237),
-        (16, 128): (0.34, 0.5),
-        (64, 64): (0.23, 0.45),
-        (64, 128): (0.337, 0.65),
-        (128, 128): (0.365,),
-        (256, 128): (0.68,),
-    },
-}
-_BITS_PER_MICROSECOND = 25e6
-_STORE_COST_PER_VALUE = 6.3e-5
-_PUBLISH_COST, _PUBLISH_COST_PER_VALUE, _ADD_COST_PER_VALUE = 1.85, 1.8e-4, 6.2e-5
 _LAST_ROUND = 0.25  # what a grouped matmul loses at its end, in rounds of tiles
 _LAUNCH_COST = 4.0
 _MOST_PARTS = 8  # of a tile that is split evenly
-_UNEVEN_SLOWDOWN = 1.055  # where shares do not divide a tile, and blocks split two
-_CROWDED_SLOWDOWN = 1.16  # with a block for each processor and room for two, some share one and leave another idle
+
+
+@dataclass(frozen=True, eq=False)
+class Costs:
+    """What one kernel's work takes, in microseconds."""
+
+    # By tile (m, n): 128 columns of K for a block alone on its SM, then for two blocks, as far as they fit.
+    steps: Mapping[tuple[int, int], tuple[float, ...]]
+    bits_read: float  # from memory, in a microsecond
+    store: float  # a value of the output
+    publish: float  # a block's part of a split tile
+    publish_value: float
+    add_value: float
+    uneven_slowdown: float = 1.0  # where shares do not divide a tile, and blocks split two
+    # With a block for each SM and room for two, some share one and leave another idle.
+    crowded_slowdown: float = 1.0
 
 
 class Work(NamedTuple):
-    method: str
+    costs: Costs
     tiles: tuple[Tile, ...]  # to choose from
     bits: int  # of a weight's element
     m: int
@@ -127,36 +98,36 @@ def schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
 
 
 def _dense_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
-    step, values, step_costs = max(tile.k, MIN_STEP), tile.m * tile.n, _STEP_COST[work.method][tile.m, tile.n]
+    step, values, step_costs = max(tile.k, MIN_STEP), tile.m * tile.n, work.costs.steps[tile.m, tile.n]
     tiles, steps = ceil_div(work.m, tile.m) * ceil_div(work.n, tile.n), ceil_div(work.k, step)
-    rooms = [processors * resident for resident in range(1, len(step_costs) + 1)]
+    rooms = [min(processors * resident, MOST_BLOCKS) for resident in range(1, len(step_costs) + 1)]
     ways = [way for room in rooms for way in _splits(tiles, steps, room) if work.may_split or not way[1]]
     for blocks, split_tiles, share, span in dict.fromkeys(ways):
         # The GPU doubles blocks up on free processors before it puts one beside a cast's.
         resident = min(len(step_costs), ceil_div(blocks + work.cast_blocks, processors))
         rounds = ceil_div(tiles - split_tiles, blocks)
         longest = rounds * steps + (share if split_tiles else 0)
-        cost = _time(work, longest * step / 128 * step_costs[resident - 1] + rounds * values * _STORE_COST_PER_VALUE, 1)
+        cost = _time(work, longest * step / 128 * step_costs[resident - 1] + rounds * values * work.costs.store, 1)
         if blocks == processors and resident < len(step_costs):
-            cost *= _CROWDED_SLOWDOWN
+            cost *= work.costs.crowded_slowdown
         if split_tiles:
-            publishes, cost = (2, cost * _UNEVEN_SLOWDOWN) if span % share else (1, cost)
-            cost += publishes * (_PUBLISH_COST + resident * values * _PUBLISH_COST_PER_VALUE)
-            cost += ceil_div(steps, share) * values * _ADD_COST_PER_VALUE
+            publishes, cost = (2, cost * work.costs.uneven_slowdown) if span % share else (1, cost)
+            cost += publishes * (work.costs.publish + resident * values * work.costs.publish_value)
+            cost += ceil_div(steps, share) * values * work.costs.add_value
         yield Schedule(cost, blocks, tiles, steps, split_tiles, share, span)
 
 
 def _grouped_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
     def cost_of(shape: tuple[int, int], row_tiles: float) -> float:
-        costs = _STEP_COST[work.method][shape]
+        costs = work.costs.steps[shape]
         rounds = row_tiles * ceil_div(work.n, shape[1]) / (processors * len(costs))
-        computing = (rounds + _LAST_ROUND) * (work.k / 128 * costs[-1] + math.prod(shape) * _STORE_COST_PER_VALUE)
+        computing = (rounds + _LAST_ROUND) * (work.k / 128 * costs[-1] + math.prod(shape) * work.costs.store)
         return _time(
             work, computing, min(row_tiles, _expected_tiles(work, work.m)) * (1 + _LAST_ROUND / max(rounds, 1))
         )
 
     steps, row_tiles = ceil_div(work.k, max(tile.k, MIN_STEP)), _expected_tiles(work, tile.m)
-    blocks = processors * len(_STEP_COST[work.method][tile.m, tile.n])
+    blocks = min(processors * len(work.costs.steps[tile.m, tile.n]), MOST_BLOCKS)
     tiles = math.ceil(row_tiles) * ceil_div(work.n, tile.n)
     whole = Schedule(cost_of((tile.m, tile.n), row_tiles), blocks, tiles, steps, 0, steps, steps)
     yield whole
@@ -168,7 +139,7 @@ def _grouped_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Sche
 
 def _time(work: Work, computing: float, matrices_read: float) -> float:
     """A soft maximum: near the memory limit, slack in the arithmetic still helps."""
-    reading = matrices_read * work.n * work.k * (work.bits + 0.5) / _BITS_PER_MICROSECOND
+    reading = matrices_read * work.n * work.k * (work.bits + 0.5) / work.costs.bits_read
     return float((computing**4 + reading**4) ** 0.25)
 
 

@@ -1,18 +1,26 @@
-"""From fragment order in shared memory to a wgmma operand in registers, with no data movement between threads."""
+"""From fragment order in shared memory to the left operand in registers, with no data movement between threads."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 
 @gluon.constexpr_function
-def _decode_ptx(is_bf16: bool) -> str:
+def times_ptx(is_bf16: bool, uses_wgmma: bool, value: str, factor: str) -> str:
+    """Multiply a pair in place. Before Hopper, bf16 has only the fused multiply-add: adding -0 changes nothing."""
+    if is_bf16 and not uses_wgmma:
+        return f"{{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 {value}, {value}, {factor}, zero; }}"
+    return f"mul.rn.{'bf16x2' if is_bf16 else 'f16x2'} {value}, {value}, {factor};"
+
+
+@gluon.constexpr_function
+def _decode_ptx(is_bf16: bool, uses_wgmma: bool) -> str:
     """Eight codes ($8) times the scales of their two rows ($9).
 
     A code's bits, placed in a 16-bit float's sign and lowest exponent bits, read as its value
     times 2^-126 (bf16) or 2^-14 (fp16), subnormal included. The scale makes up for that.
     """
     to_fp16 = "".join(f"mul.lo.u32 {r}, {r}, 9; and.b32 {r}, {r}, 0x8E008E00;" for r in "abcd")
-    multiply = "mul.rn.bf16x2" if is_bf16 else "mul.rn.f16x2"
+    scaling = [times_ptx(is_bf16, uses_wgmma, "abcd"[at], "lower" if at % 2 else "upper") for at in range(4)]
     return f"""{{
         .reg .b32 a, b, c, d, upper, lower; .reg .b16 low, high;
         and.b32 a, $8, 0x81C081C0;
@@ -21,20 +29,22 @@ def _decode_ptx(is_bf16: bool) -> str:
         shr.u32 d, $8, 7; and.b32 d, d, 0x00D800D8; mul.lo.u32 d, d, 0x821; and.b32 d, d, 0x81C081C0;
         {"" if is_bf16 else to_fp16}
         mov.b32 {{low, high}}, $9; mov.b32 upper, {{low, low}}; mov.b32 lower, {{high, high}};
-        {multiply} a, a, upper; {multiply} b, b, lower; {multiply} c, c, upper; {multiply} d, d, lower;
+        {" ".join(scaling)}
         mov.b32 {{$0, $1}}, a; mov.b32 {{$2, $3}}, b; mov.b32 {{$4, $5}}, c; mov.b32 {{$6, $7}}, d;
     }}"""
 
 
 @gluon.constexpr_function
-def _scale_ptx(is_bf16: bool, is_mx: bool, byte: int) -> str:
+def _scale_ptx(is_bf16: bool, is_mx: bool, uses_wgmma: bool, byte: int) -> str:
     """Byte `byte` of each half of $1, as a pair of 16-bit floats."""
+    by_fma = "{ .reg .b32 minus; mov.b32 minus, 0xBF80BF80; fma.rn.bf16x2 $0, c, minus, t; }"
+    subtract = "sub.rn.bf16x2 $0, t, c;" if uses_wgmma else by_fma
     place, finish = {
         (True, True): (7, "and.b32 $0, t, 0x7F807F80;"),
         # An all-zero block may have any scale, which must not come out as inf.
         (False, True): (10, "and.b32 t, t, 0x7C007C00; mov.b32 c, 0x78007800; min.f16x2 $0, t, c;"),
         # (t & mask) | c adds the bias. Subtracting c takes byte 0 to zero and is too small to move the others.
-        (True, False): (4, "mov.b32 c, 0x70007000; lop3.b32 t, t, 0x0FF00FF0, c, 0xEA; sub.rn.bf16x2 $0, t, c;"),
+        (True, False): (4, "mov.b32 c, 0x70007000; lop3.b32 t, t, 0x0FF00FF0, c, 0xEA; " + subtract),
         (False, False): (7, "and.b32 $0, t, 0x7F807F80;"),
     }[is_bf16, is_mx]
     left = place - 8 * byte
@@ -44,7 +54,7 @@ def _scale_ptx(is_bf16: bool, is_mx: bool, byte: int) -> str:
 
 @gluon.constexpr_function
 def _strip_bases(strips: int, warps: int) -> tuple[list[list[int]], list[list[int]]]:
-    """Strips go to warpgroups first; any left over repeat in each thread's registers."""
+    """Strips go to groups of four warps first; any left over repeat in each thread's registers."""
     bases = [[1 << bit, 0, 0] for bit in range(strips.bit_length() - 1)]
     groups = (warps // 4).bit_length() - 1
     return bases[:groups], bases[groups:]
@@ -81,8 +91,8 @@ def load_chunk(
 
 
 @gluon.jit
-def _scale_pair(words: gl.tensor, IS_BF16: gl.constexpr, IS_MX: gl.constexpr, BYTE: gl.constexpr) -> gl.tensor:
-    return gl.inline_asm_elementwise(_scale_ptx(IS_BF16, IS_MX, BYTE), "=r,r", [words], gl.int32, True, 1)
+def _scale_pair(words: gl.tensor, PTX: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(PTX, "=r,r", [words], gl.int32, True, 1)
 
 
 @gluon.jit
@@ -92,14 +102,16 @@ def decode_chunk(codes: gl.tensor, scales: gl.tensor, DTYPE: gl.constexpr, MMA: 
     BLOCKS: gl.constexpr = scales.shape[2] // 16
     IS_BF16: gl.constexpr = gl.bfloat16 == DTYPE
     IS_MX: gl.constexpr = BLOCKS == 2
+    WGMMA: gl.constexpr = MMA.version[0] == 3
     # [strip and warp, row, lane, block, 16-column step of the block]
     codes = codes.reshape(4 * STRIPS, 8, 4, BLOCKS, 4 // BLOCKS)
-    pairs = gl.join(_scale_pair(scales, IS_BF16, IS_MX, 0), _scale_pair(scales, IS_BF16, IS_MX, 1))
+    even = _scale_pair(scales, _scale_ptx(IS_BF16, IS_MX, WGMMA, 0))
+    pairs = gl.join(even, _scale_pair(scales, _scale_ptx(IS_BF16, IS_MX, WGMMA, 1)))
     shared_by_lanes: gl.constexpr = gl.SliceLayout(2, gl.SliceLayout(4, codes.type.layout))
     pairs = gl.convert_layout(pairs.reshape(4 * STRIPS, 8, BLOCKS), shared_by_lanes, assert_trivial=True)
     pairs, codes = gl.broadcast(gl.expand_dims(gl.expand_dims(pairs, 2), 4), codes)
     a0, a1, b0, b1, c0, c1, d0, d1 = gl.inline_asm_elementwise(
-        _decode_ptx(IS_BF16), "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [codes, pairs], (gl.int16,) * 8, True, 1
+        _decode_ptx(IS_BF16, WGMMA), "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [codes, pairs], (gl.int16,) * 8, True, 1
     )
     # The joins add [column + 1, row + 8, column + 8].
     values = gl.join(gl.join(gl.join(a0, a1), gl.join(b0, b1)), gl.join(gl.join(c0, c1), gl.join(d0, d1)))

@@ -5,7 +5,9 @@ from triton.experimental.gluon import language as gl
 
 from narrowcast.kernels.common.decode import named_dtype
 from narrowcast.kernels.common.epilogue import Destination, activate, quantize_tile
-from narrowcast.kernels.hopper.placement import Place, Problem, out_rows
+from narrowcast.kernels.common.tiled import stream_k
+from narrowcast.kernels.common.tiled.factors import TileFactors, apply_factors
+from narrowcast.kernels.common.tiled.placement import Place, Problem, out_rows
 
 
 @gluon.jit
@@ -34,20 +36,21 @@ def _rowwise(cols: int, run: int, warps: int, sides: int = 1) -> gl.BlockedLayou
 
 
 @gluon.jit
-def _halves(sums: gl.tensor) -> gl.tuple:
+def halves(sums: gl.tensor) -> gl.tuple:
     """By rows of x."""
     return gl.split(sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1))
 
 
 @gluon.jit
-def _strips(sums: gl.tensor) -> gl.tuple:
-    """The two strips, transposed. They were in different warpgroups, and meet here."""
-    both = sums.reshape(2, 64, sums.shape[1]).permute(2, 1, 0)
-    return gl.split(gl.convert_layout(both, _rowwise(64, 8, gl.num_warps(), 2)))
+def _sides(sums: gl.tensor) -> gl.tuple:
+    """The halves by rows of the weight, transposed. They may have been in different warps, and meet here."""
+    COLS: gl.constexpr = sums.shape[0] // 2
+    both = sums.reshape(2, COLS, sums.shape[1]).permute(2, 1, 0)
+    return gl.split(gl.convert_layout(both, _rowwise(COLS, 8, gl.num_warps(), 2)))
 
 
 @gluon.jit
-def store_tile(
+def _store_tile(
     sums: gl.tensor,
     out: Destination,
     problem: Problem,
@@ -60,18 +63,18 @@ def store_tile(
     """A few rows of x at a time, which saves shared memory and registers, and lets the first stores start early."""
     HALF: gl.constexpr = sums.shape[1] // 2
     if HALF >= 32:
-        first, second = _halves(sums)
-        store_tile(first, out, problem, place, S, E, OUT, R)
-        store_tile(second, out, problem, Place(place.expert, place.row + HALF, place.end_row, place.col), S, E, OUT, R)
+        first, second = halves(sums)
+        _store_tile(first, out, problem, place, S, E, OUT, R)
+        _store_tile(second, out, problem, Place(place.expert, place.row + HALF, place.end_row, place.col), S, E, OUT, R)
     elif E.is_gated:
-        gate, up = _strips(sums)
+        gate, up = _sides(sums)
         _store_values(activate(gate, E) * up, out, problem, place, S, E, OUT, R)
     else:
         _store_values(activate(sums, E).permute(1, 0), out, problem, place, S, E, OUT, R)
 
 
 @gluon.jit
-def store_tile_or_folded(
+def _store_tile_or_folded(
     sums: gl.tensor,
     out: Destination,
     problem: Problem,
@@ -82,13 +85,13 @@ def store_tile_or_folded(
     R: gl.constexpr,
 ) -> None:
     if problem.fold != 0:
-        first, second = _halves(sums)
+        first, second = halves(sums)
         is_first = gl.arange(0, 128, gl.SliceLayout(1, first.type.layout))[:, None] < 64
-        left, right = _strips(gl.where(is_first, first, second))
+        left, right = _sides(gl.where(is_first, first, second))
         unfolded = Place(place.expert, place.row, place.end_row, place.col // 2)
         _store_values(activate(left + right, E), out, problem, unfolded, S, E, OUT, R)
     else:
-        store_tile(sums, out, problem, place, S, E, OUT, R)
+        _store_tile(sums, out, problem, place, S, E, OUT, R)
 
 
 @gluon.jit
@@ -105,7 +108,7 @@ def _store_values(
     COLS: gl.constexpr = values.shape[1]
     TYPE: gl.constexpr = E.rounds_to
     # A thread holds 16 bytes of plain output, or if there are enough a block of values to quantize.
-    RUN: gl.constexpr = (4 if TYPE == "fp32" else 8) if OUT.element == "plain" else COLS // 8
+    RUN: gl.constexpr = (4 if TYPE == "fp32" and COLS <= 128 else 8) if OUT.element == "plain" else COLS // 8
     ROWWISE: gl.constexpr = _rowwise(COLS, RUN, gl.num_warps())
     values = gl.convert_layout(values.to(named_dtype(TYPE)), ROWWISE)
     first = place.col // 64 * 64  # as it is, but now the compiler knows
@@ -117,3 +120,33 @@ def _store_values(
         _store_rows(out.data, out.width, data, first // COLS * data.shape[1], problem, place, S)
         if OUT.block_scale != "none":
             _store_rows(out.scales, out.blocks, scales, first // OUT.block_cols, problem, place, S)
+
+
+@gluon.jit
+def finish_tile(
+    sums: gl.tuple,
+    tile: gl.tensor,
+    steps_done: gl.tensor,
+    partition: stream_k.Partition,
+    scratch: gl.tensor,
+    factors: TileFactors,
+    out: Destination,
+    problem: Problem,
+    place: Place,
+    S: gl.constexpr,
+    E: gl.constexpr,
+    OUT: gl.constexpr,
+    R: gl.constexpr,
+) -> None:
+    """Scale and store a tile's sums; or, if other blocks are still adding to it, leave them for the last of those."""
+    is_complete = steps_done == partition.steps
+    if not is_complete:
+        sums, is_complete = stream_k.combine(partition, tile, sums, scratch, S)
+    if is_complete:
+        for i in gl.static_range(len(sums)):
+            values = apply_factors(sums[i], factors, i, S)
+            part = Place(place.expert, place.row + i * S.head, place.end_row, place.col)
+            if S.may_fold:
+                _store_tile_or_folded(values, out, problem, part, S, E, OUT, R)
+            else:
+                _store_tile(values, out, problem, part, S, E, OUT, R)

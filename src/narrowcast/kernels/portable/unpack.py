@@ -24,7 +24,7 @@ def plan(call: UnpackCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
     constants = (64 // weight.format.block_cols, weight.layout == FP8_FRAGMENTS, tile.m, tile.k)
     args = (weight.codes, weight.scales, weight.global_scale, codes, scales, *sizes, *constants)
     blocks = math.prod(shape[:-2]) * ceil_div(shape[-2], tile.m) * ceil_div(codes.shape[-1], tile.k)
-    return [Launch(unweave, blocks, args, {"num_warps": tile.warps})]
+    return [Launch(unpack_fragments, blocks, args, {"num_warps": tile.warps})]
 
 
 @triton.jit
@@ -41,9 +41,9 @@ def _byte_of_8_bit_order(word: tl.tensor, register: tl.tensor, pair: tl.tensor) 
 
 
 @triton.jit(do_not_specialize=["n", "chunks"], do_not_specialize_on_alignment=["tops"])
-def unweave(
-    woven_codes: tl.tensor,
-    woven_scales: tl.tensor,
+def unpack_fragments(
+    ordered_codes: tl.tensor,
+    ordered_scales: tl.tensor,
     tops: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -65,7 +65,7 @@ def unweave(
     out_rows = matrix * n + rows
 
     at = piece * BYTES + tl.arange(0, BYTES)[None, :]
-    inside, words = (rows < n) & (at < width), woven_codes + first_chunk * 512 + (at // 32 * 512 + quad * 16)
+    inside, words = (rows < n) & (at < width), ordered_codes + first_chunk * 512 + (at // 32 * 512 + quad * 16)
     if FOR_FP8:
         word = tl.load(words + (at % 8 // 2 * 4 + at % 32 // 16 * 2 + is_lower), mask=inside)
         data = _byte_of_8_bit_order(word, at % 16 // 8, at % 2)
@@ -78,7 +78,7 @@ def unweave(
     block = piece * COUNT + tl.arange(0, COUNT)[None, :]
     exists = (rows < n) & (block < blocks)
     pair = ((first_chunk + block // CHUNK_BLOCKS) * 32 + quad) * (CHUNK_BLOCKS // 2) + block % CHUNK_BLOCKS // 2
-    recoded = tl.load(woven_scales + pair, mask=exists) >> (16 * is_lower + 8 * (block % 2)) & 0xFF
+    recoded = tl.load(ordered_scales + pair, mask=exists) >> (16 * is_lower + 8 * (block % 2)) & 0xFF
     if CHUNK_BLOCKS == 2:
         byte = recoded - 254 + (tl.load(tops + out_rows, mask=rows < n).to(tl.int32, bitcast=True) >> 23)
     else:  # from e5m3, in which e4m3's exponents stand 15 higher

@@ -1,6 +1,7 @@
-"""The Hopper kernel: its schedules anywhere, and every shipped tile on the chip."""
+"""The Hopper and mma.sync matmuls: their schedules anywhere, and every shipped tile on a GPU that can run it."""
 
 import dataclasses
+import functools
 import itertools
 import random
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from helpers import (
     EPILOGUES,
+    HAS_GPU,
     assert_close,
     assert_equal,
     assert_linear_close,
@@ -25,29 +27,53 @@ from helpers import (
 import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts import in_layout
-from narrowcast.kernels.contract.specs.linear import LinearCall
-from narrowcast.kernels.hopper.schedule import Work, best_schedule, best_tile, can_fold, schedules
+from narrowcast.kernels.common.tiled.schedule import MOST_BLOCKS, best_schedule, best_tile, can_fold, schedules
+from narrowcast.kernels.contract.specs import sample_call
+from narrowcast.kernels.contract.specs.linear import LinearCall, LinearVariant
 from narrowcast.kernels.table import TABLE
 from narrowcast.runtime.dispatch import record_kernels
 from narrowcast.runtime.runner import run_entry
-from narrowcast.targets import target_of
+from narrowcast.runtime.selection import entries_for, first_fitting
+from narrowcast.targets import GPU_TARGETS, TARGETS, target_of
 from narrowcast.tensor import stored_parts, wrap
 
-ENTRIES = {entry.name: entry for entry in TABLE if entry.module == "hopper.linear"}
-ENTRY = ENTRIES["hopper_fp4"]
+ENTRIES = {entry.name: entry for entry in TABLE if entry.module in ("hopper.linear", "mma.linear")}
+HERE = target_of(torch.device("cuda" if HAS_GPU else "cpu"))
 ROW, BLOCKS = "fp8_e4m3:row", ("fp8_e4m3:1x128", "fp8_e4m3:128x128")
 each_type = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 each_format = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+
+
+def where_it_runs(name):
+    feature = "wgmma" if name.startswith("hopper") else "mma.sync"
+    return pytest.mark.skipif(not HERE.has(feature), reason=f"needs a GPU with {feature}")
+
+
+def each_of(names, *cases):
+    """Each case begins with an entry's name."""
+    return pytest.mark.parametrize(
+        names,
+        [
+            pytest.param(ENTRIES[name], *rest, marks=where_it_runs(name), id="-".join(map(str, (name, *rest))))
+            for name, *rest in cases
+        ],
+    )
+
+
+def tiles_of(entry, formats, gated):
+    variant = LinearVariant("linear", tuple(formats), epilogue="silu_mul" if gated else None)
+    return [tile for tile in entry.tiles if entry.fit_tile(tile, variant, HERE)]
 
 
 def each_tile_of(*requests, gated=False):
     return pytest.mark.parametrize(
         ("entry", "tile", "x_format", "w_format"),
         [
-            pytest.param(ENTRIES[name], tile, *formats, id=f"{name}-{tile}-{'-'.join(formats)}")
+            pytest.param(
+                ENTRIES[name], tile, *formats, marks=where_it_runs(name), id=f"{name}-{tile}-{'-'.join(formats)}"
+            )
             for name, *formats in requests
-            for tile in ENTRIES[name].tiles
-            if not gated or tile.n >= 128
+            for tile in tiles_of(ENTRIES[name], formats, gated)
         ],
     )
 
@@ -57,7 +83,10 @@ ONE_OF_EACH = [
     ("hopper_widened", "bf16", "mxfp8"),
     ("hopper_fp8", *BLOCKS),
     ("hopper_fp4_fp8", ROW, "mxfp4"),
+    ("mma_fp4", "bf16", "nvfp4"),
+    ("mma_widened", "bf16", "mxfp8"),
 ]
+each_fp4_entry = each_of(["entry"], ["hopper_fp4"], ["mma_fp4"])
 
 
 def weight_for(entry, format, *shape):
@@ -66,9 +95,16 @@ def weight_for(entry, format, *shape):
     return wrap(parts, -1, torch.bfloat16)
 
 
+@functools.cache
+def work_for(entry, target, m, n, k, experts=0, **options):
+    variant = LinearVariant(
+        "grouped_linear" if experts else "linear", ("bf16", "mxfp4"), k, n, experts=experts, **options
+    )
+    return entry.load().work_of(sample_call(variant, m, torch.device("meta")), entry, target)
+
+
 def run(entry, tile, call, processors=None, schedule=None):
-    target = target_of(call.device)
-    chip = dataclasses.replace(target, processors=processors or target.processors)
+    chip = dataclasses.replace(HERE, processors=processors or HERE.processors)
     for launch in entry.load().plan(call, entry, chip, tile, schedule):
         launch.run()
     return result_of(call)
@@ -79,23 +115,24 @@ def test_schedules_meet_what_the_kernel_assumes(entry):
     draw = random.Random(0)
     for _ in range(300):
         sizes = (int(2 ** draw.uniform(0, top)) for top in (13, 17, 16))
-        work = Work(entry.method, entry.tiles, 4, *sizes, draw.choice([0, 0, 1, 128]), may_split=draw.random() < 0.8)
-        processors = draw.choice([14, 78, 114, 132])
+        target = TARGETS[draw.choice(["sm_90"] if "hopper" in entry.name else ["sm_80", "sm_86"])]
+        work = work_for(entry, target, 1, 64, 64, draw.choice([0, 0, 1, 128]), batch_invariant=draw.random() > 0.8)
+        work = work._replace(**dict(zip("mnk", sizes, strict=True)))
+        processors = draw.choice([14, 78, 114, 132, 188])
         for each in schedules(work, best_tile(work, processors), processors):
             assert 0 < each.share <= each.steps  # so a block splits at most two tiles
             assert each.span == each.steps or (each.span % each.share == 0 and 0 < each.span - each.steps < each.share)
             assert each.blocks * each.share >= each.split_tiles * each.span
-            assert 0 < each.blocks <= 2 * processors
+            assert 0 < each.blocks <= min(max(map(len, work.costs.steps.values())) * processors, MOST_BLOCKS)
             assert each.split_tiles <= each.tiles * work.may_split
 
 
 @pytest.mark.parametrize(("m", "leaves_stubs"), [(768, False), (777, True), (1020, False)])
 def test_a_few_rows_after_large_tiles_get_their_own_launch(m, leaves_stubs):
-    work = Work(ENTRY.method, ENTRY.tiles, 4, m, 8192, 8192)
+    work = work_for(ENTRIES["hopper_fp4"], TARGETS["sm_90"], m, 8192, 8192)
     assert best_schedule(work, best_tile(work, 132), 132).leaves_stubs == leaves_stubs
 
 
-@needs_hopper
 @each_tile_of(
     *ONE_OF_EACH,
     ("hopper_fp4", "fp16", "nvfp4"),
@@ -106,6 +143,12 @@ def test_a_few_rows_after_large_tiles_get_their_own_launch(m, leaves_stubs):
     ("hopper_widened", "fp16", "fp8_e5m2:row"),
     ("hopper_fp8", "fp8_e5m2:tensor", ROW),
     ("hopper_fp4_fp8", "fp8_e5m2:1x128", "mxfp4"),
+    ("mma_fp4", "fp16", "nvfp4"),
+    ("mma_fp4", "mxfp4", "mxfp4"),
+    ("mma_widened", "fp16", "nvfp4"),
+    ("mma_widened", ROW, "mxfp6_e2m3"),
+    ("mma_widened", "fp16", ROW),
+    ("mma_widened", "bf16", BLOCKS[1]),
 )
 def test_every_tile_and_schedule(entry, tile, x_format, w_format):
     dtype = torch.float16 if x_format == "fp16" else torch.bfloat16
@@ -115,7 +158,7 @@ def test_every_tile_and_schedule(entry, tile, x_format, w_format):
         ((1, 1100), 1360, 3000, 4),
         ((300,), 16, 8, 132),
     ]
-    ragged += [((1, 300), 333, 1001, 5)] * (entry is ENTRY)
+    ragged += [((1, 300), 333, 1001, 5)] * (entry.layout == "fragments")
     small = [((128,), 128, 128, 132), ((128,), 128, 256, 132), ((256,), 128, 128, 132), ((128,), 256, 256, 132)]
     folded = [((1, 3, tile.m // 2), 333, 1280, 132), ((5,), 1360, 4096, 7)] * can_fold(tile)
     for rows, n, k, processors in ragged + small + folded:
@@ -124,19 +167,18 @@ def test_every_tile_and_schedule(entry, tile, x_format, w_format):
         for m in rows:
             x = operand(x_format, m, k, device="cuda")
             expected = exact_linear(x, w, bias)
-            for schedule in schedules(entry.load().work_of(linear_call(x, w, bias, dtype), entry), tile, processors):
+            work = entry.load().work_of(linear_call(x, w, bias, dtype), entry, HERE)
+            for schedule in schedules(work, tile, processors):
                 assert_close(run(entry, tile, linear_call(x, w, bias, dtype), processors, schedule), expected)
 
 
-@needs_hopper
 @each_tile_of(("hopper_fp8", ROW, "fp8_e5m2:row"), ("hopper_fp4_fp8", ROW, "mxfp4"))
 def test_every_tile_with_fast_accumulation(entry, tile, x_format, w_format):
     x, w = operand(x_format, 300, 1024, device="cuda"), weight_for(entry, w_format, 272, 1024)
     assert_linear_close(run(entry, tile, linear_call(x, w, None, torch.bfloat16, fast_accumulation=True)), x, w)
 
 
-@needs_hopper
-@each_tile_of(*ONE_OF_EACH)
+@each_tile_of(*ONE_OF_EACH, ("mma_widened", "bf16", BLOCKS[0]))
 def test_every_tile_in_groups(entry, tile, x_format, w_format):
     for sizes, rows, n, k, processors in [
         ((115, 144, 8, 757), 1024, 128, 256, 132),
@@ -146,13 +188,12 @@ def test_every_tile_in_groups(entry, tile, x_format, w_format):
     ]:
         x, w = operand(x_format, rows, k, device="cuda"), weight_for(entry, w_format, len(sizes), n, k)
         bias, offsets = randn(len(sizes), n, device="cuda"), offsets_of(sizes, "cuda")
-        for schedule in schedules(Work(entry.method, entry.tiles, 4, rows, n, k, len(sizes)), tile, processors):
+        for schedule in schedules(work_for(entry, HERE, rows, n, k, len(sizes)), tile, processors):
             y = run(entry, tile, linear_call(x, w, bias, torch.bfloat16, offsets), processors, schedule)
             assert_close(y, exact_grouped(x, w, offsets, bias))
             assert not y[sum(sizes) :].any()
 
 
-@needs_hopper
 @each_tile_of(*ONE_OF_EACH)
 def test_every_tile_with_float32_output(entry, tile, x_format, w_format):
     x, w = operand(x_format, 300, 512, device="cuda"), weight_for(entry, w_format, 200, 512)
@@ -171,17 +212,15 @@ def check_epilogue(entry, tile, x, w, offsets, epilogue, out_format):
     assert_same_parts(q, nc.quantize(y.cpu(), out_format, scale=scale))
 
 
-@needs_hopper
 @each_tile_of(*ONE_OF_EACH, gated=True)
 def test_every_tile_gated(entry, tile, x_format, w_format):
     cols = 200 if entry.layout == "canonical" else 192
-    offsets = offsets_of((20, 270), "cuda") if entry.name in ("hopper_fp8", "hopper_fp4_fp8") else None
+    offsets = offsets_of((20, 270), "cuda") if entry.name in ("hopper_fp8", "hopper_fp4_fp8", "mma_widened") else None
     w = weight_for(entry, w_format, *[2] * (offsets is not None), 2 * cols, 1024)
     x = operand(x_format, 300, 1024, device="cuda")
     check_epilogue(entry, tile, x, w, offsets, "silu_mul", "nvfp4" if offsets is None else "mxfp8")
 
 
-@needs_hopper
 @each_tile_of(*ONE_OF_EACH)
 def test_every_tile_with_an_epilogue(entry, tile, x_format, w_format):
     epilogue, out_format = {
@@ -189,16 +228,16 @@ def test_every_tile_with_an_epilogue(entry, tile, x_format, w_format):
         "hopper_widened": ("silu", "mxfp8"),
         "hopper_fp8": ("relu", "fp8_e4m3:tensor"),
         "hopper_fp4_fp8": (None, "mxfp4"),
+        "mma_fp4": ("silu", "mxfp4"),
+        "mma_widened": ("gelu", "fp8_e4m3:tensor"),
     }[entry.name]
     x, w = operand(x_format, 300, 1024, device="cuda"), weight_for(entry, w_format, 203, 1024)
     check_epilogue(entry, tile, x, w, None, epilogue, out_format)
     check_epilogue(entry, tile, operand(x_format, 5, 1024, device="cuda"), w, None, epilogue, out_format)  # may fold
 
 
-@needs_hopper
-@pytest.mark.parametrize(("name", "x_format", "w_format"), ONE_OF_EACH)
-def test_all_tiles_add_in_one_order_unless_they_split(name, x_format, w_format):
-    entry = ENTRIES[name]
+@each_of(("entry", "x_format", "w_format"), *ONE_OF_EACH)
+def test_all_tiles_add_in_one_order_unless_they_split(entry, x_format, w_format):
     x, w = operand(x_format, 300, 2048, device="cuda"), weight_for(entry, w_format, 272, 2048)
     first, *others = (
         run(entry, tile, linear_call(x, w, None, torch.bfloat16, batch_invariant=True)) for tile in entry.tiles
@@ -206,15 +245,21 @@ def test_all_tiles_add_in_one_order_unless_they_split(name, x_format, w_format):
     assert all(torch.equal(first, other) for other in others)
 
 
-@needs_hopper
-@pytest.mark.parametrize(
-    ("format", "dtype"),
-    [
-        *itertools.product(["nvfp4", "fp8_e4m3:row", "fp8_e5m2:row"], [torch.bfloat16, torch.float16]),
-        *itertools.product(["mxfp4", "mxfp8", "mxfp8_e5m2"], [torch.bfloat16]),
-    ],
+def times_identity(entry, w, dtype):
+    call = linear_call(torch.eye(256, dtype=dtype, device="cuda"), w, None, torch.float32)
+    assert entry.accepts(*call.formats)
+    return run(entry, entry.load().choose_tile(call, entry, HERE), call).T
+
+
+@each_of(
+    ("entry", "format", "dtype"),
+    *itertools.product(["hopper_widened", "mma_widened"], ["nvfp4", ROW], [torch.bfloat16, torch.float16]),
+    *itertools.product(["hopper_widened", "mma_widened"], ["mxfp4", "mxfp8"], [torch.bfloat16]),
+    *itertools.product(["hopper_widened"], ["fp8_e5m2:row"], [torch.bfloat16, torch.float16]),
+    ("hopper_widened", "mxfp8_e5m2", torch.bfloat16),
+    *itertools.product(["mma_widened"], ["mxfp6_e2m3", "mxfp6_e3m2", BLOCKS[0]], [torch.bfloat16]),
 )
-def test_every_canonical_code_and_scale_widens_exactly(format, dtype):
+def test_every_canonical_code_and_scale_widens_exactly(entry, format, dtype):
     generator, w = torch.Generator().manual_seed(0), operand(format, 512, 256)
     w.codes.copy_(torch.randint(0, 256, w.codes.shape, generator=generator))
     if w.scales.element_size() == 1:
@@ -222,9 +267,8 @@ def test_every_canonical_code_and_scale_widens_exactly(format, dtype):
         w.scales.view(torch.uint8).copy_(torch.randint(low, high, w.scales.shape, generator=generator))
     if FORMATS[format].element.bits == 8:
         w.codes[1:] *= w.dequantize(torch.float32)[1:].isfinite()
-    with record_kernels() as used:
-        y = nc.linear(torch.eye(256, dtype=dtype, device="cuda"), w.cuda(), out_dtype=torch.float32).T.cpu()
-    assert list(used) == [ENTRIES["hopper_widened"]]
+        w.codes[0, 0] = 0x7F
+    y = times_identity(entry, w.cuda(), dtype).cpu()
     expected = w.dequantize(torch.float32)
     is_finite = expected.isfinite().all(1)
     assert is_finite.sum() > 400
@@ -249,10 +293,10 @@ def test_mxfp4_becomes_e4m3_only_where_that_is_exact(span, kernel):
     assert_equal(y.T, w.dequantize(torch.float32))
 
 
-@needs_hopper
+@each_fp4_entry
 @each_format
 @each_type
-def test_every_code_and_scale_decodes_exactly(format, dtype):
+def test_every_code_and_scale_decodes_exactly(entry, format, dtype):
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(0, 256, (512, 128), generator=generator).to(torch.uint8)
     if format == "nvfp4":
@@ -265,21 +309,21 @@ def test_every_code_and_scale_decodes_exactly(format, dtype):
         scales[5, 3] = 0xFF
         codes[256:, :16], scales[256:, 0] = 0, torch.arange(256).minimum(scales[256:, 1:].amax(1))
     w = nc.QTensor.from_parts(format, codes, scales.to(torch.uint8)).cuda()
-    with record_kernels() as used:
-        y = nc.linear(torch.eye(256, dtype=dtype, device="cuda"), nc.prepare(w), out_dtype=torch.float32)
-    assert list(used) == [ENTRY]
+    ordered = in_layout(stored_parts(w), entry.layout)
+    assert ordered.layout == entry.layout
+    y = times_identity(entry, wrap(ordered, -1, dtype), dtype)
     expected = w.dequantize(torch.float32)
     expected[5] = torch.nan
-    assert_equal(y.T, expected)
+    assert_equal(y, expected)
 
 
-@needs_hopper
+@each_fp4_entry
 @pytest.mark.parametrize("fill", [0x00, 0x7F, 0xFF])
-def test_split_sums_ignore_old_scratch_memory(fill):
-    w, x = nc.prepare(nc.quantize(randn(256, 8192, device="cuda"), "nvfp4")), randn(4, 8192, device="cuda")
+def test_split_sums_ignore_old_scratch_memory(entry, fill):
+    w, x = weight_for(entry, "nvfp4", 256, 8192), randn(4, 8192, device="cuda")
     call = LinearCall(x, stored_parts(w), None, x.new_empty(4, 256))
-    (launch,) = ENTRY.load().plan(call, ENTRY, target_of(x.device), ENTRY.tiles[0])
-    args = dict(zip(launch.kernel.arg_names, launch.args, strict=True))
+    (launch,) = entry.load().plan(call, entry, HERE, entry.tiles[0])
+    args = launch.options
     assert args["split_tiles"] > 0
     args["scratch"].untyped_storage().fill_(fill)
     for _ in range(2):
@@ -329,10 +373,36 @@ def test_offsets_written_by_the_kernel_just_before():
     assert all(map(torch.equal, results, expected * 10))
 
 
-@needs_hopper
-def test_offsets_past_two_to_the_31():
-    w = nc.prepare(nc.quantize(randn(16384, 64, device="cuda"), "nvfp4"))
+@each_fp4_entry
+def test_offsets_past_two_to_the_31(entry):
+    w = weight_for(entry, "nvfp4", 16384, 64)
     x = torch.randn(131100, 64, dtype=torch.bfloat16, device="cuda")
     call = LinearCall(x, stored_parts(w), None, x.new_empty(131100, 16384))
-    run_entry(ENTRY, call, target_of(x.device))
+    run_entry(entry, call, HERE)
     assert_linear_close(call.out[-30:], x[-30:], w)
+
+
+@pytest.mark.parametrize(
+    ("target", "formats", "kernel"),
+    [
+        ("sm_90", ("bf16", "nvfp4"), "hopper_fp4"),
+        ("sm_90", ("bf16", "mxfp8"), "hopper_widened"),
+        *((name, ("bf16", "nvfp4"), "mma_fp4") for name in ("sm_80", "sm_86", "sm_87", "sm_89", "sm_120")),
+        ("sm_86", ("fp16", BLOCKS[1]), "mma_widened"),
+        ("sm_86", (ROW, ROW), "mma_widened"),
+        ("sm_89", (ROW, ROW), "fp8_dot"),
+        ("sm_80", ("bf16", "fp8_e5m2:row"), "widened_dot"),
+    ],
+)
+def test_which_kernel_serves(target, formats, kernel):
+    assert nc.supports("linear", *formats, target=target).kernel == kernel
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize(
+    ("m", "n", "k", "experts"), [(2**31, 8, 8, 0), (1, 2**31, 8, 0), (1, 8, 2**31, 0), (1, 2**20, 8, 2048)]
+)
+def test_no_gpu_matmul_takes_sizes_that_its_indices_cannot_count(target, m, n, k, experts):
+    for formats in [("bf16", "nvfp4"), (ROW, ROW), ("mxfp4", "mxfp4")]:
+        variant = LinearVariant("linear", formats, k, n, experts=experts)
+        assert first_fitting(entries_for("linear", formats, TARGETS[target]), variant, m).is_reference

@@ -1,6 +1,6 @@
-"""Where a tile of the Hopper matmul lies in its operands.
+"""Where a tile of a tuned matmul lies in its operands.
 
-A small problem may be folded, to give every processor two busy warpgroups without splitting tiles
+On Hopper a small problem may be folded, to give every processor two busy warpgroups without splitting tiles
 between blocks. In fragment order a strip's two halves along K read as two strips of half the length.
 A tile multiplies both by both halves of x, and keeps the two products that belong together.
 """
@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     out_cols: gl.tensor
     first_row: gl.tensor  # another launch does those before it
     row_tiles: gl.tensor
-    table: gl.tensor  # of portable/groups.py; read only if there are groups
+    table: gl.tensor  # of common/groups.py; read only if there are groups
     fold: gl.tensor  # K / 2 if it is folded, and n then counts each strip twice; else 0
 
 
@@ -65,7 +65,8 @@ def place_of(problem: Problem, tile: gl.tensor, S: gl.constexpr) -> Place:
 def strip_row(problem: Problem, place: Place, strip: gl.tensor, S: gl.constexpr) -> gl.tensor:
     """The first weight row of one of a tile's strips."""
     if S.sides == 2:
-        return place.col + strip * problem.out_cols
+        SIDE_STRIPS: gl.constexpr = S.BN // 128
+        return place.col + strip // SIDE_STRIPS * problem.out_cols + strip % SIDE_STRIPS * 64
     else:
         return place.col + strip * 64
 
@@ -82,7 +83,7 @@ def x_rows(problem: Problem, nominal: gl.tensor, S: gl.constexpr) -> gl.tensor:
 
     TMA fills rows out of bounds very slowly, so a box that would pass the end of x moves back, and repeats some.
     """
-    if S.is_grouped:
+    if S.is_grouped or not S.uses_wgmma:
         return nominal
     else:
         start = nominal // S.box_rows * S.box_rows
@@ -94,7 +95,7 @@ def out_rows(problem: Problem, place: Place, at: gl.tensor, S: gl.constexpr) -> 
     """For rows `at` of a tile, the output's rows, and whether they are this tile's to write."""
     nominal = place.row + at
     rows = x_rows(problem, nominal, S)
-    if S.is_grouped:
+    if S.is_grouped or not S.uses_wgmma:
         return rows, rows < place.end_row
     else:
         return rows, (rows < problem.m) & (rows >= nominal // S.box_rows * S.box_rows)

@@ -12,15 +12,17 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from narrowcast.kernels.hopper.compat import barrier
+from narrowcast.kernels.common.tiled.compat import barrier
+from narrowcast.kernels.common.tiled.schedule import MOST_BLOCKS
 
 # Arrival counters live in uninitialised scratch memory, so that a call needs no memset and shares
 # no state with other streams or graphs. A word counts only while its upper 48 bits hold this tag,
 # which the last arrival erases. Old memory holds it with probability 2^-48.
 COUNTER_TAG = gl.constexpr(0x6B1D_93E5_C7A9)
+COUNTER_WORDS = gl.constexpr(2 * MOST_BLOCKS)  # they are int64, and the parts follow them
 
 
-class Schedule(NamedTuple):
+class Partition(NamedTuple):
     tiles: gl.tensor
     steps: gl.tensor
     split_tiles: gl.tensor
@@ -30,55 +32,56 @@ class Schedule(NamedTuple):
 
 
 @gluon.jit
-def schedule_of(
+def partition_of(
     tiles: gl.tensor, steps: gl.tensor, split_tiles: gl.tensor, share: gl.tensor, span: gl.tensor
-) -> Schedule:
+) -> Partition:
     start = gl.program_id(0) * share
     split_steps = gl.maximum(gl.minimum(split_tiles * span - start, share), 0)
     if span != steps:
         split_steps = gl.minimum(split_steps, steps - start % span)
-    return Schedule(tiles, steps, split_tiles, share, span, split_steps)
+    return Partition(tiles, steps, split_tiles, share, span, split_steps)
 
 
 @gluon.jit
-def schedule_for(tiles: gl.tensor, steps: gl.tensor, most_parts: gl.tensor) -> Schedule:
+def partition_for(tiles: gl.tensor, steps: gl.tensor, most_parts: gl.tensor) -> Partition:
     """Split the last round's tiles evenly among the blocks that it would leave idle."""
     leftover = tiles % gl.num_programs(0)
     share = gl.cdiv(steps, gl.minimum(gl.num_programs(0) // gl.maximum(leftover, 1), most_parts))
     split_tiles, span = gl.where(share < steps, leftover, 0), gl.cdiv(steps, share) * share
-    return schedule_of(tiles, steps, split_tiles, share, span)  # type: ignore[no-any-return]
+    return partition_of(tiles, steps, split_tiles, share, span)  # type: ignore[no-any-return]
 
 
 @gluon.jit
-def total_steps(schedule: Schedule) -> gl.tensor:
-    whole_tiles = gl.cdiv(schedule.tiles - schedule.split_tiles - gl.program_id(0), gl.num_programs(0))
-    return schedule.split_steps + whole_tiles * schedule.steps
+def total_steps(partition: Partition) -> gl.tensor:
+    whole_tiles = gl.cdiv(partition.tiles - partition.split_tiles - gl.program_id(0), gl.num_programs(0))
+    return partition.split_steps + whole_tiles * partition.steps
 
 
 @gluon.jit
-def locate(schedule: Schedule, done: gl.tensor) -> gl.tuple:
+def locate(partition: Partition, done: gl.tensor) -> gl.tuple:
     """After `done` steps, this block's tile, its next step in it, and how many steps it stays there."""
-    split_left = schedule.split_steps - done
+    split_left = partition.split_steps - done
     is_split = split_left > 0
-    position = gl.where(is_split, gl.program_id(0) * schedule.share + done, -split_left)
-    period = gl.where(is_split, schedule.span, schedule.steps)
+    position = gl.where(is_split, gl.program_id(0) * partition.share + done, -split_left)
+    period = gl.where(is_split, partition.span, partition.steps)
     index = position // period
     step = position - index * period
-    tile = gl.where(is_split, index, schedule.split_tiles + gl.program_id(0) + index * gl.num_programs(0))
-    return tile, step, gl.minimum(schedule.steps - step, gl.where(is_split, split_left, schedule.steps))
+    tile = gl.where(is_split, index, partition.split_tiles + gl.program_id(0) + index * gl.num_programs(0))
+    return tile, step, gl.minimum(partition.steps - step, gl.where(is_split, split_left, partition.steps))
 
 
 @gluon.jit
-def _first_block(schedule: Schedule, tile: gl.tensor) -> gl.tensor:
-    return tile * schedule.span // schedule.share
+def _first_block(partition: Partition, tile: gl.tensor) -> gl.tensor:
+    return tile * partition.span // partition.share
 
 
 @gluon.jit
-def claim_counters(schedule: Schedule, counters: gl.tensor) -> None:
+def claim_counters(partition: Partition, scratch: gl.tensor) -> None:
     """Start the counters of this block's split tiles at zero, unless another block already has."""
-    tile, _, count = locate(schedule, 0)
-    splits_first, splits_second = count < schedule.steps, count < schedule.split_steps
-    first, second = counters + _first_block(schedule, tile), counters + gl.program_id(0)
+    counters = scratch.to(gl.pointer_type(gl.int64))
+    tile, _, count = locate(partition, 0)
+    splits_first, splits_second = count < partition.steps, count < partition.split_steps
+    first, second = counters + _first_block(partition, tile), counters + gl.program_id(0)
     old_first = gl.load(first, mask=splits_first, other=0, volatile=True)
     old_second = gl.load(second, mask=splits_second, other=0, volatile=True)
     if splits_first:
@@ -124,16 +127,15 @@ def _add_published(like: gl.tensor, start: gl.tensor, count: gl.tensor, STRIDE: 
 
 
 @gluon.jit
-def combine(
-    schedule: Schedule, tile: gl.tensor, sums: gl.tuple, partials: gl.tensor, counters: gl.tensor, S: gl.constexpr
-) -> gl.tuple:
+def combine(partition: Partition, tile: gl.tensor, sums: gl.tuple, scratch: gl.tensor, S: gl.constexpr) -> gl.tuple:
     """Publish this block's part of a tile. The last block to arrive gets the total and True.
 
     Nobody waits for anybody, and parts are added in block order, so the result is deterministic.
     """
     SIZE: gl.constexpr = S.BN * S.BM
-    first = _first_block(schedule, tile)
-    count = (tile * schedule.span + schedule.steps - 1) // schedule.share - first + 1
+    counters, partials = scratch.to(gl.pointer_type(gl.int64)), scratch + COUNTER_WORDS
+    first = _first_block(partition, tile)
+    count = (tile * partition.span + partition.steps - 1) // partition.share - first + 1
     # A block splits at most two tiles, and they are consecutive, so the tile's parity tells them apart.
     parts = partials + tile % 2 * SIZE
     for i in gl.static_range(len(sums)):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from narrowcast.kernels.hopper.operand import sums_layout
-from narrowcast.kernels.hopper.placement import Place, Problem, weight_rows, x_rows
+from narrowcast.kernels.common.tiled.placement import Place, Problem, weight_rows, x_rows
+from narrowcast.kernels.common.tiled.spec import sums_layout
 
 
 class Factors(NamedTuple):
@@ -37,7 +37,7 @@ def _load_x_scales(
 
 @gluon.jit
 def load_factors(factors: Factors, problem: Problem, place: Place, S: gl.constexpr) -> TileFactors:
-    within = gl.arange(0, S.BN, gl.SliceLayout(1, sums_layout(gl.num_warps(), S.head, S.is_fp8)))
+    within = gl.arange(0, S.BN, gl.SliceLayout(1, sums_layout(gl.num_warps(), S.head, S.is_fp8, S.uses_wgmma)))
     cols, takes_bias = weight_rows(problem, place, within, S), (within >= 0) & (factors.has_bias != 0)
     if S.may_fold:
         is_folded = problem.fold != 0

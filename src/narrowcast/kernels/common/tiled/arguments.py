@@ -1,0 +1,82 @@
+"""The arguments that both tuned matmuls take, by name."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast.formats.catalog import Format, ceil_div
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels.common import dequantize
+from narrowcast.kernels.common.encoding import encoding_of, row_scale_args
+from narrowcast.kernels.common.epilogue import bias_or_stand_in, destination_args, epilogue_constants
+from narrowcast.kernels.common.tiled.schedule import Schedule
+from narrowcast.kernels.common.tiled.spec import Spec
+from narrowcast.kernels.common.tiled.stream_k import COUNTER_WORDS
+from narrowcast.kernels.contract.entry import Tile
+from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.contract.specs.linear import LinearCall
+from narrowcast.targets import Target
+
+WIDEN_TILE = Tile(1, 1, 2048, 4, 1)
+_MOST_PARTS = 4  # that a grouped matmul's last tiles are split into
+
+# Triton would compile anew for each of these that is 1 or a multiple of 16.
+ANY_VALUE = (
+    *("row_length", "row_words", "row_scale_stride", "expert_scale_stride", "has_row_scales", "x_scale_stride"),
+    *("has_bias", "m", "n", "row_tiles", "tiles", "steps", "split_tiles", "share", "span", "most_parts"),
+)
+ANY_ALIGNMENT = ("row_scales", "x_scales", "bias", "out_scale")
+
+
+def shared_arguments(call: LinearCall, target: Target, spec: Spec, schedule: Schedule) -> dict[str, Any]:
+    weight, (m, out_cols) = call.weight, call.out.shape
+    most_parts = _MOST_PARTS if spec.is_grouped and not call.batch_invariant else 1
+    if schedule.split_tiles or most_parts > 1:
+        words = COUNTER_WORDS.value + 2 * schedule.blocks * spec.BM * spec.BN
+        scratch = weight.codes.new_empty(words, dtype=torch.float32)
+    else:  # it is never touched, and an allocation takes microseconds
+        scratch = weight.codes.view(torch.float32)
+    row_scales, row_stride, expert_stride = (scratch, 0, 0) if weight.row_scales is None else row_scale_args(weight)
+    x_scales = call.x.row_scales if isinstance(call.x, Parts) else None
+    epilogue, out_encoding, rounding = epilogue_constants(call, target)
+    return dict(
+        destination_args(call),
+        row_words=ceil_div(weight.shape[-1], spec.word_cols or 1),
+        row_scales=row_scales,
+        row_scale_stride=row_stride,
+        expert_scale_stride=expert_stride,
+        has_row_scales=int(weight.row_scales is not None),
+        x_scales=scratch if x_scales is None else x_scales,
+        x_scale_stride=0 if x_scales is None else x_scales.stride(0),
+        bias=bias_or_stand_in(call),
+        has_bias=int(call.bias is not None),
+        scratch=scratch,
+        m=m,
+        n=weight.shape[-2],
+        out_cols=out_cols,
+        tiles=schedule.tiles,
+        steps=schedule.steps,
+        split_tiles=schedule.split_tiles,
+        share=schedule.share,
+        span=schedule.span,
+        most_parts=most_parts,
+        S=spec,
+        W=encoding_of(weight.format, target),
+        E=epilogue,
+        OUT=out_encoding,
+        R=rounding,
+    )
+
+
+def word_cols(format: Format) -> int:
+    """The columns that 32 bits of canonical block scales cover; 0 if there are none."""
+    return format.block_cols * 4 // format.stored_scale_dtype.itemsize if format.reach == "block" else 0
+
+
+def widened(x: Parts, target: Target) -> tuple[Tensor, Launch]:
+    """Elements times their one-byte block scales, which is exact in bf16. Float32 scales wait for the epilogue."""
+    m, k = x.shape
+    allocate = x.codes.new_zeros if k % 8 else x.codes.new_empty  # rows are padded to 16 bytes
+    values = allocate((m, k + -k % 8), dtype=torch.bfloat16)
+    return values, dequantize.launch(x, values, target, WIDEN_TILE, with_row_scales=False)

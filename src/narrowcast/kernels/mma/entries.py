@@ -1,0 +1,77 @@
+"""The matmuls that are tuned for mma.sync."""
+
+from functools import partial
+
+from narrowcast.formats.layouts.fragments import FRAGMENTS
+from narrowcast.kernels.common.tiled.conditions import (
+    both_widen,
+    fp4_in_16_bits,
+    has_aligned_rows,
+    has_float32_blocks,
+    has_whole_strips,
+    if_wide_enough,
+)
+from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile
+from narrowcast.kernels.contract.specs.linear import LinearVariant
+from narrowcast.kernels.triton_backend import TRITON
+from narrowcast.targets import Target, having
+
+# The weights that canonical.py reads. It has no place for e5m2's infinities.
+_CANONICAL_WEIGHTS = (
+    *(f"fp8_e4m3:{reach}" for reach in ("tensor", "row", "1x128", "128x128")),
+    *("mxfp8", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "nvfp4"),
+)
+
+
+def _if_it_serves(tile: Tile, variant: LinearVariant, target: Target) -> Tile | None:
+    # Float32 block scales need a second sum, for which the largest tile has no registers.
+    if tile.m > 64 and has_float32_blocks(variant.formats[1]):
+        return None
+    return if_wide_enough(tile, variant, target)
+
+
+_mma = partial(
+    Entry,
+    op="linear",
+    module="mma.linear",
+    how="our kernel decodes the weight to 16 bits in registers",
+    backend=TRITON,
+    chips=having("mma.sync", "cp.async", without=("wgmma", "tcgen05")),
+    fit_tile=_if_it_serves,
+    uses=r"mma\.sync\S+m16n8k16",
+    max_rows=MOST_NARROW_INDEX,
+)
+
+MMA = (
+    _mma(
+        "mma_fp4",
+        accepts=fp4_in_16_bits,
+        layout=FRAGMENTS,
+        fits=has_whole_strips,
+        tiles=(
+            Tile(8, 64, 256, warps=4, stages=4, registers=128),
+            Tile(8, 128, 128, warps=4, stages=4, registers=128),
+            Tile(16, 64, 256, warps=4, stages=3, registers=128),
+            Tile(16, 128, 128, warps=4, stages=4, registers=128),
+            Tile(32, 64, 128, warps=4, stages=4, registers=128),
+            Tile(32, 128, 128, warps=4, stages=4, registers=168),
+            Tile(64, 64, 128, warps=4, stages=3, registers=168),
+            Tile(64, 128, 64, warps=4, stages=4, registers=168),
+            Tile(128, 128, 64, warps=4, stages=4, registers=255),
+        ),
+    ),
+    _mma(
+        "mma_widened",
+        accepts=lambda x, w: w in _CANONICAL_WEIGHTS and both_widen(x, w),
+        fits=has_aligned_rows,
+        tiles=(
+            Tile(8, 64, 256, warps=4, stages=4, registers=168),
+            Tile(16, 64, 128, warps=4, stages=4, registers=128),
+            Tile(16, 128, 128, warps=4, stages=4, registers=168),
+            Tile(32, 64, 128, warps=4, stages=3, registers=168),
+            Tile(64, 64, 128, warps=4, stages=3, registers=168),
+            Tile(64, 128, 128, warps=4, stages=3, registers=255),
+            Tile(128, 128, 64, warps=4, stages=3, registers=255),
+        ),
+    ),
+)

@@ -1,0 +1,172 @@
+"""The mma.sync matmul: the device code.
+
+Like Hopper's it computes out^T = W @ x^T, with the weight as the left operand, decoded in registers. All threads copy
+operands into a ring of shared-memory slots, and all multiply.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+
+from narrowcast.kernels.common.epilogue import copy_scale, destination
+from narrowcast.kernels.common.tiled import stream_k
+from narrowcast.kernels.common.tiled.arguments import ANY_ALIGNMENT, ANY_VALUE
+from narrowcast.kernels.common.tiled.factors import Factors, load_factors
+from narrowcast.kernels.common.tiled.fragments import decode_chunk, load_chunk
+from narrowcast.kernels.common.tiled.output import finish_tile, halves
+from narrowcast.kernels.common.tiled.placement import Place, Problem, place_of
+from narrowcast.kernels.common.tiled.spec import sums_layout
+from narrowcast.kernels.mma import canonical, copies
+
+
+@gluon.jit
+def _add_scaled(sums: gl.tensor, left: gl.tensor, x: gl.shared_memory_descriptor, factors: gl.tensor) -> gl.tensor:
+    """Float32 scales are not exact in a 16-bit operand, so they go on a fresh sum: of few rows, to spare registers."""
+    MMA: gl.constexpr = sums.type.layout
+    HALF: gl.constexpr = sums.shape[1] // 2
+    if HALF < 16:
+        return sums + mma_v2(left, canonical.x_operand(x, MMA), gl.zeros_like(sums)) * factors
+    else:
+        first, second = halves(sums)
+        first = _add_scaled(gl.convert_layout(first, MMA, assert_trivial=True), left, x.slice(0, HALF), factors)
+        second = _add_scaled(gl.convert_layout(second, MMA, assert_trivial=True), left, x.slice(HALF, HALF), factors)
+        return gl.convert_layout(gl.join(first, second).permute(0, 2, 1).reshape(sums.shape), MMA, assert_trivial=True)
+
+
+@gluon.jit
+def _add_slot(
+    sums: gl.tensor,
+    x: gl.shared_memory_descriptor,
+    codes: gl.shared_memory_descriptor,
+    scales: gl.shared_memory_descriptor,
+    k: gl.tensor,
+    S: gl.constexpr,
+    W: gl.constexpr,
+) -> gl.tensor:
+    MMA: gl.constexpr = sums.type.layout
+    for chunk in gl.static_range(gl.constexpr(S.BK // 64)):
+        columns = x.slice(64 * chunk, 64, dim=1)
+        if S.in_fragments:
+            code_words, scale_words = load_chunk(codes, scales, chunk)
+            left = decode_chunk(code_words, scale_words, x.dtype, MMA)
+            sums = mma_v2(left, columns.permute((1, 0)).load(gl.DotOperandLayout(1, MMA, 2)), sums)
+        else:
+            left = canonical.weight_operand(codes, scales, chunk, k * S.BK + 64 * chunk, x.dtype, MMA, S, W)
+            if S.promotes:
+                factors = scales.slice(chunk // 2, 1).permute((1, 0)).load(MMA).to(gl.float32, bitcast=True)
+                sums = _add_scaled(sums, left, columns, factors)
+            else:
+                sums = mma_v2(left, canonical.x_operand(columns, MMA), sums)
+    return sums
+
+
+@gluon.jit
+def _start_ring(
+    sources: copies.Sources,
+    problem: Problem,
+    place: Place,
+    first: gl.tensor,
+    end: gl.tensor,
+    S: gl.constexpr,
+    W: gl.constexpr,
+) -> gl.tuple:
+    """Each tile has a ring of its own, so that its epilogue can use the same memory."""
+    x = copies.stream_of_x(sources, place, S)
+    if S.in_fragments:
+        codes = copies.stream_of_fragments(sources.codes, sources, problem, place, 512, S)
+        scales = copies.stream_of_fragments(sources.scales, sources, problem, place, 1024 // W.block_cols, S)
+    else:
+        codes = copies.stream_of_codes(sources, problem, place, S, W)
+        scales = copies.stream_of_scales(sources, problem, place, S) if S.word_cols else codes
+    for slot in range(S.slots):
+        if first + slot < end:
+            copies.fill(x, codes, scales, slot, first + slot, S, W)
+        async_copy.commit_group()
+    return x, codes, scales
+
+
+@gluon.jit
+def _multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, S: gl.constexpr, W: gl.constexpr) -> gl.tensor:
+    x, codes, scales = ring
+    sums, slot = gl.full([S.BN, S.BM], 0.0, gl.float32, sums_layout(gl.num_warps(), S.BM, False, False)), 0
+    for k in range(first, end):
+        async_copy.wait_group(S.slots - 1)
+        sums = _add_slot(sums, x.slots.index(slot), codes.slots.index(slot), scales.slots.index(slot), k, S, W)
+        if k + S.slots < end:
+            copies.fill(x, codes, scales, slot, k + S.slots, S, W)
+        async_copy.commit_group()
+        slot = gl.where(slot == S.slots - 1, 0, slot + 1)
+    return sums
+
+
+@gluon.jit(do_not_specialize=[*ANY_VALUE, "x_pieces"], do_not_specialize_on_alignment=[*ANY_ALIGNMENT, "scale_words"])
+def mma_linear(
+    x: gl.tensor,
+    x_pieces: gl.tensor,
+    codes: gl.tensor,
+    fragment_scales: gl.tensor,  # None if the weight is canonical
+    scale_words: gl.tensor,  # None if it is not
+    row_length: gl.tensor,
+    row_words: gl.tensor,
+    row_scales: gl.tensor,
+    row_scale_stride: gl.tensor,
+    expert_scale_stride: gl.tensor,
+    has_row_scales: gl.tensor,
+    x_scales: gl.tensor,
+    x_scale_stride: gl.tensor,
+    bias: gl.tensor,
+    has_bias: gl.tensor,
+    out_data: gl.tensor,
+    out_scales: gl.tensor,
+    out_width: gl.tensor,
+    out_blocks: gl.tensor,
+    out_scale: gl.tensor,
+    out_scale_copy: gl.tensor,
+    scratch: gl.tensor,
+    table: gl.tensor,  # of common/groups.py, or None
+    m: gl.tensor,
+    n: gl.tensor,
+    out_cols: gl.tensor,
+    row_tiles: gl.tensor,
+    tiles: gl.tensor,
+    steps: gl.tensor,
+    split_tiles: gl.tensor,
+    share: gl.tensor,
+    span: gl.tensor,
+    most_parts: gl.tensor,
+    S: gl.constexpr,
+    W: gl.constexpr,
+    E: gl.constexpr,
+    OUT: gl.constexpr,
+    R: gl.constexpr,
+) -> None:
+    WORDS: gl.constexpr = gl.pointer_type(gl.int32)
+    scales = fragment_scales if S.in_fragments else scale_words.to(WORDS)
+    sources = copies.Sources(x, x_pieces, codes, scales, row_length, row_words)
+    if S.is_grouped:  # only the device knows how many tiles there are
+        problem = Problem(m, n, out_cols, 0, gl.load(table), table, 0)
+        partition = stream_k.partition_for(problem.row_tiles * gl.cdiv(n, S.BN), steps, most_parts)
+    else:
+        problem = Problem(m, n, out_cols, 0, row_tiles, scratch, 0)
+        partition = stream_k.partition_of(tiles, steps, split_tiles, share, span)
+    copy_scale(out_scale, out_scale_copy)
+    factors = Factors(
+        row_scales, row_scale_stride, expert_scale_stride, has_row_scales, x_scales, x_scale_stride, bias, has_bias
+    )
+    out = destination(out_data, out_scales, out_width, out_blocks, out_scale)
+    HAS_SPARE_REGISTERS: gl.constexpr = S.BM <= 32
+    total, done = stream_k.total_steps(partition), 0
+    while done < total:
+        tile, first, count = stream_k.locate(partition, done)
+        place = place_of(problem, tile, S)
+        start, end = first * S.step_slots, (first + count) * S.step_slots
+        ring = _start_ring(sources, problem, place, start, end, S, W)
+        if HAS_SPARE_REGISTERS:
+            loaded = load_factors(factors, problem, place, S)
+        if done == 0:  # while the first copies are on their way
+            stream_k.claim_counters(partition, scratch)
+        sums = _multiply(ring, start, end, S, W)
+        if not HAS_SPARE_REGISTERS:
+            loaded = load_factors(factors, problem, place, S)
+        finish_tile((sums,), tile, count, partition, scratch, loaded, out, problem, place, S, E, OUT, R)
+        done += count
