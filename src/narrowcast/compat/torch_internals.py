@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["TorchDispatchMode", "is_fake"]
 
 scaled_mm = torch._scaled_mm
+unsafe_view = torch.ops.aten._unsafe_view
 SCALED_MM_OUT = torch.ops.aten._scaled_mm.out
 
 # The public ones build Python objects, at a microsecond or more a call. A build without GPUs has only those.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrowcast.compat.torch_internals import unsafe_view
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.fnuz import fnuz_twin
@@ -47,7 +48,7 @@ def training_linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str,
     wanted = (trains and x.requires_grad, trains and weight.requires_grad)
     out: Tensor = _NarrowMatmuls.apply(rows, weight, bias, recipe, fast_accumulation, *wanted)
     # As in F.linear, the result must not count as a view: FSDP's hooks on a view are lost to in-place ops.
-    return torch.ops.aten._unsafe_view(out, (*x.shape[:-1], weight.shape[0]))  # type: ignore[no-any-return]
+    return unsafe_view(out, (*x.shape[:-1], weight.shape[0]))  # type: ignore[no-any-return]
 
 
 class _NarrowMatmuls(torch.autograd.Function):
