@@ -1,0 +1,80 @@
+"""`python -m narrowcast.bench.vllm`: tokens a second of vLLM with the plugin, against vLLM in bf16, in one process."""
+
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from safetensors.torch import save_file
+
+from narrowcast import extras
+from narrowcast.bench.model import RUNS
+
+# The plugin's options, or None for vLLM alone. The first is the baseline.
+CONTENDERS: dict[str, dict[str, Any] | None] = {
+    "bf16": None,
+    "nvfp4": {"format": "nvfp4"},
+    "nvfp4, fp8 head": {"format": "nvfp4", "formats": {"lm_head": "fp8_e4m3:row"}},
+}
+REQUESTS, PROMPT_TOKENS, NEW_TOKENS = (1, 16), 16, 32
+
+
+def main(
+    compile: Annotated[bool, typer.Option(help="Let vLLM compile the model, as it does by default.")] = True,
+    rounds: Annotated[int, typer.Option(min=1, help="The median of this many is given.")] = 3,
+) -> None:
+    """A random model of Llama 3.2 1B's shape. The time includes the prompt's."""
+    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+    with tempfile.TemporaryDirectory() as folder:
+        _write_model(Path(folder))
+        engines = {name: _engine(folder, options, compile) for name, options in CONTENDERS.items()}
+    for requests in REQUESTS:
+        for engine in engines.values():
+            _tokens_a_second(engine, requests, 2)
+        # In turns, so that a slow spell of the machine hits all alike.
+        samples = [[_tokens_a_second(each, requests, NEW_TOKENS) for each in engines.values()] for _ in range(rounds)]
+        rates = [statistics.median(column) for column in zip(*samples, strict=True)]
+        for name, rate in zip(engines, rates, strict=True):
+            print(f"{requests:2} at once  {name:16} {rate:7.1f} tokens/s  {rate / rates[0]:5.2f}x", flush=True)
+
+
+def _write_model(folder: Path) -> None:
+    transformers = extras.require("transformers", "transformers")
+    settings = {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": True, "dtype": "bfloat16"}
+    config = transformers.AutoConfig.for_model(**RUNS["model-1b"].shape, **settings)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = {name: each.shape for name, each in transformers.LlamaModel(config).named_parameters("model")}
+    # Drawing a billion values would take longer than the benchmark, so they repeat.
+    drawn = (torch.randn(2**20, generator=torch.Generator().manual_seed(0)) * 0.02).bfloat16()
+    tensors = {
+        name: drawn.new_ones(shape) if len(shape) == 1 else drawn.repeat(shape.numel() // len(drawn) + 1).resize_(shape)
+        for name, shape in shapes.items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+
+
+def _engine(folder: str, options: dict[str, Any] | None, compile: bool) -> Any:
+    from vllm import LLM
+
+    plugin = {} if options is None else {"quantization": "narrowcast", "additional_config": {"narrowcast": options}}
+    sizes = {"max_model_len": 128, "max_num_seqs": max(REQUESTS), "max_num_batched_tokens": 256}
+    memory = {"kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.1, "enable_prefix_caching": False}
+    return LLM(folder, skip_tokenizer_init=True, enforce_eager=not compile, **plugin, **sizes, **memory)
+
+
+def _tokens_a_second(engine: Any, requests: int, tokens: int) -> float:
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": list(range(first, first + PROMPT_TOKENS))} for first in range(requests)]
+    start = time.perf_counter()
+    engine.generate(prompts, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True), use_tqdm=False)
+    return requests * tokens / (time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,175 @@
+"""The method of vLLM's mixture-of-experts layers. vLLM routes the tokens, and adds up the ranks' results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from narrowcast.checkpoints.contents import Recipe
+from narrowcast.errors import CheckpointError, UnsupportedError
+from narrowcast.formats.parts import Parts
+from narrowcast.formats.surgery import with_axis
+from narrowcast.integrations.vllm.feed import inputs_of
+from narrowcast.integrations.vllm.held import HeldWeight, overwrite
+from narrowcast.integrations.vllm.shards import add_receiver, joined, rounded_together, share_of
+from narrowcast.models.experts import with_dynamic_scales
+from narrowcast.tensor import QTensor
+from narrowcast.transforms.recipes import RecipeChooser, joined_recipe
+
+# vLLM's names for an expert's matrices: gate, up and down. gpt-oss has gate and up in one, with their rows in turns.
+_GATE, _UP, _DOWN = "w1", "w3", "w2"
+_GPT_OSS = {"gpt_oss_w13": _GATE, "gpt_oss_w2": _DOWN}
+
+
+class ExpertsMethod:
+    """Serves one layer. `activation` comes between an expert's two matmuls; None is SiLU of the gate times up."""
+
+    def __init__(
+        self,
+        name: str,
+        format: str | None,
+        chooser: RecipeChooser,
+        activation: Callable[[Tensor], Tensor] | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
+        self.name, self.format, self.chooser = name, format, chooser
+        self.activation, self.batch_invariant = activation, batch_invariant
+        self.received: dict[tuple[int, str], tuple[Tensor, Recipe | None]] = {}  # by this rank's number of the expert
+        self.held: list[HeldWeight] = []
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        config = layer.moe_config
+        self.count, self.rank, self.ranks = num_experts, config.tp_rank, config.tp_size
+        self.hidden, self.width = hidden_size, intermediate_size_per_partition
+        self.first_rows = self.width * (2 if config.is_act_and_mul else 1)
+        for stem, rows in (("w13", self.first_rows), ("w2", hidden_size)):
+            add_receiver(layer, f"{stem}_weight", params_dtype, _receive, num_experts * rows)
+            bias = None
+            if config.has_bias:
+                bias = nn.Parameter(torch.zeros(num_experts, rows, dtype=params_dtype), requires_grad=False)
+                vars(bias)["weight_loader"] = layer.weight_loader
+            layer.register_parameter(f"{stem}_bias", bias)
+
+    def receive(self, layer: Any, param: Tensor, weight: Tensor, shard_id: str, expert_id: int) -> bool:
+        """Whether the expert is this rank's. Llama 4 hands over all of this rank's at once."""
+        if weight.ndim == 3:
+            for each, matrix in enumerate(weight.unbind(), expert_id):
+                self.receive(layer, param, matrix, shard_id, each)
+            return True
+        if (local := layer.expert_map_manager.map_global_to_local(expert_id)) < 0:
+            return False
+        part, width = _GPT_OSS.get(shard_id, shard_id), self.width
+        if shard_id in _GPT_OSS:
+            weight, width = weight if isinstance(weight, QTensor) else weight.T, width * (1 if part == _DOWN else 2)
+        shape = (self.hidden, width * self.ranks) if part == _DOWN else (width * self.ranks, self.hidden)
+        if weight.shape != shape:
+            raise CheckpointError(f"{part} of expert {expert_id} of {self.name} is {tuple(weight.shape)}, not {shape}")
+        recipe, factors = inputs_of(weight)
+        if factors is not None:
+            raise UnsupportedError(f"the experts of {self.name} scale their inputs, which only linear layers can")
+        if recipe is not None and recipe.scale is not None and recipe.scale.numel() > 1:  # of a whole stack
+            recipe = recipe._replace(scale=recipe.scale[expert_id])
+        if param.is_meta:  # a reload's rehearsal, which counts what is copied
+            rows = torch.empty(self.hidden if part == _DOWN else width, device="meta")
+            rows.copy_(rows)
+        else:
+            self.received[local, part] = weight, recipe
+        return True
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.held and not self.received:
+            return
+        try:
+            olds = self.held or [None, None]
+            stacks = [self._stack(layer, parts, old) for parts, old in zip([[_GATE, _UP], [_DOWN]], olds, strict=True)]
+        finally:
+            self.received = {}
+        has_zeros = [stack.scale is not None and bool((stack.scale == 0).any()) for stack in stacks]
+        if not self.held:
+            self.held, self.has_uncalibrated = stacks, has_zeros
+        elif any(new and not old for new, old in zip(has_zeros, self.has_uncalibrated, strict=True)):
+            raise UnsupportedError(f"cannot reload {self.name} in place: some new experts were never calibrated")
+        else:
+            overwrite(self.name, self.held, stacks)
+
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Nothing here waits for the GPU, so it can be captured."""
+        tokens, top_k = topk_ids.shape
+        chosen = topk_ids.flatten().long()
+        local = chosen if layer.expert_map is None else layer.expert_map[chosen.clamp(min=0)].long()
+        # Padding and other ranks' experts sort last, past every offset, where the products are zero.
+        experts, order = torch.where((chosen < 0) | (local < 0), self.count, local).sort(stable=True)
+        offsets = torch.searchsorted(experts, torch.arange(self.count, device=x.device), right=True, out_int32=True)
+        rows, weights = x[order // top_k], topk_weights.flatten()[order, None]
+        if layer.apply_router_weight_on_input:
+            rows = (rows * weights).to(x.dtype)
+        rows = self._project(0, rows, layer.w13_bias, experts, offsets, "silu_mul" if self.activation is None else None)
+        if self.activation is not None:
+            rows = self.activation(rows)
+        # Under tensor parallelism each rank has a part of the sum, and only one may add the bias.
+        rows = self._project(1, rows, layer.w2_bias if self.rank == 0 else None, experts, offsets, None)
+        by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, self.hidden).float()
+        if not layer.apply_router_weight_on_input:
+            by_token = by_token * topk_weights.unsqueeze(-1)
+        return by_token.sum(1).to(x.dtype)
+
+    def _project(
+        self, index: int, rows: Tensor, bias: Tensor | None, experts: Tensor, offsets: Tensor, epilogue: str | None
+    ) -> Tensor:
+        stack, scales = self.held[index], None
+        if stack.scale is not None and stack.activations is not None:
+            scales = F.pad(stack.scale, (0, 1), value=1.0)  # for the rows of no expert
+            if self.has_uncalibrated[index]:
+                scales = with_dynamic_scales(scales, rows, experts, stack.activations)
+            scales = scales[experts, None]
+        return stack.multiply(rows, bias, scales, self.batch_invariant, offsets, epilogue)
+
+    def _stack(self, layer: Any, parts: list[str], old: HeldWeight | None) -> HeldWeight:
+        like, matrices, recipes = layer.w2_weight, [], []
+        for expert in range(self.count):
+            found = [self.received[expert, part] for part in parts if (expert, part) in self.received]
+            weights = [weight for weight, _ in found]
+            if sum(map(len, weights)) != (self.hidden if _DOWN in parts else self.first_rows * self.ranks):
+                raise CheckpointError(f"the checkpoint lacks a weight of an expert of {self.name}")
+            if not all(isinstance(weight, QTensor) for weight in weights):
+                if self.format is None or any(isinstance(weight, QTensor) for weight in weights):
+                    raise UnsupportedError(f"some weights of {self.name} are unquantized, but experts need all or none")
+                weights = rounded_together(weights, self.format, like)
+            shares = [self._share(weight, _DOWN in parts) for weight in weights]
+            matrices.append(with_axis(joined(self.name, shares, like.device), 0))
+            recipes.append([recipe for _, recipe in found])
+        stack = joined(self.name, matrices, like.device)
+        recipe = joined_recipe(self.name, recipes) if self.chooser.wants_recipes else None
+        running = self.chooser.running(recipe, "grouped_linear", stack.format.name, like.device)
+        return HeldWeight(stack, like.dtype, *running, old)
+
+    def _share(self, weight: Any, is_down: bool) -> Parts:
+        if is_down:
+            return share_of(self.name, weight, slice(0, len(weight)), self.rank, self.ranks)
+        rows = len(weight) // self.ranks
+        return share_of(self.name, weight, slice(self.rank * rows, (self.rank + 1) * rows), 0, 1)
+
+
+def _receive(
+    layer: Any,
+    param: Tensor,
+    loaded_weight: Tensor,
+    weight_name: str,
+    shard_id: str,
+    expert_id: int,
+    return_success: bool = False,
+) -> bool:
+    return layer.quant_method.receive(layer, param, loaded_weight, shard_id, expert_id)  # type: ignore[no-any-return]
+
+
+vars(_receive)["supports_moe_loading"] = True  # some of vLLM's models ask before they pass an expert's number

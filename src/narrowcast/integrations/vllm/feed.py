@@ -1,0 +1,80 @@
+"""A checkpoint as the stream of named tensors that vLLM's models load. Quantized weights travel as QTensors."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Recipe
+from narrowcast.errors import CheckpointError
+from narrowcast.tensor import QTensor, stored_parts
+
+_GATE_UP, _DOWN = ".experts.gate_up_proj", ".experts.down_proj"
+# The names under which vLLM's gpt-oss takes one expert at a time.
+_GPT_OSS = {
+    "gate_up_proj": "w13_weight",
+    "gate_up_proj_bias": "w13_bias",
+    "down_proj": "w2_weight",
+    "down_proj_bias": "w2_bias",
+}
+
+
+class Inputs(NamedTuple):
+    """What a checkpoint says of a layer's input."""
+
+    recipe: Recipe | None = None
+    factors: Tensor | None = None  # one a column, to multiply it by
+
+
+# vLLM renames a weight and takes views of it on the way to its layer, so only its memory still identifies it there.
+_inputs: WeakKeyDictionary[Any, Inputs] = WeakKeyDictionary()
+
+
+def inputs_of(weight: Tensor) -> Inputs:
+    return _inputs.get(_memory(weight), Inputs()) if isinstance(weight, QTensor) else Inputs()
+
+
+def _memory(weight: QTensor) -> Any:
+    return stored_parts(weight).codes.untyped_storage()
+
+
+def stream(contents: Contents) -> Iterator[tuple[str, Tensor]]:
+    tensors = dict(contents.tensors)
+    for name, weight in contents.packed.items():
+        factors = tensors.pop(name.removesuffix(".weight") + INPUT_FACTORS, None)
+        _inputs[_memory(weight)] = Inputs(contents.recipes.get(name), factors)
+    is_gpt_oss = contents.config.get("model_type") == "gpt_oss"
+    # In order, since vLLM holds back a layer that it reloads until all its tensors have come.
+    for name, tensor in sorted((tensors | contents.kv_scales).items()):
+        experts, _, part = name.rpartition(".")
+        if is_gpt_oss and experts.endswith(".experts") and part in _GPT_OSS:
+            yield from ((f"{experts}.{index}.{_GPT_OSS[part]}", each) for index, each in enumerate(tensor.unbind()))
+        elif isinstance(tensor, QTensor) and name.endswith((_GATE_UP, _DOWN)):
+            yield from _one_matrix_each(experts, ("gate", "up") if name.endswith(_GATE_UP) else ("down",), tensor)
+        else:
+            yield name, tensor
+
+
+def _one_matrix_each(experts: str, parts: tuple[str, ...], stack: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Given a whole stack, some of vLLM's models would transpose it, as their dense checkpoints need."""
+    for index, expert in enumerate(stack.unbind()):
+        for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+            yield f"{experts}.{index}.{part}_proj.weight", matrix
+
+
+def outline(contents: Contents) -> dict[str, str]:
+    """All that a model's buffers and compiled graphs depend on, by tensor."""
+    described = {}
+    for name, tensor in (contents.tensors | contents.kv_scales).items():
+        described[name] = f"{getattr(tensor, 'format', 'unquantized')} {tuple(tensor.shape)}"
+        if recipe := contents.recipes.get(name):
+            described[name] += f" with {'dynamic' if recipe.scale is None else 'static'} {recipe.format} activations"
+    return described
+
+
+def check_can_replace(old: dict[str, str], new: dict[str, str]) -> None:
+    """vLLM cannot undo a reload that fails half way, so a checkpoint that does not fit is refused before it starts."""
+    for name in sorted(old.keys() | new.keys()):
+        if (was := old.get(name, "absent")) != (found := new.get(name, "absent")):
+            raise CheckpointError(f"cannot reload in place: {name} is {found}, but the running model's is {was}")

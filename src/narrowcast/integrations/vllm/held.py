@@ -1,0 +1,127 @@
+"""A weight as a running vLLM holds it: in memory that never moves, and as plain tensors to its compiler."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from narrowcast.errors import UnsupportedError
+from narrowcast.formats.layouts import in_layout
+from narrowcast.formats.parts import Parts
+from narrowcast.ops.linear import grouped_linear, linear
+from narrowcast.ops.prepare import prepare
+from narrowcast.tensor import QTensor, stored_parts, wrap
+
+
+class HeldWeight:
+    """A matrix or a stack of experts, with the format and static scale of its input if that is quantized."""
+
+    def __init__(
+        self, parts: Parts, dtype: torch.dtype, activations: str | None, scale: Tensor | None, like: Any = None
+    ) -> None:
+        """With `like`, the weight that this is to replace, it takes that one's order in memory."""
+        if isinstance(like, HeldWeight):
+            parts = in_layout(parts, like.layout)
+        else:
+            parts = stored_parts(prepare(wrap(parts, -1, dtype), activations))
+        self.weight = wrap(parts, -1, dtype)
+        self.codes, self.scales, self.global_scale = parts.codes, parts.scales, parts.global_scale
+        self.format, self.layout, self.shape = parts.format.name, parts.layout, parts.shape
+        self.activations, self.scale = activations, None if scale is None else scale.to(parts.codes.device, copy=True)
+
+    @property
+    def tensors(self) -> list[Tensor | None]:
+        return [self.codes, self.scales, self.global_scale, self.scale]
+
+    def __repr__(self) -> str:
+        return f"{self.format} {self.shape} in {self.layout} order, activations {self.activations}"
+
+    def multiply(
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        scale: Tensor | None,
+        batch_invariant: bool,
+        offsets: Tensor | None = None,
+        epilogue: str | None = None,
+    ) -> Tensor:
+        options = (bias, offsets, self.activations, scale, epilogue, batch_invariant)
+        if not torch.compiler.is_compiling():
+            return _product(x, self.weight, *options)
+        # vLLM splits, stores and reloads its graphs. An op on plain tensors needs no care at any of those steps.
+        weight = (self.codes, self.scales, self.global_scale, self.format, self.layout, self.shape)
+        return _opaque_product(x, *weight, *options)  # type: ignore[no-any-return]
+
+
+class PlainWeight:
+    """Rows that the checkpoint leaves unquantized, in a layer whose other rows are not."""
+
+    format, scale = "unquantized", None
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.shape = weight, tuple(weight.shape)
+
+    @property
+    def tensors(self) -> list[Tensor | None]:
+        return [self.weight]
+
+    def __repr__(self) -> str:
+        return f"{self.format} {self.shape}"
+
+    def multiply(self, x: Tensor, bias: Tensor | None, scale: None, batch_invariant: bool) -> Tensor:
+        return F.linear(x, self.weight, bias)
+
+
+def overwrite(name: str, old: Sequence[Any], new: Sequence[Any]) -> None:
+    """Copy into the running weights, whose addresses CUDA graphs hold. All of them change, or none."""
+    targets, sources = ([tensor for each in weights for tensor in each.tensors] for weights in (old, new))
+    shapes = [[None if tensor is None else tensor.shape for tensor in tensors] for tensors in (targets, sources)]
+    if repr(old) != repr(new) or shapes[0] != shapes[1]:
+        raise UnsupportedError(
+            f"cannot reload {name} in place, since its new weights or their scales need other memory: it holds "
+            f"{old}, and was given {new}. Start vLLM again"
+        )
+    with torch.inference_mode():
+        for target, source in zip(targets, sources, strict=True):
+            if target is not None:
+                target.copy_(source)
+
+
+def _product(
+    x: Tensor,
+    weight: QTensor,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    activations: str | None,
+    scale: Tensor | None,
+    epilogue: str | None,
+    batch_invariant: bool,
+) -> Tensor:
+    if offsets is None:
+        return linear(x, weight, bias, activations, epilogue, activation_scale=scale, batch_invariant=batch_invariant)
+    return grouped_linear(
+        x, weight, offsets, bias, activations, epilogue, activation_scale=scale, batch_invariant=batch_invariant
+    )
+
+
+def _from_tensors(x: Tensor, *args: Any) -> Tensor:
+    *stored, shape = args[:6]
+    return _product(x, QTensor(*stored, -1, shape, x.dtype), *args[6:])
+
+
+def _empty_product(x: Tensor, *args: Any) -> Tensor:
+    rows, epilogue = args[5][-2], args[10]
+    return x.new_empty((*x.shape[:-1], rows // 2 if epilogue == "silu_mul" else rows))
+
+
+_LIBRARY = torch.library.Library("narrowcast_vllm", "DEF")
+_LIBRARY.define(
+    "product(Tensor x, Tensor codes, Tensor scales, Tensor? global_scale, str format, str layout, int[] shape, "
+    "Tensor? bias, Tensor? offsets, str? activations, Tensor? scale, str? epilogue, bool batch_invariant) -> Tensor"
+)
+_LIBRARY.impl("product", _from_tensors, "CompositeExplicitAutograd")
+_LIBRARY.impl("product", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake("narrowcast_vllm::product", _empty_product, lib=_LIBRARY)
+_opaque_product = torch.ops.narrowcast_vllm.product.default

@@ -1,0 +1,82 @@
+"""vLLM's default model loader, but with our readers for a model that asked for narrowcast."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import DefaultModelLoader
+
+from narrowcast.checkpoints import dialects, files
+from narrowcast.checkpoints.contents import Contents
+from narrowcast.errors import UnsupportedError
+from narrowcast.integrations.vllm import feed
+from narrowcast.integrations.vllm.experts import ExpertsMethod
+from narrowcast.integrations.vllm.linear import LinearMethod
+from narrowcast.integrations.vllm.plan import Plan
+
+NAME = "narrowcast"
+logger = init_logger(f"vllm.{NAME}")
+
+
+class NarrowcastLoader(DefaultModelLoader):
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        if model_config.quantization != NAME:
+            return super().load_model(vllm_config, model_config, prefix)
+        check_settings(vllm_config)
+        if model_config is vllm_config.model_config:  # and not a draft model
+            headers = self._read(model_config, headers_only=True)
+            vllm_config.quant_config.plan = Plan(headers, vllm_config.additional_config.get(NAME, {}))
+            if any(name.endswith("lm_head.weight") for name in headers.packed):  # which vLLM does not see as a head
+                for config in (model_config.hf_config, model_config.hf_text_config):
+                    config.tie_word_embeddings = False
+        if self.enable_weights_track is None:  # vLLM lets a quantized checkpoint lack tensors
+            self.enable_weights_track: bool | None = True
+        model = super().load_model(vllm_config, model_config, prefix)
+
+        methods = [getattr(module, "quant_method", None) for module in model.modules()]
+        ours = [method for method in methods if isinstance(method, LinearMethod | ExpertsMethod)]
+        formats = sorted({weight.format for method in ours for weight in method.held})
+        logger.info("narrowcast runs %d layers, in %s", len(ours), ", ".join(formats) or "no format")
+        # A compiled graph holds each weight's format and order, and vLLM's cache of graphs knows only its settings.
+        digest = hashlib.sha256(repr([(method.name, method.held) for method in ours]).encode()).hexdigest()
+        vllm_config.additional_config.setdefault(f"{NAME}_weights", {})[model_config.model] = digest
+        return model
+
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
+        """Not a generator: a reload calls this before it changes anything, and the checks must run then."""
+        if model_config.quantization != NAME:
+            return super().get_all_weights(model_config, model)  # type: ignore[no-any-return]
+        if getattr(model, "secondary_weights", ()):
+            raise UnsupportedError(f"{type(model).__name__} loads several checkpoints, and narrowcast reads only one")
+        contents = self._read(model_config)
+        outline = feed.outline(contents)
+        feed.check_can_replace(vars(model).setdefault(f"{NAME}_outline", outline), outline)
+        self.counter_before_loading_weights = time.perf_counter()
+        return feed.stream(contents)
+
+    def _read(self, model_config: Any, headers_only: bool = False) -> Contents:
+        source = model_config.model
+        revision = model_config.revision if files.is_hub_id(source) else None
+        folder = files.locate(source, revision=revision, cache_dir=self.load_config.download_dir)
+        return dialects.read(folder, headers_only=headers_only)
+
+
+def check_settings(vllm_config: Any) -> None:
+    """Refuse the options of vLLM that would otherwise be ignored, or fail far from their cause."""
+    offload = vllm_config.offload_config
+    # Newer versions of vLLM may update weights by copying straight into parameters, past their loaders.
+    reload_mode = getattr(envs, "VLLM_RELOAD_MODE", "layerwise")
+    refused = {
+        f"--load-format {vllm_config.load_config.load_format}": vllm_config.load_config.load_format != "auto",
+        "--quantization-config": vllm_config.model_config.quantization_config is not None,
+        "offloading weights": offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0,
+        "direct weight updates (set VLLM_RELOAD_MODE=layerwise)": reload_mode != "layerwise"
+        and (reload_mode != "auto" or vllm_config.weight_transfer_config is not None),
+    }
+    for option, is_set in refused.items():
+        if is_set:
+            raise UnsupportedError(f"--quantization {NAME} does not work with {option}")

@@ -1,0 +1,105 @@
+"""Which of vLLM's layers run on our kernels, and the format of those that are quantized as they load."""
+
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from narrowcast.checkpoints.contents import Contents
+from narrowcast.errors import ArgumentError, ArgumentTypeError
+from narrowcast.formats.catalog import get_format
+from narrowcast.transforms.planning import DEFAULT_SKIP, ROUTERS, checked_formats, is_inside
+from narrowcast.transforms.recipes import RecipeChooser
+
+DEFAULT_FORMAT = "nvfp4"
+_OPTIONS = ("format", "formats", "skip", "activations")
+
+
+class Plan:
+    """`options` are the user's, and mean what they do in `narrowcast.load`.
+
+    Without `contents`, every layer takes what it is given, quantized or not, and nothing is rounded.
+    """
+
+    def __init__(self, contents: Contents | None, options: Any) -> None:
+        if not isinstance(options, Mapping):
+            raise ArgumentTypeError(f'the narrowcast options must be like {{"format": "mxfp4"}}, not {options!r}')
+        if unknown := [key for key in options if key not in _OPTIONS]:
+            raise ArgumentError(f"narrowcast has no option {unknown[0]!r}; its options are {', '.join(_OPTIONS)}")
+        self._may_be_packed = contents is None or bool(contents.packed)
+        contents = contents or Contents({})
+        packed = contents.packed
+        self.chooser = RecipeChooser(options.get("activations", "auto"))
+        self.has_kv_scales = bool(contents.kv_scales)
+        self._packed, self._plain = set(packed), contents.tensors.keys() - packed.keys()
+        self.rename(lambda names: [])
+
+        asked = options.get("format")
+        format = get_format(DEFAULT_FORMAT if asked is None else asked).name
+        if asked is not None and (other := {weight.format for weight in packed.values()} - {format}):
+            raise ArgumentError(f"the checkpoint is already {min(other)}; going on to {format} would round it twice")
+        self._format = None if self._may_be_packed else format
+        self._formats, self._skip = checked_formats(options.get("formats")), _patterns(options.get("skip"))
+        for pattern in (*self._formats, *self._skip):
+            if not any(is_inside(name, pattern) for name in (*contents.tensors, *DEFAULT_SKIP)):
+                raise ArgumentError(f"{pattern!r}, in skip or formats, matches no layer of the checkpoint")
+        if "skip" not in options:
+            self._skip = DEFAULT_SKIP
+        for name, weight in packed.items():
+            if (own := self._named_format(name, weight.format)) != weight.format:
+                raise ArgumentError(f"{name} is already {weight.format}, so formats cannot make it {own}")
+
+    def rename(self, mapper: Callable[[list[str]], Iterable[str]]) -> None:
+        """Learn vLLM's names for the checkpoint's tensors. The old ones stay, since a model may hold other models."""
+        self._packed.update(mapper(list(self._packed)))
+        self._plain.update(mapper(list(self._plain)))
+        self._hold_packed, self._hold_plain = _owners(self._packed), _owners(self._plain)
+
+    def runs(self, names: list[str], format: str | None) -> bool:
+        """Whether a layer, which goes by any of these names, is ours. `format` is what `format_of` gave it."""
+        if format is not None or not self._hold_packed.isdisjoint(names):
+            return True
+        # A model may rename a tensor only as it loads it. Our methods can take it either way, and vLLM's cannot.
+        return self._may_be_packed and self._hold_plain.isdisjoint(names)
+
+    def runs_head(self, name: str, format: str | None) -> bool:
+        """A head that the checkpoint lacks is tied to the embedding."""
+        has_packed_embedding = any(each.endswith("embed_tokens.weight") for each in self._packed)
+        return (
+            format is not None or name in self._hold_packed or (has_packed_embedding and name not in self._hold_plain)
+        )
+
+    def format_of(self, layers: list[str]) -> str | None:
+        """The format to round to, for layers that vLLM runs as one."""
+        formats = {layer: self._format_of(layer) for layer in layers}
+        if len(set(formats.values())) > 1:
+            raise ArgumentError(f"vLLM runs these as one layer, so skip and formats must treat them alike: {formats}")
+        return formats[layers[0]]
+
+    def names_itself(self, layer: str) -> bool:
+        """Whether `formats` gives a format to this very layer, and not only to a block that holds it."""
+        return any(own and fnmatchcase(f".{layer}", f"*.{pattern}") for pattern, own in self._formats.items())
+
+    def _format_of(self, layer: str) -> str | None:
+        if layer.rpartition(".")[2] in ROUTERS and not self.names_itself(layer):
+            return None
+        is_skipped = any(is_inside(layer, pattern) for pattern in self._skip)
+        return self._named_format(layer, None if is_skipped else self._format)
+
+    def _named_format(self, layer: str, default: str | None) -> str | None:
+        return next((own for pattern, own in reversed(self._formats.items()) if is_inside(layer, pattern)), default)
+
+
+def _patterns(skip: Any) -> tuple[str, ...]:
+    patterns = [skip] if isinstance(skip, str) else [] if skip is None else skip
+    if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise ArgumentTypeError(f"skip must be a list of layer names, not {skip!r}")
+    return tuple(patterns)
+
+
+def _owners(names: set[str]) -> set[str]:
+    """Every module that holds one of these tensors, however far down."""
+    owners = set()
+    for name in names:
+        while (name := name.rpartition(".")[0]) and name not in owners:
+            owners.add(name)
+    return owners

@@ -1,0 +1,128 @@
+"""What vLLM knows as the quantization "narrowcast". This module is imported only in a process that was asked for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from llvmlite.binding import ffi
+from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.lora.utils import is_in_target_modules
+from vllm.model_executor.layers.activation import SwigluOAIAndMul
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.fused_moe.activation import ApplyMoEActivationConfig, apply_moe_activation
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import QuantizationConfig
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.model_loader import register_model_loader
+
+from narrowcast.errors import UnsupportedError
+from narrowcast.formats.catalog import PLAIN_FORMATS
+from narrowcast.integrations.vllm.experts import ExpertsMethod
+from narrowcast.integrations.vllm.linear import LinearMethod
+from narrowcast.integrations.vllm.loader import NAME, NarrowcastLoader, check_settings
+from narrowcast.integrations.vllm.plan import Plan
+
+# A quantization cannot choose its loader, so ours replaces the default. It passes on every model that is not ours.
+register_model_loader("auto")(NarrowcastLoader)
+# A CPU worker of vLLM 0.32 reads the __dict__ of every module's globals as it starts. llvmlite, which compiles our CPU
+# kernels, answers with a function, and the worker crashes.
+ffi.lib._fntab["__dict__"] = {}
+
+
+class NarrowcastLinearMethod(LinearMethod, LinearMethodBase):
+    pass
+
+
+class NarrowcastExpertsMethod(ExpertsMethod, FusedMoEMethodBase):
+    def __init__(self, config: Any, name: str, format: str | None, plan: Plan) -> None:
+        FusedMoEMethodBase.__init__(self, config)
+        ExpertsMethod.__init__(self, name, format, plan.chooser, _activation(config), envs.VLLM_BATCH_INVARIANT)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def maybe_roundup_sizes(self, hidden_size: int, intermediate_size_per_partition: int, *args: Any) -> Any:
+        return hidden_size, intermediate_size_per_partition  # our kernels take any size
+
+
+def _activation(config: Any) -> Callable[[Tensor], Tensor] | None:
+    if config.activation.value == "silu" and config.swiglu_limit is None:
+        return None
+    if config.activation.value == "swigluoai":  # vLLM's kernel for it is missing on a CPU
+        return SwigluOAIAndMul().forward  # type: ignore[no-any-return]
+    settings = ApplyMoEActivationConfig.from_configs(config, FUSED_MOE_UNQUANTIZED_CONFIG)
+
+    def activation(x: Tensor) -> Any:
+        out = x.new_empty((x.shape[0], x.shape[1] // 2 if config.is_act_and_mul else x.shape[1]))
+        return apply_moe_activation(config.activation, out, x, activation_config=settings)
+
+    return activation
+
+
+class NarrowcastConfig(QuantizationConfig):
+    plan: Plan | None = None  # the loader makes it, just before vLLM builds the model
+
+    def get_name(self) -> str:
+        return NAME
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return list(PLAIN_FORMATS)
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 0
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "NarrowcastConfig":
+        return cls()
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self._planned().rename(hf_to_vllm_mapper.apply_list)
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        plan = self._planned()
+        if isinstance(layer, LinearBase | ParallelLMHead):
+            return self._linear_method(plan, prefix, isinstance(layer, ParallelLMHead))
+        if isinstance(layer, RoutedExperts):
+            format = plan.format_of([prefix])
+            if not plan.runs([prefix], format):
+                return None
+            _check_has_no_adapter(prefix)
+            return NarrowcastExpertsMethod(layer.moe_config, prefix, format, plan)
+        if isinstance(layer, VocabParallelEmbedding) and plan.names_itself(prefix):
+            raise UnsupportedError(f"formats names {prefix}, but in vLLM an embedding stays unquantized")
+        if isinstance(layer, Attention | MLAAttention) and plan.has_kv_scales:
+            return BaseKVCacheMethod(self)
+        return None
+
+    def _linear_method(self, plan: Plan, prefix: str, is_head: bool) -> Any:
+        own_name = prefix.rpartition(".")[2]
+        parts = [prefix.removesuffix(own_name) + part for part in self.packed_modules_mapping.get(own_name, [own_name])]
+        format = plan.format_of(parts)
+        if plan.runs_head(prefix, format) if is_head else plan.runs([prefix, *parts], format):
+            return NarrowcastLinearMethod(prefix, format, plan.chooser, envs.VLLM_BATCH_INVARIANT)
+        return None if is_head else UnquantizedLinearMethod()
+
+    def _planned(self) -> Plan:
+        if self.plan is None:  # a draft model's own config, or else another loader is at work
+            check_settings(get_current_vllm_config())
+            self.plan = Plan(None, {})
+        return self.plan
+
+
+def _check_has_no_adapter(experts: str) -> None:
+    lora = get_current_vllm_config().lora_config
+    if lora is not None and is_in_target_modules(experts, lora.target_modules):
+        raise UnsupportedError(
+            f"LoRA cannot adapt quantized experts such as {experts}. Name the layers that it may adapt, "
+            "as in --lora-target-modules qkv_proj o_proj"
+        )

@@ -1,0 +1,121 @@
+"""What the plugin decides before vLLM builds a model, and what it then feeds it."""
+
+import subprocess
+import sys
+import tomllib
+
+import pytest
+import torch
+from checkpoint_helpers import CHECKPOINTS
+from helpers import ROOT, assert_equal, exact_values, operand
+
+import narrowcast as nc
+import vllm_narrowcast
+from narrowcast.checkpoints import dialects
+from narrowcast.checkpoints.contents import Contents
+from narrowcast.integrations.vllm import feed
+from narrowcast.integrations.vllm.plan import Plan
+
+QKV = [f"model.layers.0.self_attn.{part}_proj" for part in "qkv"]
+DOWN, EXPERTS, ROUTER = (f"model.layers.0.mlp.{name}" for name in ("down_proj", "experts", "gate"))
+
+
+def plan(name, **options):
+    return Plan(dialects.read(CHECKPOINTS / name, headers_only=True), options)
+
+
+def test_a_dense_model_becomes_nvfp4_but_for_its_head_and_routers():
+    dense = plan("base_bf16")
+    assert [dense.format_of(names) for names in (QKV, [EXPERTS], ["lm_head"], [ROUTER])] == [*["nvfp4"] * 2, None, None]
+
+
+def test_formats_wins_over_skip():
+    dense = plan("base_bf16", format="MXFP4", skip=["layers.0"], formats={"mlp": "mxfp8", "lm_head": "fp8_e4m3"})
+    layers = (QKV, [DOWN], [ROUTER], ["lm_head"], ["model.layers.1.self_attn.o_proj"])
+    assert [dense.format_of(names) for names in layers] == [None, "mxfp8", None, "fp8_e4m3:tensor", "mxfp4"]
+    assert not dense.runs(QKV, None)
+
+
+def test_a_quantized_checkpoint_keeps_its_unquantized_layers():
+    packed = plan("ct_nvfp4_qwen3moe", format="nvfp4")
+    assert packed.format_of([ROUTER]) is packed.format_of(QKV) is None
+    assert [packed.runs(names, None) for names in (QKV, [EXPERTS], [ROUTER])] == [True, True, False]
+    assert not packed.runs_head("lm_head", None)
+    assert packed.runs([f"text.{ROUTER}"], None)  # a name that it does not know
+    packed.rename(lambda names: [f"text.{name}" for name in names])
+    assert not packed.runs([f"text.{ROUTER}"], None)
+
+
+def test_a_head_tied_to_a_quantized_embedding_is_packed():
+    assert Plan(Contents({"model.embed_tokens.weight": operand("mxfp8", 8, 32)}), {}).runs_head("lm_head", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("base_bf16", {"fromat": "nvfp4"}, "no option 'fromat'"),
+        ("base_bf16", {"format": "int4"}, "unknown format 'int4'"),
+        ("base_bf16", {"activations": "fp8"}, "activations must be"),
+        ("base_bf16", {"skip": 3}, "skip must be a list"),
+        ("base_bf16", {"skip": "qkv_proj"}, "'qkv_proj', in skip or formats, matches no layer"),
+        ("base_bf16", {"formats": ["lm_head"]}, "formats must map"),
+        ("base_bf16", {"skip": ["k_proj"]}, "vLLM runs these as one layer"),
+        ("ct_nvfp4", {"format": "mxfp4"}, "already nvfp4"),
+        ("ct_nvfp4", {"formats": {"mlp": "mxfp8"}}, "already nvfp4"),
+    ],
+)
+def test_bad_options_are_named(name, options, message):
+    with pytest.raises(nc.NarrowcastError, match=message):
+        plan(name, **options).format_of(QKV)
+
+
+def test_options_must_be_a_mapping():
+    with pytest.raises(TypeError, match="must be like"):
+        Plan(None, "nvfp4")
+
+
+@pytest.mark.parametrize("name", ["ct_fp8_static_kv", "modelopt_nvfp4", "ct_nvfp4_qwen3moe"])
+def test_every_tensor_is_fed_and_keeps_its_recipe_through_views(name):
+    contents = dialects.read(CHECKPOINTS / name)
+    fed = dict(feed.stream(contents))
+    assert fed.keys() == contents.tensors.keys() | contents.kv_scales.keys()
+    assert contents.recipes
+    for key, recipe in contents.recipes.items():
+        assert feed.inputs_of(fed[key].chunk(2)[1].unsqueeze(0).unbind()[0]).recipe is recipe
+
+
+def test_stacks_are_fed_one_matrix_at_a_time():
+    stack = operand("nvfp4", 2, 64, 32)
+    fed = dict(feed.stream(Contents({f"{EXPERTS}.gate_up_proj": stack})))
+    assert list(fed) == [f"{EXPERTS}.{index}.{part}_proj.weight" for index in range(2) for part in ("gate", "up")]
+    assert_equal(torch.cat([*map(exact_values, fed.values())]), exact_values(stack).flatten(0, 1))
+    gpt_oss = dict(feed.stream(dialects.read(CHECKPOINTS / "gptoss_mxfp4")))
+    assert (gpt_oss[f"{EXPERTS}.3.w13_weight"].shape, gpt_oss[f"{EXPERTS}.3.w2_bias"].shape) == ((192, 64), (64,))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("ct_mxfp4", "is mxfp4"), ("ct_nvfp4a16", "model's is nvfp4 .* with static nvfp4 act")]
+)
+def test_a_checkpoint_that_cannot_replace_the_running_one_is_refused(name, message):
+    old, new = (feed.outline(dialects.read(CHECKPOINTS / each)) for each in ("ct_nvfp4", name))
+    feed.check_can_replace(old, feed.outline(dialects.read(CHECKPOINTS / "modelopt_nvfp4")))
+    with pytest.raises(nc.CheckpointError, match=message):
+        feed.check_can_replace(old, new)
+
+
+@pytest.mark.parametrize("version", ["0.32.0", "0.32.0+cpu", "0.35.1rc1.dev4+g1234"])
+def test_supported_versions(version):
+    assert vllm_narrowcast.check_version(version) is None
+
+
+@pytest.mark.parametrize("version", ["0.31.9", "0.4.0", "0.36.0", "1.32.0", "dev"])
+def test_other_versions_are_refused(version):
+    with pytest.raises(nc.UnsupportedError, match=f"works with vLLM 0.32 to 0.35, but this is {version}"):
+        vllm_narrowcast.check_version(version)
+
+
+def test_loading_the_entry_point_imports_nothing():
+    points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    module, function = points["vllm.general_plugins"]["narrowcast"].split(":")
+    code = f"import sys; from {module} import {function}; assert not {{'torch', 'narrowcast'}} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,160 @@
+"""vLLM with the plugin gives the logits of narrowcast.load."""
+
+import pytest
+import torch
+from checkpoint_helpers import CHECKPOINTS, QUANTIZED, copy_of, edit_tensors
+from engine_helpers import SMOLLM, assert_serves, error_of, saved, saved_moe, served_logits
+from peft import LoraConfig, get_peft_model
+from vllm.lora.request import LoRARequest
+
+import narrowcast as nc
+
+FLOAT = {"dtype": torch.float32}
+MOE = {"num_experts_per_tok": 2}
+ARCHITECTURES = {
+    "qwen2": {},  # biases
+    "phi3": {},  # q, k and v are one matrix in the file
+    "gemma2": {},  # a tied head
+    "mixtral": MOE | {"num_local_experts": 4},
+    "qwen2_moe": MOE | {"num_experts": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+    "gpt_oss": MOE | {"num_local_experts": 4, "num_hidden_layers": 2, "sliding_window": 8},
+}
+
+
+def formats_in(llm):
+    def formats(model):
+        methods = [getattr(module, "quant_method", None) for module in model.modules()]
+        return {weight.format for method in methods for weight in getattr(method, "held", [])}
+
+    return llm.apply_model(formats)[0]
+
+
+# The first has heads too small for vLLM, and the second makes it round its cache. Each has a test below.
+@pytest.mark.parametrize("name", sorted({*QUANTIZED} - {"gptoss_mxfp4", "modelopt_fp8_kv"}))
+def test_every_dialect(engine, name):
+    with engine(CHECKPOINTS / name) as llm:
+        assert formats_in(llm)
+        assert_serves(llm, nc.load(CHECKPOINTS / name, **FLOAT))
+
+
+def test_the_dialect_of_gpt_oss(engine, tmp_path):
+    model = nc.load(saved(tmp_path / "dense", "gpt_oss", **ARCHITECTURES["gpt_oss"]))
+    nc.save(nc.quantize_model(model, "mxfp4", skip=["self_attn", "lm_head"]), tmp_path / "packed", dialect="gpt-oss")
+    with engine(tmp_path / "packed") as llm:
+        assert formats_in(llm) == {"mxfp4"}
+        assert_serves(llm, nc.load(tmp_path / "packed", **FLOAT))
+
+
+def test_the_scales_of_an_fp8_cache(engine):
+    folder = CHECKPOINTS / "modelopt_fp8_kv"
+    with engine(folder) as llm:
+        (attention,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.attn)
+        assert attention.kv_cache_dtype.startswith("fp8")
+        for part, scale in (("k", attention._k_scale), ("v", attention._v_scale)):
+            assert scale == nc.load_tensors(folder)[f"model.layers.0.self_attn.{part}_scale"]
+    with engine(folder, dtype="bfloat16", kv_cache_dtype="bfloat16") as llm:
+        assert_serves(llm, nc.load(folder))
+
+
+@pytest.mark.parametrize("name", ["ct_fp8_dynamic", "ct_nvfp4_qwen3moe"])
+def test_activations_as_the_checkpoint_has_them(engine, name):
+    with engine(CHECKPOINTS / name, {"activations": "checkpoint"}) as llm:
+        served = served_logits(llm)
+    # A sum in another order can round an activation the other way.
+    error = error_of(served, nc.load(CHECKPOINTS / name, activations="checkpoint", **FLOAT))
+    assert error < error_of(served, nc.load(CHECKPOINTS / name, activations=None, **FLOAT)) / 4
+
+
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_architectures_dense_and_converted(engine, tmp_path, model_type):
+    dense = saved(tmp_path / "dense", model_type, **ARCHITECTURES[model_type])
+    model = nc.load(dense, format="nvfp4", **FLOAT)
+    nc.save(model, tmp_path / "packed")
+    for folder in (dense, tmp_path / "packed"):
+        with engine(folder) as llm:
+            assert formats_in(llm) == {"nvfp4"}
+            assert_serves(llm, model)
+
+
+def test_smollm2(engine):
+    with engine(SMOLLM) as llm:
+        assert_serves(llm, nc.load(SMOLLM, format="nvfp4", **FLOAT))
+
+
+def reload(llm, **arguments):
+    llm.collective_rpc("reload_weights", kwargs=arguments)
+
+
+def test_formats_by_layer_and_reloading(engine, tmp_path):
+    """From files, and from tensors as a trainer sends them. The head is tied, and must follow the embedding."""
+    settings = {"tie_word_embeddings": True, "attention_bias": True}
+    folders = [saved(tmp_path / str(seed), "llama", seed, **settings) for seed in range(3)]
+    options = {"format": "mxfp4", "formats": {"lm_head": "fp8_e4m3:row", "mlp": "nvfp4"}}
+    models = [nc.quantize_model(nc.load(folder, **FLOAT), **options) for folder in folders]
+    with engine(folders[0], options) as llm:
+        assert formats_in(llm) == {"mxfp4", "nvfp4", "fp8_e4m3:row"}
+        with pytest.raises(nc.CheckpointError, match="cannot reload in place"):
+            reload(llm, weights_path=str(CHECKPOINTS / "ct_nvfp4"))
+        assert_serves(llm, models[0])
+        reload(llm, weights_path=str(folders[1]))
+        assert_serves(llm, models[1])
+        reload(llm, weights_iterator=nc.load_tensors(folders[2]).items())
+        assert_serves(llm, models[2])
+
+
+def test_reloading_quantized_experts(engine, tmp_path):
+    for seed in "01":
+        nc.save(nc.load(saved_moe(tmp_path / f"dense{seed}", int(seed)), format="nvfp4"), tmp_path / seed)
+    with engine(tmp_path / "0") as llm:
+        reload(llm, weights_path=str(tmp_path / "1"))
+        assert_serves(llm, nc.load(tmp_path / "1", **FLOAT))
+
+
+def test_compiled(engine, tmp_path):
+    """The second engine finds the first one's graph in vLLM's cache, and the third must not."""
+    folder = saved_moe(tmp_path)
+    for format in ("nvfp4", "nvfp4", "mxfp8"):
+        with engine(folder, {"format": format}, enforce_eager=False) as llm:
+            assert_serves(llm, nc.load(folder, format=format, **FLOAT))
+
+
+def test_lora(engine, tmp_path):
+    folder = CHECKPOINTS / "modelopt_nvfp4_unshared"
+    torch.manual_seed(0)
+    adapter = LoraConfig(r=8, lora_alpha=32, target_modules=["q_proj", "v_proj", "up_proj", "down_proj"])
+    adapter.init_lora_weights = False
+    model = get_peft_model(nc.load(folder), adapter).eval()
+    model.save_pretrained(tmp_path)
+    with engine(folder, enable_lora=True, dtype="bfloat16") as llm:
+        assert_serves(llm, model, lora_request=LoRARequest("adapter", 1, str(tmp_path)))
+        assert_serves(llm, nc.load(folder))
+        assert error_of(served_logits(llm), model) > 0.2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"options": {"format": "mxfp4"}}, "already nvfp4"),
+        ({"enable_lora": True, "dtype": "bfloat16"}, "--lora-target-modules"),
+        ({"load_format": "safetensors"}, "does not work with --load-format safetensors"),
+    ],
+)
+def test_refusals(engine, arguments, message):
+    with pytest.raises(nc.NarrowcastError, match=message), engine(CHECKPOINTS / "ct_nvfp4_qwen3moe", **arguments):
+        pass
+
+
+def test_a_missing_tensor_is_named(engine, tmp_path):
+    folder = copy_of("ct_nvfp4", tmp_path)
+    edit_tensors(folder, lambda tensors: tensors.pop("model.norm.weight"))
+    with pytest.raises(ValueError, match=r"model\.norm\.weight"), engine(folder):
+        pass
+
+
+def test_a_model_that_did_not_ask_is_left_alone(engine):
+    """Even in a process in which another one has."""
+    import narrowcast.integrations.vllm.plugin  # noqa: F401
+
+    with engine(CHECKPOINTS / "base_bf16", quantization=None) as llm:
+        assert not formats_in(llm)
+        assert_serves(llm, nc.load(CHECKPOINTS / "base_bf16", **FLOAT))
