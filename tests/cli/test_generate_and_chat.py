@@ -74,6 +74,11 @@ def test_the_fast_path_writes_the_same_text_and_each_prompt_is_answered(cli, tin
     assert "warning" not in fast.err
 
 
+def test_a_layer_may_have_its_own_format(cli, tiny_model):
+    result = cli("generate", tiny_model, "--prompt", "a", "--format", "nvfp4", "--formats", "lm_head=fp8_e4m3:row")
+    assert "15 fp8_e4m3:row, nvfp4 layers" in result.err
+
+
 def test_the_models_stop_strings_end_the_text(cli, byte_model):
     command = ("generate", byte_model, "--prompt", "a", "--max-new-tokens", 30)
     whole = cli(*command).out

@@ -1,6 +1,6 @@
 """Every case, in the order of the report. A new suite is a function that yields cells, and its entries here."""
 
-from narrowcast.bench import attention, cpu, experts, host, linear, whole
+from narrowcast.bench import attention, cpu, experts, host, linear, llama_cpp, whole
 from narrowcast.bench.case import Case
 from narrowcast.bench.humming import HUMMING
 from narrowcast.bench.model import RUNS
@@ -19,7 +19,9 @@ def weight_only(format: str) -> Case:
 
 
 def _model_case(name: str) -> Case:
-    return Case(name, RUNS[name].title, whole.measure_model, RUNS[name].format, peers=(RUNS[name].peer,))
+    return Case(
+        name, RUNS[name].title, whole.measure_model, RUNS[name].format, peers=(RUNS[name].peer, *llama_cpp.PEERS)
+    )
 
 
 CASES = {

@@ -1,6 +1,8 @@
 """Whole models with random weights, timed through `model.generate` mostly after `narrowcast.optimize`."""
 
+import contextlib
 import copy
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 from narrowcast import extras
+from narrowcast.bench import llama_cpp
 from narrowcast.generation.optimize import optimize
 from narrowcast.transforms.quantize_model import quantize_model
 
@@ -85,10 +88,18 @@ def measure(run: Run, format: str, device: torch.device) -> dict[int, dict[str, 
         models = {format: optimize(quantized, run.kv_cache), run.peer: optimize(peer) if run.peer == BF16 else peer}
     counts = {format: run.new_tokens, BF16: run.new_tokens, ORDINARY: min(run.new_tokens, _ORDINARY_TOKENS)}
     ids = torch.randint(run.shape["vocab_size"], (run.batch, run.context), device=device)
-    times = {run.batch: _medians(models, lambda name: step_milliseconds(models[name], ids, counts[name]))}
+    timers: dict[str, Callable[[], float]] = {
+        name: functools.partial(step_milliseconds, each, ids, counts[name]) for name, each in models.items()
+    }
+    with contextlib.ExitStack() as stack:
+        if run.fits_a_cpu and device.type == "cpu" and llama_cpp.is_installed():
+            for name, kind in llama_cpp.PEERS.items():
+                timers[name] = stack.enter_context(llama_cpp.step_timer(run.shape, kind, run.context, run.new_tokens))
+        times = {run.batch: _medians(timers)}
     if run.long_prompt:
         long = torch.randint(run.shape["vocab_size"], (1, run.long_prompt), device=device)
-        times[run.long_prompt] = _medians(models, lambda name: prompt_milliseconds(models[name], long))
+        timers = {name: functools.partial(prompt_milliseconds, each, long) for name, each in models.items()}
+        times[run.long_prompt] = _medians(timers)
     return times
 
 
@@ -114,7 +125,9 @@ def random_model(run: Run, format: str | None, device: torch.device) -> Any:
                 layer.mlp = copy.deepcopy(base.layers[0].mlp, {id(config): config})
             else:
                 fill(child, format if name in ("mlp", "self_attn") else None)
-    fill(base.embed_tokens), fill(base.norm), fill(model.lm_head, format and run.head_format)  # type: ignore[func-returns-value]
+    fill(base.embed_tokens)
+    fill(base.norm)
+    fill(model.lm_head, format and run.head_format)
     base.rotary_emb = type(base.rotary_emb)(config).to(device)
     return model
 
@@ -147,7 +160,7 @@ def prompt_milliseconds(model: Any, ids: Tensor) -> float:
     return 1e3 * (time.perf_counter() - started)
 
 
-def _medians(models: Mapping[str, Any], sample: Callable[[str], float]) -> dict[str, float]:
+def _medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     """The first round compiles and captures, and does not count."""
-    rounds = [{name: sample(name) for name in models} for _ in range(1 + _SAMPLES)]
-    return {name: statistics.median(each[name] for each in rounds[1:]) for name in models}
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(1 + _SAMPLES)]
+    return {name: statistics.median(each[name] for each in rounds[1:]) for name in timers}

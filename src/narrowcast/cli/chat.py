@@ -9,7 +9,7 @@ import typer
 from torch import Tensor
 
 from narrowcast.cli import text_model
-from narrowcast.cli.terminal import note
+from narrowcast.cli.terminal import Revision, note
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.integrations.transformers.tokenizer import check_text, encode_chat
 
@@ -24,11 +24,13 @@ def chat(
     temperature: text_model.Temperature = 0.0,
     device: text_model.Device = None,
     kv_cache: text_model.KVCache = None,
+    formats: text_model.Formats = None,
+    revision: Revision = None,
 ) -> None:
     """Chat with a model. Each line of stdin is a message; /clear starts again, and /exit or Ctrl-D ends."""
     settings = text_model.sampling(max_new_tokens, temperature)
     opening = [] if system is None else [{"role": "system", "content": system}]
-    source = text_model.Source(model, format, kv_cache, device)
+    source = text_model.Source(model, revision, format, formats, kv_cache, device)
     tokenizer = source.tokenizer
     if not tokenizer.chat_template:
         raise UnsupportedError(f"{model} has no chat template; `narrowcast generate` can continue a text with it")

@@ -8,7 +8,7 @@ import torch
 import typer
 
 from narrowcast.cli import text_model
-from narrowcast.cli.terminal import note
+from narrowcast.cli.terminal import Revision, note
 from narrowcast.errors import ArgumentError
 from narrowcast.integrations.transformers.tokenizer import encode_prompt
 from narrowcast.kernels.contract.entry import Entry
@@ -28,6 +28,8 @@ def generate(
     temperature: text_model.Temperature = 0.0,
     device: text_model.Device = None,
     kv_cache: text_model.KVCache = None,
+    formats: text_model.Formats = None,
+    revision: Revision = None,
     fast: Annotated[
         bool, typer.Option("--compile/--no-compile", help="Take nc.optimize's fast path, or transformers' own.")
     ] = True,
@@ -38,7 +40,7 @@ def generate(
     if kv_cache is not None and not fast:
         raise ArgumentError("--kv-cache needs the fast path, which --no-compile turns off")
     settings = text_model.sampling(max_new_tokens, temperature)
-    source = text_model.Source(model, format, kv_cache, device)
+    source = text_model.Source(model, revision, format, formats, kv_cache, device)
     encoded = [encode_prompt(source.tokenizer, prompt) for prompt in prompts]
     loaded = source.load(fast)
     budgets = [text_model.token_budget(loaded, ids, max_new_tokens) for ids in encoded]

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from narrowcast import extras
 from narrowcast.cli import text_model
-from narrowcast.cli.terminal import note
+from narrowcast.cli.terminal import Revision, note
 from narrowcast.errors import ArgumentError, MissingExtraError
 
 _OLDEST_TRANSFORMERS = "5.27"  # its server was arranged otherwise before
@@ -24,6 +24,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on. There is no authentication.")] = "127.0.0.1",
     device: text_model.Device = None,
     kv_cache: text_model.KVCache = None,
+    formats: text_model.Formats = None,
+    revision: Revision = None,
 ) -> None:
     """Answer OpenAI clients with one model, a request at a time."""
     uvicorn, *_, transformers = (
@@ -37,7 +39,7 @@ def serve(
     from narrowcast.integrations.transformers.serving.engine import Engine
 
     with _bound(host, port) as listener:  # before the wait for the model
-        source = text_model.Source(model, format, kv_cache, device)
+        source = text_model.Source(model, revision, format, formats, kv_cache, device)
         loaded = source.load()
         with text_model.settings_errors():  # so that no client waits for a compiler, or meets a bad setting
             ids = torch.zeros((1, 2), dtype=torch.long, device=source.device)

@@ -15,7 +15,7 @@ from rich.filesize import decimal
 
 from narrowcast import extras
 from narrowcast.checkpoints.files import locate
-from narrowcast.cli.terminal import note, progress_bar, quiet_transformers, show_log
+from narrowcast.cli.terminal import formats_by_layer, note, progress_bar, quiet_transformers, show_log
 from narrowcast.errors import ArgumentError, CheckpointError, NarrowcastError, UnsupportedError
 from narrowcast.formats.catalog import get_format
 from narrowcast.generation.optimize import cache_format, optimize
@@ -27,6 +27,9 @@ from narrowcast.tensor import QTensor, stored_parts
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint folder or a Hugging Face hub id.")]
 Format = Annotated[str | None, typer.Option(help="Quantize an unquantized model's weights to this.")]
+Formats = Annotated[
+    list[str] | None, typer.Option(metavar="LAYER=FORMAT", help="Another format for a layer, such as lm_head.")
+]
 KVCache = Annotated[str | None, typer.Option(help="Quantize the cache to fp8_e4m3, fp8_e5m2 or nvfp4.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")]
 MaxNewTokens = Annotated[int, typer.Option(help="End an answer after this many tokens.")]
@@ -38,20 +41,32 @@ _COLDEST = 1e-5  # below it, sampling is greedy in effect, and the scaled logits
 class Source:
     """A model's folder and tokenizer, so that a prompt can be checked before the weights are read."""
 
-    def __init__(self, name: str, format: str | None, kv_cache: str | None, device: str | None) -> None:
-        if format is not None:
-            get_format(format)  # before a download that may be long
+    def __init__(
+        self,
+        name: str,
+        revision: str | None,
+        format: str | None,
+        formats: list[str] | None,
+        kv_cache: str | None,
+        device: str | None,
+    ) -> None:
+        self._formats = formats_by_layer(formats)
+        for each in (format, *self._formats.values()):
+            if each is not None:
+                get_format(each)  # before a download that may be long
         self.name, self._format, self._kv_cache = name, format, cache_format(kv_cache)
         self.device = usable_device(device)
         quiet_transformers()
         show_log()
-        self._folder: Path = locate(name)
+        self._folder: Path = locate(name, revision=revision)
         self.tokenizer = load_tokenizer(self._folder)
 
     def load(self, fast: bool = True) -> Any:
         note(f"loading {self.name} on {self.device} ({target_of(self.device).name})")
         with progress_bar("loading") as progress:
-            model = load(self._folder, self.device, format=self._format, progress=progress)
+            model = load(
+                self._folder, self.device, format=self._format, formats=self._formats or None, progress=progress
+            )
         if not model.can_generate():
             raise UnsupportedError(f"{self.name} is a {type(model).__name__}, which does not generate text")
         note(describe_weights(model))
