@@ -42,6 +42,8 @@ def attention(
     _check_positions("lengths", lengths, q)
     if starts is not None:
         _check_positions("starts", starts, q)
+    if type(lengths) is Tensor and q.numel() and not torch.compiler.is_compiling():
+        _check_lengths(lengths, q.shape[2], k.shape[2])  # here too, since a replay of the op skips its Python
     _check_options(q, scale, window, sinks, softcap)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (q, k, v, sinks)):
         raise UnsupportedError("attention has no backward pass; call it under torch.no_grad(), or detach its inputs")
@@ -81,6 +83,13 @@ def _check_positions(name: str, positions: Tensor, q: Tensor) -> None:
     if positions.shape != q.shape[:1] or positions.device != q.device:
         raise ArgumentError(
             f"{name} must be ({q.shape[0]},) on {q.device}, not {tuple(positions.shape)} on {positions.device}"
+        )
+
+
+def _check_lengths(lengths: Tensor, tokens: int, capacity: int) -> None:
+    if lengths.is_cpu and not all(tokens <= length <= capacity for length in lengths.tolist()):
+        raise ArgumentError(
+            f"lengths must lie between q's {tokens} tokens and the capacity, {capacity}, not {lengths.tolist()}"
         )
 
 
@@ -146,10 +155,7 @@ def _run(
     out = q.new_empty((batch, tokens, heads, value_size))
     if not out.numel():
         return out
-    if lengths.is_cpu and not all(tokens <= length <= k.shape[2] for length in lengths.tolist()):
-        raise ArgumentError(
-            f"lengths must lie between q's {tokens} tokens and the capacity, {k.shape[2]}, not {lengths.tolist()}"
-        )
+    _check_lengths(lengths, tokens, k.shape[2])
     keys = _cache(k, k_scales, k_global_scale, k_format, size)
     values = _cache(v, v_scales, v_global_scale, v_format, value_size)
     call = AttentionCall(q, keys, values, lengths, out, scale, starts, window, sinks, softcap)
