@@ -58,6 +58,8 @@ def _take_layer_settings(metadata: dict[str, str], tensors: dict[str, Tensor]) -
     if _METADATA_KEY in metadata:
         layers = table(parse_json(metadata.pop(_METADATA_KEY).encode(), _METADATA_KEY).get("layers"), "layers")
     for name in [name for name in tensors if name.endswith(LAYER_SETTINGS)]:
+        if tensors[name].is_meta:
+            raise CheckpointError(f"{name} holds its layer's format, which no header shows; download the model first")
         limits.check_size(name, tensors[name].nbytes, limits.CONFIG_BYTES)
         text = tensors.pop(name).flatten().view(torch.uint8).numpy().tobytes()
         layers[name.removesuffix(LAYER_SETTINGS)] = parse_json(text.rstrip(b"\0"), name)
