@@ -201,6 +201,11 @@ def test_lora_on_and_off(wrap_first, device):
         without, _ = assert_generates_alike(ordinary, fast, **inputs)
     assert relative_error(with_it.logits[0], without.logits[0]) > 0.01
     assert_generates_alike(ordinary, fast, **inputs)
+    engine = engine_of(fast.get_base_model())
+    idle = engine._idle
+    generated(fast, **inputs)
+    assert idle.has_graph
+    assert engine._idle is idle
 
 
 def test_copies_pickles_and_files_of_an_optimized_model(device, tmp_path):

@@ -48,7 +48,7 @@ class Session:
             torch.cuda.current_stream(device).wait_event(self._finished)
         cache.length, self._longest = 0, prompt.length + most_new_tokens
         wanted = self._capacity_for(prompt.length)
-        if not min(wanted, self._longest) <= cache.capacity <= _MOST_SLACK * wanted:
+        if not min(wanted, self._longest) <= cache.capacity <= _MOST_SLACK * max(wanted, _TOKENS_RESERVED):
             self._resize(wanted)
         if prompt.padding is None:
             cache.starts.zero_()

@@ -36,7 +36,7 @@ class Snapshot:
         self._taken = self._state(model)
 
     def matches(self, model: nn.Module) -> bool:
-        return self._state(model) == self._taken
+        return bool(self._state(model) == self._taken)
 
     def _add(self, value: Any) -> None:
         if id(value) in self._seen:

@@ -4,9 +4,10 @@ A task is one KV head of one row, with all the query heads that share it. It wid
 a vector has lanes, to float32, and keeps a running softmax for each query head.
 """
 
+import collections
 import math
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -33,7 +34,7 @@ _SETTINGS = (
     *("q_norm_settings", "k_norm_settings", "sinks_type"),
     *(f"{name}_{part}" for name in _STRIDED for part in ("type", "batch", "head", "position")),
 )
-_Operands: Any = NamedTuple("_Operands", [(name, Any) for name in _ADDRESSES + _SETTINGS])  # type: ignore[misc]
+_Operands = collections.namedtuple("_Operands", _ADDRESSES + _SETTINGS)  # type: ignore[misc]
 
 
 class _Task:
@@ -48,7 +49,8 @@ class _Task:
         self.softmax = self.sums + given.row_bytes * given.group  # the maximum, the weights' sums, a block's weights
 
     def of(self, rows: Value, index: Value | int) -> Value:
-        return rows + self.given.row_bytes * index
+        row_bytes: Value = self.given.row_bytes
+        return rows + row_bytes * index
 
     def place(self, name: str, head: Value | int, position: Value | int = 0) -> tuple[Value, Value]:
         """A head's address and its type."""
@@ -190,7 +192,7 @@ def run(call: AttentionCall, isa: InstructionSet, tile: Tile | None) -> None:
     (batch, kv_heads, capacity, key_size), value_size = call.keys.shape, call.values.shape[3]
     group = call.q.shape[1] // kv_heads
     row_bytes = 64 * max(max(key_size, value_size) // _MOST_LANES + 2, 4)  # a vector to spare, and the softmax's four
-    operands = _Operands(
+    words = (
         *map(address, (*strided, q_weight, k_weight, *vectors, call.out)),
         *(0, 0, 0, row_bytes * (_MOST_LANES + 3 * group), row_bytes),
         *(batch, kv_heads, group, capacity, key_size, value_size, 0 if rotary is None else rotary.cos.shape[2]),
@@ -198,4 +200,4 @@ def run(call: AttentionCall, isa: InstructionSet, tile: Tile | None) -> None:
         *(q_settings, k_settings, type_code(call.sinks)),
         *(word for each in strided for word in _strided(each)),
     )
-    launch(kernels(call, isa), operands, batch * kv_heads)
+    launch(kernels(call, isa), _Operands._make(words), batch * kv_heads)

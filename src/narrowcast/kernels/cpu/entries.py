@@ -1,11 +1,10 @@
 """The table's entries for CPUs. Each is named for its instruction set."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 
 from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES
-from narrowcast.kernels.contract.entry import Entry, Tile, any_formats
+from narrowcast.kernels.contract.entry import Entry, Tile, any_formats, any_variant
 from narrowcast.kernels.contract.specs.attention import AttentionVariant
 from narrowcast.kernels.cpu.backend import LLVM
 from narrowcast.targets import Feature, having
@@ -13,6 +12,7 @@ from narrowcast.targets import Feature, having
 # Rows of x at a time: one, as many as the kernel for few rows takes, and a panel of the kernel for many.
 ONE_ROW, FEW_ROWS, MANY_ROWS = Tile(1, 4, 128), Tile(8, 2, 128), Tile(32, 12, 256)
 _ROW_SEGMENT = Tile(16, 1, 1024)
+_TOKEN = Tile(1, 16, 16, role="token")
 
 # For each plain set: its name in prose, and the registers that the proof must find it working on.
 _SETS: dict[Feature, tuple[str, str]] = {
@@ -38,9 +38,12 @@ def _entry(
     how: str,
     uses: str,
     accepts: Callable[..., bool] = any_formats,
+    fits: Callable[..., bool] = any_variant,
 ) -> Entry:
     name = feature.replace(" ", "_")
-    return Entry(name, op, f"cpu.{module}", accepts, how, LLVM, having(feature), tiles, uses=uses, method=name)
+    return Entry(
+        name, op, f"cpu.{module}", accepts, how, LLVM, having(feature), tiles, uses=uses, method=name, fits=fits
+    )
 
 
 _linear = partial(_entry, "linear", "linear", (ONE_ROW, FEW_ROWS, MANY_ROWS))
@@ -54,12 +57,12 @@ def _is_plain_token(variant: AttentionVariant) -> bool:
     return variant.role == "token" and variant.values.format in PLAIN_DTYPES
 
 
-def _attention(feature: Feature, how: str, uses: str) -> Entry:
-    """torch's own kernel is the faster for a prompt."""
-    tiles = (Tile(1, 16, 16, role="token"),)
-    entry = _entry("attention", "attention", tiles, feature, how, uses, lambda _, cache: cache in PLAIN_DTYPES)
-    return dataclasses.replace(entry, fits=_is_plain_token)
+def _has_plain_keys(queries: str, keys: str) -> bool:
+    return keys in PLAIN_DTYPES
 
+
+# A prompt is left to the twin, which calls torch's own kernel.
+_attention = partial(_entry, "attention", "attention", (_TOKEN,), accepts=_has_plain_keys, fits=_is_plain_token)
 
 CPU = (
     _linear("amx", "AVX-512 code decodes the weight, and AMX multiplies many rows", "tdpbf16ps", _exact_in_bf16),
