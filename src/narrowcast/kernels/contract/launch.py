@@ -11,6 +11,8 @@ class Launch(NamedTuple):
     blocks: int
     args: tuple[Any, ...]
     options: dict[str, Any]
+    # Shared memory to ask for so that no SM takes two of its blocks, or 0. Only a replay can; see runtime/direct.py.
+    spreading_bytes: int = 0
 
     def run(self) -> None:
         note_step(TritonStep(self, self._call(warmup=False)))

@@ -44,6 +44,7 @@ _PREFETCH_BYTES = 1 << 16
 _LEAD_SHARE = 8
 # Bytes of weights in flight for each of two blocks on a processor. More cost up to 4%, if the method decodes.
 _PAIRED_RING_BYTES = 3 << 14
+_OVER_HALF_AN_SM = 114 << 10  # of its 228 KiB of shared memory, with the 1 KiB that a block takes besides
 _MOST_FRESH_ROWS = 128  # registers hold no larger second sum
 
 
@@ -126,7 +127,9 @@ def _launch(
         "fold": k // 2 if schedule.is_folded else 0,
     }
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
-    return Launch(hopper_linear, schedule.blocks, (), arguments | options)
+    # After a cast, the cost model has counted on blocks that double up.
+    spreads = schedule.blocks <= target.processors and isinstance(call.x, Tensor)
+    return Launch(hopper_linear, schedule.blocks, (), arguments | options, _OVER_HALF_AN_SM * spreads)
 
 
 def _pacing(spec: Spec, bits: int, schedule: Schedule, target: Target) -> dict[str, Any]:
