@@ -257,7 +257,7 @@ def times_identity(entry, w, dtype):
     *itertools.product(["hopper_widened", "mma_widened"], ["mxfp4", "mxfp8"], [torch.bfloat16]),
     *itertools.product(["hopper_widened"], ["fp8_e5m2:row"], [torch.bfloat16, torch.float16]),
     ("hopper_widened", "mxfp8_e5m2", torch.bfloat16),
-    *itertools.product(["mma_widened"], ["mxfp6_e2m3", "mxfp6_e3m2", BLOCKS[0]], [torch.bfloat16]),
+    *itertools.product(["mma_widened"], ["mxfp6_e2m3", "mxfp6_e3m2"], [torch.bfloat16]),
 )
 def test_every_canonical_code_and_scale_widens_exactly(entry, format, dtype):
     generator, w = torch.Generator().manual_seed(0), operand(format, 512, 256)
@@ -274,6 +274,28 @@ def test_every_canonical_code_and_scale_widens_exactly(entry, format, dtype):
     assert is_finite.sum() > 400
     torch.testing.assert_close(y[is_finite], expected[is_finite], rtol=2**-22 if format == "nvfp4" else 0, atol=0)
     assert y[~is_finite].isnan().any(1).all()
+
+
+@each_of(["entry"], ["mma_widened"])
+def test_float32_block_scales_of_any_size_and_sign(entry):
+    generator, codes = torch.Generator().manual_seed(0), operand(BLOCKS[0], 512, 256).codes
+    scales = torch.randn(512, 2, generator=generator) * 2.0 ** torch.randint(-60, 40, (512, 2), generator=generator)
+    w = nc.QTensor.from_parts(BLOCKS[0], codes, scales.abs())
+    scales[0, 0], scales[1, 1], scales[2, 0] = 0, -0.0, torch.nan
+    w.scales.copy_(scales)
+    expected = w.dequantize(torch.float32)
+    expected[2] = torch.nan
+    y = times_identity(entry, w.cuda(), torch.bfloat16).cpu()
+    torch.testing.assert_close(y, expected, rtol=2**-20, atol=0, equal_nan=True)
+
+
+@needs_hopper
+def test_blocks_that_are_kept_apart_give_the_same_bits():
+    x = randn(1, 4096, device="cuda")
+    first, second = (nc.prepare(operand("nvfp4", n, 4096, device="cuda")) for n in (2048, 6144))
+    expected = {id(w): nc.linear(x, w) for w in (first, second)}
+    for w in [first, second] * 3 + [second] * 2:
+        assert torch.equal(nc.linear(x, w), expected[id(w)])
 
 
 @needs_hopper
@@ -388,7 +410,8 @@ def test_offsets_past_two_to_the_31(entry):
         ("sm_90", ("bf16", "nvfp4"), "hopper_fp4"),
         ("sm_90", ("bf16", "mxfp8"), "hopper_widened"),
         *((name, ("bf16", "nvfp4"), "mma_fp4") for name in ("sm_80", "sm_86", "sm_87", "sm_89", "sm_120")),
-        ("sm_86", ("fp16", BLOCKS[1]), "mma_widened"),
+        ("sm_86", ("bf16", BLOCKS[1]), "mma_widened"),
+        ("sm_86", ("fp16", BLOCKS[1]), "widened_dot"),
         ("sm_86", (ROW, ROW), "mma_widened"),
         ("sm_89", (ROW, ROW), "fp8_dot"),
         ("sm_80", ("bf16", "fp8_e5m2:row"), "widened_dot"),

@@ -99,6 +99,18 @@ def _block_factors(words: gl.tensor, first_col: gl.tensor, IS_BF16: gl.constexpr
 
 
 @gluon.jit
+def split_scales(words: gl.tensor, W: gl.constexpr) -> gl.tuple:
+    """Float32 scales as a power of two, which is exact in the operand, and the rest, which is near 1.
+
+    The first is a pair of bf16 that includes `_power`. Sums can change from one rest to the next without overflow,
+    so they need no second set of registers, which cost a quarter of the speed.
+    """
+    exponent = gl.minimum(gl.maximum(words >> 23 & 0xFF, 1), 127 + W.bias)
+    rest = words.to(gl.float32, bitcast=True) * ((254 - exponent) << 23).to(gl.float32, bitcast=True)
+    return gl.where(rest == 0, 0, (exponent + (127 - W.bias)) * 0x00800080), gl.where(rest == 0, 1.0, rest)
+
+
+@gluon.jit
 def weight_operand(
     codes: gl.shared_memory_descriptor,
     scales: gl.shared_memory_descriptor,
@@ -109,23 +121,25 @@ def weight_operand(
     S: gl.constexpr,
     W: gl.constexpr,
 ) -> gl.tensor:
-    """[rows, 64] values, times their block scales if those are bytes. `first_col` is the chunk's."""
+    """[rows, 64] values, times their block scales or as much of those as is exact. `first_col` is the chunk's."""
     WORDS: gl.constexpr = _words_layout(S.BN, gl.num_warps())
     IS_BF16: gl.constexpr = gl.bfloat16 == DTYPE
     IS_SCALED: gl.constexpr = W.block_scale == "e8m0" or W.block_scale == "e4m3"
     runs = codes.slice(CHUNK, 1).load(WORDS).reshape(S.BN, 4, 4)
     power = gl.full(runs.shape, _power(W.bias, IS_BF16), gl.int32, runs.type.layout)
+    factors = power
+    if S.word_cols:
+        BY_ROW: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(2, runs.type.layout))
+        words = scales.slice(64 * CHUNK // S.word_cols, 1).load(gl.SliceLayout(2, WORDS)).reshape(S.BN)
+        words = gl.convert_layout(words, BY_ROW, assert_trivial=True)[:, None]
+        if IS_SCALED:
+            factors = _block_factors(words, first_col, IS_BF16, W)[:, :, None]
+        else:
+            power = split_scales(words, W)[0][:, :, None]
     if W.bits == 8:
         power = gl.where(_holds_nan(runs), -1, power)
     else:
         runs = _quarters(runs, W.bits)
-    if IS_SCALED:
-        BY_ROW: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(2, runs.type.layout))
-        words = scales.slice(64 * CHUNK // S.word_cols, 1).load(gl.SliceLayout(2, WORDS)).reshape(S.BN)
-        words = gl.convert_layout(words, BY_ROW, assert_trivial=True)[:, None]
-        factors = _block_factors(words, first_col, IS_BF16, W)[:, :, None]
-    else:
-        factors = power
     PTX: gl.constexpr = _widen_ptx(W.bits, W.mantissa_bits, IS_BF16, IS_SCALED)
     a0, a1, b0, b1 = gl.inline_asm_elementwise(
         PTX, "=h,=h,=h,=h,r,r,r", [runs, power, factors], (gl.int16,) * 4, True, 1

@@ -12,9 +12,8 @@ from narrowcast.kernels.common.tiled.conditions import (
     if_wide_enough,
 )
 from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile
-from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.triton_backend import TRITON
-from narrowcast.targets import Target, having
+from narrowcast.targets import having
 
 # The weights that canonical.py reads. It has no place for e5m2's infinities.
 _CANONICAL_WEIGHTS = (
@@ -23,11 +22,9 @@ _CANONICAL_WEIGHTS = (
 )
 
 
-def _if_it_serves(tile: Tile, variant: LinearVariant, target: Target) -> Tile | None:
-    # Float32 block scales need a second sum, for which the largest tile has no registers.
-    if tile.m > 64 and has_float32_blocks(variant.formats[1]):
-        return None
-    return if_wide_enough(tile, variant, target)
+def _takes_canonical(x: str, w: str) -> bool:
+    """A float32 scale's power of two goes into the operand, for which fp16 has no room."""
+    return w in _CANONICAL_WEIGHTS and both_widen(x, w) and not (x == "fp16" and has_float32_blocks(w))
 
 
 _mma = partial(
@@ -37,7 +34,7 @@ _mma = partial(
     how="our kernel decodes the weight to 16 bits in registers",
     backend=TRITON,
     chips=having("mma.sync", "cp.async", without=("wgmma", "tcgen05")),
-    fit_tile=_if_it_serves,
+    fit_tile=if_wide_enough,
     uses=r"mma\.sync\S+m16n8k16",
     max_rows=MOST_NARROW_INDEX,
 )
@@ -62,7 +59,7 @@ MMA = (
     ),
     _mma(
         "mma_widened",
-        accepts=lambda x, w: w in _CANONICAL_WEIGHTS and both_widen(x, w),
+        accepts=_takes_canonical,
         fits=has_aligned_rows,
         tiles=(
             Tile(8, 64, 256, warps=4, stages=4, registers=168),

@@ -7,7 +7,6 @@ from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import CANONICAL, Parts
 from narrowcast.kernels.common.groups import tile_tables
 from narrowcast.kernels.common.tiled.arguments import shared_arguments, widened, word_cols
-from narrowcast.kernels.common.tiled.conditions import has_float32_blocks
 from narrowcast.kernels.common.tiled.schedule import MIN_STEP, Schedule, Work, best_schedule, best_tile
 from narrowcast.kernels.common.tiled.spec import Spec
 from narrowcast.kernels.contract.entry import Entry, Tile
@@ -67,7 +66,6 @@ def _spec(call: LinearCall, target: Target, tile: Tile) -> Spec:
         sides=2 if call.epilogue == "silu_mul" else 1,
         is_grouped=call.offsets is not None,
         in_fragments=in_fragments,
-        promotes=has_float32_blocks(format.name),
         word_cols=0 if in_fragments else word_cols(format),
         scale_rows=format.block_rows,
         has_x_scales=isinstance(call.x, Parts) and call.x.row_scales is not None,

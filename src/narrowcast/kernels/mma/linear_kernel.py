@@ -13,51 +13,39 @@ from narrowcast.kernels.common.tiled import stream_k
 from narrowcast.kernels.common.tiled.arguments import ANY_ALIGNMENT, ANY_VALUE
 from narrowcast.kernels.common.tiled.factors import Factors, load_factors
 from narrowcast.kernels.common.tiled.fragments import decode_chunk, load_chunk
-from narrowcast.kernels.common.tiled.output import finish_tile, halves
+from narrowcast.kernels.common.tiled.output import finish_tile
 from narrowcast.kernels.common.tiled.placement import Place, Problem, place_of
 from narrowcast.kernels.common.tiled.spec import sums_layout
 from narrowcast.kernels.mma import canonical, copies
 
 
 @gluon.jit
-def _add_scaled(sums: gl.tensor, left: gl.tensor, x: gl.shared_memory_descriptor, factors: gl.tensor) -> gl.tensor:
-    """Float32 scales are not exact in a 16-bit operand, so they go on a fresh sum: of few rows, to spare registers."""
-    MMA: gl.constexpr = sums.type.layout
-    HALF: gl.constexpr = sums.shape[1] // 2
-    if HALF < 16:
-        return sums + mma_v2(left, canonical.x_operand(x, MMA), gl.zeros_like(sums)) * factors
-    else:
-        first, second = halves(sums)
-        first = _add_scaled(gl.convert_layout(first, MMA, assert_trivial=True), left, x.slice(0, HALF), factors)
-        second = _add_scaled(gl.convert_layout(second, MMA, assert_trivial=True), left, x.slice(HALF, HALF), factors)
-        return gl.convert_layout(gl.join(first, second).permute(0, 2, 1).reshape(sums.shape), MMA, assert_trivial=True)
-
-
-@gluon.jit
 def _add_slot(
     sums: gl.tensor,
+    unit: gl.tensor,
     x: gl.shared_memory_descriptor,
     codes: gl.shared_memory_descriptor,
     scales: gl.shared_memory_descriptor,
     k: gl.tensor,
     S: gl.constexpr,
     W: gl.constexpr,
-) -> gl.tensor:
+) -> gl.tuple:
+    """With float32 block scales, the sums count in `unit`s: the part of the last scale that the operand lacks."""
     MMA: gl.constexpr = sums.type.layout
     for chunk in gl.static_range(gl.constexpr(S.BK // 64)):
-        columns = x.slice(64 * chunk, 64, dim=1)
+        columns, first_col = x.slice(64 * chunk, 64, dim=1), k * S.BK + 64 * chunk
         if S.in_fragments:
             code_words, scale_words = load_chunk(codes, scales, chunk)
             left = decode_chunk(code_words, scale_words, x.dtype, MMA)
-            sums = mma_v2(left, columns.permute((1, 0)).load(gl.DotOperandLayout(1, MMA, 2)), sums)
+            right = columns.permute((1, 0)).load(gl.DotOperandLayout(1, MMA, 2))
         else:
-            left = canonical.weight_operand(codes, scales, chunk, k * S.BK + 64 * chunk, x.dtype, MMA, S, W)
-            if S.promotes:
-                factors = scales.slice(chunk // 2, 1).permute((1, 0)).load(MMA).to(gl.float32, bitcast=True)
-                sums = _add_scaled(sums, left, columns, factors)
-            else:
-                sums = mma_v2(left, canonical.x_operand(columns, MMA), sums)
-    return sums
+            left = canonical.weight_operand(codes, scales, chunk, first_col, x.dtype, MMA, S, W)
+            right = canonical.x_operand(columns, MMA)
+        if W.block_scale == "float32" and chunk % 2 == 0 and first_col % W.block_cols == 0:
+            _, rest = canonical.split_scales(scales.slice(chunk // 2, 1).permute((1, 0)).load(MMA), W)
+            sums, unit = sums * (unit / rest), rest
+        sums = mma_v2(left, right, sums)
+    return sums, unit
 
 
 @gluon.jit
@@ -88,15 +76,18 @@ def _start_ring(
 @gluon.jit
 def _multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, S: gl.constexpr, W: gl.constexpr) -> gl.tensor:
     x, codes, scales = ring
-    sums, slot = gl.full([S.BN, S.BM], 0.0, gl.float32, sums_layout(gl.num_warps(), S.BM, False, False)), 0
+    MMA: gl.constexpr = sums_layout(gl.num_warps(), S.BM, False, False)
+    sums, unit, slot = gl.full([S.BN, S.BM], 0.0, gl.float32, MMA), gl.full([S.BN, 1], 1.0, gl.float32, MMA), 0
     for k in range(first, end):
         async_copy.wait_group(S.slots - 1)
-        sums = _add_slot(sums, x.slots.index(slot), codes.slots.index(slot), scales.slots.index(slot), k, S, W)
+        sums, unit = _add_slot(
+            sums, unit, x.slots.index(slot), codes.slots.index(slot), scales.slots.index(slot), k, S, W
+        )
         if k + S.slots < end:
             copies.fill(x, codes, scales, slot, k + S.slots, S, W)
         async_copy.commit_group()
         slot = gl.where(slot == S.slots - 1, 0, slot + 1)
-    return sums
+    return sums * unit
 
 
 @gluon.jit(do_not_specialize=[*ANY_VALUE, "x_pieces"], do_not_specialize_on_alignment=[*ANY_ALIGNMENT, "scale_words"])

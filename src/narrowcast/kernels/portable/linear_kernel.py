@@ -207,6 +207,8 @@ def linear(
     x_rows = tl.minimum(rows, end_row - 1)
     w_rows = tl.minimum(col + place // SIDES, out_cols - 1) + place % SIDES * out_cols
     x = operand_rows(x_data, x_scales, 0, m, x_rows, x_width, x_blocks, X)
+    if X.element == "plain" and BM == 16:  # but one row, loaded 16 times by every block, costs 6%
+        x = Operand(x.data, x.scales, tl.where(rows[:, None] < end_row, x_width, 0), x.blocks)
     w = operand_rows(w_data, w_scales, expert, n, w_rows, w_width, w_blocks, W)
 
     acc = tl.zeros([BN, BM], tl.float32)

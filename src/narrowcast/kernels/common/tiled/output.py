@@ -36,7 +36,7 @@ def _rowwise(cols: int, run: int, warps: int, sides: int = 1) -> gl.BlockedLayou
 
 
 @gluon.jit
-def halves(sums: gl.tensor) -> gl.tuple:
+def _halves(sums: gl.tensor) -> gl.tuple:
     """By rows of x."""
     return gl.split(sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1))
 
@@ -63,7 +63,7 @@ def _store_tile(
     """A few rows of x at a time, which saves shared memory and registers, and lets the first stores start early."""
     HALF: gl.constexpr = sums.shape[1] // 2
     if HALF >= 32:
-        first, second = halves(sums)
+        first, second = _halves(sums)
         _store_tile(first, out, problem, place, S, E, OUT, R)
         _store_tile(second, out, problem, Place(place.expert, place.row + HALF, place.end_row, place.col), S, E, OUT, R)
     elif E.is_gated:
@@ -85,7 +85,7 @@ def _store_tile_or_folded(
     R: gl.constexpr,
 ) -> None:
     if problem.fold != 0:
-        first, second = halves(sums)
+        first, second = _halves(sums)
         is_first = gl.arange(0, 128, gl.SliceLayout(1, first.type.layout))[:, None] < 64
         left, right = _sides(gl.where(is_first, first, second))
         unfolded = Place(place.expert, place.row, place.end_row, place.col // 2)

@@ -16,7 +16,6 @@ class Spec(NamedTuple):
     sides: int  # 2 where the tile's first half is the gate and its second is up
     is_grouped: bool
     in_fragments: bool  # the weight is in a fragment order
-    promotes: bool  # sums start afresh along K, and threads add them up
     # Canonical block scales come as 32-bit words: the columns that one covers, or 0 if there are none.
     word_cols: int
     scale_rows: int  # weight rows that share a word
@@ -27,6 +26,7 @@ class Spec(NamedTuple):
     # Only Hopper has the rest.
     tail: int = 0
     box_rows: int = 0  # those that one TMA load brings
+    promotes: bool = False  # each 128 columns get a fresh sum
     is_fp8: bool = False  # both operands reach the tensor cores as FP8
     has_x_words: bool = False  # x has a float32 scale for each 128 columns
     x_scale_rows: int = 1
