@@ -68,7 +68,8 @@ KINDS = {
         {
             **{name: {} for name in ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "phimoe", "gpt_oss", "glm4_moe"]},
             **{name: {} for name in ["granitemoe", "granitemoeshared", "llama4_text", "jetmoe", "aria_text"]},
-            **{name: {} for name in ["ernie4_5_moe", "hunyuan_v1_moe", "minimax_m2"]},
+            **{name: {} for name in ["ernie4_5_moe", "hunyuan_v1_moe", "minimax_m2", "param2moe"]},
+            "inkling_text": {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_head_dim": 32},
             "deepseek_v2": LATENT,
             "deepseek_v3": LATENT,
             "deepseek_v4": {"o_groups": 2, "o_lora_rank": 32, "index_n_heads": 2, "index_head_dim": 32},

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from checkpoint_helpers import CHECKPOINTS, LAYER, QUANTIZED, copy_of, edit_config, edit_tensors, logits, packed, tiny
-from helpers import assert_equal, assert_same_parts, relative_error
+from helpers import GOLDEN, assert_equal, assert_same_parts, relative_error
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -261,3 +261,8 @@ def test_trainer_without_an_adapter(tmp_path):
 @pytest.mark.parametrize("model_type", ["gpt2", "llama4_text", "dbrx", "mamba2", "qwen3_vl_moe", "bert", "t5"])
 def test_a_sample_of_the_sweep(model_type, tmp_path):
     assert model_sweep.packed_keys(model_sweep.check(model_type, tmp_path))
+
+
+def test_the_docs_list_the_whole_sweep():
+    rows = (GOLDEN.parents[1] / "docs/tested-models.md").read_text().partition("<!-- sweep -->")[2].splitlines()
+    assert [row.split("`")[1] for row in rows if "| `" in row][1:] == list(model_sweep.KIND_OF)

@@ -133,6 +133,7 @@ def test_hooks_and_replaced_weights_take_effect():
         lambda layer: setattr(layer.mlp.up_proj, "bias", torch.nn.Parameter(torch.ones(128))),
         lambda layer: setattr(layer.self_attn.q_proj, "bias", torch.nn.Parameter(torch.ones(256))),
         lambda layer: setattr(layer.mlp, "act_fn", torch.nn.Tanh()),
+        lambda layer: setattr(layer.mlp.up_proj, "forward", torch.tanh),
     ],
 )
 def test_a_fused_layer_does_not_go_stale(change):

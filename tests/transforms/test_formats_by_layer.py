@@ -161,3 +161,12 @@ def test_accelerates_disk_offload(dtype, tmp_path):
     expected = model(ids := torch.arange(8)[None]).logits
     accelerate.disk_offload(model, tmp_path, torch.device("cpu"))
     assert relative_error(model(ids).logits, expected) < (1e-5 if dtype == torch.float32 else 0.02)
+
+
+def test_a_layer_that_accelerate_has_hooked_follows_its_class():
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    plain, x = nn.Linear(32, 8), randn(3, 32, dtype=torch.float32)
+    hooked = add_hook_to_module(copy.deepcopy(plain), AlignDevicesHook("cpu"))
+    for change in (lambda layer: nc.quantize_model(layer, "mxfp8", "mxfp4"), nc.dequantize_model):
+        assert_equal(change(hooked)(x), change(plain)(x))

@@ -1,6 +1,7 @@
 """All that knows the insides of other libraries. Importing it changes nothing in them."""
 
 from narrowcast.integrations.attaching import attach_quantizer
+from narrowcast.integrations.placement import follow_class
 from narrowcast.transforms import finishing
 
-finishing.STEPS.append(attach_quantizer)
+finishing.STEPS.extend([attach_quantizer, follow_class])

@@ -141,8 +141,8 @@ class Delivery:
             offload = placement.Offload(self.model)
             offload.tensors.update(self._offloaded)
             for key, tensor in self._values(on_disk):
-                is_mapped = key not in self._roundings and self.sources[key].group.converter is None
-                offload.add(key, tensor, is_mapped)
+                is_made = key in self._roundings or self.sources[key].group.converter is not None or tensor.ndim == 3
+                offload.add(key, tensor, is_mapped=not is_made)
         finish(self.model)
         if device is not None:
             self.model.to(device)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from narrowcast import extras
 from narrowcast.checkpoints.files import read_file
 from narrowcast.errors import ArgumentError
+from narrowcast.models.experts import QuantizedExperts
+from narrowcast.models.linear import QuantizedLinear
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, canonical_parts, wrap
 
@@ -46,6 +49,14 @@ def running_device(key: str, places: Places) -> torch.device:
     """What stays on the CPU is streamed to the first GPU, if the map has one."""
     devices = (device_of(name, places) for name in (key, *places))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def follow_class(module: nn.Module) -> None:
+    """accelerate's hook calls the forward that a module had when it was hooked, though its class may have changed."""
+    hooked = vars(module).get("_old_forward")
+    kinds = (*type(module).__mro__, QuantizedLinear, QuantizedExperts)
+    if isinstance(hooked, MethodType) and any(hooked.__func__ is vars(kind).get("forward") for kind in kinds):
+        vars(module)["_old_forward"] = MethodType(type(module).forward, module)
 
 
 class Offload:

@@ -51,7 +51,8 @@ class QuantizedExperts(PackedModule):
         every_expert = torch.arange(self.down_proj.shape[0], device=experts.device)
         offsets = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
         rows = hidden_states[order // top_k]
-        if self.gate_is_silu and is_silu(self.act_fn) and not isinstance(self.gate_up_proj, AdaptedWeight):
+        is_still_silu = self.gate_is_silu and is_silu(self.act_fn) and "_apply_gate" not in self.__dict__
+        if is_still_silu and not isinstance(self.gate_up_proj, AdaptedWeight):
             rows = self._project("gate_up_proj", rows, experts, offsets, "silu_mul")
         elif self.has_gate:
             rows = self._apply_gate(self._project("gate_up_proj", rows, experts, offsets))

@@ -83,7 +83,8 @@ class FusedParent(nn.Module):
             return False
         first = self.members[0]
         return all(
-            layer.activations == first.activations
+            type(layer) is QuantizedLinear
+            and layer.activations == first.activations
             and (layer.bias is None) == (first.bias is None)
             and layer.activation_scale is scale
             and (scale is None or torch.compiler.is_compiling() or scale._version == version)
@@ -127,14 +128,17 @@ class FusedMLP(FusedParent):
 
     def forward(self, x: Tensor) -> Any:
         children: Any = self
-        is_watched = any(
-            each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks
-            for each in (*self.members, children.act_fn)
-        )
+        is_watched = any(map(_is_watched, (*self.members, children.act_fn)))
         is_wrapped = children.gate_proj is not self.members[0] or children.up_proj is not self.members[1]
         if is_watched or is_wrapped or not is_silu(children.act_fn) or not self.is_joined():
             return super().forward(x)
         return children.down_proj(self.multiply(x, "silu_mul"))
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """Whether calling it does more than its class's forward."""
+    has_hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    return bool(has_hooks or module._backward_pre_hooks) or "forward" in module.__dict__
 
 
 def rejoin(parent: FusedParent, _loading_report: Any = None) -> None:
