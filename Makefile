@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 TRITON_VERSIONS := 3.6.0 3.7.1 3.8.0 3.9.0
 VLLM_BIN := .venv-vllm/bin
 
-.PHONY: demo test test-architectures test-serve test-models test-vllm lint prove docs
+.PHONY: demo test test-architectures test-neon test-serve test-models test-vllm lint prove docs
 
 demo: .venv/.installed
 	$(BIN)/narrowcast generate HuggingFaceTB/SmolLM2-135M-Instruct --format nvfp4 --max-new-tokens 32 \
@@ -17,6 +17,9 @@ test: .venv/.installed .venv/.triton
 
 test-architectures: .venv/.installed
 	ALL_ARCHITECTURES=1 $(BIN)/pytest -q -rP tests/generation/test_architectures.py
+
+test-neon: .venv/.installed
+	EMULATE_ALL=1 $(BIN)/pytest -q tests/kernels/cpu -k neon
 
 test-serve: .venv/.installed
 	SERVE_REQUESTS=500 $(BIN)/pytest -q -rP tests/cli/test_serve.py

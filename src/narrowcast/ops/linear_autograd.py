@@ -49,7 +49,7 @@ class _ThroughFrozenWeight(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         w, offsets = ctx.saved_tensors
-        for_x = _input_gradient(gradient.to(ctx.x_dtype), w, offsets) if ctx.needs_input_grad[0] else None
+        for_x = input_gradient(gradient.to(ctx.x_dtype), w, offsets) if ctx.needs_input_grad[0] else None
         for_bias = _bias_gradient(gradient, offsets) if ctx.needs_input_grad[2] else None
         return for_x, None, for_bias, None, None, *(None for _ in Options._fields)
 
@@ -60,7 +60,7 @@ class _ThroughInputGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gradient: Tensor, w: QTensor, offsets: Tensor | None) -> Tensor:
         ctx.save_for_backward(w, offsets)
-        return _input_gradient(gradient, w, offsets)
+        return input_gradient(gradient, w, offsets)
 
     @staticmethod
     def backward(ctx: Any, second: Tensor) -> tuple[Tensor | None, ...]:
@@ -68,7 +68,8 @@ class _ThroughInputGradient(torch.autograd.Function):
         return differentiable_product(second, w, None, offsets, second.dtype, Options()), None, None
 
 
-def _input_gradient(gradient: Tensor, w: QTensor, offsets: Tensor | None) -> Tensor:
+def input_gradient(gradient: Tensor, w: QTensor, offsets: Tensor | None) -> Tensor:
+    """gradient @ w, summed across its blocks."""
     if torch.is_grad_enabled() and gradient.requires_grad:  # create_graph=True
         return _ThroughInputGradient.apply(gradient, w, offsets)  # type: ignore[no-any-return]
     parts = (w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape)

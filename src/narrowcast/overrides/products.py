@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.ops.linear import grouped_linear, linear
+from narrowcast.ops.linear_autograd import input_gradient
 from narrowcast.overrides.reading import values_of
 from narrowcast.tensor import QTensor, handles
 
@@ -24,11 +25,18 @@ def _matmul(input: Tensor, other: Tensor) -> Tensor:
     if _runs_along(input, -1) and not isinstance(other, QTensor) and (input.ndim == 2 or _are_stacks(input, other)):
         return _product(other, input) if other.ndim == 1 else _product(other.mT, input).mT.contiguous()
     # Blocks across the sum, as in autograd's backward of the cases above.
+    if _runs_along(other, -1) and _is_plain_cpu_product(input, other):
+        return input_gradient(input, other, None)  # type: ignore[arg-type]
     return torch.matmul(values_of(input), values_of(other))
 
 
 def _runs_along(tensor: Tensor, dim: int) -> bool:
     return isinstance(tensor, QTensor) and tensor._block_dim == dim
+
+
+def _is_plain_cpu_product(x: Tensor, w: Tensor) -> bool:
+    is_alike = (x.shape[-1:], x.dtype, x.device) == (w.shape[:-1], w.dtype, w.device)
+    return type(x) is Tensor and x.is_cpu and is_alike and not torch.is_autocast_enabled("cpu")
 
 
 def _are_stacks(left: Tensor, right: Tensor) -> bool:

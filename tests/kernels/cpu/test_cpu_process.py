@@ -13,6 +13,7 @@ from helpers import assert_close, assert_linear_close, exact_values, linear_call
 from torch.profiler import profile
 
 import narrowcast as nc
+from narrowcast.errors import ArgumentError
 from narrowcast.kernels.contract.specs.cast import quantize_call
 from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
 from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
@@ -73,6 +74,7 @@ def test_python_threads_do_not_disturb_each_other():
 def test_a_forked_child_runs_old_kernels_and_compiles_new_ones():
     script = """
 import os, signal, torch, narrowcast as nc
+from narrowcast.errors import ArgumentError
 torch.set_num_threads(2)
 x, w = torch.randn(3, 1024).bfloat16(), nc.quantize(torch.randn(512, 1024), "mxfp4")
 expected = nc.linear(x, w)
@@ -90,8 +92,15 @@ def test_neither_pass_widens_the_whole_weight():
     x, w = randn(50, 1024).requires_grad_(), operand("nvfp4", 1024, 1024)
     with profile(profile_memory=True) as profiled:
         nc.linear(x, w).backward(gradient := randn(50, 1024, seed=1))
+        assert torch.equal(gradient @ w, x.grad)
     assert 0 < max(event.self_cpu_memory_usage for event in profiled.events()) < w.nbytes
     assert_close(x.grad, gradient.double() @ exact_values(w))
+
+
+def test_parts_too_small_for_their_shape_are_refused():
+    parts = stored_parts(operand("nvfp4", 8, 64))
+    with pytest.raises(ArgumentError, match=r"not those of a nvfp4 matrix of shape \(80, 64\)"):
+        nc.linear(randn(1, 64), wrap(parts._replace(shape=(80, 64)), -1, torch.bfloat16))
 
 
 def before_a_guard_page(tensor):

@@ -10,12 +10,14 @@ from narrowcast.kernels.contract.specs import SPEC_OF, sample_call
 from narrowcast.kernels.contract.specs.add_rms_norm import NormVariant
 from narrowcast.kernels.contract.specs.attention import AttentionCall, AttentionVariant
 from narrowcast.kernels.contract.specs.write_cache import Steps, Stored
+from narrowcast.tensor import QTensor, stored_parts
 
 pytestmark = pytest.mark.parametrize("name", PLAIN_SETS)
 
 
 def attend(name, q, k, v, lengths, scale=None, **options):
     out = q.new_full((q.shape[0], 1, q.shape[1], v.shape[3]), torch.nan)
+    k, v = (stored_parts(each) if isinstance(each, QTensor) else each for each in (k, v))
     return run_on(name, AttentionCall(q, k, v, lengths, out, scale or q.shape[3] ** -0.5, **options)).out.transpose(
         1, 2
     )
@@ -23,7 +25,7 @@ def attend(name, q, k, v, lengths, scale=None, **options):
 
 def test_random_problems_against_float64(name):
     for seed in range(40):
-        problem = random_problem(seed, PLAIN_DTYPES, [None], "cpu")
+        problem = random_problem(seed, PLAIN_DTYPES, [None, None, "nvfp4", "fp8_e4m3:row"], "cpu")
         problem["q"] = problem["q"][:, :, -1:]
         assert_close(attend(name, **problem), exact_attention(**problem), ATTENTION_TOLERANCE[problem["q"].dtype])
 
@@ -49,6 +51,9 @@ def writing(format, size, steps, **options):
         writing("bf16", 128, Steps(128, "llama", "llama"), has_sinks=True),
         writing("fp16", 72, Steps(20, "gemma", "gemma"), batch=32, has_softcap=True),
         writing("fp32", 6, Steps(), group=1),
+        AttentionVariant(
+            "attention", ("bf16", "nvfp4"), Stored("nvfp4", 48, True), Stored("bf16", 24), steps=Steps(48)
+        ),
         NormVariant("add_rms_norm", ("bf16",), 4100),
         NormVariant("add_rms_norm", ("fp32",), 64, "gpt_oss", has_residual=False),
         NormVariant("add_rms_norm", ("fp16",), 200, "gemma", first="gemma", top_k=3),

@@ -1,4 +1,4 @@
-"""One token's attention over a plain cache, after the norms, the rotation and the cache write.
+"""One token's attention over a plain or packed cache, after the norms, the rotation and the cache write.
 
 A task is one KV head of one row, with all the query heads that share it. It widens a block of positions, as many as
 a vector has lanes, to float32, and keeps a running softmax for each query head.
@@ -7,10 +7,12 @@ a vector has lanes, to float32, and keeps a running softmax for each query head.
 import collections
 import math
 import operator
+from array import array
 from typing import Any
 
 from torch import Tensor
 
+from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.entry import Tile
 from narrowcast.kernels.contract.specs.attention import AttentionCall
 from narrowcast.kernels.cpu.codegen.function import Function, routine
@@ -20,12 +22,23 @@ from narrowcast.kernels.cpu.finish import exp
 from narrowcast.kernels.cpu.instruction_sets import InstructionSet
 from narrowcast.kernels.cpu.launch import launch
 from narrowcast.kernels.cpu.norm import address, as_float, float_bits, norm_operands, norm_row, type_code
-from narrowcast.kernels.cpu.operands import read_words, scratch_of, share
+from narrowcast.kernels.cpu.operands import (
+    Coding,
+    matrix_operands,
+    read_operands,
+    read_words,
+    row_scale,
+    scratch_of,
+    share,
+)
 from narrowcast.kernels.cpu.plain import read_row, rounded, size_of, write_row
+from narrowcast.kernels.cpu.widen import widen
+from narrowcast.kernels.reference import write_cache
 
 _MOST_LANES = 16
 _LOWEST = -3e38  # the running maximum before any score; minus infinity would make NaNs
 # These are read through a table in the operands: a type, then steps in bytes along batch, head and position.
+# A packed cache comes as the address of its Operands as a matrix, and its steps count that matrix's rows.
 _STRIDED = ("q", "k", "v", "keys", "values", "cos", "sin")
 _ADDRESSES = (*_STRIDED, "q_norm", "k_norm", "sinks", "lengths", "starts", "out")
 _SETTINGS = (
@@ -100,11 +113,18 @@ class _Task:
         first_lane = f.constant(F32, [1] + [0] * (f.isa.lanes - 1))
         (state + 64).store(has_sink.choose(first_lane, 0))
 
-    def widen(self, name: str, first: Value, end: Value, size: Value) -> None:
+    def widen(self, name: str, first: Value, end: Value, size: Value, coding: Coding | None) -> None:
         """Positions past the end become zeros, unread."""
-        for lane in self.f.range(0, self.f.isa.lanes):
-            source, count = self.place(name, self.head, first + lane), (first + lane < end).choose(size, 0)
-            self.f.call(read_row(self.f.isa), self.of(self.block, lane), *source, count, size)
+        f, used = self.f, (end - first).min(self.f.isa.lanes)
+        if coding is not None:
+            matrix, factors = getattr(self.given, name), f.buffer(4 * f.isa.lanes)
+            top = self.place(name, self.head, first)[0] - matrix
+            for lane in f.range(0, used):
+                (factors + lane * 4).store(row_scale(read_operands(matrix), top + lane))
+            f.call(widen(f.isa, coding, False), self.block, self.given.row_bytes, matrix, top, used, 0, size, factors)
+        for lane in f.range(0 if coding is None else used, f.isa.lanes):
+            source, count = self.place(name, self.head, first + lane), (lane < used).choose(size, 0)
+            f.call(read_row(f.isa), self.of(self.block, lane), *source, count, size)
 
     def weigh(self, member: Value, count: Value) -> None:
         """From the block's keys to its weights. The factor for all that came before goes after the maximum."""
@@ -148,7 +168,8 @@ class _Task:
 
 
 @routine
-def attend(f: Function) -> None:
+def attend(f: Function, key_coding: Coding | None, value_coding: Coding | None) -> None:
+    """A plain cache has no coding. Only plain caches take the new token here."""
     begin, end, arguments = f.parameters(3)
     given = read_words(_Operands, arguments)
     for index in f.range(*share(begin, end, given.threads, given.batch * given.kv_heads)):
@@ -162,10 +183,10 @@ def attend(f: Function) -> None:
         for member in f.range(0, given.group):
             task.begin(member)
         for first in f.range(start.value, length, f.isa.lanes):
-            task.widen("keys", first, length, given.key_size)
+            task.widen("keys", first, length, given.key_size, key_coding)
             for member in f.range(0, given.group):
                 task.weigh(member, length - first)
-            task.widen("values", first, length, given.value_size)
+            task.widen("values", first, length, given.value_size, value_coding)
             for member in f.range(0, given.group):
                 task.add_values(member)
         for member in f.range(0, given.group):
@@ -173,31 +194,45 @@ def attend(f: Function) -> None:
 
 
 def kernels(call: AttentionCall, isa: InstructionSet) -> list[Function]:
-    return [attend(isa)]
+    codings = (Coding.of(each.format) if isinstance(each, Parts) else None for each in (call.keys, call.values))
+    return [attend(isa, *codings)]
 
 
-def _strided(tensor: Tensor | None) -> list[int]:
+def _strided(tensor: Tensor | Parts | None, held: list[object]) -> list[int]:
+    """Its address, then its row of the table. What has to be copied goes into `held`, to outlive the launch."""
     if tensor is None:
-        return [0] * 4
+        return [0] * 5
+    if isinstance(tensor, Parts):
+        matrix, (_, heads, capacity, _) = tensor.as_matrix().map(Tensor.contiguous), tensor.shape
+        operands = array("q", matrix_operands(matrix))
+        held += matrix, operands
+        return [operands.buffer_info()[0], 0, heads * capacity, capacity, 1]
+    if tensor.stride(-1) != 1:
+        held.append(tensor := tensor.contiguous())
     pairs = [*zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True), (1, 0)][:3]
-    return [type_code(tensor), *(0 if size == 1 else step * tensor.itemsize for size, step in pairs)]
+    return [address(tensor), type_code(tensor), *(0 if size == 1 else step * tensor.itemsize for size, step in pairs)]
 
 
 def run(call: AttentionCall, isa: InstructionSet, tile: Tile | None) -> None:
-    k, v, rotary, q_norm, k_norm = call.new or (None,) * 5
-    given: list[Any] = [call.q, k, v, call.keys, call.values, *(rotary or (None, None))]
-    strided = [each if each is None or each.stride(-1) == 1 else each.contiguous() for each in given]
+    q, new, caches = call.q, call.new, (call.keys, call.values)
+    if (write := call.write) and not all(isinstance(each, Tensor) and each.stride(-1) == 1 for each in caches):
+        write_cache.run(write)
+        q, new = write_cache.positioned(q, write.new.q_norm, write.new.rotary).to(q.dtype), None
+    k, v, rotary, q_norm, k_norm = new or (None,) * 5
+    held: list[object] = []
+    strided = [_strided(each, held) for each in (q, k, v, *caches, *(rotary or (None, None)))]
     (q_weight, q_settings), (k_weight, k_settings) = norm_operands(q_norm), norm_operands(k_norm)
     vectors = [each if each is None else each.contiguous() for each in (call.sinks, call.lengths, call.starts)]
     (batch, kv_heads, capacity, key_size), value_size = call.keys.shape, call.values.shape[3]
     group = call.q.shape[1] // kv_heads
     row_bytes = 64 * max(max(key_size, value_size) // _MOST_LANES + 2, 4)  # a vector to spare, and the softmax's four
     words = (
-        *map(address, (*strided, q_weight, k_weight, *vectors, call.out)),
+        *(each[0] for each in strided),
+        *map(address, (q_weight, k_weight, *vectors, call.out)),
         *(0, 0, 0, row_bytes * (_MOST_LANES + 3 * group), row_bytes),
         *(batch, kv_heads, group, capacity, key_size, value_size, 0 if rotary is None else rotary.cos.shape[2]),
         *(call.window or capacity, float_bits(call.scale), float_bits(call.softcap or 0)),
         *(q_settings, k_settings, type_code(call.sinks)),
-        *(word for each in strided for word in _strided(each)),
+        *(word for each in strided for word in each[1:]),
     )
     launch(kernels(call, isa), _Operands._make(words), batch * kv_heads)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES
+from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.entry import Entry, Tile, any_formats, any_variant
-from narrowcast.kernels.contract.specs.attention import AttentionVariant
 from narrowcast.kernels.cpu.backend import LLVM
 from narrowcast.targets import Feature, having
 
@@ -38,7 +38,7 @@ def _entry(
     how: str,
     uses: str,
     accepts: Callable[..., bool] = any_formats,
-    fits: Callable[..., bool] = any_variant,
+    fits: Callable[[Any], bool] = any_variant,
 ) -> Entry:
     name = feature.replace(" ", "_")
     return Entry(
@@ -51,18 +51,8 @@ _gradient = partial(_entry, "grouped_input_gradient", "input_gradient", (MANY_RO
 _quantize = partial(_entry, "quantize", "quantize", (_ROW_SEGMENT,))
 _dequantize = partial(_entry, "dequantize", "dequantize", (_ROW_SEGMENT,))
 _norm = partial(_entry, "add_rms_norm", "norm", (_ROW_SEGMENT,))
-
-
-def _is_plain_token(variant: AttentionVariant) -> bool:
-    return variant.role == "token" and variant.values.format in PLAIN_DTYPES
-
-
-def _has_plain_keys(queries: str, keys: str) -> bool:
-    return keys in PLAIN_DTYPES
-
-
 # A prompt is left to the twin, which calls torch's own kernel.
-_attention = partial(_entry, "attention", "attention", (_TOKEN,), accepts=_has_plain_keys, fits=_is_plain_token)
+_attention = partial(_entry, "attention", "attention", (_TOKEN,), fits=lambda variant: variant.role == "token")
 
 CPU = (
     _linear("amx", "AVX-512 code decodes the weight, and AMX multiplies many rows", "tdpbf16ps", _exact_in_bf16),

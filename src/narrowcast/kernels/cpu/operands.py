@@ -2,6 +2,7 @@
 
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import Format
 from narrowcast.formats.elements import Element
 from narrowcast.formats.parts import Parts
@@ -70,6 +71,9 @@ NO_OPERANDS = Operands(*[0] * len(Operands._fields))
 def matrix_operands(parts: Parts) -> Operands[int]:
     """Of a canonical matrix that the caller keeps alive. Its parts are contiguous, or one row scale is repeated."""
     format, (n, k) = parts.format, parts.shape
+    has_its_scales = format.reach != "block" or parts.scales.shape == format.scales_shape(parts.shape)
+    if parts.codes.shape != format.codes_shape(parts.shape) or not has_its_scales:  # a kernel would read past them
+        raise ArgumentError(f"these codes and scales are not those of a {format.name} matrix of shape {(n, k)}")
     row_scales = parts.tensors[-1] if format.has_row_scale else None
     return NO_OPERANDS._replace(
         codes=parts.codes.data_ptr(),

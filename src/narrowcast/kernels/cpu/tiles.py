@@ -10,6 +10,7 @@ from narrowcast.kernels.cpu.instruction_sets import InstructionSet
 
 PANEL_VECTORS = 2  # a panel is this many vectors of x's rows
 _AMX_ROWS, _AMX_ROW_BYTES = 16, 64
+_STREAMING_LOAD = "tileloaddt164"  # for the panel, which is not to push the slab out of the first-level cache
 # Palette 1, then the bytes in a row and the rows of each of the eight tile registers.
 _AMX_CONFIGURATION = [1] + [0] * 15 + [_AMX_ROW_BYTES, 0] * 8 + [0] * 16 + [_AMX_ROWS] * 8 + [0] * 8
 
@@ -65,7 +66,7 @@ def _multiply_with_amx(
             move("tileloadd64", 4 + half, slab + word * 4 + half * _AMX_ROWS * slab_stride, slab_stride)
             for at in range(vectors):
                 if half == 0:
-                    move("tileloadd64", 6 + at, panel + word * panel_stride + at * _AMX_ROW_BYTES, panel_stride)
+                    move(_STREAMING_LOAD, 6 + at, panel + word * panel_stride + at * _AMX_ROW_BYTES, panel_stride)
                 f.intrinsic(
                     "x86.tdpbf16ps", None, *(f.constant(I8, each) for each in (2 * half + at, 4 + half, 6 + at))
                 )

@@ -10,7 +10,8 @@ import llvmlite.binding as llvm
 from narrowcast.kernels.cpu.codegen.function import Function
 from narrowcast.kernels.cpu.instruction_sets import InstructionSet
 
-_TUNED_FOR = {"x86_64": "x86-64-v3", "aarch64": "generic"}
+# By lanes. No particular chip, so that the code is the same everywhere. Under v3, LLVM 20 has no 512-bit registers.
+_PROCESSORS = {16: "x86-64-v4", 8: "x86-64-v3", 4: "generic"}
 
 _lock = threading.RLock()
 _addresses: dict[str, int] = {}
@@ -70,7 +71,7 @@ def _machine(isa: InstructionSet) -> Any:
     system = llvm.get_process_triple().partition("-")[2]
     target = llvm.Target.from_triple(f"{isa.architecture}-{system}")
     features = ",".join(f"+{feature}" for feature in isa.features)
-    return target.create_target_machine(_TUNED_FOR[isa.architecture], features, opt=2, jit=True)
+    return target.create_target_machine(_PROCESSORS[isa.lanes], features, opt=2, jit=True)
 
 
 @functools.cache

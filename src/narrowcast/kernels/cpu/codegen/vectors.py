@@ -74,7 +74,7 @@ def store_up_to(address: Value, vector: Value, left: Value) -> None:
         if whole:
             address.store(vector)
         elif f.isa.has_avx512:
-            f.intrinsic("masked.store", None, vector.view(I8), address.pointer(), _first_bytes(left, nbytes))
+            f.intrinsic(f"masked.store.v{nbytes}i8.p0", None, vector.view(I8), *_first_bytes(address, left, nbytes))
         else:
             copy = f.buffer(nbytes)
             copy.store(vector)
@@ -84,20 +84,19 @@ def store_up_to(address: Value, vector: Value, left: Value) -> None:
 def _load_part(f: Function, address: Value, type: Type, left: Value) -> Value:
     zeros = f.constant(I8[type.nbytes], 0)
     if f.isa.has_avx512:
-        return f.intrinsic("masked.load", zeros.type, address.pointer(), _first_bytes(left, type.nbytes), zeros).view(
-            type
-        )
+        masked = _first_bytes(address, left, type.nbytes)
+        return f.intrinsic(f"masked.load.v{type.nbytes}i8.p0", zeros.type, *masked, zeros).view(type)
     copy = f.buffer(type.nbytes)
     copy.store(zeros)
     _copy_bytes(copy, address, left)
     return copy.load(type)
 
 
-def _first_bytes(count: Value, nbytes: int) -> Value:
-    """A mask of at most 64 bytes."""
+def _first_bytes(address: Value, count: Value, nbytes: int) -> tuple[Value, Value, Value]:
+    """The pointer, alignment and mask for at most 64 bytes. LLVM 20 wants all three, and later versions take them."""
     f, bits = count.function, Type(f"i{nbytes}", nbytes)
     mask = (count >= 64).choose(-1, (f.constant(I64, 1) << count.max(0)) - 1).to(bits)
-    return f.emit(BOOL[nbytes], f"bitcast {mask} to {BOOL[nbytes]}")
+    return address.pointer(), f.constant(I32, 1), f.emit(BOOL[nbytes], f"bitcast {mask} to {BOOL[nbytes]}")
 
 
 def _copy_bytes(target: Value, source: Value, count: Value) -> None:
