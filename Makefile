@@ -35,6 +35,7 @@ lint: .venv/.installed
 
 prove: .venv/.installed $(TRITON_VERSIONS:%=.venv/triton-%)
 	for version in $(TRITON_VERSIONS); do PYTHONPATH=.venv/triton-$$version $(BIN)/python -m narrowcast.proof || exit; done
+	PYTHONPATH=.venv/triton-3.7.1 $(BIN)/python tests/kernels/machine_code.py
 
 test-models: .venv/.installed
 	$(BIN)/python tests/model_sweep.py docs/tested-models.md

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from narrowcast.kernels.common.tiled import stream_k
-from narrowcast.kernels.common.tiled.compat import tma_load
+from narrowcast.kernels.common.tiled.compat import copy_async, tma_load
 from narrowcast.kernels.common.tiled.placement import Place, Problem, place_of, strip_row, weight_rows, x_rows
 from narrowcast.kernels.hopper.overlap import let_next_kernel_start, wait_for_previous_kernel
 
@@ -99,7 +99,7 @@ def _copy_words(
 ) -> None:
     """Rows of scales are too short and too loosely aligned for TMA."""
     at = first + gl.arange(0, target.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :]
-    async_copy.async_copy_global_to_shared(target, words + (rows * row_words + at), mask=at < row_words)
+    copy_async(target, words + (rows * row_words + at), mask=at < row_words)
 
 
 @gluon.jit

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from narrowcast.kernels.common.tiled.compat import copy_async
 from narrowcast.kernels.common.tiled.placement import Place, Problem, strip_row, weight_rows
 
 _NOWHERE = gl.constexpr(1 << 30)  # a position past the end of any row
@@ -121,7 +121,7 @@ def stream_of_scales(sources: Sources, problem: Problem, place: Place, S: gl.con
 def _copy(stream: Stream, slot: gl.tensor, position: gl.tensor, UNIT: gl.constexpr) -> None:
     """`UNIT` is the elements from one position to the next."""
     inside = stream.positions < stream.length - position
-    async_copy.async_copy_global_to_shared(stream.slots.index(slot), stream.pointers + position * UNIT, inside)
+    copy_async(stream.slots.index(slot), stream.pointers + position * UNIT, inside)
 
 
 @gluon.jit
