@@ -3,10 +3,10 @@
 from narrowcast.kernels.contract.entry import Entry, Version
 from narrowcast.targets import Target
 
-_CPU_OPS = ("linear", "grouped_input_gradient", "quantize", "dequantize")
+_CPU_OPS = ("linear", "grouped_input_gradient", "quantize", "dequantize", "attention", "add_rms_norm")
 _AVX2: dict[str, tuple[str, ...]] = dict.fromkeys(_CPU_OPS, ("avx2",))
 _AVX512: dict[str, tuple[str, ...]] = dict.fromkeys(_CPU_OPS, ("avx512", "avx2"))
-_AVX512_BF16 = _AVX512 | {"linear": ("avx512_bf16", "avx512", "avx2")}
+_AVX512_BF16 = _AVX512 | dict.fromkeys(_CPU_OPS[:2], ("avx512_bf16", "avx512", "avx2"))
 
 # (chip, back end, its version): the entries' names, by op.
 RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {

@@ -120,17 +120,17 @@ def test_groups_of_every_size_and_their_gradient(format, name):
     x, w, bias = randn(56, 80), operand(format, 6, 140, 80), randn(6, 140)
     x[50:] = torch.nan
     assert_close(product(name, x, w, bias, offsets=offsets), exact_grouped(x, w, offsets, bias))
-    if name in PLAIN_SETS:
-        gradient = randn(56, 140, dtype=F32)
+    if name in PLAIN_SETS or "128" not in format:
+        gradient = randn(56, 140)
         call = run_on(name, InputGradientCall(gradient, stored_parts(w), offsets, torch.full((56, 80), torch.nan)))
         assert_close(call.out, exact_grouped(gradient, exact_values(w).mT, offsets))
 
 
-@with_sets(["nvfp4", "mxfp6_e3m2", "fp8_e4m3:128x128"], "fp32")
-def test_the_dense_gradient(name, format):
-    for m, n, k in [(1, 3, 5), (19, 300, 421), (270, 33, 100)]:
-        gradient, w = randn(m, n), operand(format, n, k)
-        call = run_on(name, InputGradientCall(gradient, stored_parts(w), None, gradient.new_full((m, k), torch.nan)))
+@with_sets(["nvfp4", "mxfp6_e3m2", "fp8_e4m3:row"])
+def test_the_dense_gradient_rounds_only_its_result(name, format):
+    for m, n, k, size in [(1, 3, 5, 1), (19, 530, 221, 1), (270, 33, 100, 1), (2, 40, 40, 1e-38)]:
+        gradient, w = randn(m, n) * 2**30, nc.quantize(operand("fp32", n, k) * size, format)
+        call = run_on(name, InputGradientCall(gradient, stored_parts(w), None, torch.full((m, k), torch.nan)))
         assert_close(call.out, gradient.double() @ exact_values(w))
 
 

@@ -59,6 +59,8 @@ CPU = (
     _linear(
         "avx512 bf16", "AVX-512 code decodes the weight and multiplies in bf16", "vdpbf16ps zmm", _multiplies_pairs
     ),
+    _gradient("amx", "AVX-512 code decodes the weight, and AMX multiplies", "tdpbf16ps", _exact_in_bf16),
+    _gradient("avx512 bf16", "AVX-512 code decodes the weight and multiplies in bf16", "vdpbf16ps zmm", _exact_in_bf16),
     *(
         make(feature, f"{title} code {does}", rf"{instruction}\S* ?{registers}")
         for feature, (title, registers) in _SETS.items()

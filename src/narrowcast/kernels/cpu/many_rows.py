@@ -2,7 +2,7 @@
 
 First x is transposed, so that a vector's lanes are rows of x. Each thread then takes its share of the outputs. It
 widens a slab of the weight that fits the first-level cache, and multiplies each of the slab's values by vectors of x.
-Since those values are read one by one, the weight needs no order of its own, and its transpose costs nothing.
+Since those values are read one by one, the weight needs no order of its own.
 
 A "word" is 32 bits along the summed dimension: one float32 value, or two bf16 values where the kernel works in pairs.
 """
@@ -34,7 +34,7 @@ _TRANSPOSED_COLS = SPAN // 2  # of the weight, in a slab for x @ weight
 _SHIFTS_BYTES = 8 * PASS_ROWS  # staged x starts with each row's `exponent_shift`
 
 # bf16 instructions take subnormals for zeros. A row whose MX scales are all under 2^-40 is widened 2^64 times larger.
-_LEAST_MX_SCALE, _LIFT = 127 - 40, 2.0**64
+LEAST_MX_SCALE, _LIFT = 127 - 40, 2.0**64
 
 
 def staged_bytes(m: int, depth: int, as_pairs: bool) -> int:
@@ -44,7 +44,7 @@ def staged_bytes(m: int, depth: int, as_pairs: bool) -> int:
 
 def scratch_bytes(depth: int) -> int:
     """For one thread: a vector's worth of x's rows as float32, and later its sums and slab."""
-    return max(16 * (4 * (depth + -depth % CHUNK) + _LINE), SPAN * _SUMS_STRIDE + 4 * DEPTH * _TRANSPOSED_COLS)
+    return max(16 * (4 * (depth + -depth % CHUNK) + _LINE), SPAN * _SUMS_STRIDE + _SLAB_STRIDE * _TRANSPOSED_COLS)
 
 
 def _panel(given: Operands[Value], word: Value, row: Value) -> Value:
@@ -110,33 +110,55 @@ def many_rows(f: Function, coding: Coding, as_pairs: bool) -> None:
                         place, top = half * (SPAN // 2) + at, first + half * width + at
                         piece = (top, outputs, left, cols, lifts + place * 4)
                         f.call(widen(f.isa, coding, as_pairs), slab, _SLAB_STRIDE, arguments, *piece)
-                        tile_sums, strides = sums + place * _SUMS_STRIDE, (_SLAB_STRIDE, 4)
-                        _multiply(given, tile_sums, slab, strides, left // per_word, cols // per_word, as_pairs)
+                        _multiply(
+                            given, sums + place * _SUMS_STRIDE, slab, left // per_word, cols // per_word, as_pairs
+                        )
         f.call(finish_span(f.isa), sums, terms, arguments, first, count, width)
 
 
 @routine
-def many_rows_transposed(f: Function, coding: Coding) -> None:
-    """x @ weight, where x is [m, n]. The row scales are inside the sum, so the slab is float32."""
+def many_rows_transposed(f: Function, coding: Coding, as_pairs: bool) -> None:
+    """x @ weight, where x is [m, n]. Pairs are for weights whose rows share their scale, which applies to the sums."""
     begin, end, arguments = f.parameters(3)
-    given, outputs = read_operands(arguments), tile_outputs(f.isa, False)
-    sums = scratch_of(given, begin)
-    slab, terms, factors = sums + SPAN * _SUMS_STRIDE, f.buffer(TERMS_BYTES), f.buffer(4 * DEPTH)
-    terms.store(f.constant(F32, [1.0] * SPAN + [0.0] * SPAN))
+    given, outputs, per_word = read_operands(arguments), tile_outputs(f.isa, as_pairs), 2 if as_pairs else 1
+    sums, terms = scratch_of(given, begin), f.buffer(TERMS_BYTES)
+    slab = sums + SPAN * _SUMS_STRIDE
+    terms.store((row_scale(given, given.n.like(0)) if as_pairs else f.constant(F32, 1)).broadcast(SPAN))
+    (terms + 4 * SPAN).store(f.constant(F32[SPAN], 0))
     start, stop = share(begin, end, given.threads, given.k, CHUNK)
     for first in f.range(start, stop, SPAN):
         count = (stop - first).min(SPAN)
         _clear(sums, given.m)
-        for top in f.range(0, given.n, DEPTH):
-            rows = (given.n - top).min(DEPTH)
-            for row in f.range(0, rows):
-                (factors + row * 4).store(row_scale(given, top + row))
-            for left in f.range(0, count, _TRANSPOSED_COLS):
-                cols, stride = (count - left).min(_TRANSPOSED_COLS), 4 * _TRANSPOSED_COLS
-                f.call(widen(f.isa, coding, False), slab, stride, arguments, top, rows, first + left, cols, factors)
-                for at in f.range(0, cols, outputs):
-                    _multiply(given, sums + (left + at) * _SUMS_STRIDE, slab + at * 4, (4, stride), top, rows, False)
+        with tile_registers(f, as_pairs):
+            for top in f.range(0, given.n, DEPTH * per_word):
+                rows = (given.n - top).min(DEPTH * per_word).round_up(CHUNK)
+                for left in f.range(0, count, _TRANSPOSED_COLS):
+                    cols = (count - left).min(_TRANSPOSED_COLS)
+                    f.call(widen_transposed(f.isa, coding, as_pairs), slab, arguments, top, rows, first + left, cols)
+                    for at in f.range(0, cols, outputs):
+                        tile = (sums + (left + at) * _SUMS_STRIDE, slab + at * _SLAB_STRIDE)
+                        _multiply(given, *tile, top // per_word, rows // per_word, as_pairs)
         f.call(finish_span(f.isa), sums, terms, arguments, first, count, given.k)
+
+
+@routine
+def widen_transposed(f: Function, coding: Coding, as_pairs: bool) -> None:
+    """A slab whose rows are the weight's columns, with zeros past the weight's last row."""
+    slab, arguments, top, rows, left, cols = f.parameters(6)
+    given, vector, per_word = read_operands(arguments), F32[f.isa.lanes], 2 if as_pairs else 1
+    height, stride = vector.lanes * per_word, 4 * _TRANSPOSED_COLS
+    values, factors = f.buffer(height * stride), f.buffer(4 * height)
+    for row in f.range(0, rows, height):
+        used = (given.n - top - row).min(height).max(0)
+        for at in f.range(0, used):
+            (factors + at * 4).store(f.constant(F32, 1) if as_pairs else row_scale(given, top + row + at))
+        f.call(widen(f.isa, coding, False), values, stride, arguments, top + row, used, left, cols, factors)
+        for at in f.range(used * stride, height * stride, vector.nbytes):
+            (values + at).store(f.constant(vector, 0))
+        for col in f.range(0, cols, vector.lanes):
+            words = [(values + col * 4 + at * stride).load(vector) for at in range(height)]
+            for at, column in enumerate(deal(list(map(pair, words[::2], words[1::2])) if as_pairs else words)):
+                (slab + (col + at) * _SLAB_STRIDE + row * (4 // per_word)).store(column)
 
 
 def _lift(given: Operands[Value], coding: Coding, row: Value) -> Value:
@@ -144,7 +166,7 @@ def _lift(given: Operands[Value], coding: Coding, row: Value) -> Value:
     largest = f.variable(f.constant(I32[16], 0))
     for at in f.range(0, count, 16):
         largest.value = largest.value.max(load_up_to(scales + at, I8[16], count - at).to(I32))
-    return (f.intrinsic("vector.reduce.smax", I32, largest.value) < _LEAST_MX_SCALE).choose(f.constant(F32, _LIFT), 1)
+    return (f.intrinsic("vector.reduce.smax", I32, largest.value) < LEAST_MX_SCALE).choose(f.constant(F32, _LIFT), 1)
 
 
 def _clear(sums: Value, rows: Value) -> None:
@@ -154,20 +176,12 @@ def _clear(sums: Value, rows: Value) -> None:
             (sums + output * _SUMS_STRIDE + row * 4).store(f.constant(F32[f.isa.lanes], 0))
 
 
-def _multiply(
-    given: Operands[Value],
-    sums: Value,
-    slab: Value,
-    strides: tuple[int, int],
-    word: Value,
-    words: Value,
-    as_pairs: bool,
-) -> None:
+def _multiply(given: Operands[Value], sums: Value, slab: Value, word: Value, words: Value, as_pairs: bool) -> None:
     """Add one tile of the slab times every panel of x."""
     f = sums.function
     for row in f.range(0, given.m, PANEL_VECTORS * f.isa.lanes):
         for is_whole in f.branches(given.m - row > f.isa.lanes):
-            tile = multiply_tile(f.isa, as_pairs, PANEL_VECTORS if is_whole else 1, _SUMS_STRIDE, *strides)
+            tile = multiply_tile(f.isa, as_pairs, PANEL_VECTORS if is_whole else 1, _SUMS_STRIDE, _SLAB_STRIDE)
             f.call(tile, sums + row * 4, slab, _panel(given, word, row), words)
 
 

@@ -21,13 +21,11 @@ def tile_outputs(isa: InstructionSet, as_pairs: bool) -> int:
 
 
 @routine
-def multiply_tile(
-    f: Function, as_pairs: bool, vectors: int, sums_stride: int, output_stride: int, word_stride: int
-) -> None:
-    """sums[output, row] += slab[output, word] * panel[word, row]. The last two strides are the slab's."""
+def multiply_tile(f: Function, as_pairs: bool, vectors: int, sums_stride: int, slab_stride: int) -> None:
+    """sums[output, row] += slab[output, word] * panel[word, row]."""
     sums, slab, panel, words = f.parameters(4)
     if as_pairs and f.isa.has_tiles:
-        _multiply_with_amx(sums, slab, panel, words, vectors, sums_stride, output_stride)
+        _multiply_with_amx(sums, slab, panel, words, vectors, sums_stride, slab_stride)
         return
     vector, outputs = F32[f.isa.lanes], range(tile_outputs(f.isa, as_pairs))
     places = [[sums + (output * sums_stride + at * vector.nbytes) for at in range(vectors)] for output in outputs]
@@ -37,7 +35,7 @@ def multiply_tile(
             (panel + word * (PANEL_VECTORS * vector.nbytes) + at * vector.nbytes).load(vector) for at in range(vectors)
         ]
         for output in outputs:
-            value = (slab + word * word_stride + output * output_stride).load(F32).broadcast(vector.lanes)
+            value = (slab + word * 4 + output * slab_stride).load(F32).broadcast(vector.lanes)
             for total, x in zip(totals[output], xs, strict=True):
                 total.value = multiply_add(value, x, total.value, as_pairs)
     for output in outputs:
