@@ -129,6 +129,36 @@ def test_a_single_file_under_its_authors_names(tmp_path):
         opened()
 
 
+WAN_NAMES = {
+    "condition_embedder.time_embedder.linear_1": "time_embedding.0",
+    "condition_embedder.time_embedder.linear_2": "time_embedding.2",
+    "condition_embedder.text_embedder.linear_1": "text_embedding.0",
+    "condition_embedder.text_embedder.linear_2": "text_embedding.2",
+    "condition_embedder.time_proj": "time_projection.1",
+    "model.scale_shift_table": "model.head.modulation",
+    **{"scale_shift_table": "modulation", "proj_out": "head.head", "net.0.proj": "0", "net.2": "2", "norm2": "norm3"},
+    **{"attn1": "self_attn", "attn2": "cross_attn", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "o"},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "renames"), [("WanTransformer3DModel", WAN_NAMES), ("QwenImageTransformer2DModel", {})]
+)
+def test_a_single_file_that_is_a_plain_cast_to_fp8(name, renames, tmp_path):
+    model, tensors = build(name), {}
+    model.save_config(tmp_path / "config")
+    for key, tensor in model.state_dict().items():
+        key = f"model.diffusion_model.{key}"
+        for ours, theirs in renames.items():
+            key = key.replace(ours, theirs)
+        tensors[key] = tensor.to(torch.float8_e4m3fn)
+        tensor.copy_(tensors[key])
+    save_file(tensors, tmp_path / "cast.safetensors")
+    opened = type(model).from_single_file(str(tmp_path / "cast.safetensors"), config=str(tmp_path / "config"))
+    assert len(packed(opened.state_dict())) == sum(isinstance(each, torch.nn.Linear) for each in model.modules())
+    assert relative_error(outputs(opened), outputs(model)) < 1e-5
+
+
 def test_a_pipeline(tmp_path):
     def latents(pipe):
         prompt = {"prompt_embeds": TEXT["encoder_hidden_states"], "pooled_prompt_embeds": noise(1, 32)}
