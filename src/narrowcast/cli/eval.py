@@ -22,6 +22,7 @@ from narrowcast.evaluation.layer_losses import layer_losses
 from narrowcast.evaluation.scoring import Score, evaluate
 from narrowcast.evaluation.text import row_length, token_rows
 from narrowcast.formats.catalog import get_format
+from narrowcast.generation.optimize import optimize
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer
 from narrowcast.targets import usable_device
@@ -60,7 +61,7 @@ def evaluate_command(
     _check_files(text, json_path, chart_path)
     quiet_transformers()
     reference = reference or (models[0] if formats else None)
-    candidates = [(name, models[0], name) for name in formats] or [(each, each, None) for each in models]
+    candidates = [(name, models[0], name) if formats else (name, name, None) for name in formats or models]
     folders = {each: locate(each) for each in [*models, *([reference] if reference else [])]}
     tokenizer = load_tokenizer(folders[reference or models[0]])
 
@@ -75,8 +76,9 @@ def evaluate_command(
         return itertools.islice(token_rows(text, tokenizer, row_length(model, length)), samples)
 
     def row_of(name: str, model: Any, score: Score, layers: dict[str, float]) -> Row:
-        timed = speeds(model, next(rows_for(model))) if speed else (None, None)
-        return Row(one_line(name), score, *sizes(model), *timed, layers)
+        prompt, decode = speeds(optimize(model), next(rows_for(model))) if speed else (None, None)
+        size, bits = sizes(model)
+        return Row(one_line(name), score, size, bits, prompt, decode, layers)
 
     with warnings_as_notes():
         next(token_rows(text, tokenizer, 2))  # a bad file is refused before the weights are read

@@ -139,6 +139,12 @@ def test_bits_go_to_the_layers_that_matter_and_fused_groups_stay_together():
     assert {each.format for each in packed(six.state_dict()).values()} == {"nvfp4", "mxfp6_e2m3"}
 
 
+@pytest.mark.parametrize(("activations", "wider"), [(None, "mxfp8"), ("nvfp4", "fp8_e4m3:row")])
+def test_wider_experts_get_a_format_that_vllm_has(activations, wider):
+    model = nc.calibrate(tiny("qwen3_moe", **MOE), "nvfp4", ids(), activations, bits=9)
+    assert model.model.layers[0].mlp.experts.down_proj.format == wider
+
+
 class Denoiser(nn.Module):
     """A diffusion transformer in small: a modulated stream, a long skip, separate experts and a layer never used."""
 
@@ -176,6 +182,26 @@ def test_any_model_through_keyword_dictionaries(options):
     (call,) = denoiser_calls(1)
     exact, ours, theirs = (each.eval()(**call)[0] for each in (dense, model, plain))
     assert (ours - exact).norm() < 0.6 * (theirs - exact).norm()
+
+
+def test_a_diffusion_transformer_with_two_kinds_of_block():
+    from diffusers import FluxTransformer2DModel
+
+    torch.manual_seed(0)
+    sizes = {"in_channels": 32, "attention_head_dim": 16, "joint_attention_dim": 32, "pooled_projection_dim": 32}
+    dense = FluxTransformer2DModel(
+        num_layers=1, num_single_layers=1, num_attention_heads=2, axes_dims_rope=(4, 4, 8), **sizes
+    )
+
+    def call():
+        positions = {"img_ids": torch.arange(48.0).view(16, 3), "txt_ids": torch.zeros(4, 3)}
+        states = {"hidden_states": torch.randn(32, 16, 32), "encoder_hidden_states": torch.randn(32, 4, 32)}
+        return positions | states | {"pooled_projections": torch.randn(32, 32), "timestep": torch.rand(32)}
+
+    model = nc.calibrate(copy.deepcopy(dense), "nvfp4", [call() for _ in range(8)], recipe="thorough")
+    plain, held_out = nc.quantize_model(copy.deepcopy(dense), "nvfp4"), call()
+    exact, ours, theirs = (each(**held_out).sample for each in (dense, model, plain))
+    assert (ours - exact).norm() < 0.9 * (theirs - exact).norm()
 
 
 def test_padded_tokens_change_nothing():

@@ -20,25 +20,24 @@ def check_budget(layers: dict[str, nn.Module], format: str, bits: float) -> None
 
 
 def spend(
-    layers: dict[str, nn.Module], losses: dict[str, float], formats: Sequence[str], bits: float
+    layers: dict[str, nn.Module], losses: dict[str, float], offers: dict[str, Sequence[str]], bits: float
 ) -> dict[str, str]:
-    """Each layer's format. All start at the first; then the step that saves most for each bit is taken, while one fits.
-
-    `losses` is what each layer loses for a unit of relative squared error. Fused layers move together.
+    """Each layer's format, among its `offers`. All start at the first; then the step that saves most for each bit is
+    taken, while one fits. `losses` is what a layer loses for a unit of relative squared error.
     """
     groups = fused_groups(layers)
     grouped = {name for group in groups for name in group}
     groups += [[name] for name in layers if name not in grouped]
-    noise = {format: _relative_error(format) for format in formats}
-    sizes = [{format: sum(_bits(layers[name], format) for name in group) for format in formats} for group in groups]
+    noise = {format: _relative_error(format) for format in {each for formats in offers.values() for each in formats}}
+    sizes = [{each: sum(_bits(layers[name], each) for name in group) for each in offers[group[0]]} for group in groups]
     weights = [sum(losses[name] for name in group) for group in groups]
-    chosen = [formats[0]] * len(groups)
-    left = bits * sum(map(_count, layers.values())) - sum(size[formats[0]] for size in sizes)
+    chosen = [offers[group[0]][0] for group in groups]
+    left = bits * sum(map(_count, layers.values())) - sum(size[now] for size, now in zip(sizes, chosen, strict=True))
     while steps := [
         (weights[at] * (noise[now] - noise[format]) / max(cost, 1), at, format, cost)
         for at, now in enumerate(chosen)
-        for format in formats
-        if noise[format] < noise[now] and (cost := sizes[at][format] - sizes[at][now]) <= left
+        for format, size in sizes[at].items()
+        if noise[format] < noise[now] and (cost := size - sizes[at][now]) <= left
     ]:
         _, at, chosen_format, cost = max(steps)
         chosen[at], left = chosen_format, left - cost

@@ -132,7 +132,8 @@ def _planned_walk(
     found = sensitivity.measure(model, layers, batches, device, is_thorough, advance) if needs_gradients else {}
     chosen: dict[str, str] = dict.fromkeys(layers, job.formats[0]) if stored is None else stored[1]
     if job.bits is not None and stored is None:
-        chosen = budget.spend(layers, {name: each.loss() for name, each in found.items()}, job.formats, job.bits)
+        offers = {name: _offers(layer, job) for name, layer in layers.items()}
+        chosen = budget.spend(layers, {name: each.loss() for name, each in found.items()}, offers, job.bits)
         if journal is not None:
             journal.write("formats", {}, chosen)
     choices = {name: _choice(layer, chosen[name], job) for name, layer in layers.items()}
@@ -174,6 +175,13 @@ def _checked_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, n
             if not weight.numel() or not torch.stack(torch.aminmax(weight.detach())).isfinite().all():
                 raise ArgumentError(f"the weight of {name} is empty, or holds a NaN or an infinity")
     return layers
+
+
+def _offers(layer: nn.Module, job: _Job) -> Sequence[str]:
+    """vLLM runs FP8 experts only with quantized inputs, but MXFP8 experts either way."""
+    if job.activations is None and not input_dim(layer) and tuple(job.formats[1:]) == DEFAULT_WIDER:
+        return job.formats[0], "mxfp8"
+    return job.formats
 
 
 def _choice(layer: nn.Module, format: str, job: _Job) -> Choice:

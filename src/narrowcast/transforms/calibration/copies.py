@@ -46,8 +46,8 @@ def shallow_copy(layer: nn.Module) -> nn.Module:
 def moved(layer: nn.Module, device: torch.device) -> nn.Module:
     """A shallow copy with its own tensors on `device`, and no gradient for them."""
     twin = shallow_copy(layer)
-    tensors: dict[str, Any]
-    for tensors in (twin._parameters, twin._buffers):
+    held: list[dict[str, Any]] = [twin._parameters, twin._buffers]
+    for tensors in held:
         tensors.update({name: each.detach().to(device) for name, each in tensors.items() if each is not None})
     return twin
 

@@ -55,7 +55,8 @@ class Journal:
             return None
 
     def write_fit(self, layer: str, fit: Fit) -> None:
-        tensors, notes = {}, {}
+        tensors: dict[str, Tensor] = {}
+        notes = {}
         for name, (weight, scale) in fit.items():
             parts = {"codes": weight.codes, "scales": weight.scales.view(canonical_parts(weight).scales.dtype)}
             optional = {"global_scale": weight.global_scale, "activation_scale": scale}

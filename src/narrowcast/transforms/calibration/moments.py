@@ -75,7 +75,7 @@ def token_weights(x: Tensor, mask: Tensor | None = None) -> Tensor:
     lengths = torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32)
     real = mask.to(x.device) != 0 if mask is not None and mask.shape == lengths.shape else lengths >= 0
     typical = lengths[real].median().nan_to_num() if real.any() else lengths.new_ones(())
-    weights = real / (lengths.square() + typical.square() + 1e-30)
+    weights: Tensor = real / (lengths.square() + typical.square() + 1e-30)
     if x.ndim == 3 and x.shape[1] > 1:
         is_first = real & (real.cumsum(1) == 1)
         energy = weights * lengths.square()

@@ -117,7 +117,7 @@ class Walk:
     @functools.cached_property
     def _shared_amax(self) -> dict[str, Tensor]:
         """Runtimes that fuse q, k and v, or gate and up, keep one scale for the group."""
-        shared = {}
+        shared: dict[str, Tensor] = {}
         for group in fused_groups(name for name, layer in self.layers.items() if input_dim(layer)):
             peaks = [self.layers[name].get_parameter("weight").detach().abs().amax().cpu().float() for name in group]
             shared |= dict.fromkeys(group, torch.stack(peaks).amax())
