@@ -106,6 +106,9 @@ def convert_calibrated(
         layers = converting.write_model(model, source, destination, dialect, **places)
         for path in folder.glob(journal.PATTERN):
             path.unlink()
+    except torch.OutOfMemoryError:
+        note(f"the activations of all {len(samples)} rows are on {where}; fewer --samples need less memory")
+        raise
     finally:
         with contextlib.suppress(OSError):  # it stays if anything is in it
             folder.rmdir()
