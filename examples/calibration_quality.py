@@ -1,6 +1,6 @@
 """KL from the dense model after calibration, as docs/which-format.md reports it.
 
-    python examples/calibration_quality.py calibration.txt test.txt [--format F] [--activations F] [--bits B]
+python examples/calibration_quality.py calibration.txt test.txt [--format F] [--activations F] [--bits B]
 """
 
 import argparse
