@@ -1,10 +1,17 @@
 """The private parts of torch that we call. Inductor's stay in fusion/, since importing them takes seconds."""
 
+import functools
+import inspect
+import sys
+from typing import Any, TypeVar
+
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "is_fake"]
+
+ModeT = TypeVar("ModeT", bound=TorchDispatchMode)
 
 scaled_mm = torch._scaled_mm
 unsafe_view = torch.ops.aten._unsafe_view
@@ -21,6 +28,19 @@ def is_watched() -> bool:
     """Whether a dispatch mode, a torch.func transform or torch.jit's tracer has to see every op."""
     core = torch._C
     return bool(core._len_torch_dispatch_stack() or core._are_functorch_transforms_active() or core._is_tracing())
+
+
+def without_importing_dynamo(mode: type[ModeT]) -> type[ModeT]:
+    """A mode hides itself from Dynamo by importing it, which takes over a second. Unimported, it sees nothing."""
+    return mode if "torch._dynamo" in sys.modules else _unhidden(mode)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _unhidden(mode: Any) -> Any:
+    dispatch = inspect.unwrap(mode.__torch_dispatch__)
+    return type(
+        mode.__name__, (mode,), {"_should_skip_dynamo": staticmethod(lambda: False), "__torch_dispatch__": dispatch}
+    )
 
 
 def argument_names(op: torch._ops.OpOverload) -> list[str]:

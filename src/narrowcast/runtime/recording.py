@@ -106,7 +106,7 @@ class _Watcher(TorchDispatchMode):
 
 def record(addresses: list[int], compute: Callable[[], ResultT]) -> tuple[ResultT, Replay | None]:
     """`addresses` are those of all the tensors that `compute` is given."""
-    with observing() as seen, _Watcher(seen.steps) as watcher:
+    with observing() as seen, torch_internals.without_importing_dynamo(_Watcher)(seen.steps) as watcher:
         result = compute()
     results, returns = _as_list(result)
     has_all_work = 0 < len(seen.entries) <= len(seen.steps) + bool(watcher.scaled_mm)

@@ -73,11 +73,12 @@ def test_python_threads_do_not_disturb_each_other():
 
 def test_a_forked_child_runs_old_kernels_and_compiles_new_ones():
     script = """
-import os, signal, torch, narrowcast as nc
+import os, signal, sys, torch, narrowcast as nc
 from narrowcast.errors import ArgumentError
 torch.set_num_threads(2)
 x, w = torch.randn(3, 1024).bfloat16(), nc.quantize(torch.randn(512, 1024), "mxfp4")
-expected = nc.linear(x, w)
+expected, *_ = (nc.linear(x, w) for _ in range(3))
+assert "torch._dynamo" not in sys.modules  # recording a replay must not wait a second for it
 if os.fork() == 0:
     signal.alarm(120)
     os._exit(not (torch.equal(nc.linear(x, w), expected) and w.dequantize().shape == w.shape))
@@ -99,7 +100,7 @@ def test_neither_pass_widens_the_whole_weight():
 
 def test_parts_too_small_for_their_shape_are_refused():
     parts = stored_parts(operand("nvfp4", 8, 64))
-    with pytest.raises(ArgumentError, match=r"not those of a nvfp4 matrix of shape \(80, 64\)"):
+    with pytest.raises(ArgumentError, match=r"not those of nvfp4 values of shape \(80, 64\)"):
         nc.linear(randn(1, 64), wrap(parts._replace(shape=(80, 64)), -1, torch.bfloat16))
 
 

@@ -68,12 +68,18 @@ class Operands(NamedTuple, Generic[Word]):
 NO_OPERANDS = Operands(*[0] * len(Operands._fields))
 
 
+def check_sizes(parts: Parts) -> None:
+    """A kernel would read past parts that are too small."""
+    format = parts.format
+    has_its_scales = format.reach != "block" or parts.scales.shape == format.scales_shape(parts.shape)
+    if parts.codes.shape != format.codes_shape(parts.shape) or not has_its_scales:
+        raise ArgumentError(f"these codes and scales are not those of {format.name} values of shape {parts.shape}")
+
+
 def matrix_operands(parts: Parts) -> Operands[int]:
     """Of a canonical matrix that the caller keeps alive. Its parts are contiguous, or one row scale is repeated."""
     format, (n, k) = parts.format, parts.shape
-    has_its_scales = format.reach != "block" or parts.scales.shape == format.scales_shape(parts.shape)
-    if parts.codes.shape != format.codes_shape(parts.shape) or not has_its_scales:  # a kernel would read past them
-        raise ArgumentError(f"these codes and scales are not those of a {format.name} matrix of shape {(n, k)}")
+    check_sizes(parts)
     row_scales = parts.tensors[-1] if format.has_row_scale else None
     return NO_OPERANDS._replace(
         codes=parts.codes.data_ptr(),

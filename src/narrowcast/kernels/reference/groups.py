@@ -20,11 +20,16 @@ def experts_of_rows(offsets: Tensor, rows: int) -> Tensor:
     return (torch.arange(rows, device=offsets.device) >= group_ends(offsets, rows)[:, None]).sum(0)
 
 
-def groups(weight: Parts, offsets: Tensor, rows: int) -> Iterator[tuple[int, slice, Parts]]:
-    """Each expert that has rows: its index, its rows and its weight. This waits for the device."""
+def rows_of_groups(offsets: Tensor, rows: int) -> list[tuple[int, int, int]]:
+    """Each expert that has rows, with their start and end. This waits for the device."""
     ends = group_ends(offsets, rows)
     if not torch.equal(ends, offsets):
         warnings.warn(f"offsets must rise from 0 to at most x's {rows} rows, and were clamped to do so", stacklevel=2)
-    for expert, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
-        if start < end:
-            yield expert, slice(start, end), weight.expert(expert)
+    spans = enumerate(itertools.pairwise([0, *ends.tolist()]))
+    return [(expert, start, end) for expert, (start, end) in spans if start < end]
+
+
+def groups(weight: Parts, offsets: Tensor, rows: int) -> Iterator[tuple[int, slice, Parts]]:
+    """The same, with a slice of the rows and the expert's weight."""
+    for expert, start, end in rows_of_groups(offsets, rows):
+        yield expert, slice(start, end), weight.expert(expert)
