@@ -33,7 +33,7 @@ def run(call, without=()):
     target = dataclasses.replace(TARGETS["gfx90a"], processors=8) if INTERPRETED else target_of(call.device)
     target = target.without(*without)
     entry = next(each for each in entries_for(call.op, call.formats, target) if each.tiles)
-    (tile,) = entry.tiles_for(call.variant, target)
+    tile = entry.load().choose_tile(call, entry, target)
     for launch in entry.load().plan(call, entry, target, tile):
         launch.run()
     return call
@@ -120,6 +120,12 @@ def test_lengths_past_the_capacity_read_nothing_outside():
 @pytest.mark.parametrize(("tokens", "format"), [(1, None), (1, "nvfp4"), (150, None), (150, "fp8_e4m3:row")])
 def test_head_sizes(size, tokens, format):
     assert_attends(problem_of([900, 150], tokens, format, size, heads=(6, 2)))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("format", "size"), [(None, 128), (None, 256), ("fp8_e4m3:row", 128), ("nvfp4", 128)])
+def test_one_long_sequence(format, size):
+    assert_attends(problem_of([9001], 1, format, size, heads=(8, 2)))
 
 
 @needs_gpu

@@ -37,6 +37,7 @@ MORE_REQUESTS = (
     ("rms_norm_quantize", "bf16", "fp8_e4m3:row"),
     ("dequantize", "fp8_e4m3", "bf16"),
     ("dequantize", "nvfp4", "bf16"),
+    ("attention", "bf16", "fp8_e4m3:row"),
 )
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end -->)", re.S)
 

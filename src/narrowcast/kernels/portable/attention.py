@@ -2,67 +2,97 @@
 
 import torch
 import triton
+from torch import Tensor
 
 from narrowcast.formats.catalog import ceil_div
-from narrowcast.kernels.contract.entry import Entry, Tile, only_tile
+from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.attention import AttentionCall
 from narrowcast.kernels.contract.specs.write_cache import WriteCall
 from narrowcast.kernels.contract.step_operands import NewTokens
 from narrowcast.kernels.portable import write_cache
 from narrowcast.kernels.portable.attention_kernel import Shape, attention
+from narrowcast.kernels.portable.attention_split import UNSPLIT
 from narrowcast.kernels.portable.heads import heads_of, norm_args, positioning_of
 from narrowcast.targets import Target
 
-choose_tile = only_tile
+# One sequence with room for more positions than this takes the larger of its tiles, if it has two.
+_LONG_CONTEXT = 2048
+_PREFETCH_BYTES = 1 << 17  # for a processor, before the previous kernel ends: worth 1 us on an H100
+_MERGED_A_THREAD, _MOST_MERGED = 64, 16  # float32 values and parts in flight
 
-_BLOCKS_A_PROCESSOR = 2
-_LEAST_POSITIONS = 256
-_AHEAD = 0
-_MERGED_A_THREAD = 64  # float32 values in flight
+
+def choose_tile(call: AttentionCall, entry: Entry, target: Target) -> Tile:
+    return entry.tiles_for(call.variant, target)[-1 if _reach(call) > _LONG_CONTEXT else 0]
+
+
+def _reach(call: AttentionCall) -> int:
+    return call.window or call.keys.shape[2]
+
+
+def _blocks_a_processor(call: AttentionCall, entry: Entry, target: Target) -> int:
+    if call.rows > 1:
+        return 1 if target.has("wgmma") else 2
+    return 1 if len(entry.tiles_for(call.variant, target)) > 1 else 2
+
+
+def _spare_blocks(call: AttentionCall, blocks_a_column: int, least: int) -> int:
+    """As attention_split.py counts them: for the whole batch if it shares them by length, else for each row."""
+    batch, wanted = len(call.q), 1 << max(blocks_a_column, 1).bit_length() - 1
+    useful = 0 if _reach(call) <= UNSPLIT.value else ceil_div(_reach(call), least) - 1
+    if call.variant.batch > 1:  # even a batch that fills the chip may be one long row and many short ones
+        return min(max(wanted - batch, wanted // 2), useful * batch)
+    return min(max(wanted // batch - 1, 0), useful)
+
+
+def _positions_ahead(call: AttentionCall, resident: int) -> int:
+    stored = [cache if isinstance(cache, Tensor) else cache.codes for cache in (call.keys, call.values)]
+    # A lone sequence with a plain cache loses 0.8 us of 12 by it (H100), unless a matmul is still running.
+    if call.rows > 1 or (resident == 1 and call.new is None and isinstance(call.keys, Tensor)):
+        return 0
+    return _PREFETCH_BYTES // (resident * sum(each.shape[3] * each.itemsize for each in stored))
+
+
+def _shape(call: AttentionCall, target: Target, tile: Tile, resident: int, value_size: int) -> Shape:
+    variant, one_token = call.variant, call.rows == 1
+    kept = min(tile.m, triton.next_power_of_2(variant.group)) if one_token else tile.m
+    parts_in_registers = _MERGED_A_THREAD * tile.warps * target.warp_size // (kept * value_size)
+    return Shape(
+        kv_heads=variant.kv_heads,
+        group=variant.group,
+        queries=tile.m,
+        kept=kept,
+        step=tile.n,
+        stages=tile.stages,
+        least=tile.n if one_token else UNSPLIT.value,
+        batch=variant.batch if variant.batch > 1 else 0,
+        parts_at_once=min(_MOST_MERGED, max(1, parts_in_registers)),
+        one_token=one_token,
+        writes=one_token and call.new is not None,
+        has_sinks=variant.has_sinks,
+        has_softcap=variant.has_softcap,
+        ahead=_positions_ahead(call, resident),
+    )
 
 
 def plan(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
-    q, (_, kv_heads, capacity, _) = call.q, call.keys.shape
-    batch, heads, tokens, size = q.shape
-    group, one_token = heads // kv_heads, tokens == 1
+    q, (batch, _, tokens, size) = call.q, call.q.shape
     write = call.write or WriteCall(call.keys, call.values, call.lengths, NewTokens(q, q))  # a stand-in is not read
     args, options = write_cache.write_args(write, target)
+    resident, value_size = _blocks_a_processor(call, entry, target), options["V"].padded
+    shape = _shape(call, target, tile, resident, value_size)
 
-    columns = kv_heads * ceil_div(tokens * group, tile.m)
-    is_weighed = call.variant.batch > 1
-    wanted = max(target.processors, 1) * (_BLOCKS_A_PROCESSOR if one_token else 1) // columns
-    wanted = 1 << max(wanted, 1).bit_length() - 1
-    spare = max(wanted - batch, wanted // 2) if is_weighed else max(wanted // batch - 1, 0)
-    reach = call.window or capacity
-    if reach <= _LEAST_POSITIONS:
-        spare = 0
-    blocks = columns * (batch + spare * (1 if is_weighed else batch))
-
-    kept, padded = min(tile.m, triton.next_power_of_2(group)) if one_token else tile.m, options["V"].padded
-    shape = Shape(
-        kv_heads,
-        group,
-        tile.m,
-        kept,
-        tile.n,
-        tile.stages,
-        _LEAST_POSITIONS,
-        call.variant.batch if is_weighed else 0,
-        min(16, max(1, _MERGED_A_THREAD * tile.warps * target.warp_size // (kept * padded))),
-        one_token,
-        one_token and call.new is not None,
-        call.sinks is not None,
-        call.softcap is not None,
-        _AHEAD if one_token else 0,
-    )
-    partials = q.new_empty(blocks * kept * (padded + 4) if spare else 1, dtype=torch.float32)
+    columns = shape.kv_heads * ceil_div(tokens * shape.group, tile.m)
+    spare = _spare_blocks(call, target.processors * resident // columns, shape.least)
+    blocks = columns * (batch + spare * (1 if shape.batch else batch))
+    partials = q.new_empty(blocks * shape.kept * (value_size + 4) if spare else 1, dtype=torch.float32)
     counters = q.new_empty(blocks if spare else 1, dtype=torch.int64)
-    starts, sinks = (given.contiguous() if given is not None else call.out for given in (call.starts, call.sinks))
-    starts = args[-1] if call.starts is None else starts
+
+    starts = call.lengths if call.starts is None else call.starts.contiguous()
+    sinks = call.out if call.sinks is None else call.sinks.contiguous()
     args += (heads_of(q), norm_args(write.new.q_norm, q), starts, sinks, call.out, partials, counters)
-    args += (int(call.starts is not None), batch, tokens, capacity, reach, spare)
+    args += (int(call.starts is not None), batch, tokens, call.keys.shape[2], _reach(call), spare)
     args += (float(call.scale), float(call.softcap or 0))
     options |= {"A": shape, "QP": positioning_of(size, options["K"].padded, write.new.rotary, write.new.q_norm)}
     launch = Launch(attention, blocks, args, options | {"num_warps": tile.warps, "num_stages": tile.stages})
-    return [launch] if one_token or call.new is None else [write_cache.launch(write, target), launch]
+    return [launch] if shape.writes or call.new is None else [write_cache.launch(write, target), launch]

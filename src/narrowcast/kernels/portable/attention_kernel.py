@@ -13,7 +13,14 @@ from narrowcast.kernels.common.decode import named_dtype
 from narrowcast.kernels.common.encode import magnitude_bits
 from narrowcast.kernels.portable import attention_split as split
 from narrowcast.kernels.portable.heads import Heads, NormArgs, head_start, load_heads, positioned
-from narrowcast.kernels.portable.kv_cache import Cache, from_planes, load_planes, store_tokens, to_planes
+from narrowcast.kernels.portable.kv_cache import (
+    Cache,
+    from_planes,
+    load_planes,
+    prefetch_tokens,
+    store_tokens,
+    to_planes,
+)
 from narrowcast.kernels.portable.overlap import let_next_kernel_start, prefetch, wait_for_previous_kernel
 from narrowcast.kernels.portable.write_cache import load_values
 
@@ -29,7 +36,7 @@ class Shape(NamedTuple):
     kept: int  # of those, how many can be real
     step: int  # positions at a time
     stages: int
-    least: int  # positions worth a block of their own
+    least: int  # positions worth a block of their own, once a context is split
     batch: int  # at least its rows, if they share the spare blocks by length; else 0
     parts_at_once: int
     one_token: bool
@@ -197,7 +204,7 @@ def attention(
     VR: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    let_next_kernel_start(OVERLAPS)
+    let_next_kernel_start(OVERLAPS and not A.writes)
     if A.one_token:
         tokens = 1
     tiles = (tokens * A.group + A.queries - 1) // A.queries
@@ -208,9 +215,9 @@ def attention(
     row = split.even_row(batch, place)
     if OVERLAPS and A.ahead > 0:  # lengths that are still to be written only waste the prefetch
         share, stretch, _, _ = _locate(batch, place, first_query, tokens, A)
-        count = tl.minimum(stretch.end - stretch.first, A.ahead)
-        prefetch(head_start(keys.data, share.row, head, stretch.first), count * K.stride, OVERLAPS)
-        prefetch(head_start(values.data, share.row, head, stretch.first), count * V.stride, OVERLAPS)
+        count = tl.where(share.index < stretch.parts, tl.minimum(stretch.end - stretch.first, A.ahead), 0)
+        prefetch_tokens(keys, share.row, head, stretch.first, count, K)
+        prefetch_tokens(values, share.row, head, stretch.first, count, V)
     if QP.norm != "":
         prefetch(q_norm.weight, QP.size, OVERLAPS)
     if KP.norm != "":
@@ -218,6 +225,7 @@ def attention(
     if A.has_sinks:
         prefetch(sinks, A.kv_heads * A.group, OVERLAPS)
     wait_for_previous_kernel(OVERLAPS)
+    let_next_kernel_start(OVERLAPS and A.writes)  # between two matmuls, this order saves 0.4 us (H100)
 
     if A.batch > 0:
         share, stretch, earliest, latest = _locate(batch, place, first_query, tokens, A)

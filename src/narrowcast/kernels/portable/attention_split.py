@@ -13,6 +13,7 @@ import triton.language as tl
 # Arrival counters live in uninitialised scratch memory, so that a call needs no memset. A word counts only while its
 # upper 48 bits hold this tag, which the last arrival erases. Old memory holds it with probability 2^-48.
 COUNTER_TAG = tl.constexpr(0x4C2F_A85B_91D7)
+UNSPLIT = tl.constexpr(256)  # positions that one block reads in less time than a merge takes (H100)
 LOWEST = tl.constexpr(-1e30)  # the largest score so far, before any: finite, so that differences are never NaN
 
 
@@ -87,7 +88,7 @@ def share_of(batch: Batch, place: tl.tensor, ROWS: tl.constexpr) -> Share:
 def stretch_of(share: Share, first: tl.tensor, end: tl.tensor, LEAST: tl.constexpr) -> Stretch:
     """Cut the positions `first` to `end` into equal parts, but no more than it takes to bring them down to LEAST."""
     span, parts = end - first, tl.minimum(share.most, 1)
-    if (span > LEAST) & (share.most > 1):
+    if (span > UNSPLIT) & (share.most > 1):
         size = tl.cdiv(span, tl.minimum(share.most, tl.cdiv(span, LEAST)))
         first, parts = first + share.index * size, tl.cdiv(span, size)
         end = tl.minimum(first + size, end)
@@ -134,16 +135,17 @@ def merged(
     for first in tl.range(0, parts, AT_ONCE, num_stages=1):
         means: tl.tuple = ()
         log_totals: tl.tuple = ()
-        new_largest = largest
+        new_largest, start = largest, partials + (first_block + first * columns) * (KEPT * (SIZE + 4))
+        mean_at, log_total_at = start + (rows * SIZE + at), start + KEPT * SIZE + rows
         for i in tl.static_range(AT_ONCE):
-            start, exists = partials + (first_block + (first + i) * columns) * (KEPT * (SIZE + 4)), first + i < parts
-            means += (tl.load(start + (rows * SIZE + at), exists, 0.0, cache_modifier=".cg"),)
-            log_totals += (tl.load(start + KEPT * SIZE + rows, exists, float("-inf"), cache_modifier=".cg"),)
+            offset, exists = i * columns * (KEPT * (SIZE + 4)), i < parts - first
+            means += (tl.load(mean_at + offset, exists, 0.0, cache_modifier=".cg"),)
+            log_totals += (tl.load(log_total_at + offset, exists, float("-inf"), cache_modifier=".cg"),)
         for i in tl.static_range(AT_ONCE):
             new_largest = tl.maximum(new_largest, log_totals[i])
         decay = tl.exp2(largest - new_largest)
         sums, total, largest = sums * decay, total * decay, new_largest
         for i in tl.static_range(AT_ONCE):
             weight = tl.exp2(log_totals[i] - largest)
-            sums, total = sums + means[i] * weight, total + weight
+            sums, total = tl.fma(means[i], weight, sums), total + weight
     return sums, largest, total

@@ -50,6 +50,7 @@ def gated(
         up = tl.load(start + SIZE + at, at < SIZE, 0.0).to(tl.float32)
         if KIND == "silu":
             gate *= tl.sigmoid(gate)
-        else:  # (1 + tanh(y)) / 2 is sigmoid(2 y)
-            gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+        else:
+            tanh = 2.0 * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) - 1.0
+            gate *= 0.5 * (1.0 + tanh)
     tl.store(out + row * SIZE + at, rounded(gate, dtype) * up, at < SIZE)

@@ -27,6 +27,7 @@ from narrowcast.kernels.common.encode import (
 from narrowcast.kernels.common.encoding import Encoding, encoding_of, triton_type
 from narrowcast.kernels.contract.step_operands import is_scaled_by_token
 from narrowcast.kernels.portable.heads import Heads, head_start, heads_of
+from narrowcast.kernels.portable.overlap import prefetch
 from narrowcast.targets import Target
 
 
@@ -156,6 +157,17 @@ def load_planes(
                 values *= factors
             planes += (values.to(named_dtype(S.multiplies_as)),)
         return planes
+
+
+@triton.jit
+def prefetch_tokens(
+    cache: Cache, row: tl.tensor, head: tl.tensor, first: tl.tensor, count: tl.tensor, S: tl.constexpr
+) -> None:
+    """Only of parts in which a head's tokens lie side by side."""
+    prefetch(head_start(cache.data, row, head, first), count * S.stride, S.stride <= S.size)
+    if S.by_token:
+        scales = cache.token_scales
+        prefetch(head_start(scales, row, head, first), tl.where(scales.token_stride == 1, count, 0), True)
 
 
 @triton.jit

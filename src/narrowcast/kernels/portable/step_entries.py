@@ -15,6 +15,13 @@ _LARGEST_HEAD = 512
 _LONGEST_ROW = 32768  # a thread block holds it in registers
 _MOST_EXPERTS = 1024
 
+# An attention tile's m counts queries, its n positions, and its k a head's values.
+_token = partial(Tile, m=16, k=128, role="token")
+_prompt = partial(Tile, k=128, role="prompt")
+# Blocks that overlap another kernel's end pile up wherever there is room. So on Hopper, a token's usual tile takes
+# half of a processor's shared memory, and this one, for one long sequence, more than half.
+_LONG_TOKEN = _token(n=128, warps=4, stages=6)
+
 
 def _reads_packed(queries: str, cache: str) -> bool:
     """Plain, NVFP4, or FP8 with a scale a tensor or a token."""
@@ -33,15 +40,21 @@ def _bits(kind: Stored) -> int:
     return FORMATS[kind.format].element.bits if kind.format in FORMATS else 8 * PLAIN_DTYPES[kind.format].itemsize
 
 
-def _fitted(tile: Tile, variant: AttentionVariant, target: Target) -> Tile:
-    """The listed tiles are for heads of up to 128 values, and for one token, of a byte each."""
-    larger = 1 << (max(variant.keys.size, variant.values.size) - 1 >> 7).bit_length()
+def _fitted(tile: Tile, variant: AttentionVariant, target: Target) -> Tile | None:
+    """A prompt's tile is listed for heads of up to 128 values, and one token's for heads of up to 128 bytes."""
+    size = 1 << (max(variant.keys.size, variant.values.size) - 1).bit_length()
+    larger = max(1, size // 128)
+    bits = max(_bits(variant.keys), _bits(variant.values))
+    if tile == _LONG_TOKEN:
+        if variant.batch > 1 or variant.formats[0] == "fp32" or bits < 8:  # decoding FP4 keeps two blocks busy
+            return None
+        if bits > 8:
+            tile = tile._replace(n=2 * tile.n, warps=8, stages=3)
     if variant.formats[0] == "fp32":  # without matrix units, every product is an instruction of its own
         return tile._replace(m=16, n=max(16, 32 // larger), warps=4, stages=1)
     if tile.role == "token":
-        return tile._replace(
-            n=max(16, tile.n // larger // (2 if max(_bits(variant.keys), _bits(variant.values)) > 8 else 1))
-        )
+        head_bytes = size * max(bits, 8) // 8
+        return tile._replace(n=max(16, min(tile.n, tile.n * 128 // head_bytes)))
     if larger > 1:
         return tile._replace(
             m=max(16, min(tile.m, 128 // larger)),
@@ -57,9 +70,7 @@ def _entry(op: str, how: str, tile: Tile, **options: object) -> Entry:
     return Entry(op, op, f"portable.{op}", how=how, backend=TRITON, **described)  # type: ignore[arg-type]
 
 
-def _attention(chips: Needs, token: Tile, prompt: Tile, defects: tuple[Defect, ...] = ()) -> tuple[Entry, Entry]:
-    """A tile's m counts queries, its n positions, and its k a head's values."""
-    tiles = (token._replace(role="token"), prompt._replace(role="prompt"))
+def _attention(chips: Needs, *tiles: Tile, defects: tuple[Defect, ...] = ()) -> tuple[Entry, Entry]:
     flash = partial(
         Entry,
         "flash",
@@ -82,13 +93,18 @@ def _attention(chips: Needs, token: Tile, prompt: Tile, defects: tuple[Defect, .
     )
 
 
-_TOKEN = Tile(16, 128, 128, 4, 3)
-
 STEP = (
-    *_attention(having("wgmma"), _TOKEN, Tile(128, 64, 128, 8, 3)),
-    *_attention(having("mma.sync", without=("wgmma",)), _TOKEN, Tile(64, 64, 128, 4, 2), (NO_SM_110,)),
-    *_attention(having("hip"), Tile(16, 64, 128, 4, 1), Tile(64, 32, 128, 4, 1)),
-    _attention(having("cuda", without=("mma.sync",)), Tile(16, 32, 128, 4, 1), Tile(16, 32, 128, 4, 1))[1],
+    *_attention(having("wgmma"), _token(n=128, warps=4, stages=4), _LONG_TOKEN, _prompt(128, 64, warps=8, stages=3)),
+    *_attention(
+        having("mma.sync", without=("wgmma",)),
+        _token(n=128, warps=4, stages=3),
+        _prompt(64, 64, warps=4, stages=2),
+        defects=(NO_SM_110,),
+    ),
+    *_attention(having("hip"), _token(n=64, warps=4, stages=1), _prompt(64, 32, warps=4, stages=1)),
+    _attention(
+        having("cuda", without=("mma.sync",)), _token(n=32, warps=4, stages=1), _prompt(16, 32, warps=4, stages=1)
+    )[1],
     _entry("write_cache", "our kernel rotates, rounds and writes", Tile(8, 1, 1, 4), fits=_fits_caches),
     _entry(
         "add_rms_norm",
