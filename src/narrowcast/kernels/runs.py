@@ -16,12 +16,14 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
         "quantize": ("cast",),
         "dequantize": ("cast",),
         "unpack": ("unpack_fragments",),
+        "attention": ("flash",),
+        **{op: (op,) for op in ("write_cache", "add_rms_norm", "router_logits", "route")},
     },
     ("avx2", "llvmlite", (0, 50)): _AVX2,
     ("avx512", "llvmlite", (0, 50)): _AVX512,
     ("avx512_bf16", "llvmlite", (0, 50)): _AVX512_BF16,
     ("cpu", "llvmlite", (0, 50)): _AVX512_BF16,  # the same machine code on every processor that has the features
-    ("sm_90", "torch", (2, 11)): {"linear": ("scaled_mm",)},
+    ("sm_90", "torch", (2, 11)): {"linear": ("scaled_mm",), "attention": ("sdpa",)},
 }
 
 
