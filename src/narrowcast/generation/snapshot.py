@@ -52,7 +52,7 @@ class Snapshot:
                 self._scalars.append(self._plain[-1])
         elif isinstance(value, dict | list | set):
             (self._empty if not value else self._dicts if isinstance(value, dict) else self._lists).append(value)  # type: ignore[arg-type]
-            inner = [*value, *value.values()] if isinstance(value, dict) else value
+            inner = value.values() if isinstance(value, dict) else value
         elif isinstance(value, tuple):
             self._objects += [] if any(isinstance(each, Tensor) for each in value) else [value]
             inner = value
@@ -66,7 +66,7 @@ class Snapshot:
         plain, scalars, packed = (list(map(call, each)) for each in (self._plain, self._scalars, self._packed))
         if type(None) in map(type, chain(plain, packed)):
             return None
-        held = chain(self._dicts, map(dict.values, self._dicts), self._lists, map(_packing, packed))
+        held = chain(map(dict.values, self._dicts), self._lists, map(_packing, packed))
         return (
             list(map(id, chain(_attributes(model), chain.from_iterable(held)))),
             list(map(type, self._objects)),
