@@ -28,7 +28,9 @@ from narrowcast.kernels.cpu.streams import Stream, stream_of
 PASS_ROWS = 16  # of x, for each pass over the weight
 _K_MULTIPLE = 128  # every step along K divides it
 _LINE = 64
-_PREFETCH_BYTES = 4096  # 1024 is up to a tenth slower on Zen 4
+# How far ahead codes are fetched into the second-level cache, and from there into the first. On Zen 4, fetching
+# straight into the first is a fifth slower, and leaving out the second step up to a tenth.
+_FAR_BYTES, _NEAR_BYTES = 4096, 512
 # Rows of x to rows of the weight in a tile, by the number of registers.
 _TILES = {32: {1: 4, 2: 4, 4: 4, 8: 2}, 16: {1: 2, 2: 2, 4: 2}}
 
@@ -112,7 +114,7 @@ def multiply_rows(f: Function, coding: Coding, height: int) -> None:
     x_rows = [staged + _row_stride(given.k) * row for row in range(height)]
     # A tile's rows lie a run apart, so that memory is read as a few long streams, which it serves fastest.
     run = count.ceil_div(width)
-    distance = count.like(_PREFETCH_BYTES).ceil_div(row_bytes).min(run)
+    distance = count.like(_FAR_BYTES).ceil_div(row_bytes).min(run)
     for row in f.range(0, run):
         codes, stored_scales = zip(
             *(row_addresses(given, coding, first + row + run * at) for at in range(width)), strict=True
@@ -125,6 +127,7 @@ def multiply_rows(f: Function, coding: Coding, height: int) -> None:
             at = index * step_bytes
             for each in codes:
                 prefetch(each + (rows_ahead * row_bytes + at))
+                prefetch(each + at + _NEAR_BYTES, level=1)
             loaded = load_within([each + at for each in codes], I8[step_bytes], row_bytes - at)
             scales = [_scales_of_lanes(each, index, stream.step, coding) for each in scale_rows]
             xs = [each + index * (stream.step * (2 if stream.are_pairs else 4)) for each in x_rows]

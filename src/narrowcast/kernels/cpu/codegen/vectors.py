@@ -48,10 +48,10 @@ def power_of_two(exponent: Value) -> Value:
     return ((exponent + 127).to(I32) << 23).view(F32)
 
 
-def prefetch(address: Value) -> None:
-    """Into the second-level cache, which can wait for more lines at once than the first. Any address will do."""
+def prefetch(address: Value, level: int = 2) -> None:
+    """The second-level cache can wait for more lines at once than the first. Any address will do."""
     f = address.function
-    f.intrinsic("prefetch", None, address.pointer(), *(f.constant(I32, number) for number in (0, 2, 1)))
+    f.intrinsic("prefetch", None, address.pointer(), *(f.constant(I32, number) for number in (0, 4 - level, 1)))
 
 
 def load_within(addresses: Sequence[Value], type: Type, left: Value) -> list[Value]:
