@@ -17,6 +17,10 @@ CASES = [
     ("hopper_fp4_fp8", LinearVariant("grouped_linear", (ROW, "mxfp4"), 1001, 133, experts=3, out_format="nvfp4")),
     ("hopper_widened", LinearVariant("grouped_linear", ("bf16", "mxfp8"), 384, 150, experts=3, epilogue="silu_mul")),
     ("hopper_widened", LinearVariant("linear", ("bf16", "nvfp4"), 1216, 5)),
+    ("mma_fp4", LinearVariant("grouped_linear", ("bf16", "nvfp4"), 1001, 333, experts=3)),
+    ("mma_widened", LinearVariant("linear", ("bf16", "mxfp6_e2m3"), 1152, 133)),
+    ("mma_widened", LinearVariant("linear", (ROW, "fp8_e4m3:128x128"), 1168, 150, epilogue="silu_mul")),
+    ("widened_dot", LinearVariant("linear", ("bf16", "fp8_e5m2:1x128"), 2700, 133)),
     ("hopper_fp8", LinearVariant("linear", ("fp8_e4m3:1x128", "fp8_e4m3:128x128"), 1168, 133)),
     (
         "fp8_dot",
@@ -29,7 +33,8 @@ CASES = [
 if __name__ == "__main__":
     name, variant = CASES[int(sys.argv[1])]
     device = torch.device("cuda", 0)
-    entry = next(each for each in entries_for(variant.op, variant.formats, TARGETS["sm_90"]) if each.name == name)
+    chip = TARGETS["sm_86" if name.startswith("mma") else "sm_90"]
+    entry = next(each for each in entries_for(variant.op, variant.formats, chip) if each.name == name)
     for rows in (1, 7, 1301):
         call = sample_call(variant, rows, device, entry.layout)
         for tile in entry.tiles_for(variant, target_of(device)):
