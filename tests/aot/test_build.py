@@ -1,5 +1,6 @@
 import json
 import os
+import runpy
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from helpers import GOLDEN, needs_gpu
 
+from narrowcast.kernels.contract.launch import Launch
 from narrowcast.targets import target_of
 from narrowcast.targets.architectures import parse_architectures
 
@@ -55,6 +57,32 @@ def test_a_dry_run_accounts_for_every_op_on_every_architecture(cli, monkeypatch,
 def test_user_errors(cli):
     assert "no architecture to build for" in cli("build", "--arch", " ").err
     assert "no quantized layers" in cli("build", "--arch", "8.0", "--model", GOLDEN / "checkpoints" / "base_bf16").err
+
+
+SHARING_KERNELS = """
+import triton, triton.language as tl
+SIZE = tl.constexpr(4)
+@triton.jit
+def inner(x): return x + SIZE
+@triton.jit
+def shared(x): return shared(inner(x))
+@triton.jit
+def first(x): shared(x)
+@triton.jit
+def second(x): inner(shared(x))
+"""
+
+
+def test_a_kernels_cache_key_does_not_depend_on_what_ran_before(tmp_path):
+    (tmp_path / "kernels.py").write_text(SHARING_KERNELS)
+
+    def keys(*order):
+        kernels = runpy.run_path(str(tmp_path / "kernels.py"))
+        for name in order:
+            kernels[name].run = lambda *_, kernel=kernels[name], **__: kernel.cache_key
+        return {name: Launch(kernels[name], 1, (), {}).compile() for name in order}
+
+    assert keys("first", "second") == keys("second", "first")
 
 
 def python(*arguments, **environment):

@@ -1,11 +1,14 @@
 """The parts of Triton that its documentation does not promise. Importing this imports Triton."""
 
+import inspect
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import FileCacheManager, triton_key
+from triton.runtime.jit import DependenciesFinder
 
 __all__ = ["FileCacheManager", "triton_key"]
 
@@ -34,6 +37,20 @@ def compile_for_absent_chip(name: str, warp_size: int) -> None:
 
 def start_driver() -> None:
     triton.runtime.driver.active.get_current_target()
+
+
+def hash_callees_first(function: Any, callers: tuple[Any, ...] = ()) -> None:
+    """Give a kernel the same cache key in every process, so that binaries that were built ahead are found.
+
+    Before 3.9, a callee's global constants count in the key only if another kernel has already hashed that callee.
+    """
+    if function.hash is not None or any(function is caller for caller in callers):
+        return
+    nonlocals = inspect.getclosurevars(function.fn).nonlocals
+    finder = DependenciesFinder(function.__name__, function.__globals__, nonlocals, function.src)
+    finder._update_hash = partial(hash_callees_first, callers=(*callers, function))
+    finder.visit(function.parse())
+    _ = function.cache_key
 
 
 def typed_arguments(binary: Any, values: dict[str, Any]) -> Iterator[tuple[str, Any]]:

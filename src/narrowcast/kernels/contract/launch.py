@@ -21,6 +21,10 @@ class Launch(NamedTuple):
         return self._call(warmup=True)
 
     def _call(self, warmup: bool) -> Any:
+        if getattr(self.kernel, "hash", "") is None:  # its first use, outside the interpreter
+            from narrowcast.compat.triton_internals import hash_callees_first
+
+            hash_callees_first(self.kernel)
         # Overflow checks run only in Triton's debug mode, but building them is a fifth of its front end's time.
         # Fused multiply-adds are its default only up to 3.9.
         options = {"sanitize_overflow": False, "enable_fp_fusion": True} | self.options
