@@ -15,7 +15,7 @@ def attach_quantizer(model: Any) -> None:
         if is_transformers(model):
             from narrowcast.integrations.transformers.quantizer import Quantizer
         else:
-            from narrowcast.integrations.diffusers.quantizer import Quantizer  # type: ignore[assignment]
+            from narrowcast.integrations.diffusers.quantizer import Quantizer
         quantizer = model.hf_quantizer = Quantizer()
     if type(quantizer).__module__.startswith("narrowcast."):
         quantizer.follow(model)  # type: ignore[union-attr]

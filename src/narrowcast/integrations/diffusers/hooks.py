@@ -33,4 +33,4 @@ def introduce() -> None:
         return open_file(cls, source, **options)
 
     auto.DiffusersAutoQuantizer.merge_quantization_configs = staticmethod(choose_ours_first)
-    FromOriginalModelMixin.from_single_file = classmethod(from_single_file)
+    FromOriginalModelMixin.from_single_file = classmethod(from_single_file)  # type: ignore[arg-type]

@@ -24,6 +24,7 @@ from narrowcast.transforms.dequantize_model import dequantize_model
 class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
     """diffusers builds the model, places it and loads its dense tensors. A `Delivery` fills in the others."""
 
+    quantization_config: Any
     is_trainable = is_compileable = use_keep_in_fp32_modules = True
 
     def __init__(self, quantization_config: Any = None, **_: Any) -> None:
@@ -62,9 +63,10 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
             vars(model)["carried_tensors"] = carried
         checkpoint = Checkpoint(FromFiles(model), contents, self._files)
         self._delivery = delivery = Delivery(checkpoint, self.quantization_config, {})
-        for key in delivery.sources if self._dtype else ():
-            is_kept = set(key.split(".")).intersection(options["keep_in_fp32_modules"])
-            delivery.dtypes[key] = torch.float32 if is_kept else self._dtype
+        if self._dtype is not None:
+            for key in delivery.sources:
+                is_kept = set(key.split(".")).intersection(options["keep_in_fp32_modules"])
+                delivery.dtypes[key] = torch.float32 if is_kept else self._dtype
         if single_file is not None:  # diffusers loads from this very dictionary
             single_file.clear()
             single_file.update({name: contents.tensors[name] for name in delivery.left})
@@ -79,12 +81,12 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         if self._delivery is not None:  # so the device map is settled, and the dense tensors come next
             request = self._request
             self._delivery.place(device_map or {"": (request and request.device) or "cpu"})
-            self._delivery.deliver(request and request.progress)
+            self._delivery.deliver(request.progress if request else None)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         delivery, request = self._delivery, self._request
         assert delivery is not None
-        device = request and request.device
+        device = request.device if request else None
         if not self._files:  # from_single_file tells us nothing of its device
             devices = (tensor.device for key, tensor in model.state_dict().items() if key in delivery.left)
             device = next(devices, None)
@@ -109,7 +111,7 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         return vars(self) | {"_model": self._model()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _model=weakref.ref(state["_model"]))
+        self.__dict__.update(state, _model=weakref.ref(state["_model"]))
 
     def _dequantize(self, model: Any) -> Any:
         dequantize_model(model).hf_quantizer = self  # for the caller to delete
