@@ -89,9 +89,9 @@ def test_nan_and_infinity_in_x_reach_their_own_rows_only(format, name):
 @pytest.mark.parametrize("name", LINEAR_SETS)
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 def test_epilogues_over_several_spans_and_passes(name, epilogue):
-    w, bias = operand("nvfp4", 422, 48), randn(422)
-    for m in (3, 290):
-        x = randn(m, 48)
+    w, bias = operand("nvfp4", 422, 20), randn(422)
+    for m in (3, 530):
+        x = randn(m, 20)
         assert_close(product(name, x, w, bias, epilogue=epilogue), EPILOGUES[epilogue](exact_linear(x, w, bias)))
 
 
@@ -128,7 +128,7 @@ def test_groups_of_every_size_and_their_gradient(format, name):
 
 @with_sets(["nvfp4", "mxfp6_e3m2", "fp8_e4m3:row"])
 def test_the_dense_gradient_rounds_only_its_result(name, format):
-    for m, n, k, size in [(1, 3, 5, 1), (19, 530, 221, 1), (270, 33, 100, 1), (2, 40, 40, 1e-38)]:
+    for m, n, k, size in [(1, 3, 5, 1), (19, 530, 221, 1), (530, 33, 40, 1), (2, 40, 40, 1e-38)]:
         gradient, w = randn(m, n) * 2**30, nc.quantize(operand("fp32", n, k) * size, format)
         call = run_on(name, InputGradientCall(gradient, stored_parts(w), None, torch.full((m, k), torch.nan)))
         assert_close(call.out, gradient.double() @ exact_values(w))

@@ -25,7 +25,7 @@ from narrowcast.kernels.cpu.plain import exponent_shift, read_row, size_of
 from narrowcast.kernels.cpu.tiles import PANEL_VECTORS, multiply_tile, tile_outputs, tile_registers
 from narrowcast.kernels.cpu.widen import widen
 
-PASS_ROWS = 256
+PASS_ROWS = 512  # each pass widens the weight again, and 256 is 9% slower on Zen 4
 DEPTH = 256  # words in a slab's row
 _LINE = 64  # an odd line in each stride keeps rows out of each other's cache sets
 _SUMS_STRIDE = 4 * PASS_ROWS + _LINE
