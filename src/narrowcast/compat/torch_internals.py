@@ -3,15 +3,13 @@
 import functools
 import inspect
 import sys
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "is_fake"]
-
-ModeT = TypeVar("ModeT", bound=TorchDispatchMode)
 
 scaled_mm = torch._scaled_mm
 unsafe_view = torch.ops.aten._unsafe_view
@@ -30,9 +28,9 @@ def is_watched() -> bool:
     return bool(core._len_torch_dispatch_stack() or core._are_functorch_transforms_active() or core._is_tracing())
 
 
-def without_importing_dynamo(mode: type[ModeT]) -> type[ModeT]:
+def without_importing_dynamo(mode: Any) -> Any:
     """A mode hides itself from Dynamo by importing it, which takes over a second. Unimported, it sees nothing."""
-    return mode if "torch._dynamo" in sys.modules else _unhidden(mode)  # type: ignore[no-any-return]
+    return mode if "torch._dynamo" in sys.modules else _unhidden(mode)
 
 
 @functools.cache

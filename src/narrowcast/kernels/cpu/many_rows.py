@@ -157,8 +157,8 @@ def widen_transposed(f: Function, coding: Coding, as_pairs: bool) -> None:
             (values + at).store(f.constant(vector, 0))
         for col in f.range(0, cols, vector.lanes):
             words = [(values + col * 4 + at * stride).load(vector) for at in range(height)]
-            for at, column in enumerate(deal(list(map(pair, words[::2], words[1::2])) if as_pairs else words)):
-                (slab + (col + at) * _SLAB_STRIDE + row * (4 // per_word)).store(column)
+            for lane, column in enumerate(deal(list(map(pair, words[::2], words[1::2])) if as_pairs else words)):
+                (slab + (col + lane) * _SLAB_STRIDE + row * (4 // per_word)).store(column)
 
 
 def _lift(given: Operands[Value], coding: Coding, row: Value) -> Value:
