@@ -28,7 +28,7 @@ def test_formats_are_compared_in_a_table_a_report_and_a_chart(cli, model, text, 
         "--text",
         text,
         "--format",
-        "MXFP4,mxfp8",
+        "NVFP4,mxfp8",
         "--length",
         32,
         "--worst",
@@ -39,9 +39,9 @@ def test_formats_are_compared_in_a_table_a_report_and_a_chart(cli, model, text, 
     )
     assert result.code == 0, result.err
     dense, narrow, wide = json.loads((tmp_path / "report.json").read_text())["models"]
-    score = nc.evaluate(nc.load(model, "cpu", format="mxfp4"), IDS.split(32), nc.load(model, "cpu"))
+    score = nc.evaluate(nc.load(model, "cpu", format="nvfp4"), IDS.split(32), nc.load(model, "cpu"))
     assert (narrow["tokens"], narrow["kl"], dense["perplexity"]) == (96, score.kl, score.reference_perplexity)
-    assert (narrow["bits"], wide["bits"], dense["bits"]) == (4.25, 8.25, None)
+    assert (narrow["bits"], wide["bits"], dense["bits"]) == (pytest.approx(4.5, abs=0.01), 8.25, None)
     assert narrow["bytes"] < wide["bytes"] < dense["bytes"]
     assert wide["kl"] < narrow["kl"]
     assert narrow["prompt_speed"] > 0

@@ -73,7 +73,7 @@ def convert(
     width = max(len(one_line(layer.name)) for layer in layers)
     for layer in layers:
         error = "error 0 (codes kept)" if layer.error is None else f"error {layer.error:.4f}"
-        print(f"{one_line(layer.name):{width}}  {layer.format}  {error if calibrate is None else 'calibrated'}")
+        print(f"{one_line(layer.name):{width}}  {layer.format}" + ("" if calibrate else f"  {error}"))
     written = destination.expanduser()
     size = sum(path.stat().st_size for path in ([written] if written.is_file() else written.rglob("*.safetensors")))
     note(f"wrote {destination}: {len(layers)} quantized layers, {decimal(size)} of weights")

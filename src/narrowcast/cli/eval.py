@@ -76,8 +76,8 @@ def evaluate_command(
         return itertools.islice(token_rows(text, tokenizer, row_length(model, length)), samples)
 
     def row_of(name: str, model: Any, score: Score, layers: dict[str, float]) -> Row:
+        size, bits = sizes(model)  # before fusing, which repeats NVFP4's global scales
         prompt, decode = speeds(optimize(model), next(rows_for(model))) if speed else (None, None)
-        size, bits = sizes(model)
         return Row(one_line(name), score, size, bits, prompt, decode, layers)
 
     with warnings_as_notes():
