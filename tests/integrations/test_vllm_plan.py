@@ -36,6 +36,11 @@ def test_formats_wins_over_skip():
     assert not dense.runs(QKV, None)
 
 
+def test_a_dense_model_may_quantize_its_activations():
+    chooser = plan("base_bf16", activations="FP8_e4m3:row").chooser
+    assert chooser.running(None, "linear", "nvfp4", torch.device("cpu")) == ("fp8_e4m3:row", None)
+
+
 def test_a_quantized_checkpoint_keeps_its_unquantized_layers():
     packed = plan("ct_nvfp4_qwen3moe", format="nvfp4")
     assert packed.format_of([ROUTER]) is packed.format_of(QKV) is None
@@ -55,7 +60,8 @@ def test_a_head_tied_to_a_quantized_embedding_is_packed():
     [
         ("base_bf16", {"fromat": "nvfp4"}, "no option 'fromat'"),
         ("base_bf16", {"format": "int4"}, "unknown format 'int4'"),
-        ("base_bf16", {"activations": "fp8"}, "activations must be"),
+        ("base_bf16", {"activations": "fp8"}, "unknown format 'fp8'"),
+        ("ct_nvfp4", {"activations": "mxfp8"}, "activations must be"),
         ("base_bf16", {"skip": 3}, "skip must be a list"),
         ("base_bf16", {"skip": "qkv_proj"}, "'qkv_proj', in skip or formats, matches no layer"),
         ("base_bf16", {"formats": ["lm_head"]}, "formats must map"),

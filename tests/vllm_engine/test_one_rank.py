@@ -90,7 +90,7 @@ def test_formats_by_layer_and_reloading(engine, tmp_path):
     settings = {"tie_word_embeddings": True, "attention_bias": True}
     folders = [saved(tmp_path / str(seed), "llama", seed, **settings) for seed in range(3)]
     options = {"format": "mxfp4", "formats": {"lm_head": "fp8_e4m3:row", "mlp": "nvfp4"}}
-    models = [nc.quantize_model(nc.load(folder, **FLOAT), **options) for folder in folders]
+    models = [nc.load(folder, **options, **FLOAT) for folder in folders]
     with engine(folders[0], options) as llm:
         assert formats_in(llm) == {"mxfp4", "nvfp4", "fp8_e4m3:row"}
         with pytest.raises(nc.CheckpointError, match="cannot reload in place"):
@@ -135,6 +135,7 @@ def test_lora(engine, tmp_path):
     ("arguments", "message"),
     [
         ({"options": {"format": "mxfp4"}}, "already nvfp4"),
+        ({"options": {"formats": {"embed_tokens": "mxfp8"}}}, "embed_tokens, but in vLLM that layer stays"),
         ({"enable_lora": True, "dtype": "bfloat16"}, "--lora-target-modules"),
         ({"load_format": "safetensors"}, "does not work with --load-format safetensors"),
     ],

@@ -1,5 +1,6 @@
 """`python -m narrowcast.bench.vllm`: tokens a second of vLLM with the plugin, against vLLM in bf16, in one process."""
 
+import gc
 import os
 import statistics
 import tempfile
@@ -14,7 +15,7 @@ from safetensors.torch import save_file
 from narrowcast import extras
 from narrowcast.bench.model import RUNS
 
-# The plugin's options, or None for vLLM alone. The first is the baseline.
+# The plugin's options, or None for vLLM alone.
 CONTENDERS: dict[str, dict[str, Any] | None] = {
     "bf16": None,
     "nvfp4": {"format": "nvfp4"},
@@ -29,17 +30,23 @@ def main(
 ) -> None:
     """A random model of Llama 3.2 1B's shape. The time includes the prompt's."""
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
+    rates: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as folder:
         _write_model(Path(folder))
-        engines = {name: _engine(folder, options, compile) for name, options in CONTENDERS.items()}
+        for name, options in CONTENDERS.items():
+            rates[name] = _measure(_engine(folder, options, compile), rounds)
+            gc.collect()
+            for requests, rate, baseline in zip(REQUESTS, rates[name], rates["bf16"], strict=True):
+                print(f"{name:16} {requests:2} at once {rate:7.1f} tokens/s {rate / baseline:5.2f}x", flush=True)
+
+
+def _measure(engine: Any, rounds: int) -> list[float]:
+    rates = []
     for requests in REQUESTS:
-        for engine in engines.values():
-            _tokens_a_second(engine, requests, 2)
-        # In turns, so that a slow spell of the machine hits all alike.
-        samples = [[_tokens_a_second(each, requests, NEW_TOKENS) for each in engines.values()] for _ in range(rounds)]
-        rates = [statistics.median(column) for column in zip(*samples, strict=True)]
-        for name, rate in zip(engines, rates, strict=True):
-            print(f"{requests:2} at once  {name:16} {rate:7.1f} tokens/s  {rate / rates[0]:5.2f}x", flush=True)
+        _tokens_a_second(engine, requests, 2)
+        rates.append(statistics.median(_tokens_a_second(engine, requests, NEW_TOKENS) for _ in range(rounds)))
+    engine.llm_engine.engine_core.shutdown()
+    return rates
 
 
 def _write_model(folder: Path) -> None:

@@ -37,7 +37,8 @@ class ExpertsMethod:
         self.name, self.format, self.chooser = name, format, chooser
         self.activation, self.batch_invariant = activation, batch_invariant
         self.received: dict[tuple[int, str], tuple[Tensor, Recipe | None]] = {}  # by this rank's number of the expert
-        self.held: list[HeldWeight] = []
+        self.held: list[HeldWeight] = []  # gate and up, then down
+        self.has_uncalibrated: list[bool] = []  # whether some of each one's static scales are 0
 
     def create_weights(
         self,
@@ -90,7 +91,7 @@ class ExpertsMethod:
         if self.held and not self.received:
             return
         try:
-            olds = self.held or [None, None]
+            olds: list[HeldWeight | None] = [*self.held] or [None, None]
             stacks = [self._stack(layer, parts, old) for parts, old in zip([[_GATE, _UP], [_DOWN]], olds, strict=True)]
         finally:
             self.received = {}

@@ -18,6 +18,8 @@ from narrowcast.tensor import QTensor, stored_parts, wrap
 class HeldWeight:
     """A matrix or a stack of experts, with the format and static scale of its input if that is quantized."""
 
+    layout: str
+
     def __init__(
         self, parts: Parts, dtype: torch.dtype, activations: str | None, scale: Tensor | None, like: Any = None
     ) -> None:
@@ -56,7 +58,7 @@ class HeldWeight:
 
 
 class PlainWeight:
-    """Rows that the checkpoint leaves unquantized, in a layer whose other rows are not."""
+    """Rows that the checkpoint leaves unquantized: a part of a layer, or a layer that vLLM knows by another name."""
 
     format, scale = "unquantized", None
 

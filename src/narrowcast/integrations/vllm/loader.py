@@ -46,6 +46,16 @@ class NarrowcastLoader(DefaultModelLoader):
         vllm_config.additional_config.setdefault(f"{NAME}_weights", {})[model_config.model] = digest
         return model
 
+    def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        model = super().create_model(vllm_config, model_config, prefix)
+        if model_config.quantization == NAME and model_config is vllm_config.model_config:
+            for name, module in model.named_modules():
+                method = getattr(module, "quant_method", None)
+                is_vllms = method is not None and not isinstance(method, LinearMethod | ExpertsMethod)
+                if is_vllms and vllm_config.quant_config.plan.names_itself(name):
+                    raise UnsupportedError(f"formats names {name}, but in vLLM that layer stays unquantized")
+        return model
+
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
         """Not a generator: a reload calls this before it changes anything, and the checks must run then."""
         if model_config.quantization != NAME:

@@ -28,7 +28,9 @@ class Plan:
         self._may_be_packed = contents is None or bool(contents.packed)
         contents = contents or Contents({})
         packed = contents.packed
-        self.chooser = RecipeChooser(options.get("activations", "auto"))
+        activations = options.get("activations", "auto")
+        is_format = activations not in (None, "auto", "checkpoint") and not packed
+        self.chooser = _OneFormat(activations) if is_format else RecipeChooser(activations)
         self.has_kv_scales = bool(contents.kv_scales)
         self._packed, self._plain = set(packed), contents.tensors.keys() - packed.keys()
         self.rename(lambda names: [])
@@ -87,6 +89,17 @@ class Plan:
 
     def _named_format(self, layer: str, default: str | None) -> str | None:
         return next((own for pattern, own in reversed(self._formats.items()) if is_inside(layer, pattern)), default)
+
+
+class _OneFormat(RecipeChooser):
+    """Every layer quantizes its input to the user's format, with dynamic scales."""
+
+    def __init__(self, format: str) -> None:
+        super().__init__(None)
+        self._format = get_format(format).name
+
+    def running(self, *layer: Any, **named: Any) -> tuple[str, None]:
+        return self._format, None
 
 
 def _patterns(skip: Any) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CO
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import register_model_loader
 
 from narrowcast.errors import UnsupportedError
@@ -98,8 +98,6 @@ class NarrowcastConfig(QuantizationConfig):
                 return None
             _check_has_no_adapter(prefix)
             return NarrowcastExpertsMethod(layer.moe_config, prefix, format, plan)
-        if isinstance(layer, VocabParallelEmbedding) and plan.names_itself(prefix):
-            raise UnsupportedError(f"formats names {prefix}, but in vLLM an embedding stays unquantized")
         if isinstance(layer, Attention | MLAAttention) and plan.has_kv_scales:
             return BaseKVCacheMethod(self)
         return None
