@@ -23,14 +23,20 @@ def test_a_mixture_of_experts(engine, tmp_path, by_expert):
         assert_serves(llm, nc.load(folder, format="nvfp4", dtype=torch.float32))
 
 
+def test_smollm2_by_pipeline(engine):
+    """It has nine heads, so two ranks can share it only by layer."""
+    with engine(SMOLLM, pipeline_parallel_size=2) as llm:
+        llm.collective_rpc("execute_dummy_batch")  # makes the buffers between ranks, which eager mode on a CPU forgets
+        assert_serves(llm, nc.load(SMOLLM, format="nvfp4", dtype=torch.float32))
+
+
 @pytest.fixture
-def server(tmp_path):
-    """SmolLM2 has nine heads, so two ranks can share it only by layer."""
+def server():
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     options = (
         f"--model {SMOLLM} --quantization narrowcast --additional-config.narrowcast.format mxfp8 --max-num-seqs 4 "
-        f"--pipeline-parallel-size 2 --host 127.0.0.1 --port {port} --dtype float32 --max-model-len 128 "
+        f"--host 127.0.0.1 --port {port} --dtype float32 --max-model-len 128 "
         f"--enforce-eager --max-logprobs 48 --kv-cache-memory-bytes {2**26} --gpu-memory-utilization 0.05"
     )
     # `vllm serve` runs this module too, but fails on the CPU build's package name.

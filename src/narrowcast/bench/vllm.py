@@ -28,23 +28,27 @@ def main(
     compile: Annotated[bool, typer.Option(help="Let vLLM compile the model, as it does by default.")] = True,
     rounds: Annotated[int, typer.Option(min=1, help="The median of this many is given.")] = 3,
 ) -> None:
-    """A random model of Llama 3.2 1B's shape. The time includes the prompt's."""
+    """A random model of Llama 3.2 1B's shape. Rates are given with the prompt's time, and without."""
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
-    rates: dict[str, list[float]] = {}
+    rates: dict[str, dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as folder:
         _write_model(Path(folder))
         for name, options in CONTENDERS.items():
             rates[name] = _measure(_engine(folder, options, compile), rounds)
             gc.collect()
-            for requests, rate, baseline in zip(REQUESTS, rates[name], rates["bf16"], strict=True):
-                print(f"{name:16} {requests:2} at once {rate:7.1f} tokens/s {rate / baseline:5.2f}x", flush=True)
+            for case, rate in rates[name].items():
+                print(f"{name:16} {case:24} {rate:7.1f} tokens/s {rate / rates['bf16'][case]:5.2f}x", flush=True)
 
 
-def _measure(engine: Any, rounds: int) -> list[float]:
-    rates = []
+def _measure(engine: Any, rounds: int) -> dict[str, float]:
+    rates = {}
     for requests in REQUESTS:
-        _tokens_a_second(engine, requests, 2)
-        rates.append(statistics.median(_tokens_a_second(engine, requests, NEW_TOKENS) for _ in range(rounds)))
+        _seconds(engine, requests, 2)
+        first, whole = (
+            statistics.median(_seconds(engine, requests, tokens) for _ in range(rounds)) for tokens in (1, NEW_TOKENS)
+        )
+        rates[f"{requests} at once, in all"] = requests * NEW_TOKENS / whole
+        rates[f"{requests} at once, decoding"] = requests * (NEW_TOKENS - 1) / (whole - first)
     engine.llm_engine.engine_core.shutdown()
     return rates
 
@@ -74,13 +78,13 @@ def _engine(folder: str, options: dict[str, Any] | None, compile: bool) -> Any:
     return LLM(folder, skip_tokenizer_init=True, enforce_eager=not compile, **plugin, **sizes, **memory)
 
 
-def _tokens_a_second(engine: Any, requests: int, tokens: int) -> float:
+def _seconds(engine: Any, requests: int, tokens: int) -> float:
     from vllm import SamplingParams
 
     prompts = [{"prompt_token_ids": list(range(first, first + PROMPT_TOKENS))} for first in range(requests)]
     start = time.perf_counter()
     engine.generate(prompts, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True), use_tqdm=False)
-    return requests * tokens / (time.perf_counter() - start)
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":
