@@ -60,7 +60,7 @@ def test_a_head_tied_to_a_quantized_embedding_is_packed():
     [
         ("base_bf16", {"fromat": "nvfp4"}, "no option 'fromat'"),
         ("base_bf16", {"format": "int4"}, "unknown format 'int4'"),
-        ("base_bf16", {"activations": "fp8"}, "unknown format 'fp8'"),
+        ("base_bf16", {"activations": "int8"}, "unknown format 'int8'"),
         ("ct_nvfp4", {"activations": "mxfp8"}, "activations must be"),
         ("base_bf16", {"skip": 3}, "skip must be a list"),
         ("base_bf16", {"skip": "qkv_proj"}, "'qkv_proj', in skip or formats, matches no layer"),
