@@ -237,7 +237,7 @@ def test_input_gradient_tiles(chip, format, dtype):
     gradient, w = operand(dtype, 150, 134, device=KERNEL_DEVICE), operand(format, 3, 134, 150, device=KERNEL_DEVICE)
     offsets = offsets_of((131, 0, 9), KERNEL_DEVICE)
     call = InputGradientCall(gradient, stored_parts(w), offsets, gradient.new_full((150, 150), torch.nan))
-    actual = run_call(call, entries_for(call.op, call.formats, chip)[0], chip)
+    actual = run_call(call, entries_for(call.op, call.formats, TARGETS[chip])[0], chip)
     assert_close(actual, exact_grouped(gradient, exact_values(w).mT, offsets))
 
 

@@ -1,4 +1,5 @@
 import copy
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,8 +62,14 @@ def test_fused_equals_separate_and_saves_the_same_file(name, activations, device
         assert relative_error(logits(fused), logits(apart)) < 1e-5
     for label, model in (("fused", fused), ("apart", apart)):
         nc.save(model, tmp_path / label)
-    for file in ("model.safetensors", "config.json"):
-        assert (tmp_path / "fused" / file).read_bytes() == (tmp_path / "apart" / file).read_bytes()
+    assert saved_in(tmp_path / "fused") == saved_in(tmp_path / "apart")
+
+
+def saved_in(folder):
+    """Every byte, but for the order of the header's keys, which safetensors does not fix."""
+    data = (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    return json.loads(data[8:end]), data[end:], (folder / "config.json").read_bytes()
 
 
 def test_gate_and_up_with_global_scales_1_and_2_14(device):

@@ -17,7 +17,7 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
         "dequantize": ("cast",),
         "unpack": ("unpack_fragments",),
         "attention": ("flash",),
-        **{op: (op,) for op in ("write_cache", "add_rms_norm", "router_logits", "route")},
+        **{op: (op,) for op in ("write_cache", "add_rms_norm", "router_logits", "route", "gated")},
     },
     ("avx2", "llvmlite", (0, 50)): _AVX2,
     ("avx512", "llvmlite", (0, 50)): _AVX512,
