@@ -96,3 +96,10 @@ def write_checkpoint(folder, tensors, settings=None, **config):
 
 def settings_of(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+def saved_in(folder):
+    """Every byte, but for the order of the header's keys, which safetensors does not fix."""
+    data = (folder / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    return json.loads(data[8:end]), data[end:], (folder / "config.json").read_bytes()

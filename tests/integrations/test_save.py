@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from checkpoint_helpers import CHECKPOINTS, LAYER, QUANTIZED, copy_of, edit_tensors, logits, packed, tiny
+from checkpoint_helpers import CHECKPOINTS, LAYER, QUANTIZED, copy_of, edit_tensors, logits, packed, saved_in, tiny
 from helpers import assert_equal, assert_same_parts, raw, relative_error
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -360,8 +360,7 @@ def test_a_compiled_model_is_saved_under_its_own_names(tmp_path):
     nc.save(model, tmp_path / "eager")
     model.model.layers[0] = torch.compile(model.model.layers[0])
     nc.save(torch.compile(model), tmp_path / "compiled")
-    for name in ("config.json", "model.safetensors"):
-        assert (tmp_path / "compiled" / name).read_bytes() == (tmp_path / "eager" / name).read_bytes()
+    assert saved_in(tmp_path / "compiled") == saved_in(tmp_path / "eager")
 
 
 def test_the_current_folder_is_not_replaced_under_the_shell(cli, tmp_path, monkeypatch):

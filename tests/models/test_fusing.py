@@ -1,11 +1,10 @@
 import copy
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from checkpoint_helpers import CHECKPOINTS, logits, packed, tiny
+from checkpoint_helpers import CHECKPOINTS, logits, packed, saved_in, tiny
 from helpers import assert_equal, randn, relative_error
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -63,13 +62,6 @@ def test_fused_equals_separate_and_saves_the_same_file(name, activations, device
     for label, model in (("fused", fused), ("apart", apart)):
         nc.save(model, tmp_path / label)
     assert saved_in(tmp_path / "fused") == saved_in(tmp_path / "apart")
-
-
-def saved_in(folder):
-    """Every byte, but for the order of the header's keys, which safetensors does not fix."""
-    data = (folder / "model.safetensors").read_bytes()
-    end = 8 + int.from_bytes(data[:8], "little")
-    return json.loads(data[8:end]), data[end:], (folder / "config.json").read_bytes()
 
 
 def test_gate_and_up_with_global_scales_1_and_2_14(device):

@@ -30,7 +30,9 @@ def rounded(problem, format):
     return checked.dequantize(torch.float32)
 
 
-@pytest.mark.parametrize("element", {format.element for format in FORMATS.values()}, ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "element", dict.fromkeys(format.element for format in FORMATS.values()), ids=lambda each: each.name
+)
 def test_quick_rounding_is_the_formats_own(element):
     values = decode(torch.arange(2**element.bits).to(torch.uint8), element)
     values = values[values.isfinite()].sort().values
