@@ -62,7 +62,7 @@ def test_every_code_and_scale_gives_the_references_value(format, name):
         w = nc.QTensor.from_parts(format, codes.contiguous(), scales.contiguous(), blank.global_scale)
         for m in FEW_AND_MANY:
             x = torch.full((m, 72), 2.0**-10, dtype=torch.bfloat16)
-            expected = product("reference", x, w)
+            expected = exact_linear(x, w).float()  # in float32, some processors' BLAS leaves a residue of a - a
             torch.testing.assert_close(product(name, x, w), expected, rtol=1e-5, atol=2.0**-140, equal_nan=True)
 
 
