@@ -106,6 +106,7 @@ triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit
 print(hits.count(True), hits.count(False))
 """
 WITH_A_STAND_IN_DRIVER = """
+from narrowcast.formats.layouts import in_layout
 from narrowcast.kernels.triton_backend import prebuilt
 from narrowcast.runtime import selection
 from narrowcast.kernels.contract.specs.linear import LinearCall
@@ -114,9 +115,9 @@ from narrowcast.targets import TARGETS
 from narrowcast.tensor import stored_parts
 compile_for_absent_chip("sm_86", 32)
 prebuilt.link_into_cache()
-w = stored_parts(nc.quantize(torch.ones(64, 128), "nvfp4"))
+entry = selection.serving_entries("linear", ("bf16", "nvfp4"), TARGETS["sm_86"])[0]
+w = in_layout(stored_parts(nc.quantize(torch.ones(64, 128), "nvfp4")), entry.layout)
 call = LinearCall(torch.ones(7, 128).bfloat16(), w, None, torch.ones(7, 64).bfloat16())
-entry = selection.serving_entries("linear", call.formats, TARGETS["sm_86"])[0]
 entry.load().plan(call, entry, TARGETS["sm_86"], entry.tiles[0])[0].compile()
 """
 
