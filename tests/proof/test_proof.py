@@ -6,6 +6,7 @@ import itertools
 import pytest
 from helpers import ALL_FORMATS
 
+from narrowcast import stores
 from narrowcast.kernels.contract.entry import Defect, Tile
 from narrowcast.kernels.contract.specs import COVERING
 from narrowcast.kernels.contract.specs.linear import LinearVariant
@@ -77,5 +78,6 @@ def test_a_planted_wrong_entry_fails_it(source, target, formats, change, message
     )
     planted = dataclasses.replace(honest, **{"chips": having(), "tiles": SMALL, **change})
     monkeypatch.setattr(selection, "TABLE", (planted, *REFERENCE))
+    stores.reset()  # the honest entry was looked up, and is remembered
     (failure,) = prove([target], [LinearVariant("linear", formats)]).failures
     assert message in failure
