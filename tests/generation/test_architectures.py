@@ -1,7 +1,7 @@
 """Other architectures than the fused families: whichever path one takes, it must generate what it did before.
 
-`make test-architectures` runs the sweep's models that generate, and every other causal language model of
-transformers that can be built small.
+`make test-architectures` runs the sweep's models that generate, and every other causal or vision-language
+model of transformers that can be built small.
 """
 
 import copy
@@ -12,27 +12,37 @@ import model_sweep
 import pytest
 import torch
 import transformers
-from generation_helpers import assert_same_output, generated, prompt
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from generation_helpers import assert_same_output, generated, on_the_fast_path, prompt
+from helpers import relative_error
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_IMAGES
 
 import narrowcast as nc
 from narrowcast.generation import session
 from narrowcast.generation.optimize import engine_of
 
 FAST = ["gemma3", "gemma4_unified", "gpt2", "gpt_neox", "granitemoe", "llama4_text", "olmo2", "phi3"]
-ORDINARY = ["bloom", "mamba2", "deepseek_v3", "moshi", "t5"]
+FAST += ["deepseek_v3", "falcon_h1", "qwen3_5"]
+ORDINARY = ["bloom", "mamba2", "moshi", "paligemma", "t5"]
 GENERATING_KINDS = ("Dense", "Mixture of experts", "Hybrid and state-space", "Vision and language", "Encoder-decoder")
-EVERY = sorted(
-    {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *(name for kind in GENERATING_KINDS for name in model_sweep.KINDS[kind][1])}
-)
+EVERY = sorted({*CAUSAL, *WITH_IMAGES, *(name for kind in GENERATING_KINDS for name in model_sweep.KINDS[kind][1])})
 # Besides the sweep's own sizes. The window is shorter than the prompts.
 SMALLER = {"sliding_window": 5, "vocab_size_per_layer_input": 80, "global_head_dim": 32}
 MOST_PARAMETERS = 3e7
+QWEN3_5 = {"text_config": model_sweep.MULTIMODAL_ROPE | model_sweep.LINEAR_THEN_FULL}
+SETTINGS = {
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5,
+    "qwen3_5_text": model_sweep.LINEAR_THEN_FULL,
+    "gemma3n_text": {"layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0},
+}
 
 
 def build(model_type):
-    auto, known = model_sweep.KINDS[model_sweep.KIND_OF.get(model_type, "Dense")]
-    settings = model_sweep.small_settings(transformers.AutoConfig.for_model(model_type), known.get(model_type, {}))
+    kind = model_sweep.KIND_OF.get(model_type, "Vision and language" if model_type in WITH_IMAGES else "Dense")
+    auto, known = model_sweep.KINDS[kind]
+    own = (known | SETTINGS).get(model_type, {})
+    settings = model_sweep.small_settings(transformers.AutoConfig.for_model(model_type), own)
     settings |= {"is_decoder": True} if auto == "AutoModelForCausalLM" else {}  # for BERT and its like
     config, auto = transformers.AutoConfig.for_model(model_type, **settings), getattr(transformers, auto)
     with torch.device("meta"):
@@ -45,9 +55,32 @@ def build(model_type):
     return nc.quantize_model(model, "nvfp4")
 
 
+def capture_on_a_cpu_too(monkeypatch):
+    """So that a CPU shows whether a GPU's graph would go wrong."""
+    start = session.Session.start
+
+    def capturing(self, *args):
+        self._can_capture = not self.plan.why_no_graph
+        return start(self, *args)
+
+    monkeypatch.setattr(session.Session, "start", capturing)
+
+
+def assert_either_path_continues(ordinary, fast, call, ours, theirs):
+    ids = torch.cat([ours.sequences, call["input_ids"][:, -2:]], 1)
+    mask = torch.nn.functional.pad(call["attention_mask"], (0, ids.shape[1] - call["input_ids"].shape[1]), value=1)
+    more = call | {"input_ids": ids, "attention_mask": mask, "max_new_tokens": 2}
+    expected = generated(ordinary, **more, past_key_values=copy.deepcopy(theirs.past_key_values))
+    for model, earlier in ((fast, theirs), (ordinary, ours)):
+        actual = generated(model, **more, past_key_values=earlier.past_key_values)
+        assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
+
+
 @pytest.mark.parametrize("model_type", EVERY if os.environ.get("ALL_ARCHITECTURES") == "1" else FAST + ORDINARY)
 def test_it_generates_what_it_did_before(model_type, device, monkeypatch):
     monkeypatch.setattr(session, "_CHUNK_TOKENS", 6)
+    monkeypatch.setattr(session, "_LEAST_SPARE", 6)
+    capture_on_a_cpu_too(monkeypatch)
     monkeypatch.setattr(model_sweep, "SMALL", model_sweep.SMALL | SMALLER)
     calls = [each | {"eos_token_id": None} for each in (prompt(9, device=device), prompt(8, 3, device=device))]
     try:
@@ -62,8 +95,11 @@ def test_it_generates_what_it_did_before(model_type, device, monkeypatch):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         for call, wanted in zip(calls, expected, strict=True):
-            assert_same_output(generated(fast, **call), wanted)
+            assert_same_output(actual := generated(fast, **call), wanted)
     reasons = [str(each.message) for each in said if "ordinary path" in str(each.message)]
+    if not reasons:
+        with on_the_fast_path():
+            assert_either_path_continues(ordinary, fast, call, actual, wanted)
     print(model_type, reasons[0] if reasons else f"fast; {engine_of(fast).plan(fast).why_no_graph or 'graph'}")
     if model_type in FAST + ORDINARY:
         assert len(reasons) == (model_type in ORDINARY)

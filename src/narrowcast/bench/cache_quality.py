@@ -16,7 +16,6 @@ from narrowcast.integrations.transformers.tokenizer import load_tokenizer
 @torch.no_grad()
 def cache_costs(model: Any, samples: Tensor) -> dict[str, tuple[float, float]]:
     """By format: the mean KL divergence from the model's own forward, and how often the likeliest token agrees."""
-    from narrowcast.integrations.transformers.decoding.kv_cache import KVCache
     from narrowcast.integrations.transformers.decoding.plan import make_plan
 
     plans = {format: make_plan(model, format)._replace(fixed_inputs={}) for format in CACHE_FORMATS}
@@ -25,9 +24,8 @@ def cache_costs(model: Any, samples: Tensor) -> dict[str, tuple[float, float]]:
     for ids in samples.to(model.device).split(1):
         expected = model(ids).logits.float().log_softmax(-1)
         for format, plan in plans.items():
-            cache = KVCache(plan.heads, 1, plan.device)
+            cache = plan.empty_cache(1)
             cache.resize(ids.shape[1])
-            cache.lengths.fill_(ids.shape[1])
             actual = plan.forward(cache, ids, positions).float().log_softmax(-1)
             sums[format][0] += (expected.exp() * (expected - actual)).sum()
             sums[format][1] += (expected.argmax(-1) == actual.argmax(-1)).sum()

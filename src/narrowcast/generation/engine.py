@@ -10,6 +10,7 @@ from narrowcast.generation.loop import decode
 from narrowcast.generation.session import Session
 from narrowcast.generation.snapshot import Snapshot
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
+from narrowcast.integrations.transformers.decoding.dynamic_cache import keeps_only_windows
 from narrowcast.integrations.transformers.decoding.plan import Plan, make_plan
 from narrowcast.integrations.transformers.decoding.request import Request, read_request
 
@@ -32,7 +33,7 @@ class Engine:
     def generate(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """None if the call must take the ordinary path."""
         try:
-            request = read_request(*args, **kwargs)
+            request = read_request(model.config.model_type, *args, **kwargs)
             session = self._session(model, request)
         except OrdinaryPath as reason:
             self.warn_of_ordinary_path(model, str(reason))
@@ -65,13 +66,15 @@ class Engine:
         if torch.is_autocast_enabled(model.device.type):
             raise OrdinaryPath("autocast is on")
         plan, batch = self.plan(model), len(request.ids)
-        if request.prompt.length + request.most_new_tokens > plan.longest:
-            raise OrdinaryPath(f"its mask, cache or rotary tables change after {plan.longest} tokens")
+        plan.check(request)
         if plan.why_no_graph and plan.device.type == "cuda":
             self._say(f"{type(model).__name__} generates without CUDA graphs, and so more slowly: {plan.why_no_graph}")
+        wants_all = request.is_cache_kept and not keeps_only_windows(request.prompt.cache, plan.layers)
+        has_windows = any(layer.window for layer in plan.layers.values())
+        kind = (batch, has_windows and not wants_all and not plan.state_layers)
         with self._lock:
             idle, self._idle = self._idle, None
-        return idle if idle is not None and idle.plan is plan and idle.cache.batch == batch else Session(plan, batch)
+        return idle if idle is not None and idle.plan is plan and idle.kind == kind else Session(plan, *kind)
 
     def warn_of_ordinary_path(self, model: Any, reason: str) -> None:
         cache = ", with an unquantized cache" if self._kv_format else ""

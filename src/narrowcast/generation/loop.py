@@ -1,6 +1,7 @@
 """Greedy search and sampling, with the meaning of transformers' loop, and the GPU kept a step ahead of Python."""
 
 import contextlib
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 from narrowcast.generation.session import Session, capture_lock
 from narrowcast.integrations.transformers.decoding.dynamic_cache import write_to
 from narrowcast.integrations.transformers.decoding.request import Request
+
+_ARGMAX_PIECES = 128
 
 
 def decode(request: Request, session: Session) -> Any:
@@ -22,22 +25,27 @@ def decode(request: Request, session: Session) -> Any:
     all_logits: Any = () if request.wants("logits") else None
     unfinished, has_finished_rows = torch.ones(len(ids), dtype=torch.bool, device=ids.device), False
     most, count = request.most_new_tokens, 0
+    needs_scores = request.processors or request.config.do_sample or all_scores is not None or all_logits is not None
+    may_waste_a_step = not (session.plan.state_layers and request.is_cache_kept)  # a state cannot take a token back
     latest = session.start(prompt, most)
     while True:
-        logits = latest.to(ids.device, torch.float32, copy=True)
+        logits = latest.to(ids.device, torch.float32, copy=True) if needs_scores else latest.to(ids.device)
         scores = request.processors(ids, logits)
         all_scores = None if all_scores is None else (*all_scores, scores)
         all_logits = None if all_logits is None else (*all_logits, logits)
-        tokens = _sampled(scores) if request.config.do_sample else scores.argmax(-1, keepdim=True)
+        tokens = _sampled(scores) if request.config.do_sample else likeliest(scores)
         if has_finished_rows and pad_token is not None:
             tokens = torch.where(unfinished[:, None], tokens, pad_token)
-        ids, count = torch.cat([ids, tokens], 1), count + 1
+        count += 1
 
-        is_ahead = session.has_graph and ids.is_cuda and ids.device == latest.device and count < most
+        is_ahead = (
+            may_waste_a_step and session.has_graph and ids.is_cuda and ids.device == latest.device and count < most
+        )
         beside_the_step = _from_here_on(session) if is_ahead else contextlib.nullcontext()
         if is_ahead:
             latest = session.step(tokens)
         with beside_the_step:
+            ids = torch.cat([ids, tokens], 1)
             unfinished = unfinished & ~request.criteria(ids, all_scores)
             going_on = unfinished.tolist()
             on_host = None if streamer is None else tokens[:, 0].cpu()
@@ -53,7 +61,17 @@ def decode(request: Request, session: Session) -> Any:
         write_to(prompt.cache, session.cache, prompt.cached, prompt.length + count - 1)
     if streamer is not None:
         streamer.end()
-    return request.result(ids, all_scores, all_logits)
+    return request.result(ids.clone(), all_scores, all_logits)  # its memory may be the side stream's
+
+
+def likeliest(scores: Tensor) -> Tensor:
+    """argmax. On a GPU torch leaves a whole row to one thread block, which takes 26 us for Llama 3 on an H100."""
+    pieces = math.gcd(scores.shape[1], _ARGMAX_PIECES)
+    if not scores.is_cuda or pieces == 1:
+        return scores.argmax(-1, keepdim=True)
+    best, places = scores.unflatten(1, (pieces, -1)).max(-1)
+    piece = best.argmax(-1, keepdim=True)
+    return places.gather(1, piece).add_(piece, alpha=scores.shape[1] // pieces)
 
 
 def _sampled(scores: Tensor) -> Tensor:

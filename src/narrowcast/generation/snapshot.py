@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from narrowcast.tensor import QTensor
 
-_IGNORED = ("_engine", "generation_config")
+_IGNORED = ("_engine", "generation_config", "rope_deltas")  # Qwen-VL sets the last in each call
 _packing = attrgetter("_codes", "_scales", "_global_scale", "_format", "_layout")
 _version = attrgetter("_version")
 
@@ -26,6 +26,7 @@ class Snapshot:
         self._seen = {id(model)}
         self._objects: list[Any] = []  # held, so that no new object can take the id of an old one
         self._dicts: list[dict[Any, Any]] = []
+        self._partly_ignored: list[nn.Module] = []
         self._lists: list[list[Any] | set[Any]] = []
         self._empty: list[Any] = []  # mostly for hooks
         self._plain: list[weakref.ref[Tensor]] = []
@@ -56,6 +57,10 @@ class Snapshot:
         elif isinstance(value, tuple):
             self._objects += [] if any(isinstance(each, Tensor) for each in value) else [value]
             inner = value
+        elif isinstance(value, nn.Module) and not vars(value).keys().isdisjoint(_IGNORED):
+            self._objects.append(value)
+            self._partly_ignored.append(value)
+            inner = _attributes(value)
         else:
             self._objects.append(value)
             inner = [vars(value)] if isinstance(value, nn.Module | PreTrainedConfig) else ()
@@ -66,9 +71,10 @@ class Snapshot:
         plain, scalars, packed = (list(map(call, each)) for each in (self._plain, self._scalars, self._packed))
         if type(None) in map(type, chain(plain, packed)):
             return None
-        held = chain(map(dict.values, self._dicts), self._lists, map(_packing, packed))
+        attributes = map(_attributes, (model, *self._partly_ignored))
+        held = chain(attributes, map(dict.values, self._dicts), self._lists, map(_packing, packed))
         return (
-            list(map(id, chain(_attributes(model), chain.from_iterable(held)))),
+            list(map(id, chain.from_iterable(held))),
             list(map(type, self._objects)),
             any(self._empty),
             list(map(Tensor.data_ptr, plain)),  # type: ignore[arg-type]

@@ -36,6 +36,7 @@ __all__ = [
     "read_cache",
     "route",
     "router_logits",
+    "shift_cache",
     "write_cache",
 ]
 
@@ -69,6 +70,12 @@ def copy_cache(target: Tensor, source: Tensor, length: int) -> None:
     """The first `length` positions, as they are stored. Both come from `empty_cache` with one format and scale."""
     for into, tensor in zip(token_tensors(_stored(target)), token_tensors(_stored(source)), strict=True):
         into[:, :, :length] = tensor[:, :, :length]
+
+
+def shift_cache(cache: Tensor, first: int, end: int) -> None:
+    """Move the positions from `first` to `end` to the start."""
+    for tensor in token_tensors(_stored(cache)):
+        tensor[:, :, : end - first] = tensor[:, :, first:end].clone()
 
 
 def read_cache(cache: Tensor, length: int) -> Tensor:

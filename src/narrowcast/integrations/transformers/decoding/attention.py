@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from narrowcast.integrations.transformers.decoding.kv_cache import KVCache
-from narrowcast.ops.step import Norm, attend
+from narrowcast.ops.step import Norm, attend, write_cache
 
 IMPLEMENTATION = "narrowcast"
 # transformers renamed this argument between the versions that we support.
@@ -26,8 +26,8 @@ class Mask(NamedTuple):
 class Pass(Cache):
     """One forward pass. The model takes it for its cache."""
 
-    def __init__(self) -> None:
-        super().__init__(layers=[])
+    def __init__(self, states: list[Any]) -> None:
+        super().__init__(layers=states)
         self.updates: list[tuple[int, Tensor, Tensor]] = []
 
     def run(self, model: Any, **inputs: Any) -> Tensor:
@@ -46,6 +46,17 @@ class Pass(Cache):
         self.updates.append((layer_idx, key_states, value_states))
         return key_states, value_states
 
+    def expanded(self, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
+        """Latent attention has just cached `latents`, and makes keys and values of them. Those take their place."""
+        keys, values = expand(*latents)
+        if (index := self.layer_of(*latents)) is not None:
+            self.updates[-1] = (index, keys, values)
+            self.store_latents(index, expand, latents)
+        return keys, values
+
+    def store_latents(self, index: int, expand: Any, latents: tuple[Tensor, ...]) -> None:
+        raise NotImplementedError
+
     def layer_of(self, keys: Tensor, values: Tensor) -> int | None:
         """It need not be the last one updated: in Gemma 3n, late layers read the keys of earlier ones."""
         return next((index for index, k, v in reversed(self.updates) if k is keys and v is values), None)
@@ -58,20 +69,30 @@ class Pass(Cache):
 
 
 class CachedPass(Pass):
-    def __init__(self, cache: KVCache) -> None:
-        super().__init__()
-        self.cache = cache
+    """Of `count` tokens, which the cache's lengths on the device include. `may_be_replayed` from a graph."""
+
+    def __init__(self, cache: KVCache, count: int, may_be_replayed: bool) -> None:
+        super().__init__(cache.states)
+        self.cache, self._count, self._may_be_replayed = cache, count, may_be_replayed
         self.normed: tuple[Tensor, Norm, Tensor] | None = None  # a fused layer's output, the next norm, its result
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.cache.length
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        """A graph follows a tensor, which is also what transformers' static cache gives."""
+        return self.cache.lengths[0, 0].long() - self._count if self._may_be_replayed else self.cache.length
+
+    def store_latents(self, index: int, expand: Any, latents: tuple[Tensor, ...]) -> None:
+        (first, second), (_, _, firsts, seconds) = latents, self.cache.buffers[index]
+        write_cache(first, second, firsts, seconds, self.cache.track(index).lengths)
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
-        index, cache = self.layer_of(k, v), self.cache
+        index = self.layer_of(k, v)
         assert index is not None
-        keys, values = cache.layers[index]
         q, k, v = (each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
-        return attend(q, k, v, keys, values, cache.lengths, starts=cache.starts, **attention_options(mask, options))
+        return self.attend_in_layer(index, q, k, v, **attention_options(mask, options))
+
+    def attend_in_layer(self, index: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        (keys, values, *_), track = self.cache.buffers[index], self.cache.track(index)
+        return attend(q, k, v, keys, values, track.lengths, starts=track.starts, **options)
 
 
 current_pass: ContextVar[Any] = ContextVar("current_pass")

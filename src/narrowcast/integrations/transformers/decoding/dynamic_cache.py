@@ -1,5 +1,6 @@
 """Callers keep transformers' DynamicCache. Its tokens are copied into our buffers, and the new ones back."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
-from narrowcast.integrations.transformers.decoding.kv_cache import KVCache
+from narrowcast.integrations.transformers.decoding.kv_cache import KVCache, Layer
+from narrowcast.integrations.transformers.decoding.states import STATE_LAYERS, clear_states, copy_states
 from narrowcast.ops.step import copy_cache, read_cache, write_cache
 from narrowcast.tensor import QTensor
 
@@ -49,38 +51,73 @@ def check_cache(cache: Any) -> None:
         raise OrdinaryPath(f"its cache is a {type(cache).__name__}")
     if cache.offloading:
         raise OrdinaryPath("its cache is offloaded")
-    for kind in map(type, cache.layers):
-        if kind not in (*_PLAIN_LAYERS, PackedLayer) and kind.__name__ != "DummyLayer":
+    for layer in cache.layers:
+        kind = type(layer)
+        if kind not in (*_PLAIN_LAYERS, *STATE_LAYERS, PackedLayer) and kind.__name__ != "DummyLayer":
             raise OrdinaryPath(f"its cache has a {kind.__name__}")
+        if getattr(layer, "record_past", False):
+            raise OrdinaryPath("its cache records its past")
 
 
-def read_from(theirs: Any, ours: KVCache, length: int) -> None:
-    """A layer with a window has kept only the end of the `length` tokens."""
-    ours.lengths.fill_(length)
-    for index, (keys, values) in ours.layers.items() if length else ():
-        layer = theirs.layers[index]
-        is_packed = isinstance(layer, PackedLayer) and layer.is_packed
-        if is_packed and isinstance(keys, QTensor) and layer.packed[0].format == keys.format:
+def batch_of(cache: Any) -> int | None:
+    """None if it holds no keys."""
+    firsts = (each.packed[0] if _is_packed(each) else getattr(each, "keys", None) for each in cache.layers)
+    return next((len(each) for each in firsts if each is not None), None)
+
+
+def keeps_only_windows(theirs: Any, layers: dict[int, Layer]) -> bool:
+    """Whether it wants none of the tokens that lie behind our layers' windows. A PackedLayer takes them all."""
+    kept = {index: getattr(layer, "sliding_window", math.inf) for index, layer in enumerate(theirs.layers)}
+    windowed = {index: layer for index, layer in layers.items() if layer.window}
+    return all(kept.get(index) == layer.window and not layer.heads[0].format for index, layer in windowed.items())
+
+
+def read_from(theirs: Any, ours: KVCache) -> None:
+    """The first `ours.length` tokens, of which a layer with a window has kept only the end."""
+    if not ours.length:
+        clear_states(ours.states)
+        return
+    copy_states(ours.states, theirs.layers, ours.device)
+    for index, (keys, values, *latents) in ours.buffers.items():
+        layer, lengths, expand = theirs.layers[index], ours.track(index).lengths, ours.layers[index].expand
+        if _is_packed(layer) and isinstance(keys, QTensor) and layer.packed[0].format == keys.format:
             for buffer, packed in zip((keys, values), layer.packed, strict=True):
-                copy_cache(buffer, packed, length)
-        else:
-            k, v = (each.to(ours.device, keys.dtype).contiguous() for each in (layer.keys, layer.values))
-            write_cache(k, v, keys, values, ours.lengths)
-    ours.length = length
+                copy_cache(buffer, packed, ours.length)
+            continue
+        k, v = (each.to(ours.device, keys.dtype).contiguous() for each in (layer.keys, layer.values))
+        if expand is not None:
+            write_cache(k, v, latents[0], latents[1], lengths)
+            k, v = expand(k, v)
+        write_cache(k, v, keys, values, lengths)
 
 
 def write_to(theirs: Any, ours: KVCache, start: int, end: int) -> None:
-    """They hold the tokens before `start` already."""
-    for index, buffers in ours.layers.items():
-        if not isinstance(buffers[0], QTensor):
-            theirs.update(*(each[:, :, start:end] for each in buffers), index)
+    """They hold the tokens before `start` already. Our states must be those after `end` tokens."""
+    copy_states(theirs.layers, ours.states, ours.device)
+    for index, (*_, keys, values) in ours.buffers.items():  # the latents, where there are any
+        dropped = ours.track(index).dropped
+        has_state = ours.states and isinstance(ours.states[index], STATE_LAYERS)
+        if isinstance(keys, QTensor) and not has_state:
+            theirs.layers.extend(DynamicLayer() for _ in range(len(theirs.layers), index + 1))
+            theirs.layers[index] = _packed_copy(ours, index, end)
             continue
-        with torch.inference_mode(False):
-            copies = [heads.empty(ours.batch, end, ours.device) for heads in ours.heads[index]]
-        for copy, buffer in zip(copies, buffers, strict=True):
-            copy_cache(copy, buffer, end)
-        theirs.layers.extend(DynamicLayer() for _ in range(len(theirs.layers), index + 1))
-        theirs.layers[index] = PackedLayer(copies, end)
+        theirs.update(
+            *(read_cache(each, end - dropped)[:, :, max(start - dropped, 0) :] for each in (keys, values)), index
+        )
+        if dropped > start:
+            theirs.layers[index].cumulative_length += dropped - start
+
+
+def _packed_copy(ours: KVCache, index: int, length: int) -> PackedLayer:
+    with torch.inference_mode(False):
+        copies = [heads.empty(ours.batch, length, ours.device) for heads in ours.layers[index].heads]
+    for copy, buffer in zip(copies, ours.buffers[index], strict=True):
+        copy_cache(copy, buffer, length)
+    return PackedLayer(copies, length)
+
+
+def _is_packed(layer: Any) -> bool:
+    return isinstance(layer, PackedLayer) and layer.is_packed
 
 
 def croppable_cache(config: Any) -> Any:

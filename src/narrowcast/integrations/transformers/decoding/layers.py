@@ -11,11 +11,12 @@ from typing import Any
 from torch import Tensor, float32, nn
 
 from narrowcast.integrations.transformers.decoding.attention import current_pass
+from narrowcast.integrations.transformers.decoding.rotary import tabulated
 from narrowcast.integrations.transformers.decoding.shadow import own_class, shallow_copy
 from narrowcast.integrations.transformers.decoding.trial import Attended
 from narrowcast.models.experts import QuantizedExperts, is_silu
 from narrowcast.models.fusing import FusedParent
-from narrowcast.ops.step import Norm, Rotary, Routing, add_rms_norm, attend, combine, gated, route, router_logits
+from narrowcast.ops.step import Norm, Rotary, Routing, add_rms_norm, combine, gated, route, router_logits
 
 _NORM_STYLES = (
     dict.fromkeys(("Llama", "Mistral", "Ministral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe"), "llama")
@@ -27,13 +28,15 @@ _NORM_STYLES = (
 FeedForward = Callable[[Tensor], tuple[Tensor, Routing | None]]
 
 
-def fuse_decoder_layers(shadow: nn.Module, calls: list[Attended]) -> bool:
+def fuse_decoder_layers(shadow: nn.Module, calls: list[Attended], has_fixed_rotary: bool) -> bool:
     """Changes the shadow in place. Returns whether it had layers that we know."""
     by_module = {call.module: call for call in calls}
     for base in shadow.modules():
         family = type(base).__name__.removesuffix("Model").removesuffix("Text")
         if family in _NORM_STYLES and hasattr(base, "layers") and _is_known(base, family, by_module):
             _replace_layers(base, family, by_module)
+            if has_fixed_rotary and _is(base.rotary_emb, f"{family}RotaryEmbedding"):
+                base.rotary_emb = tabulated(base.rotary_emb)
             return True
     return False
 
@@ -96,13 +99,11 @@ class FusedLayer:
             self.after_attention, self.mlp_norm = self.mlp_norm, _norm(layer, "pre_feedforward_layernorm", family)
 
     def __call__(self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], **_: Any) -> Tensor:
-        this_pass = current_pass.get()
-        cache, half = this_pass.cache, self.head_size // 2
+        this_pass, half = current_pass.get(), self.head_size // 2
         q, k, v = self._project(_normed(self.attention_norm, hidden))
         cos, sin = position_embeddings
         rotary = Rotary(cos[..., :half], sin[..., :half])
-        keys, values = cache.layers[self.index]
-        y = attend(q, k, v, keys, values, cache.lengths, rotary=rotary, starts=cache.starts, **self.options)
+        y = this_pass.attend_in_layer(self.index, q, k, v, rotary=rotary, **self.options)
         x, hidden = add_rms_norm(self.o_proj(y.flatten(2)), hidden, self.mlp_norm, first=self.after_attention)
         y, routing = self.feed_forward(x)
         x, hidden = add_rms_norm(y, hidden, self.following, first=self.after_mlp, routing=routing)

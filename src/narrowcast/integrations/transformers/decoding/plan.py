@@ -11,31 +11,50 @@ from transformers import DynamicCache, GenerationMixin
 
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
 from narrowcast.integrations.transformers.decoding.attention import CachedPass, Mask
-from narrowcast.integrations.transformers.decoding.kv_cache import Heads, KVCache
+from narrowcast.integrations.transformers.decoding.kv_cache import Heads, KVCache, Layer
 from narrowcast.integrations.transformers.decoding.layers import fuse_decoder_layers
+from narrowcast.integrations.transformers.decoding.request import Request
 from narrowcast.integrations.transformers.decoding.shadow import own_class, shadow_of
-from narrowcast.integrations.transformers.decoding.trial import MASK_LENGTH, Attended, Trial
+from narrowcast.integrations.transformers.decoding.states import empty_states, layers_with_states
+from narrowcast.integrations.transformers.decoding.trial import MASK_LENGTH, Trial
 
 # Their modules keep no count or switch in Python that changes from one token to the next.
 _KNOWN_PACKAGES = ("torch.", "transformers.", "peft.", "narrowcast.")
 _HARMLESS_HOOKS = ("narrowcast.", "transformers.utils.output_capturing")
 _STEPS_OF_GENERATE = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 _ATTENTION_FLAGS = ("_supports_attention_backend", "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
+_MOST_EXPANDED = 4 << 30  # bytes; the latents that they come from are up to 70 times smaller
 
 
 class Plan(NamedTuple):
     shadow: Any
     device: torch.device
-    heads: dict[int, tuple[Heads, Heads]]  # by layer
+    layers: dict[int, Layer]  # those with attention
+    state_layers: list[int]
     longest: float  # past this many tokens the model changes its rules
     has_fused_layers: bool
     why_no_graph: str | None
     fixed_inputs: dict[str, Any]
 
-    def forward(self, cache: KVCache, tokens: Tensor, positions: Tensor) -> Tensor:
-        """`tokens` are ids or embeddings, which `cache.lengths` counts already. Returns the model's logits."""
-        inputs = {"input_ids" if tokens.ndim == 2 else "inputs_embeds": tokens, "position_ids": positions}
-        return CachedPass(cache).run(self.shadow, **inputs, **self.fixed_inputs)
+    def check(self, request: Request) -> None:
+        """Raises OrdinaryPath if this model's fast path cannot serve it."""
+        batch, length = len(request.ids), request.prompt.length + request.most_new_tokens
+        if (cache := request.prompt.cache) is not None and layers_with_states(cache.layers) != self.state_layers:
+            raise OrdinaryPath("the cache's layers are not of the model's kinds")
+        if length > self.longest:
+            raise OrdinaryPath(f"its mask, cache or rotary tables change after {self.longest} tokens")
+        expanded = (each for layer in self.layers.values() if layer.expand for each in layer.heads[:2])
+        if batch * length * sum(each.number * each.size * each.dtype.itemsize for each in expanded) > _MOST_EXPANDED:
+            raise OrdinaryPath(f"its latent attention's keys and values could take over {_MOST_EXPANDED >> 30} GiB")
+
+    def empty_cache(self, batch: int, spare: int = 0) -> KVCache:
+        return KVCache(self.layers, batch, self.device, spare, empty_states(self.shadow.config))
+
+    def forward(self, cache: KVCache, tokens: Tensor, positions: Tensor, **inputs: Any) -> Tensor:
+        """The logits for `tokens`, which are ids or embeddings. It adds to `cache.lengths`, but not `cache.length`."""
+        inputs |= {"input_ids" if tokens.ndim == 2 else "inputs_embeds": tokens, "position_ids": positions}
+        cache.lengths.add_(tokens.shape[1])
+        return CachedPass(cache, tokens.shape[1], not self.why_no_graph).run(self.shadow, **inputs, **self.fixed_inputs)
 
 
 def make_plan(model: Any, kv_format: str | None) -> Plan:
@@ -46,14 +65,19 @@ def make_plan(model: Any, kv_format: str | None) -> Plan:
     if not {"input_ids", "attention_mask", "position_ids"} <= set(arguments):
         raise OrdinaryPath("its forward does not take token ids with their positions")
     fixed_inputs = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
-    shadow, trial, zero = shadow_of(model), Trial(), torch.zeros((1, 1), dtype=torch.long, device=model.device)
-    trial.try_on(shadow, input_ids=zero, position_ids=zero, **fixed_inputs)
-    masks = {call.mask for call in trial.calls}
-    longest = min(*(_reach(mask, model) for mask in masks), *_rotary_limits(model), *_cut_offs(model, trial), math.inf)
-    heads = {call.layer: _heads(call, kv_format) for call in reversed(trial.calls)}  # a layer's first call writes
+    shadow, states = shadow_of(model), empty_states(model.config)
+    zero = torch.zeros((1, 1), dtype=torch.long, device=model.device)
+    for _ in range(2 if states else 1):  # a text's first token sets the states up, and only the next is a step
+        trial = Trial(states, model.device)
+        trial.try_on(shadow, input_ids=zero, position_ids=zero, **fixed_inputs)
+    if model.prepare_inputs_for_generation(zero, position_ids=zero)["position_ids"].any():
+        raise OrdinaryPath("it counts positions in its own way")
+    masks, rotary_limits = {call.mask for call in trial.calls}, list(_rotary_limits(model))
+    longest = min(*(_reach(mask, model) for mask in masks), *rotary_limits, *_cut_offs(model, trial), math.inf)
+    layers = {index: _layer(index, trial, kv_format) for index in sorted({call.layer for call in trial.calls})}
     why_no_graph = trial.why_no_graph or _unknown_code(model)
-    is_fused = fuse_decoder_layers(shadow, trial.calls)
-    return Plan(shadow, model.device, dict(sorted(heads.items())), longest, is_fused, why_no_graph, fixed_inputs)
+    is_fused = fuse_decoder_layers(shadow, trial.calls, has_fixed_rotary=not rotary_limits)
+    return Plan(shadow, model.device, layers, layers_with_states(states), longest, is_fused, why_no_graph, fixed_inputs)
 
 
 def _check_generate(model: Any) -> None:
@@ -123,12 +147,22 @@ def _rotary_limits(model: nn.Module) -> Iterator[int]:
                 yield settings.get(layer_type, settings)["original_max_position_embeddings"]
 
 
-def _heads(call: Attended, format: str | None) -> tuple[Heads, Heads]:
-    scales = getattr(call.module, "kv_scales", {}) if format else {}
+def _layer(index: int, trial: Trial, format: str | None) -> Layer:
+    calls = [call for call in trial.calls if call.layer == index]  # the first writes
+    scales = getattr(calls[0].module, "kv_scales", {}) if format else {}
+    expand, latents = trial.latents.get(index, (None, ()))
+    if latents:
+        scales = {}  # they are the latents'
+    heads = (
+        _heads(calls[0].keys, format, scales.get("k_scale")),
+        _heads(calls[0].values, format, scales.get("v_scale")),
+        *(_heads(each, None, None) for each in latents),
+    )
+    windows = [call.mask.window or 0 for call in calls]
+    return Layer(heads, max(windows) if all(windows) else None, expand)
 
-    def heads(sample: Tensor, scale: Tensor | None) -> Heads:
-        # Of scales by head, the largest is the one that clips none of them.
-        largest = scale.max().float().to(sample.device) if scale is not None and scale.max() > 0 else None
-        return Heads(sample.shape[1], sample.shape[3], sample.dtype, format, largest)
 
-    return heads(call.keys, scales.get("k_scale")), heads(call.values, scales.get("v_scale"))
+def _heads(sample: Tensor, format: str | None, scale: Tensor | None) -> Heads:
+    # Of scales by head, the largest is the one that clips none of them.
+    largest = scale.max().float().to(sample.device) if scale is not None and scale.max() > 0 else None
+    return Heads(sample.shape[1], sample.shape[3], sample.dtype, format, largest)

@@ -9,7 +9,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
 from narrowcast.integrations.transformers.decoding.attention import CACHE_ARGUMENT
-from narrowcast.integrations.transformers.decoding.dynamic_cache import check_cache
+from narrowcast.integrations.transformers.decoding.dynamic_cache import batch_of, check_cache
 
 _KNOWN_INPUTS = (CACHE_ARGUMENT, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep")
 
@@ -62,6 +62,8 @@ class Request(NamedTuple):
 
 
 def read_request(
+    model_type: str,
+    /,
     input_ids: Tensor,
     logits_processor: Any,
     stopping_criteria: Any,
@@ -73,7 +75,7 @@ def read_request(
     """Takes the arguments of transformers' decoding loop. Raises OrdinaryPath for what only that loop can do."""
     inputs.pop("tokenizer", None)  # it has served the stopping criteria
     for name, value in inputs.items():
-        if name not in _KNOWN_INPUTS and (isinstance(value, Tensor) or value):
+        if name not in _KNOWN_INPUTS and not _says_nothing(model_type, name, value):
             raise OrdinaryPath(f"the call has `{name}`")
     if synced_gpus or generation_config.is_assistant:
         raise OrdinaryPath("it works in step with another model")
@@ -83,13 +85,22 @@ def read_request(
     return Request(input_ids, prompt, logits_processor, stopping_criteria, streamer, generation_config)
 
 
+def _says_nothing(model_type: str, name: str, value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return not value
+    marks_images = name == "mm_token_type_ids" or (name, model_type) == ("token_type_ids", "gemma3")
+    return marks_images and not value.any()  # processors add them to any prompt
+
+
 def _prompt(ids: Tensor, config: Any, inputs: dict[str, Any]) -> Prompt:
     cache, mask, positions, embeddings = map(inputs.get, _KNOWN_INPUTS[:4])
     if cache is not None:
         check_cache(cache)
+    if positions is not None and positions.ndim == 3 and bool((positions == positions[0]).all()):
+        positions = positions[0]  # Qwen-VL has a time, a row and a column, which differ only in images
     if positions is None or positions.ndim != 2 or ids.ndim != 2:
         raise OrdinaryPath("it does not take one position for each token")
-    cached = 0 if cache is None else cache.get_seq_length()
+    cached = 0 if cache is None else int(cache.get_seq_length())
     tokens = ids if embeddings is None else embeddings
     # transformers drops a mask of ones. The mask covers the whole text; the ids may be only the new ones.
     length = getattr(config, "_mask_length", None) if mask is None else mask.shape[1]
@@ -98,14 +109,12 @@ def _prompt(ids: Tensor, config: Any, inputs: dict[str, Any]) -> Prompt:
     count = tokens.shape[1]
     if not 0 < count <= positions.shape[1] or length != cached + count:
         raise OrdinaryPath("the tokens, the mask and the cache do not add up to one text")
-    if cached and len(_first_keys(cache)) != len(tokens):
+    if cached and batch_of(cache) != len(tokens):
         raise OrdinaryPath("the cache is of another batch")
-    return Prompt(tokens, positions[:, -count:], _padding(mask), cache, cached, config.prefill_chunk_size)
-
-
-def _first_keys(cache: Any) -> Any:
-    layer = cache.layers[0]
-    return layer.packed[0] if getattr(layer, "is_packed", False) else layer.keys
+    positions = positions[:, -count:]
+    if bool(((positions < 0) | (positions >= length)).any()):  # rotary tables end where the cache does
+        raise OrdinaryPath("its positions lie outside the text")
+    return Prompt(tokens, positions, _padding(mask), cache, cached, config.prefill_chunk_size)
 
 
 def _padding(mask: Tensor | None) -> Tensor | None:

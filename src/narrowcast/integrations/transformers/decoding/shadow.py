@@ -5,12 +5,13 @@ transformers picks the attention function from the model's config. Changing that
 """
 
 import copy
+import functools
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from narrowcast.integrations.transformers.decoding.attention import IMPLEMENTATION
+from narrowcast.integrations.transformers.decoding.attention import IMPLEMENTATION, current_pass
 
 
 def shadow_of(module: nn.Module, configs: dict[int, Any] | None = None) -> Any:
@@ -28,7 +29,15 @@ def shadow_of(module: nn.Module, configs: dict[int, Any] | None = None) -> Any:
                 configs[id(config)] = copy.deepcopy(config)
                 configs[id(config)]._attn_implementation = IMPLEMENTATION
             vars(shadow)[name] = configs[id(config)]
+    if hasattr(module, "expand_kv"):
+        shadow.expand_kv = functools.partial(_expanded, module.expand_kv)
+    if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # our attention knows the padding without a mask
+        shadow.warn_if_padding_and_no_attention_mask = lambda *_: None
     return shadow
+
+
+def _expanded(expand: Any, *latents: Tensor) -> Any:
+    return current_pass.get().expanded(expand, *latents)
 
 
 def shallow_copy(module: nn.Module) -> Any:

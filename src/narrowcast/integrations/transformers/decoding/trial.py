@@ -10,6 +10,8 @@ from narrowcast.compat.torch_internals import TorchDispatchMode
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
 from narrowcast.integrations.transformers.decoding.attention import Mask, Pass, attention_options
+from narrowcast.integrations.transformers.decoding.states import identities
+from narrowcast.targets import target_of
 
 # The mask decides the window, as it does for transformers' sdpa and eager attention.
 _KNOWN_OPTIONS = {"scaling", "s_aux", "softcap", "sliding_window", "position_ids", "use_cache", "logits_to_keep"}
@@ -32,12 +34,15 @@ class Attended(NamedTuple):
 class Trial(Pass):
     """Its attention only takes notes."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, states: list[Any], device: torch.device) -> None:
+        super().__init__(states)
         self.calls: list[Attended] = []
+        self.latents: dict[int, tuple[Any, tuple[Tensor, ...]]] = {}  # by layer, with the function that expands them
         self.why_no_graph: str | None = None
+        self._length = torch.zeros((), dtype=torch.long, device=device)
 
     def try_on(self, model: Any, **inputs: Any) -> None:
+        states = identities(self.layers)
         try:
             with _Watcher(self):
                 self.run(model, **inputs)
@@ -46,10 +51,14 @@ class Trial(Pass):
             raise OrdinaryPath(f"it needs more than transformers' attention interface ({error})") from error
         if not self.calls or sorted({call.layer for call in self.calls}) != sorted(each[0] for each in self.updates):
             raise OrdinaryPath("it does not use transformers' attention interface and cache once in each layer")
+        if identities(self.layers) != states:
+            self.why_no_graph = "it does not update its state in place"
 
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        self.why_no_graph = "it reads the text's length in Python"
-        return 0
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return self._length  # the watcher sees if Python reads it
+
+    def store_latents(self, index: int, expand: Any, latents: tuple[Tensor, ...]) -> None:
+        self.latents[index] = expand, latents
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return MASK_LENGTH, 0  # Gemma 4's mask looks positions up in a table of this length
@@ -90,8 +99,11 @@ def _waits_for_the_gpu(func: Any, tensors: list[Tensor]) -> bool:
     name = func._schema.name
     if name in _INDEXING and not any(each.dtype == torch.bool for each in tensors):
         return len({each.device for each in tensors}) > 1
-    if name in _INDEXING or "grouped_mm" in name or _WAITING_TAGS.intersection(func.tags):
-        return True  # grouped_mm, for experts that are not quantized, reads its offsets on the host on most chips
+    if name in _INDEXING or _WAITING_TAGS.intersection(func.tags):
+        return True
+    if "grouped_mm" in name:  # for unquantized experts; but for this one kernel, it reads its offsets on the host
+        x = tensors[0]
+        return not (name == "aten::_grouped_mm" and x.dtype == torch.bfloat16 and target_of(x.device).has("wgmma"))
     if name == "aten::lift_fresh":  # torch.tensor(...)
         return not tensors[0].is_cpu
     is_copy = name in ("aten::_to_copy", "aten::copy_")
