@@ -28,11 +28,11 @@ NAME = PLAIN_FORMATS[HALF]
 FORMATS = [None, None, "fp8_e4m3", "fp8_e4m3:row", "fp8_e5m2:row", "fp8_e4m3fnuz", "nvfp4"]
 
 
-def run(call, without=()):
+def run(call, without=(), tiles_of=None):
     # The interpreter runs no PTX. Few processors keep its grids small.
     target = dataclasses.replace(TARGETS["gfx90a"], processors=8) if INTERPRETED else target_of(call.device)
     target = target.without(*without)
-    entry = next(each for each in entries_for(call.op, call.formats, target) if each.tiles)
+    entry = next(each for each in entries_for(call.op, call.formats, tiles_of or target) if each.tiles)
     tile = entry.load().choose_tile(call, entry, target)
     for launch in entry.load().plan(call, entry, target, tile):
         launch.run()
@@ -44,11 +44,11 @@ def run_twin(call):
     return call
 
 
-def attend(q, k, v, lengths, scale=None, without=(), **options):
+def attend(q, k, v, lengths, scale=None, without=(), tiles_of=None, **options):
     out = q.new_full((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), torch.nan)
     caches = (stored_parts(each) if isinstance(each, nc.QTensor) else each for each in (k, v))
     call = AttentionCall(q, *caches, lengths, out, scale or q.shape[3] ** -0.5, **options)
-    return run(call, without).out.transpose(1, 2).cpu()
+    return run(call, without, tiles_of).out.transpose(1, 2).cpu()
 
 
 def assert_attends(problem, **options):
@@ -81,6 +81,14 @@ def test_long_contexts_are_split(lengths, tokens, format, options):
         problem["sinks"] = torch.tensor(options["sinks"], device=KERNEL_DEVICE)
     assert_attends(problem)
     assert INTERPRETED or all(torch.equal(attend(**problem), attend(**problem)) for _ in range(20))
+
+
+@pytest.mark.parametrize("tokens", [3, 20])
+@pytest.mark.parametrize("formats", [("fp8_e4m3:row", "nvfp4"), ("fp8_e5m2", None), (None, "fp8_e4m3")], ids=str)
+def test_on_hopper_a_long_prompt_widens_a_packed_cache_and_a_short_one_does_not(formats, tokens):
+    keys, problem = (problem_of([150, 40], tokens, format, size=48) for format in formats)
+    problem |= {"k": keys["k"], "window": 90, "starts": int32([0, 25], KERNEL_DEVICE)}
+    assert_attends(problem, tiles_of=TARGETS["sm_90"] if INTERPRETED else None)
 
 
 def test_a_group_larger_than_a_tile():

@@ -1,5 +1,7 @@
 """Attention on any GPU: how the work is cut, and the launch."""
 
+import dataclasses
+
 import torch
 import triton
 from torch import Tensor
@@ -10,29 +12,32 @@ from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.attention import AttentionCall
 from narrowcast.kernels.contract.specs.write_cache import WriteCall
 from narrowcast.kernels.contract.step_operands import NewTokens
-from narrowcast.kernels.portable import write_cache
+from narrowcast.kernels.portable import widen_cache, write_cache
 from narrowcast.kernels.portable.attention_kernel import Shape, attention
 from narrowcast.kernels.portable.attention_split import UNSPLIT
 from narrowcast.kernels.portable.heads import heads_of, norm_args, positioning_of
+from narrowcast.kernels.portable.kv_cache import cache_args
 from narrowcast.targets import Target
 
 # One sequence with room for more positions than this takes the larger of its tiles, if it has two.
 _LONG_CONTEXT = 2048
+_FEW_QUERIES = 64  # for a KV head. With more, a prompt takes the second of its tiles, which reads a widened cache.
 _PREFETCH_BYTES = 1 << 17  # for a processor, before the previous kernel ends: worth 1 us on an H100
 _MERGED_A_THREAD, _MOST_MERGED = 64, 16  # float32 values and parts in flight
 
 
 def choose_tile(call: AttentionCall, entry: Entry, target: Target) -> Tile:
-    return entry.tiles_for(call.variant, target)[-1 if _reach(call) > _LONG_CONTEXT else 0]
+    is_large = _reach(call) > _LONG_CONTEXT if call.rows == 1 else call.rows * call.variant.group > _FEW_QUERIES
+    return entry.tiles_for(call.variant, target)[-1 if is_large else 0]
 
 
 def _reach(call: AttentionCall) -> int:
     return call.window or call.keys.shape[2]
 
 
-def _blocks_a_processor(call: AttentionCall, entry: Entry, target: Target) -> int:
+def _blocks_a_processor(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> int:
     if call.rows > 1:
-        return 1 if target.has("wgmma") else 2
+        return 1 if target.has("wgmma") and tile.m > 16 else 2
     return 1 if len(entry.tiles_for(call.variant, target)) > 1 else 2
 
 
@@ -76,10 +81,25 @@ def _shape(call: AttentionCall, target: Target, tile: Tile, resident: int, value
 
 
 def plan(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
+    launches = [write_cache.launch(call.write, target)] if call.write and call.rows > 1 else []
+    resident = _blocks_a_processor(call, entry, target, tile)
+    if call.rows == 1 or tile not in entry.tiles_for(call.variant, target)[1:]:
+        return [*launches, _launch(call, target, tile, resident)]
+    widening, (keys, values) = widen_cache.launch(call, target)
+    attending = _launch(dataclasses.replace(call, keys=keys, values=values), target, tile, resident)
+    if keys is not call.keys:
+        cache, *others = attending.args
+        scaled = cache._replace(token_scales=cache_args(call.keys, keys.dtype, target)[0].token_scales)
+        storage = attending.options["K"]._replace(by_token=True)
+        attending = attending._replace(args=(scaled, *others), options=attending.options | {"K": storage})
+    return [*launches, widening, attending]
+
+
+def _launch(call: AttentionCall, target: Target, tile: Tile, resident: int) -> Launch:
     q, (batch, _, tokens, size) = call.q, call.q.shape
     write = call.write or WriteCall(call.keys, call.values, call.lengths, NewTokens(q, q))  # a stand-in is not read
     args, options = write_cache.write_args(write, target)
-    resident, value_size = _blocks_a_processor(call, entry, target), options["V"].padded
+    value_size = options["V"].padded
     shape = _shape(call, target, tile, resident, value_size)
 
     columns = shape.kv_heads * ceil_div(tokens * shape.group, tile.m)
@@ -94,5 +114,4 @@ def plan(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> list[
     args += (int(call.starts is not None), batch, tokens, call.keys.shape[2], _reach(call), spare)
     args += (float(call.scale), float(call.softcap or 0))
     options |= {"A": shape, "QP": positioning_of(size, options["K"].padded, write.new.rotary, write.new.q_norm)}
-    launch = Launch(attention, blocks, args, options | {"num_warps": tile.warps, "num_stages": tile.stages})
-    return [launch] if shape.writes or call.new is None else [write_cache.launch(write, target), launch]
+    return Launch(attention, blocks, args, options | {"num_warps": tile.warps, "num_stages": tile.stages})

@@ -21,6 +21,8 @@ _prompt = partial(Tile, k=128, role="prompt")
 # Blocks that overlap another kernel's end pile up wherever there is room. So on Hopper, a token's usual tile takes
 # half of a processor's shared memory, and this one, for one long sequence, more than half.
 _LONG_TOKEN = _token(n=128, warps=4, stages=6)
+# For a few tokens over a packed cache. Where it is listed, the other tile for prompts reads a widened copy.
+_SHORT_PROMPT = _prompt(16, 64, warps=4, stages=3)
 
 
 def _reads_packed(queries: str, cache: str) -> bool:
@@ -50,6 +52,9 @@ def _fitted(tile: Tile, variant: AttentionVariant, target: Target) -> Tile | Non
             return None
         if bits > 8:
             tile = tile._replace(n=2 * tile.n, warps=8, stages=3)
+    is_plain = {variant.keys.format, variant.values.format} <= set(PLAIN_DTYPES)
+    if tile == _SHORT_PROMPT and (is_plain or variant.formats[0] == "fp32"):
+        return None
     if variant.formats[0] == "fp32":  # without matrix units, every product is an instruction of its own
         return tile._replace(m=16, n=max(16, 32 // larger), warps=4, stages=1)
     if tile.role == "token":
@@ -94,7 +99,13 @@ def _attention(chips: Needs, *tiles: Tile, defects: tuple[Defect, ...] = ()) -> 
 
 
 STEP = (
-    *_attention(having("wgmma"), _token(n=128, warps=4, stages=4), _LONG_TOKEN, _prompt(128, 64, warps=8, stages=3)),
+    *_attention(
+        having("wgmma"),
+        _token(n=128, warps=4, stages=4),
+        _LONG_TOKEN,
+        _SHORT_PROMPT,
+        _prompt(128, 64, warps=8, stages=3),
+    ),
     *_attention(
         having("mma.sync", without=("wgmma",)),
         _token(n=128, warps=4, stages=3),

@@ -143,6 +143,7 @@ SPEC = Spec(
     why_emulated=lambda formats, target: "attention never rounds queries to a narrower type",
     covering=(
         typical(AttentionCall.op, ("bf16", "bf16"))._replace(role="prompt"),
+        typical(AttentionCall.op, ("bf16", "fp8_e4m3:row"), 64)._replace(role="prompt"),
         typical(AttentionCall.op, ("bf16", "bf16"))._replace(steps=Steps(128, "llama", "llama")),
         typical(AttentionCall.op, ("bf16", "fp8_e4m3:row"), 64)._replace(steps=Steps(64), has_sinks=True),
         typical(AttentionCall.op, ("fp16", "nvfp4"), 64)._replace(batch=32, has_softcap=True),
