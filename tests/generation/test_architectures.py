@@ -23,7 +23,7 @@ from narrowcast.generation.optimize import engine_of
 
 FAST = ["gemma3", "gemma4_unified", "gpt2", "gpt_neox", "granitemoe", "llama4_text", "olmo2", "phi3"]
 FAST += ["deepseek_v3", "falcon_h1", "qwen3_5"]
-ORDINARY = ["bloom", "mamba2", "moshi", "paligemma", "t5"]
+ORDINARY = ["bloom", "mamba2", "moshi", "paligemma", "recurrent_gemma", "t5"]
 GENERATING_KINDS = ("Dense", "Mixture of experts", "Hybrid and state-space", "Vision and language", "Encoder-decoder")
 EVERY = sorted({*CAUSAL, *WITH_IMAGES, *(name for kind in GENERATING_KINDS for name in model_sweep.KINDS[kind][1])})
 # Besides the sweep's own sizes. The window is shorter than the prompts.

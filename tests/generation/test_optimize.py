@@ -24,6 +24,7 @@ from helpers import needs_gpu, relative_error
 
 import narrowcast as nc
 from narrowcast.generation import session
+from narrowcast.generation.loop import likeliest
 from narrowcast.generation.optimize import engine_of
 
 
@@ -105,6 +106,13 @@ def test_callbacks_see_what_they_would_have_seen(device):
         assert events_of(fast) == events_of(ordinary)
 
 
+@pytest.mark.parametrize("size", [128256, 50257, 96])
+def test_the_likeliest_token_is_argmaxs_with_ties_and_nan(size, device):
+    scores = torch.randint(-50, 50, (4, size), generator=torch.Generator().manual_seed(0)).bfloat16()
+    scores[1], scores[2, [size // 2, size - 1]], scores[3, -1] = -torch.inf, torch.nan, 99
+    assert likeliest(scores.to(device)).tolist() == scores.argmax(-1, keepdim=True).tolist()
+
+
 def test_embeddings_as_the_prompt(device):
     ordinary, fast = pair("gemma", device)
     inputs = prompt(6, 4, device=device)
@@ -157,6 +165,7 @@ def replace_a_weight(model):
 CHANGES = {
     "values": lambda model: model.model.norm.weight.data.mul_(2),
     "storage": lambda model: setattr(model.model.norm.weight, "data", model.model.norm.weight.data * 2),
+    "frequencies": lambda model: model.model.rotary_emb.inv_freq.data.mul_(3),
     "weight": replace_a_weight,
     "setting": lambda model: setattr(model.model.layers[1].self_attn, "scaling", 1.0),
     "config": lambda model: setattr(model.config, "num_hidden_layers", 1),
@@ -278,6 +287,7 @@ def with_dropout(model):
         (None, {"output_hidden_states": True}, "output_hidden_states"),
         (None, {"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
         (None, {"attention_mask": torch.tensor([[1, 0, 1, 1, 1]])}, "padded elsewhere"),
+        (None, {"position_ids": torch.arange(5000, 5005)[None]}, "positions lie outside"),
         (with_hook, {}, "layers.0 has a hook"),
         (with_dropout, {}, "dropout"),
     ],

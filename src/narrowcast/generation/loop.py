@@ -67,7 +67,7 @@ def decode(request: Request, session: Session) -> Any:
 def likeliest(scores: Tensor) -> Tensor:
     """argmax. On a GPU torch leaves a whole row to one thread block, which takes 26 us for Llama 3 on an H100."""
     pieces = math.gcd(scores.shape[1], _ARGMAX_PIECES)
-    if not scores.is_cuda or pieces == 1:
+    if pieces == 1:
         return scores.argmax(-1, keepdim=True)
     best, places = scores.unflatten(1, (pieces, -1)).max(-1)
     piece = best.argmax(-1, keepdim=True)

@@ -9,7 +9,12 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
 from narrowcast.integrations.transformers.decoding.kv_cache import KVCache, Layer
-from narrowcast.integrations.transformers.decoding.states import STATE_LAYERS, clear_states, copy_states
+from narrowcast.integrations.transformers.decoding.states import (
+    STATE_LAYERS,
+    clear_states,
+    copy_states,
+    layers_with_states,
+)
 from narrowcast.ops.step import copy_cache, read_cache, write_cache
 from narrowcast.tensor import QTensor
 
@@ -59,10 +64,21 @@ def check_cache(cache: Any) -> None:
             raise OrdinaryPath("its cache records its past")
 
 
+def check_layers(cache: Any, layers: dict[int, Layer], state_layers: list[int]) -> None:
+    """After an image, for one, Llama 3.2 Vision has keys in layers that a text alone does not reach."""
+    filled = _keys_by_layer(cache).keys()
+    if layers_with_states(cache.layers) != state_layers or (filled and filled != layers.keys()):
+        raise OrdinaryPath("the cache's layers are not those that the model uses for text")
+
+
 def batch_of(cache: Any) -> int | None:
     """None if it holds no keys."""
-    firsts = (each.packed[0] if _is_packed(each) else getattr(each, "keys", None) for each in cache.layers)
-    return next((len(each) for each in firsts if each is not None), None)
+    return next(map(len, _keys_by_layer(cache).values()), None)
+
+
+def _keys_by_layer(cache: Any) -> dict[int, Tensor]:
+    keys = (each.packed[0] if _is_packed(each) else getattr(each, "keys", None) for each in cache.layers)
+    return {index: each for index, each in enumerate(keys) if each is not None and each.numel()}
 
 
 def keeps_only_windows(theirs: Any, layers: dict[int, Layer]) -> bool:

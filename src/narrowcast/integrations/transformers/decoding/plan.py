@@ -11,6 +11,7 @@ from transformers import DynamicCache, GenerationMixin
 
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
 from narrowcast.integrations.transformers.decoding.attention import CachedPass, Mask
+from narrowcast.integrations.transformers.decoding.dynamic_cache import check_layers
 from narrowcast.integrations.transformers.decoding.kv_cache import Heads, KVCache, Layer
 from narrowcast.integrations.transformers.decoding.layers import fuse_decoder_layers
 from narrowcast.integrations.transformers.decoding.request import Request
@@ -39,8 +40,8 @@ class Plan(NamedTuple):
     def check(self, request: Request) -> None:
         """Raises OrdinaryPath if this model's fast path cannot serve it."""
         batch, length = len(request.ids), request.prompt.length + request.most_new_tokens
-        if (cache := request.prompt.cache) is not None and layers_with_states(cache.layers) != self.state_layers:
-            raise OrdinaryPath("the cache's layers are not of the model's kinds")
+        if request.prompt.cache is not None:
+            check_layers(request.prompt.cache, self.layers, self.state_layers)
         if length > self.longest:
             raise OrdinaryPath(f"its mask, cache or rotary tables change after {self.longest} tokens")
         expanded = (each for layer in self.layers.values() if layer.expand for each in layer.heads[:2])
@@ -70,7 +71,8 @@ def make_plan(model: Any, kv_format: str | None) -> Plan:
     for _ in range(2 if states else 1):  # a text's first token sets the states up, and only the next is a step
         trial = Trial(states, model.device)
         trial.try_on(shadow, input_ids=zero, position_ids=zero, **fixed_inputs)
-    if model.prepare_inputs_for_generation(zero, position_ids=zero)["position_ids"].any():
+    positions = model.prepare_inputs_for_generation(zero, position_ids=zero).get("position_ids")
+    if positions is None or positions.any():
         raise OrdinaryPath("it counts positions in its own way")
     masks, rotary_limits = {call.mask for call in trial.calls}, list(_rotary_limits(model))
     longest = min(*(_reach(mask, model) for mask in masks), *rotary_limits, *_cut_offs(model, trial), math.inf)

@@ -1,9 +1,11 @@
 """Run one token through a model, to learn what its attention asks for and whether a CUDA graph could hold it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from narrowcast.compat.torch_internals import TorchDispatchMode
@@ -44,7 +46,7 @@ class Trial(Pass):
     def try_on(self, model: Any, **inputs: Any) -> None:
         states = identities(self.layers)
         try:
-            with _Watcher(self):
+            with _no_state_in_modules(model), _Watcher(self):
                 self.run(model, **inputs)
         except (AttributeError, TypeError, IndexError, KeyError, ValueError) as error:
             # Nothing declares that a model reads its mask or its cache itself. It fails on ours.
@@ -79,6 +81,22 @@ class Trial(Pass):
                 raise OrdinaryPath(f"its attention takes `{name}`")
         self.calls.append(Attended(module, layer, k, v, mask, attention_options(mask, options)))
         return q.new_zeros((1, 1, q.shape[1], v.shape[-1]))
+
+
+@contextlib.contextmanager
+def _no_state_in_modules(model: nn.Module) -> Iterator[None]:
+    """RecurrentGemma keeps one there. It is put back, since a conversation may be going on from it."""
+    before = [(vars(module), dict(vars(module))) for module in model.modules()]
+    yield
+    changed = [
+        (now, old)
+        for now, old in before
+        if any(isinstance(value, Tensor) and value is not old.get(name) for name, value in now.items())
+    ]
+    for now, old in changed:
+        now.update(old)
+    if changed:
+        raise OrdinaryPath("it keeps a state in its modules")
 
 
 class _Watcher(TorchDispatchMode):

@@ -1,5 +1,6 @@
 """The routes. Each checks its request, and leaves the rest to transformers' handler."""
 
+import asyncio
 import contextlib
 import json
 import uuid
@@ -18,7 +19,7 @@ from narrowcast.integrations.transformers.serving.bodies import Body, ChatBody, 
 from narrowcast.integrations.transformers.serving.engine import Engine
 from narrowcast.integrations.transformers.serving.stops import before_stop
 
-MOST_WAITING = 256
+MOST_REQUESTS = 256
 _BYTES_A_TOKEN, _LEAST_BODY_LIMIT, _MOST_BODY_LIMIT = 16, 1 << 20, 16 << 20
 _FAULTS_NAMED, _LONGEST_MESSAGE = 3, 1000
 
@@ -35,6 +36,12 @@ class _Handler(BaseHandler):
 
 
 class _Chat(_Handler, ChatCompletionHandler):
+    def get_processor_inputs_from_messages(self, messages: Any, modality: Any) -> Any:  # type: ignore[override]
+        """transformers would drop what the assistant wrote beside its tool calls."""
+        convert = super().get_processor_inputs_from_messages
+        texts = convert([each | {"tool_calls": None} for each in messages], modality)
+        return [whole | text for whole, text in zip(convert(messages, modality), texts, strict=True)]
+
     def render_messages(self, *args: Any) -> Any:
         try:
             return super().render_messages(*args)
@@ -104,8 +111,13 @@ def _check_name(engine: Engine, name: str | None) -> None:
 
 
 async def _answer(engine: Engine, handler: Any, body: dict[str, Any], prefix: str) -> Response:
-    if len(engine.pending_requests) >= MOST_WAITING:
-        raise HTTPException(429, f"{MOST_WAITING} requests are waiting already")
+    if len(engine.admitted) >= MOST_REQUESTS:
+        raise HTTPException(429, f"{MOST_REQUESTS} requests are running or waiting already")
+    task: Any = asyncio.current_task()  # it lasts until the answer is sent, or the client has gone
+    engine.admitted.add(task)
+    task.add_done_callback(engine.admitted.discard)
+    if body.pop("tool_choice", None) == "none":
+        body.pop("tools", None)
     response: Any = await handler.handle_request(body, f"{prefix}-{uuid.uuid4().hex}")
     if body.get("stream"):
         response.body_iterator = _with_end_mark(response.body_iterator)

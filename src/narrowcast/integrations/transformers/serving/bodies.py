@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic_core import from_json
 
 _MOST_STOPS, _LONGEST_STOP = 4, 64  # each is matched against the whole vocabulary before the first token
 
@@ -32,9 +33,14 @@ class Text(_Loose):
     text: str
 
 
+def _holds_json(text: str) -> str:
+    from_json(text)
+    return text
+
+
 class Function(_Loose):
     name: str
-    arguments: str
+    arguments: Annotated[str, AfterValidator(_holds_json)]
 
 
 class ToolCall(_Loose):
@@ -105,7 +111,7 @@ class ChatBody(Body):
     max_completion_tokens: int | None = Field(None, ge=1)
     tools: list[Tool] | None = None
     chat_template_kwargs: TemplateOptions | None = None
-    tool_choice: _only("auto") = None  # type: ignore[valid-type]
+    tool_choice: Literal["auto", "none"] | None = None
     parallel_tool_calls: _only(True) = None  # type: ignore[valid-type]
     response_format: _only({"type": "text"}) = None  # type: ignore[valid-type]
     store: _only(False) = None  # type: ignore[valid-type]

@@ -1,6 +1,7 @@
 """transformers' queue of requests and its runner, around our model and in this process."""
 
 import asyncio
+import functools
 import queue
 from types import SimpleNamespace
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from transformers.cli.serving.model_manager import EngineClient
 from transformers.cli.serving.utils import GenerateRunner
 
+from narrowcast.integrations.transformers.serving.parsing import LenientParser, lenient_parse
 from narrowcast.integrations.transformers.serving.stops import StopFilter
 
 _COLDEST = 1e-5  # below it, sampling is greedy in effect, and the scaled logits may overflow
@@ -32,6 +34,7 @@ class Engine(EngineClient):
     """Answers one request at a time, in the order that they came."""
 
     def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
+        tokenizer.parse_response = functools.partial(lenient_parse, tokenizer.parse_response, tokenizer)
         results: queue.Queue[Any] = queue.Queue()
         self.runner = Runner(model, tokenizer, lambda *sent: results.put(sent))
         loaded: Any = SimpleNamespace(
@@ -39,6 +42,7 @@ class Engine(EngineClient):
         )
         super().__init__(name, loaded, connection=(self.runner, results, 0))
         self.context: int | None = self.generation_state.context_length(model.config)
+        self.admitted: set[Any] = set()  # the tasks of the requests that run or wait
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
 
     def get_engine(self, name: str | None) -> "Engine":
@@ -49,7 +53,8 @@ class Engine(EngineClient):
         return await super().generate_non_streaming(self._checked(inputs, settings), settings)
 
     def generate_streaming(self, inputs: Any, settings: dict[str, Any], response_parser: Any = None) -> Any:
-        items, stream = super().generate_streaming(self._checked(inputs, settings), settings, response_parser)
+        parser: Any = response_parser and LenientParser(response_parser, self.processor)
+        items, stream = super().generate_streaming(self._checked(inputs, settings), settings, parser)
         if stops := settings.get("stop_strings"):
             items.put_nowait = StopFilter(items.put_nowait, stops)  # type: ignore[method-assign]
         if (request := asyncio.current_task()) is not None:  # its client may hang up before the stream begins

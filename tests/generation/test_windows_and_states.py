@@ -1,0 +1,84 @@
+"""Layers that do not hold keys and values for the whole text."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from generation_helpers import assert_generates_alike, generated, on_the_fast_path, pair, prompt
+from helpers import relative_error
+from test_architectures import build
+
+import narrowcast as nc
+from narrowcast.generation import session
+from narrowcast.generation.conversation import CachedText
+from narrowcast.generation.optimize import engine_of
+from narrowcast.integrations.transformers.decoding import plan
+
+
+@pytest.fixture
+def small_buffers(monkeypatch):
+    for name, value in {"_CHUNK_TOKENS": 8, "_LEAST_SPARE": 4, "_TOKENS_RESERVED": 3, "_CAPACITY_STEP": 16}.items():
+        monkeypatch.setattr(session, name, value)
+
+
+def capacities(model):
+    return [keys.shape[2] for keys, _ in engine_of(model)._idle.cache.buffers.values()]
+
+
+def going_on(result, first, **more):
+    ids = torch.cat([result.sequences, first["input_ids"][:, -2:]], 1)
+    mask = torch.nn.functional.pad(first["attention_mask"], (0, ids.shape[1] - first["input_ids"].shape[1]), value=1)
+    return {"input_ids": ids, "attention_mask": mask, **more}
+
+
+@pytest.mark.usefixtures("small_buffers")
+def test_a_layer_with_a_window_holds_little_more_than_that(device):
+    ordinary, fast = pair("gpt_oss", device)
+    first = prompt(37, 2, device=device)
+    ours, theirs = assert_generates_alike(ordinary, fast, **first, max_new_tokens=20)
+    assert capacities(fast) == [16, 64]
+    for actual, expected in zip(ours.past_key_values.layers, theirs.past_key_values.layers, strict=True):
+        assert (actual.get_seq_length(), actual.keys.shape) == (expected.get_seq_length(), expected.keys.shape)
+
+    more = going_on(ours, first, max_new_tokens=16)
+    with on_the_fast_path():
+        actual = generated(fast, **more, past_key_values=ours.past_key_values)
+    expected = generated(ordinary, **more, past_key_values=theirs.past_key_values)
+    assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
+    assert relative_error(actual.past_key_values.layers[0].keys, expected.past_key_values.layers[0].keys) < 1e-4
+
+
+@pytest.mark.usefixtures("small_buffers")
+@pytest.mark.parametrize("kv_cache", [None, "nvfp4"])
+def test_a_callers_cache_that_keeps_every_token_gets_them_all(kv_cache, device):
+    fast, inputs = pair("mistral", device, kv_cache)[1], prompt(30, 9, device=device) | {"max_new_tokens": 14}
+    with on_the_fast_path():
+        trimmed = fast.generate(**inputs)
+        assert capacities(fast) == [16, 16]
+        whole = fast.generate(**inputs, past_key_values=(cache := transformers.DynamicCache()))
+    assert (whole.tolist(), cache.layers[0].keys.shape[2]) == (trimmed.tolist(), 43)
+
+
+def test_a_chat_with_a_hybrid_model_whose_processor_marks_images(device):
+    ordinary = build("qwen3_5").to(device)
+    fast, ids = nc.optimize(copy.deepcopy(ordinary)), prompt(7, device=device)["input_ids"]
+    text, plans = CachedText(fast), []
+    for reused in (0, 10):
+        settings = {"max_new_tokens": 4, "eos_token_id": None, "mm_token_type_ids": torch.zeros_like(ids)}
+        expected = ordinary.generate(ids, **settings)
+        with on_the_fast_path():
+            assert (text.generate(ids, **settings).tolist(), text.reused) == (expected[0, -4:].tolist(), reused)
+        plans.append(engine_of(fast).plan(fast))
+        ids = torch.cat([expected, ids[:, :2]], 1)
+    assert plans[0] is plans[1]
+
+
+def test_latent_attention_is_expanded_only_while_that_is_small(monkeypatch):
+    ordinary = build("deepseek_v3")
+    fast, inputs = nc.optimize(copy.deepcopy(ordinary)), {"eos_token_id": None, "max_new_tokens": 2}
+    bytes_a_token = 2 * 2 * (32 + 32) * 4  # layers, heads, a key and a value, float32
+    monkeypatch.setattr(plan, "_MOST_EXPANDED", 10 * bytes_a_token)
+    assert_generates_alike(ordinary, fast, **prompt(8), **inputs)
+    with pytest.warns(UserWarning, match="ordinary path: its latent attention"):
+        generated(fast, **prompt(9), **inputs)
