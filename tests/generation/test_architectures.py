@@ -12,7 +12,7 @@ import model_sweep
 import pytest
 import torch
 import transformers
-from generation_helpers import assert_same_output, generated, on_the_fast_path, prompt
+from generation_helpers import assert_generates_alike, assert_same_output, generated, on_the_fast_path, prompt
 from helpers import relative_error
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_IMAGES
@@ -24,6 +24,7 @@ from narrowcast.generation.optimize import engine_of
 FAST = ["gemma3", "gemma4_unified", "gpt2", "gpt_neox", "granitemoe", "llama4_text", "olmo2", "phi3"]
 FAST += ["deepseek_v3", "falcon_h1", "qwen3_5"]
 ORDINARY = ["bloom", "mamba2", "moshi", "paligemma", "recurrent_gemma", "t5"]
+ALL = os.environ.get("ALL_ARCHITECTURES") == "1"
 GENERATING_KINDS = ("Dense", "Mixture of experts", "Hybrid and state-space", "Vision and language", "Encoder-decoder")
 EVERY = sorted({*CAUSAL, *WITH_IMAGES, *(name for kind in GENERATING_KINDS for name in model_sweep.KINDS[kind][1])})
 # Besides the sweep's own sizes. The window is shorter than the prompts.
@@ -76,7 +77,7 @@ def assert_either_path_continues(ordinary, fast, call, ours, theirs):
         assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
 
 
-@pytest.mark.parametrize("model_type", EVERY if os.environ.get("ALL_ARCHITECTURES") == "1" else FAST + ORDINARY)
+@pytest.mark.parametrize("model_type", EVERY if ALL else FAST + ORDINARY)
 def test_it_generates_what_it_did_before(model_type, device, monkeypatch):
     monkeypatch.setattr(session, "_CHUNK_TOKENS", 6)
     monkeypatch.setattr(session, "_LEAST_SPARE", 6)
@@ -103,3 +104,13 @@ def test_it_generates_what_it_did_before(model_type, device, monkeypatch):
     print(model_type, reasons[0] if reasons else f"fast; {engine_of(fast).plan(fast).why_no_graph or 'graph'}")
     if model_type in FAST + ORDINARY:
         assert len(reasons) == (model_type in ORDINARY)
+
+
+@pytest.mark.parametrize("model_type", model_sweep.KINDS["Vision and language"][1] if ALL else ["gemma3", "qwen3_vl"])
+def test_after_a_prompt_with_an_image_the_answer_takes_the_fast_path(model_type, device, monkeypatch):
+    capture_on_a_cpu_too(monkeypatch)
+    ordinary = build(model_type).to(device)
+    inputs = {name: each.to(device) for name, each in model_sweep.inputs(ordinary).items()}
+    if model_type == "gemma3":
+        inputs["token_type_ids"] = (inputs["input_ids"] == ordinary.config.image_token_id).long()
+    assert_generates_alike(ordinary, nc.optimize(copy.deepcopy(ordinary)), **inputs, eos_token_id=None)

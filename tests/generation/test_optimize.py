@@ -150,6 +150,29 @@ def test_a_conversation_goes_on_from_either_paths_cache(family, device):
         assert cache.get_seq_length() == expected.sequences.shape[1] - 1
 
 
+def test_a_batch_padded_on_the_right_and_then_in_the_middle(device):
+    ordinary, fast = pair("qwen3", device)
+    first = {name: each.flip(1) for name, each in prompt(7, 3, 0, device=device).items()}
+    ours, theirs = assert_generates_alike(ordinary, fast, **first)
+    second = prompt(1, 4, 2, device=device, seed=1)
+    mask = torch.cat([first["attention_mask"], torch.ones_like(ours.sequences[:, 7:]), second["attention_mask"]], 1)
+    more = {"input_ids": torch.cat([ours.sequences, second["input_ids"]], 1), "attention_mask": mask}
+    with on_the_fast_path():
+        actual = generated(fast, **more, past_key_values=ours.past_key_values)
+    assert_same_output(actual, generated(ordinary, **more, past_key_values=theirs.past_key_values))
+
+    with on_the_fast_path():
+        rounded = generated(nc.optimize(fast, "fp8_e4m3"), **first, max_new_tokens=2)
+    assert 1e-4 < relative_error(rounded.logits[1], ours.logits[1]) < 0.1
+    assert relative_error(rounded.past_key_values.layers[0].keys, ours.past_key_values.layers[0].keys[:, :, :8]) < 0.1
+
+
+def test_a_window_counts_padding_in_the_middle_so_that_takes_the_ordinary_path():
+    inputs = prompt(5) | {"attention_mask": torch.tensor([[1, 1, 0, 0, 1]])}
+    with pytest.warns(UserWarning, match="may outgrow a sliding window"):
+        assert_same_output(*(generated(model, **inputs) for model in pair("mistral")))
+
+
 def test_a_cache_that_the_caller_passes_is_filled_even_if_not_returned(device):
     cache, fast = transformers.DynamicCache(), pair(device=device)[1]
     with on_the_fast_path():
@@ -286,7 +309,7 @@ def with_dropout(model):
         (None, {"num_beams": 2}, "beam search"),
         (None, {"output_hidden_states": True}, "output_hidden_states"),
         (None, {"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
-        (None, {"attention_mask": torch.tensor([[1, 0, 1, 1, 1]])}, "padded elsewhere"),
+        (None, {"attention_mask": torch.tensor([[1, 0, 1, 1, 1]]), "use_cache": False}, "not on the left"),
         (None, {"position_ids": torch.arange(5000, 5005)[None]}, "positions lie outside"),
         (with_hook, {}, "layers.0 has a hook"),
         (with_dropout, {}, "dropout"),

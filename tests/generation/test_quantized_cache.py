@@ -83,6 +83,7 @@ def test_a_plain_cache_is_quantized_as_it_comes_in(device):
     with on_the_fast_path():
         continued = generated(fast, **inputs, past_key_values=first.past_key_values)
     assert 1e-4 < logits_error(continued, generated(ordinary, **inputs)) < 0.1
+    assert not continued.past_key_values.layers[0].values[:, :, :9].any()  # behind the window
 
 
 @pytest.mark.parametrize("kv_cache", [None, "fp8_e4m3"])

@@ -33,7 +33,7 @@ class Engine:
     def generate(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """None if the call must take the ordinary path."""
         try:
-            request = read_request(model.config.model_type, *args, **kwargs)
+            request = read_request(model, *args, **kwargs)
             session = self._session(model, request)
         except OrdinaryPath as reason:
             self.warn_of_ordinary_path(model, str(reason))

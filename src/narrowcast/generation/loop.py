@@ -58,7 +58,7 @@ def decode(request: Request, session: Session) -> Any:
             latest = session.step(tokens)
 
     if request.is_cache_kept:
-        write_to(prompt.cache, session.cache, prompt.cached, prompt.length + count - 1)
+        write_to(prompt.cache, session.cache, prompt.in_cache, prompt.length + count - 1, prompt.order is not None)
     if streamer is not None:
         streamer.end()
     return request.result(ids.clone(), all_scores, all_logits)  # its memory may be the side stream's
@@ -69,7 +69,7 @@ def likeliest(scores: Tensor) -> Tensor:
     pieces = math.gcd(scores.shape[1], _ARGMAX_PIECES)
     if pieces == 1:
         return scores.argmax(-1, keepdim=True)
-    best, places = scores.unflatten(1, (pieces, -1)).max(-1)
+    best, places = scores.reshape(len(scores), pieces, -1).max(-1)
     piece = best.argmax(-1, keepdim=True)
     return places.gather(1, piece).add_(piece, alpha=scores.shape[1] // pieces)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from narrowcast.integrations.transformers.decoding.dynamic_cache import read_from
 from narrowcast.integrations.transformers.decoding.plan import Plan
-from narrowcast.integrations.transformers.decoding.request import Prompt
+from narrowcast.integrations.transformers.decoding.prompt import Prompt
 from narrowcast.runtime.cpu_graph import CpuGraph
 
 _CHUNK_TOKENS = 4096  # of all rows together; enough to fill a GPU
@@ -49,16 +49,17 @@ class Session:
         cache, device = self.cache, self.plan.device
         if self._finished is not None:
             torch.cuda.current_stream(device).wait_event(self._finished)
+        logits = None if prompt.prefill is None else prompt.prefill()
         cache.length, self._longest = 0, prompt.length + most_new_tokens
         wanted = self._capacity_for(prompt.length)
         if not min(wanted, self._longest) <= cache.capacity <= _MOST_SLACK * max(wanted, _TOKENS_RESERVED):
             self._resize(wanted)
-        cache.begin(prompt.cached, prompt.padding)
+        cache.begin(prompt.in_cache, prompt.padding)
         with _lasting_tensors():
-            read_from(prompt.cache, cache)
+            read_from(prompt.cache, cache, prompt.order)
             for table in cache.rotary_tables.values():
                 table.refill()
-            logits = self._read(prompt)
+            logits = self._read(prompt) if logits is None else logits
         self._positions.copy_(prompt.positions[:, -1:])
         return logits
 

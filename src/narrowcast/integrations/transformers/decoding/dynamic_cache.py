@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
@@ -88,8 +89,8 @@ def keeps_only_windows(theirs: Any, layers: dict[int, Layer]) -> bool:
     return all(kept.get(index) == layer.window and not layer.heads[0].format for index, layer in windowed.items())
 
 
-def read_from(theirs: Any, ours: KVCache) -> None:
-    """The first `ours.length` tokens, of which a layer with a window has kept only the end."""
+def read_from(theirs: Any, ours: KVCache, order: Tensor | None) -> None:
+    """The first `ours.length` tokens, of which a layer with a window has kept only the end, or all in `order`."""
     if not ours.length:
         clear_states(ours.states)
         return
@@ -101,19 +102,23 @@ def read_from(theirs: Any, ours: KVCache) -> None:
                 copy_cache(buffer, packed, ours.length)
             continue
         k, v = (each.to(ours.device, keys.dtype).contiguous() for each in (layer.keys, layer.values))
+        if order is not None:
+            k, v = (each.take_along_dim(order.to(ours.device)[:, None, :, None], 2) for each in (k, v))
+        if isinstance(keys, QTensor):  # it goes back whole, and must not hold stale NaN behind a window
+            k, v = (F.pad(each, (0, 0, ours.length - each.shape[2], 0)) for each in (k, v))
         if expand is not None:
             write_cache(k, v, latents[0], latents[1], lengths)
             k, v = expand(k, v)
         write_cache(k, v, keys, values, lengths)
 
 
-def write_to(theirs: Any, ours: KVCache, start: int, end: int) -> None:
+def write_to(theirs: Any, ours: KVCache, start: int, end: int, is_reordered: bool) -> None:
     """They hold the tokens before `start` already. Our states must be those after `end` tokens."""
     copy_states(theirs.layers, ours.states, ours.device)
     for index, (*_, keys, values) in ours.buffers.items():  # the latents, where there are any
         dropped = ours.track(index).dropped
         has_state = ours.states and isinstance(ours.states[index], STATE_LAYERS)
-        if isinstance(keys, QTensor) and not has_state:
+        if isinstance(keys, QTensor) and not (has_state or is_reordered):
             theirs.layers.extend(DynamicLayer() for _ in range(len(theirs.layers), index + 1))
             theirs.layers[index] = _packed_copy(ours, index, end)
             continue

@@ -31,6 +31,7 @@ FeedForward = Callable[[Tensor], tuple[Tensor, Routing | None]]
 def fuse_decoder_layers(shadow: nn.Module, calls: list[Attended], has_fixed_rotary: bool) -> bool:
     """Changes the shadow in place. Returns whether it had layers that we know."""
     by_module = {call.module: call for call in calls}
+    base: Any
     for base in shadow.modules():
         family = type(base).__name__.removesuffix("Model").removesuffix("Text")
         if family in _NORM_STYLES and hasattr(base, "layers") and _is_known(base, family, by_module):

@@ -44,6 +44,8 @@ class Plan(NamedTuple):
             check_layers(request.prompt.cache, self.layers, self.state_layers)
         if length > self.longest:
             raise OrdinaryPath(f"its mask, cache or rotary tables change after {self.longest} tokens")
+        if request.prompt.order is not None and any(length > (each.window or length) for each in self.layers.values()):
+            raise OrdinaryPath("the batch is padded elsewhere than on the left, and may outgrow a sliding window")
         expanded = (each for layer in self.layers.values() if layer.expand for each in layer.heads[:2])
         if batch * length * sum(each.number * each.size * each.dtype.itemsize for each in expanded) > _MOST_EXPANDED:
             raise OrdinaryPath(f"its latent attention's keys and values could take over {_MOST_EXPANDED >> 30} GiB")
