@@ -69,8 +69,9 @@ def _decode_fnuz(data: Value, element: Element) -> Value:
     return codes.equals(0x80).choose(math.nan, signed.view(F32))
 
 
-def load_scale(address: Value, coding: Coding) -> Value:
-    """One block's scale. A table in memory keeps this off the vector units."""
+def load_scale(scales: Value, block: Value, coding: Coding) -> Value:
+    """One block's, of a row's scales. A table in memory keeps this off the vector units."""
+    address = scales + block * coding.scale_bytes
     if coding.scale_type == "float32":
         return address.load(F32)
     name = str(coding.scale_type)

@@ -51,7 +51,14 @@ def _panel(given: Operands[Value], word: Value, row: Value) -> Value:
     """Staged x is [words / DEPTH, panels, DEPTH, rows of a panel], so that each slab meets one run of memory."""
     height = PANEL_VECTORS * row.function.isa.lanes
     panel = word // DEPTH * given.m.ceil_div(height) + row // height
-    return given.workspace + _SHIFTS_BYTES + ((panel * DEPTH + word % DEPTH) * height + row % height) * 4
+    place = panel * DEPTH * height + word % DEPTH * _panel_rows(given, row) + row % height
+    return given.workspace + _SHIFTS_BYTES + place * 4
+
+
+def _panel_rows(given: Operands[Value], row: Value) -> Value:
+    """Of the panel that holds a row. The last may be one vector: with gaps, it would crowd half of the cache's sets."""
+    lanes = row.function.isa.lanes
+    return (given.m - (row - row % (PANEL_VECTORS * lanes)) > lanes).choose(PANEL_VECTORS * lanes, lanes)
 
 
 @routine
@@ -74,7 +81,7 @@ def stage_x(f: Function, as_pairs: bool, is_transposed: bool) -> None:
             words = [each * factor for each in _transposed(copy + col * 4, stride)]
             panel = _panel(given, col >> int(as_pairs), top)
             for at, word in enumerate(map(pair, words[::2], words[1::2]) if as_pairs else words):
-                (panel + at * PANEL_VECTORS * lanes * 4).store(word)
+                (panel + _panel_rows(given, top) * (at * 4)).store(word)
 
 
 def _transposed(corner: Value, stride: Value | int) -> list[Value]:

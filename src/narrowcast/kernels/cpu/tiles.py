@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from narrowcast.kernels.cpu.codegen.function import Function, routine
-from narrowcast.kernels.cpu.codegen.values import F32, I8, Value
+from narrowcast.kernels.cpu.codegen.values import F32, I8, I64, Value
 from narrowcast.kernels.cpu.codegen.vectors import multiply_add, prefetch
 from narrowcast.kernels.cpu.instruction_sets import InstructionSet
 
@@ -28,15 +28,14 @@ def multiply_tile(f: Function, as_pairs: bool, vectors: int, sums_stride: int, s
     if as_pairs and f.isa.has_tiles:
         _multiply_with_amx(sums, slab, panel, words, vectors, sums_stride, slab_stride)
         return
+    if as_pairs and vectors == 1:
+        _multiply_two_words_at_once(sums, slab, panel, words, sums_stride, slab_stride)
+        return
     vector, outputs = F32[f.isa.lanes], range(tile_outputs(f.isa, as_pairs))
     places = [[sums + (output * sums_stride + at * vector.nbytes) for at in range(vectors)] for output in outputs]
     totals = [[f.variable(place.load(vector)) for place in row] for row in places]
     for word in f.range(0, words):
-        xs = [
-            (panel + word * (PANEL_VECTORS * vector.nbytes) + at * vector.nbytes).load(vector) for at in range(vectors)
-        ]
-        for line in range(0, vectors * vector.nbytes, 64):
-            prefetch(panel + word * (PANEL_VECTORS * vector.nbytes) + _PREFETCH_BYTES + line, level=1)
+        xs = _load_ahead(panel + word * (vectors * vector.nbytes), vectors)
         for output in outputs:
             value = (slab + word * 4 + output * slab_stride).load(F32).broadcast(vector.lanes)
             for total, x in zip(totals[output], xs, strict=True):
@@ -46,11 +45,41 @@ def multiply_tile(f: Function, as_pairs: bool, vectors: int, sums_stride: int, s
             place.store(total.value)
 
 
+def _load_ahead(address: Value, vectors: int) -> list[Value]:
+    vector = F32[address.function.isa.lanes]
+    for line in range(0, vectors * vector.nbytes, 64):
+        prefetch(address + _PREFETCH_BYTES + line, level=1)
+    return [(address + at * vector.nbytes).load(vector) for at in range(vectors)]
+
+
+def _multiply_two_words_at_once(
+    sums: Value, slab: Value, panel: Value, words: Value, sums_stride: int, slab_stride: int
+) -> None:
+    """For one vector of rows, where a load for each product is a third slower. Each row gets two adjacent lanes."""
+    f = sums.function
+    vector, lanes = F32[f.isa.lanes], f.isa.lanes
+    fours = range(0, lanes, 4)  # shuffles that stay within four lanes are the cheapest
+    totals = [[f.variable(f.constant(vector, 0)) for _ in range(2)] for _ in range(tile_outputs(f.isa, True))]
+    for word in f.range(0, words, 2):
+        first, second = _load_ahead(panel + word * vector.nbytes, 2)
+        picks = ([four + half + at for four in fours for at in (0, lanes, 1, lanes + 1)] for half in (0, 2))
+        xs = [first.shuffle(each, second) for each in picks]
+        for output, halves in enumerate(totals):
+            value = (slab + word * 4 + output * slab_stride).load(I64).broadcast(lanes // 2)
+            for total, x in zip(halves, xs, strict=True):
+                total.value = multiply_add(value, x, total.value, True)
+    for output, (low, high) in enumerate(totals):
+        picks = ([four + odd + at for four in fours for at in (0, 2, lanes, lanes + 2)] for odd in (0, 1))
+        even, odd = (low.value.shuffle(each, high.value) for each in picks)
+        place = sums + output * sums_stride
+        place.store(place.load(vector) + (even + odd))
+
+
 def _multiply_with_amx(
     sums: Value, slab: Value, panel: Value, words: Value, vectors: int, sums_stride: int, slab_stride: int
 ) -> None:
     """Tile registers 0 to 3 hold sums, 4 and 5 the slab, and 6 and 7 the panel."""
-    f, panel_stride = sums.function, PANEL_VECTORS * _AMX_ROW_BYTES
+    f, panel_stride = sums.function, vectors * _AMX_ROW_BYTES
 
     def move(name: str, register: int, address: Value, stride: int) -> None:
         f.intrinsic(f"x86.{name}", None, f.constant(I8, register), address.pointer(), stride)
