@@ -1,6 +1,5 @@
 """`python -m narrowcast.bench.vllm`: tokens a second of vLLM with the plugin, against vLLM in bf16, in one process."""
 
-import gc
 import os
 import statistics
 import tempfile
@@ -30,27 +29,45 @@ def main(
 ) -> None:
     """A random model of Llama 3.2 1B's shape. Rates are given with the prompt's time, and without."""
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
-    rates: dict[str, dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as folder:
         _write_model(Path(folder))
-        for name, options in CONTENDERS.items():
-            rates[name] = _measure(_engine(folder, options, compile), rounds)
-            gc.collect()
-            for case, rate in rates[name].items():
-                print(f"{name:16} {case:24} {rate:7.1f} tokens/s {rate / rates['bf16'][case]:5.2f}x", flush=True)
+        engines = {name: _engine(folder, options, compile) for name, options in CONTENDERS.items()}
+        for requests in REQUESTS:
+            _compare(engines, requests, rounds)
 
 
-def _measure(engine: Any, rounds: int) -> dict[str, float]:
-    rates = {}
-    for requests in REQUESTS:
-        _seconds(engine, requests, 2)
-        first, whole = (
-            statistics.median(_seconds(engine, requests, tokens) for _ in range(rounds)) for tokens in (1, NEW_TOKENS)
-        )
-        rates[f"{requests} at once, in all"] = requests * NEW_TOKENS / whole
-        rates[f"{requests} at once, decoding"] = requests * (NEW_TOKENS - 1) / (whole - first)
-    engine.llm_engine.engine_core.shutdown()
-    return rates
+def _compare(engines: dict[str, Any], requests: int, rounds: int) -> None:
+    """The engines take turns at every step, so that whatever else loads the machine slows them alike."""
+    _step_times(engines, requests, 3)  # to warm up
+    runs = [_step_times(engines, requests, NEW_TOKENS) for _ in range(rounds)]
+    for case, first in (("in all", 0), ("decoding", 1)):
+        tokens = requests * (NEW_TOKENS - first)
+        rates = {name: statistics.median(tokens / sum(run[name][first:]) for run in runs) for name in engines}
+        for name, rate in rates.items():
+            print(
+                f"{requests:2} at once, {case:9} {name:16} {rate:7.1f} tokens/s {rate / rates['bf16']:5.2f}x",
+                flush=True,
+            )
+
+
+def _step_times(engines: dict[str, Any], requests: int, tokens: int) -> dict[str, list[float]]:
+    """Seconds for each token of all the requests. The first includes their prompts."""
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": list(range(first, first + PROMPT_TOKENS))} for first in range(requests)]
+    times: dict[str, list[float]] = {name: [] for name in engines}
+    for engine in engines.values():
+        for number, prompt in enumerate(prompts):
+            sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+            engine.add_request(str(number), prompt, sampling)
+    for _ in range(tokens):
+        for name, engine in engines.items():
+            start = time.perf_counter()
+            outputs = engine.step()
+            times[name].append(time.perf_counter() - start)
+            if len(outputs) != requests:
+                raise RuntimeError(f"a step of {name} served {len(outputs)} of {requests} requests")
+    return times
 
 
 def _write_model(folder: Path) -> None:
@@ -73,18 +90,13 @@ def _engine(folder: str, options: dict[str, Any] | None, compile: bool) -> Any:
     from vllm import LLM
 
     plugin = {} if options is None else {"quantization": "narrowcast", "additional_config": {"narrowcast": options}}
-    sizes = {"max_model_len": 128, "max_num_seqs": max(REQUESTS), "max_num_batched_tokens": 256}
+    sizes = {
+        "max_model_len": 128,
+        "max_num_seqs": max(REQUESTS),
+        "max_num_batched_tokens": max(REQUESTS) * PROMPT_TOKENS,
+    }
     memory = {"kv_cache_memory_bytes": 2**27, "gpu_memory_utilization": 0.1, "enable_prefix_caching": False}
-    return LLM(folder, skip_tokenizer_init=True, enforce_eager=not compile, **plugin, **sizes, **memory)
-
-
-def _seconds(engine: Any, requests: int, tokens: int) -> float:
-    from vllm import SamplingParams
-
-    prompts = [{"prompt_token_ids": list(range(first, first + PROMPT_TOKENS))} for first in range(requests)]
-    start = time.perf_counter()
-    engine.generate(prompts, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True), use_tqdm=False)
-    return time.perf_counter() - start
+    return LLM(folder, skip_tokenizer_init=True, enforce_eager=not compile, **plugin, **sizes, **memory).llm_engine
 
 
 if __name__ == "__main__":
