@@ -26,6 +26,7 @@ import narrowcast as nc
 from narrowcast.generation import session
 from narrowcast.generation.loop import likeliest
 from narrowcast.generation.optimize import engine_of
+from narrowcast.runtime.dispatch import record_kernels
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -35,6 +36,16 @@ def test_each_family_has_fused_layers_and_the_same_logits(family, device):
     plan = engine_of(fast).plan(fast)
     assert (plan.has_fused_layers, plan.why_no_graph) == (True, None)
     assert engine_of(fast)._idle.has_graph
+
+
+def test_a_bf16_head_runs_on_our_kernel_on_a_cpu():
+    ordinary, fast = (model.bfloat16() for model in pair("llama", "cpu"))
+    with record_kernels() as kernels:
+        result = generated(fast, **prompt(9, device="cpu"))
+    assert [entry.is_reference for entry in kernels if entry.op == "plain_linear"] == [False]
+    assert engine_of(fast)._idle.has_graph
+    with torch.no_grad():
+        assert relative_error(torch.stack(result.logits, 1), ordinary(result.sequences[:, :-1]).logits[:, 8:]) < 0.03
 
 
 @needs_gpu

@@ -14,6 +14,7 @@ from narrowcast.kernels.contract.specs import SPEC_OF, sample_call
 from narrowcast.kernels.contract.specs.add_rms_norm import NormVariant
 from narrowcast.kernels.contract.specs.attention import AttentionCall, AttentionVariant
 from narrowcast.kernels.contract.specs.gated import GateVariant
+from narrowcast.kernels.contract.specs.plain_linear import PlainVariant
 from narrowcast.kernels.contract.specs.routing import RouterVariant, route_call
 from narrowcast.kernels.contract.specs.write_cache import Steps, Stored, WriteVariant
 from narrowcast.runtime.selection import entries_for
@@ -163,7 +164,7 @@ FP4, STATIC_FP4 = Stored("nvfp4", 72, True), Stored("nvfp4", 64)
         NormVariant("add_rms_norm", ("fp32",), 64, "gpt_oss", has_residual=False),
         NormVariant("add_rms_norm", (NAME,), 200, "gemma", first="gemma", top_k=3),
         NormVariant("add_rms_norm", (NAME,), 200, None, has_residual=False, top_k=2),
-        RouterVariant("router_logits", (NAME,), 200, 6, has_bias=True),
+        PlainVariant("plain_linear", (NAME,), 200, 6, has_bias=True),
         RouterVariant("route", (NAME,) * 3, 200, 60, top_k=6),
         RouterVariant("route", (NAME, "fp32", "fp32"), 64, 8, top_k=2, normalize=False),
         *(GateVariant("gated", (NAME,), 1100, kind) for kind in ("clamped", "gelu_tanh", "silu")),

@@ -13,6 +13,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 import narrowcast as nc
 from narrowcast.ops import step
+from narrowcast.ops.plain_linear import plain_linear
 
 NORMS = {"llama": LlamaRMSNorm, "gpt_oss": GptOssRMSNorm, "gemma": Gemma3RMSNorm}
 
@@ -93,7 +94,7 @@ def test_routing(router_type, normalize, tokens, device):
         parameter.copy_(randn(*parameter.shape) / 4)
     x = randn(tokens, 40, dtype=torch.float32, device=device)
     logits, weights, chosen = router(x)
-    assert_close(step.router_logits(x, router.weight, getattr(router, "bias", None)), logits)
+    assert_close(plain_linear(x, router.weight, getattr(router, "bias", None)), logits)
     routing = step.route(x, logits, 3, normalize=normalize)
     experts, order = chosen.flatten().sort(stable=True)
     assert_close(routing.weights, weights)

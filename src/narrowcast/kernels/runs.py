@@ -3,10 +3,11 @@
 from narrowcast.kernels.contract.entry import Entry, Version
 from narrowcast.targets import Target
 
-_CPU_OPS = ("linear", "grouped_input_gradient", "quantize", "dequantize", "attention", "add_rms_norm")
+_PRODUCTS = ("linear", "grouped_input_gradient", "plain_linear")
+_CPU_OPS = (*_PRODUCTS, "quantize", "dequantize", "attention", "add_rms_norm")
 _AVX2: dict[str, tuple[str, ...]] = dict.fromkeys(_CPU_OPS, ("avx2",))
 _AVX512: dict[str, tuple[str, ...]] = dict.fromkeys(_CPU_OPS, ("avx512", "avx2"))
-_AVX512_BF16 = _AVX512 | dict.fromkeys(_CPU_OPS[:2], ("avx512_bf16", "avx512", "avx2"))
+_AVX512_BF16 = _AVX512 | dict.fromkeys(_PRODUCTS, ("avx512_bf16", "avx512", "avx2"))
 
 # (chip, back end, its version): the entries' names, by op.
 RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
@@ -17,7 +18,7 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
         "dequantize": ("cast",),
         "unpack": ("unpack_fragments",),
         "attention": ("flash",),
-        **{op: (op,) for op in ("write_cache", "add_rms_norm", "router_logits", "route", "gated")},
+        **{op: (op,) for op in ("write_cache", "add_rms_norm", "plain_linear", "route", "gated")},
     },
     ("avx2", "llvmlite", (0, 50)): _AVX2,
     ("avx512", "llvmlite", (0, 50)): _AVX512,

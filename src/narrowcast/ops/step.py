@@ -15,7 +15,7 @@ from narrowcast.formats.validation import checked_row_scale
 from narrowcast.kernels.contract.specs.add_rms_norm import NormCall
 from narrowcast.kernels.contract.specs.attention import AttentionCall
 from narrowcast.kernels.contract.specs.gated import GateCall
-from narrowcast.kernels.contract.specs.routing import RouterCall, route_call
+from narrowcast.kernels.contract.specs.routing import route_call
 from narrowcast.kernels.contract.specs.write_cache import WriteCall
 from narrowcast.kernels.contract.step_operands import GateKind, NewTokens, Norm, Rotary, Routing, token_tensors
 from narrowcast.kernels.reference.attention import read
@@ -35,7 +35,6 @@ __all__ = [
     "gated",
     "read_cache",
     "route",
-    "router_logits",
     "shift_cache",
     "write_cache",
 ]
@@ -154,13 +153,6 @@ def _add_rms_norm(x: Tensor, residual: Tensor | None, norm: Any, first: Any, slo
         NormCall(x.contiguous(), summed, normed, residual, Norm(*norm), first and Norm(*first), slots, weights)
     )
     return [normed] if summed is None else [normed, summed]
-
-
-def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` of [tokens, hidden], in a launch that overlaps its neighbours if the tokens are few."""
-    out = x.new_empty((len(x), len(weight)))
-    dispatch.run(RouterCall(x.contiguous(), weight.contiguous(), bias, out))
-    return out
 
 
 def route(

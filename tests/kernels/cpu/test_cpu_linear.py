@@ -25,10 +25,11 @@ import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.packing import pack
 from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
+from narrowcast.kernels.contract.specs.plain_linear import PlainCall
 from narrowcast.tensor import stored_parts
 
 F32 = torch.float32
-FEW_AND_MANY = (1, 7, 45)
+FEW_AND_MANY = (1, 7, 16, 45)
 
 
 def product(name, x, w, bias=None, dtype=F32, **options):
@@ -53,15 +54,16 @@ def test_any_shape_and_type(format, name):
 def test_every_code_and_scale_gives_the_references_value(format, name):
     """Each row repeats one byte, so NaN and infinity must stay in their rows, beside tails that end mid-vector."""
     described, every_byte = FORMATS[format], torch.arange(256).to(torch.uint8)[:, None]
-    blank = stored_parts(nc.quantize(torch.ones(256, 72), format))
+    k = 2120 if described.element.bits == 4 and name == "avx512_bf16" else 72  # long enough for its wide stream
+    blank = stored_parts(nc.quantize(torch.ones(256, k), format))
     weights = [(every_byte.expand_as(blank.codes), blank.scales)]
     if described.scale_type != "float32":
-        least = pack(torch.ones(256, 72, dtype=torch.uint8), described.element.bits)  # no scale makes them overflow
+        least = pack(torch.ones(256, k, dtype=torch.uint8), described.element.bits)  # no scale makes them overflow
         weights.append((least, every_byte.expand_as(blank.scales)))
     for codes, scales in weights:
         w = nc.QTensor.from_parts(format, codes.contiguous(), scales.contiguous(), blank.global_scale)
         for m in FEW_AND_MANY:
-            x = torch.full((m, 72), 2.0**-10, dtype=torch.bfloat16)
+            x = torch.full((m, k), 2.0**-10, dtype=torch.bfloat16)
             expected = exact_linear(x, w).float()  # in float32, some processors' BLAS leaves a residue of a - a
             torch.testing.assert_close(product(name, x, w), expected, rtol=1e-5, atol=2.0**-140, equal_nan=True)
 
@@ -147,3 +149,22 @@ def test_a_rows_bits_depend_on_neither_threads_nor_if_asked_its_batch(name):
     assert all(map(torch.equal, *results))
     alone = product(name, x[20:21], w, batch_invariant=True)
     assert torch.equal(product(name, x, w, batch_invariant=True)[20:21], alone)
+
+
+@with_sets(["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("k", [256, 2049, 2200, 2303])
+def test_one_long_row_with_any_tail(format, name, k):
+    """A lone row has a kernel of its own, with longer steps."""
+    x, w = randn(1, k), operand(format, 7, k)
+    assert_linear_close(product(name, x, w), x, w, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in LINEAR_SETS if name != "amx"])
+def test_an_unquantized_weight(name):
+    draw = random.Random(0)
+    for m in range(1, 9):
+        n, k = draw.choice([1, 13, 211]), draw.choice([1, 31, 64, 577])
+        x, w, bias = randn(m, k), randn(n, k, seed=1), draw.choice([None, randn(n)])
+        call = run_on(name, PlainCall(x, w, bias, x.new_full((m, n), torch.nan)))
+        exact = x.double() @ w.double().T + (0 if bias is None else bias)
+        torch.testing.assert_close(call.out.double(), exact, rtol=2**-8, atol=1e-5)  # one rounding

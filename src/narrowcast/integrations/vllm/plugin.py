@@ -17,7 +17,7 @@ from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CO
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.model_executor.model_loader import register_model_loader
 
 from narrowcast.errors import UnsupportedError
@@ -26,6 +26,7 @@ from narrowcast.integrations.vllm.experts import ExpertsMethod
 from narrowcast.integrations.vllm.linear import LinearMethod
 from narrowcast.integrations.vllm.loader import NAME, NarrowcastLoader, check_settings
 from narrowcast.integrations.vllm.plan import Plan
+from narrowcast.ops.plain_linear import is_faster_on_cpu, plain_linear
 
 # A quantization cannot choose its loader, so ours replaces the default. It passes on every model that is not ours.
 register_model_loader("auto")(NarrowcastLoader)
@@ -36,6 +37,15 @@ ffi.lib._fntab["__dict__"] = {}
 
 class NarrowcastLinearMethod(LinearMethod, LinearMethodBase):
     pass
+
+
+class UnquantizedHeadMethod(UnquantizedEmbeddingMethod):
+    """vLLM's, but for a few tokens on a CPU. In a small FP4 model, the head is half of the bytes that a token reads."""
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
+        if torch.compiler.is_compiling() or envs.VLLM_BATCH_INVARIANT or not is_faster_on_cpu(x, layer.weight):
+            return super().apply(layer, x, bias)
+        return plain_linear(x, layer.weight, bias)
 
 
 class NarrowcastExpertsMethod(ExpertsMethod, FusedMoEMethodBase):
@@ -108,7 +118,7 @@ class NarrowcastConfig(QuantizationConfig):
         format = plan.format_of(parts)
         if plan.runs_head(prefix, format) if is_head else plan.runs([prefix, *parts], format):
             return NarrowcastLinearMethod(prefix, format, plan.chooser, envs.VLLM_BATCH_INVARIANT)
-        return None if is_head else UnquantizedLinearMethod()
+        return UnquantizedHeadMethod() if is_head else UnquantizedLinearMethod()
 
     def _planned(self) -> Plan:
         if self.plan is None:  # a draft model's own config, or else another loader is at work

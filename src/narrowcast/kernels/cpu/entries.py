@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.kernels.contract.entry import Entry, Tile, any_formats, any_variant
+from narrowcast.kernels.contract.entry import Entry, Tile, any_formats
 from narrowcast.kernels.cpu.backend import LLVM
 from narrowcast.targets import Feature, having
 
@@ -38,11 +38,11 @@ def _entry(
     how: str,
     uses: str,
     accepts: Callable[..., bool] = any_formats,
-    fits: Callable[[Any], bool] = any_variant,
+    **limits: Any,
 ) -> Entry:
     name = feature.replace(" ", "_")
     return Entry(
-        name, op, f"cpu.{module}", accepts, how, LLVM, having(feature), tiles, uses=uses, method=name, fits=fits
+        name, op, f"cpu.{module}", accepts, how, LLVM, having(feature), tiles, uses=uses, method=name, **limits
     )
 
 
@@ -51,6 +51,8 @@ _gradient = partial(_entry, "grouped_input_gradient", "input_gradient", (MANY_RO
 _quantize = partial(_entry, "quantize", "quantize", (_ROW_SEGMENT,))
 _dequantize = partial(_entry, "dequantize", "dequantize", (_ROW_SEGMENT,))
 _norm = partial(_entry, "add_rms_norm", "norm", (_ROW_SEGMENT,))
+# With more rows, multiplying takes longer than reading the weight, and torch is as fast.
+_plain = partial(_entry, "plain_linear", "plain_linear", (FEW_ROWS,), accepts=lambda x: x == "bf16", max_rows=8)
 # A prompt is left to the twin, which calls torch's own kernel.
 _attention = partial(_entry, "attention", "attention", (_TOKEN,), fits=lambda variant: variant.role == "token")
 
@@ -61,12 +63,14 @@ CPU = (
     ),
     _gradient("amx", "AVX-512 code decodes the weight, and AMX multiplies", "tdpbf16ps", _exact_in_bf16),
     _gradient("avx512 bf16", "AVX-512 code decodes the weight and multiplies in bf16", "vdpbf16ps zmm", _exact_in_bf16),
+    _plain("avx512 bf16", "AVX-512 code multiplies in bf16", "vdpbf16ps zmm"),
     *(
         make(feature, f"{title} code {does}", rf"{instruction}\S* ?{registers}")
         for feature, (title, registers) in _SETS.items()
         for make, does, instruction in [
             (_linear, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
             (_gradient, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
+            (_plain, "multiplies in float32", "(vfmadd|fmla)"),
             (_attention, "attends in float32", "(vfmadd|fmla)"),
             (_norm, "sums, adds and norms in float32", "(vfmadd|fmla)"),
             (_quantize, "rounds in float32", "(vaddps|fadd)"),

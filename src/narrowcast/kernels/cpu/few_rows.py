@@ -4,6 +4,7 @@ Each thread copies x into the order in which codes are cheapest to decode, then 
 A vector's lanes run along K. Codes go from memory through registers into the sums, and are never stored widened.
 """
 
+import itertools
 import operator
 from collections.abc import Sequence
 
@@ -26,7 +27,7 @@ from narrowcast.kernels.cpu.plain import exponent_shift, read_row, size_of
 from narrowcast.kernels.cpu.streams import Stream, stream_of
 
 PASS_ROWS = 16  # of x, for each pass over the weight
-_K_MULTIPLE = 128  # every step along K divides it
+_K_MULTIPLE = 256  # every step along K divides it
 _LINE = 64
 # How far ahead codes are fetched into the second-level cache, and from there into the first. On Zen 4, fetching
 # straight into the first is a fifth slower, and leaving out the second step up to a tenth.
@@ -50,9 +51,11 @@ def _row_stride(k: Value) -> Value:
 
 
 @routine
-def few_rows(f: Function, coding: Coding) -> None:
+def few_rows(f: Function, coding: Coding, is_wide: bool) -> None:
+    """`is_wide` asks for the wide stream, and `most_rows` must then be 1."""
     begin, end, arguments = f.parameters(3)
-    given, tiles = read_operands(arguments), _TILES[f.isa.registers]
+    given, tiles = read_operands(arguments), [1] if is_wide else list(_TILES[f.isa.registers])
+    stream = stream_of(coding.element, f.isa, is_wide)
     halves, stride, room = halves_of(given), _row_stride(given.k), scratch_of(given, begin)
     staged = room + stride + 8 * _LINE
     width, span = given.n // halves, halves.like(SPAN) // halves
@@ -61,7 +64,7 @@ def few_rows(f: Function, coding: Coding) -> None:
 
     def tile_height(rows: Value) -> Value:
         height = rows.like(1)
-        for each in list(tiles)[1:]:
+        for each in tiles[1:]:
             height = (rows.min(given.most_rows) > each // 2).choose(each, height)
         return height
 
@@ -73,7 +76,7 @@ def few_rows(f: Function, coding: Coding) -> None:
             count, padded = (row < rows).choose(given.k, 0), given.k.round_up(_K_MULTIPLE)
             shift = exponent_shift(f.call(read_row(f.isa), staged + row * stride, source, given.x_type, count, padded))
             (shifts + row * 8).store(shift)
-            _reorder(staged + row * stride, padded, shift, coding)
+            _reorder(staged + row * stride, given.k.round_up(stream.step), shift, coding, stream)
         for first in f.range(start, stop, span):
             count = (stop - first).min(span)
             for half in f.range(0, halves):
@@ -82,7 +85,7 @@ def few_rows(f: Function, coding: Coding) -> None:
                     x_rows = staged + row * stride
                     for each in tiles:
                         with f.when(height.equals(each)):
-                            multiply = multiply_rows(f.isa, coding, each)
+                            multiply = multiply_rows(f.isa, coding, each, is_wide)
                             f.call(multiply, tile_sums, arguments, x_rows, room, first + half * width, count)
             f.call(read_terms(f.isa), terms, arguments, first, count)
             for row in f.range(0, rows):
@@ -90,10 +93,9 @@ def few_rows(f: Function, coding: Coding) -> None:
                 f.call(finish_row(f.isa), sums + row * (SPAN * 4), terms, arguments, out_index, count, shift)
 
 
-def _reorder(row: Value, count: Value, shift: Value, coding: Coding) -> None:
+def _reorder(row: Value, count: Value, shift: Value, coding: Coding, stream: Stream) -> None:
     """In place. x also takes on the power of two that decoded codes and scales lack."""
     f = row.function
-    stream = stream_of(coding.element, f.isa)
     missing = stream.missing_exponent + (decode.missing_exponent(E4M3) if coding.scale_type == "e4m3" else 0)
     factor = power_of_two(shift + missing)
     for at in f.range(0, count, stream.step):
@@ -105,10 +107,10 @@ def _reorder(row: Value, count: Value, shift: Value, coding: Coding) -> None:
 
 
 @routine
-def multiply_rows(f: Function, coding: Coding, height: int) -> None:
+def multiply_rows(f: Function, coding: Coding, height: int, is_wide: bool) -> None:
     """The sums of `height` staged rows of x with `count` rows of the weight. `room` is for their decoded scales."""
     out, arguments, staged, room, first, count = f.parameters(6)
-    given, vector, stream = read_operands(arguments), F32[f.isa.lanes], stream_of(coding.element, f.isa)
+    given, vector, stream = read_operands(arguments), F32[f.isa.lanes], stream_of(coding.element, f.isa, is_wide)
     width, row_bytes = _TILES[f.isa.registers][height], coding.code_bytes(given.k)
     step_bytes = stream.step * coding.element.bits // 8
     x_rows = [staged + _row_stride(given.k) * row for row in range(height)]
@@ -121,15 +123,18 @@ def multiply_rows(f: Function, coding: Coding, height: int) -> None:
         )
         # Near its end, a run prefetches for the same run of the next call.
         rows_ahead = distance + (row + distance < run).choose(0, count - run)
-        scale_rows = _float_scales(given, coding, stored_scales, rows_ahead, room)
+        scale_rows = [] if is_wide else _float_scales(given, coding, stored_scales, rows_ahead, room)
         sums = [[f.variable(f.constant(vector, 0)) for _ in range(height)] for _ in range(width)]
         for index in f.range(0, given.k.ceil_div(stream.step)):
             at = index * step_bytes
-            for each in codes:
-                prefetch(each + (rows_ahead * row_bytes + at))
-                prefetch(each + at + _NEAR_BYTES, level=1)
+            for each, line in itertools.product(codes, range(0, step_bytes, _LINE)):
+                prefetch(each + (rows_ahead * row_bytes + at) + line)
+                prefetch(each + at + (_NEAR_BYTES + line), level=1)
             loaded = load_within([each + at for each in codes], I8[step_bytes], row_bytes - at)
-            scales = [_scales_of_lanes(each, index, stream.step, coding) for each in scale_rows]
+            if is_wide:
+                scales = _scales_of_step(given, coding, stored_scales, rows_ahead, index, stream.step)
+            else:
+                scales = [_scales_of_lanes(each, index, stream.step, coding) for each in scale_rows]
             xs = [each + index * (stream.step * (2 if stream.are_pairs else 4)) for each in x_rows]
             _add_products(stream, loaded, scales, xs, sums)
         by_x_row = [each.value for column in zip(*sums, strict=True) for each in column]
@@ -158,12 +163,28 @@ def _float_scales(
     return targets
 
 
+def _scales_of_step(
+    given: Operands[Value], coding: Coding, rows: Sequence[Value], rows_ahead: Value, index: Value, step: int
+) -> list[Value]:
+    """Each row's one-byte scales, decoded into their lanes."""
+    lanes, count, blocks = index.function.isa.lanes, given.k.ceil_div(coding.block), step // coding.block
+    at = index * blocks
+    for row in rows:
+        prefetch(row + (rows_ahead * count + at), level=1)
+    loaded = load_within([row + at for row in rows], I8[blocks], count - at)
+    return [decode.decode_scales(each.shuffle(_blocks_of_lanes(blocks, lanes)), coding) for each in loaded]
+
+
+def _blocks_of_lanes(blocks: int, lanes: int) -> list[int]:
+    return [lane * blocks // lanes for lane in range(lanes)]
+
+
 def _scales_of_lanes(row: Value, index: Value, step: int, coding: Coding) -> Value:
     lanes = row.function.isa.lanes
     if step <= coding.block:
         return (row + index // (coding.block // step) * 4).load(F32).broadcast(lanes)
     blocks = step // coding.block
-    return (row + index * (4 * blocks)).load(F32[blocks]).shuffle(lane * blocks // lanes for lane in range(lanes))
+    return (row + index * (4 * blocks)).load(F32[blocks]).shuffle(_blocks_of_lanes(blocks, lanes))
 
 
 def _add_products(

@@ -16,13 +16,9 @@ from narrowcast.kernels.cpu.instruction_sets import InstructionSet
 from narrowcast.kernels.cpu.launch import launch
 from narrowcast.kernels.cpu.operands import EPILOGUE_CODES, Coding, Operands
 from narrowcast.kernels.cpu.plain import TYPE_CODES
-from narrowcast.kernels.cpu.streams import streams_pairs
+from narrowcast.kernels.cpu.streams import has_wide_stream, streams_pairs
 
 _PRODUCTS_A_THREAD = 1 << 17  # about four microseconds, or twice what waking a thread costs
-
-
-def _for_few_rows(coding: Coding, isa: InstructionSet) -> list[Function]:
-    return [few_rows.few_rows(isa, coding)]
 
 
 def _for_many_rows(coding: Coding, isa: InstructionSet) -> list[Function]:
@@ -35,9 +31,16 @@ def _widens_to_pairs(coding: Coding, isa: InstructionSet) -> bool:
     return isa.multiplies_bf16 and coding.scale_type != "float32"
 
 
+def _streams_wide(k: int, coding: Coding, isa: InstructionSet) -> bool:
+    """It is a tenth faster on Zen 4, unless much of a row's last step is padding."""
+    return has_wide_stream(coding.element, isa) and (k % 256 == 0 or k > 2048)
+
+
 def kernels(call: LinearCall, isa: InstructionSet) -> Iterator[Function]:
     coding = Coding.of(call.weight.format)
-    yield from _for_few_rows(coding, isa)
+    yield few_rows.few_rows(isa, coding, False)
+    if _streams_wide(call.weight.shape[-1], coding, isa):
+        yield few_rows.few_rows(isa, coding, True)
     if not call.batch_invariant:
         yield from _for_many_rows(coding, isa)
     if isinstance(call.x, Parts):
@@ -63,22 +66,28 @@ def run(call: LinearCall, isa: InstructionSet, tile: Tile | None) -> None:
                 _for_many_rows(coding, isa), operands._replace(epilogue=epilogue), x, out, _widens_to_pairs(coding, isa)
             )
         else:
-            most_rows, scratch = min(chosen.m, few_rows.most_rows(isa)), few_rows.scratch_bytes(operands.m, operands.k)
-            operands = operands._replace(epilogue=epilogue, most_rows=most_rows, scratch_bytes=scratch)
-            launch(_for_few_rows(coding, isa), operands, _most_threads(operands))
+            launch_few_rows(operands._replace(epilogue=epilogue), coding, isa, chosen)
     if isinstance(call.out, Parts):
         quantize.quantize_into(call.out, out, call.out_scale, None, isa)
 
 
 def _choose_tile(rows: int, coding: Coding, isa: InstructionSet) -> Tile:
-    """Widening a slab costs about ten rows' products, and rows are padded to whole vectors."""
+    """Widening a slab costs several rows' products, and rows are padded to whole vectors. Measured on Zen 4."""
     if isa.has_pair_products and streams_pairs(coding.element):
-        return FEW_ROWS if rows <= 40 or not _widens_to_pairs(coding, isa) else MANY_ROWS
+        fills_a_vector = coding.element.bits == 4 and 12 < rows <= isa.lanes
+        return MANY_ROWS if (rows > 24 or fills_a_vector) and _widens_to_pairs(coding, isa) else FEW_ROWS
     return FEW_ROWS if rows <= (12 if isa.has_avx512 and not isa.has_tiles else 8) else MANY_ROWS
 
 
 def _most_threads(operands: Operands[int]) -> int:
     return operands.m * operands.n * operands.k // _PRODUCTS_A_THREAD
+
+
+def launch_few_rows(operands: Operands[int], coding: Coding, isa: InstructionSet, tile: Tile) -> None:
+    most_rows, scratch = min(tile.m, few_rows.most_rows(isa)), few_rows.scratch_bytes(operands.m, operands.k)
+    is_wide = min(most_rows, operands.m) == 1 and _streams_wide(operands.k, coding, isa)
+    operands = operands._replace(most_rows=1 if is_wide else most_rows, scratch_bytes=scratch)
+    launch([few_rows.few_rows(isa, coding, is_wide)], operands, _most_threads(operands))
 
 
 def launch_passes(kernels: list[Function], operands: Operands[int], x: Tensor, out: Tensor, as_pairs: bool) -> None:

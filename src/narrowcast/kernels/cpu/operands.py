@@ -2,6 +2,8 @@
 
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import torch
+
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import Format
 from narrowcast.formats.elements import Element
@@ -36,6 +38,10 @@ class Coding(NamedTuple):
     def code_bytes(self, count: Value) -> Value:
         bits = self.element.bits
         return count.ceil_div(4) * 3 if bits == 6 else (count * bits).ceil_div(8)
+
+
+# An unquantized weight, for the kernel for few rows.
+BF16_CODING = Coding(Element("bf16", 8, 7, 127, torch.finfo(torch.bfloat16).max, "ieee"), None, 1)
 
 
 class Operands(NamedTuple, Generic[Word]):

@@ -13,6 +13,7 @@ import torch
 from narrowcast.formats.elements import E2M1, Element
 from narrowcast.kernels.cpu import decode
 from narrowcast.kernels.cpu.codegen.values import F32, I8, I16, I32, Value
+from narrowcast.kernels.cpu.codegen.vectors import unzip
 from narrowcast.kernels.cpu.instruction_sets import InstructionSet
 from narrowcast.kernels.cpu.operands import CHUNK
 
@@ -32,9 +33,23 @@ def streams_pairs(element: Element) -> bool:
     return element.bits != 6 and element.specials != "fnuz"
 
 
-def stream_of(element: Element, isa: InstructionSet) -> Stream:
+def has_wide_stream(element: Element, isa: InstructionSet) -> bool:
+    """One whose step is so long that its scales fill a vector. It leaves registers for only one row of x."""
+    return isa.has_pair_products and element == E2M1
+
+
+def stream_of(element: Element, isa: InstructionSet, is_wide: bool) -> Stream:
     """A set with pair products gets bf16 x only."""
     lanes = range(isa.lanes)
+    if is_wide:
+        places = [start + at for start in (0, 8) for at in range(4)]
+        order = [16 * lane + at + half for at in places for lane in lanes for half in (0, 4)]
+        return Stream(order, _fp4_blocks, True)
+    if element.bits == 16 and isa.has_pair_products:
+        return Stream(list(range(CHUNK)), lambda data: iter([data]), True)
+    if element.bits == 16:
+        starts = range(0, CHUNK, 2 * isa.lanes)
+        return Stream([start + 2 * lane + half for start in starts for half in (0, 1) for lane in lanes], _bf16)
     if isa.has_pair_products and element == E2M1:
         return Stream(
             [8 * lane + at + 4 * half for at in range(4) for lane in lanes for half in (0, 1)], _fp4_pairs, True
@@ -57,6 +72,11 @@ def look_up_fp4(codes: Value) -> Value:
     return codes.function.intrinsic("x86.avx512.permvar.sf.512", table.type, table, codes)
 
 
+def _bf16(data: Value) -> Iterator[Value]:
+    for pairs in data.view(I32).split(data.function.isa.lanes):
+        yield from ((pairs << 16).view(F32), (pairs & 0xFFFF0000).view(F32))
+
+
 def _fp4(data: Value) -> Iterator[Value]:
     return (look_up_fp4(data.view(I32) >> 4 * at) for at in range(8))
 
@@ -65,6 +85,12 @@ def _fp4_pairs(data: Value) -> Iterator[Value]:
     table = data.function.constant(I16, _bf16_bits(E2M1) * 2)  # twice over, since the lookup reads five bits
     for at in range(4):
         yield data.function.intrinsic("x86.avx512.permvar.hi.512", table.type, table, data.view(I16) >> 4 * at)
+
+
+def _fp4_blocks(data: Value) -> Iterator[Value]:
+    """Of two cache lines, with 16 adjacent codes in each lane."""
+    for half in unzip(*data.view(I32).split(data.function.isa.lanes)):
+        yield from _fp4_pairs(half)
 
 
 def _fp8_pairs(element: Element, data: Value) -> Iterator[Value]:

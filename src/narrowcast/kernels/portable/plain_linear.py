@@ -5,22 +5,22 @@ import triton.language as tl
 
 from narrowcast.kernels.contract.entry import Entry, Tile, only_tile
 from narrowcast.kernels.contract.launch import Launch, overlap_options
-from narrowcast.kernels.contract.specs.routing import RouterCall
+from narrowcast.kernels.contract.specs.plain_linear import PlainCall
 from narrowcast.kernels.portable.overlap import let_next_kernel_start, prefetch, wait_for_previous_kernel
 from narrowcast.targets import Target
 
 choose_tile = only_tile
 
 
-def plan(call: RouterCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
+def plan(call: PlainCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
     experts, size = call.weight.shape
     args = (call.x, call.weight, call.bias, call.out, experts, size, triton.next_power_of_2(size))
     options = {"OVERLAPS": target.overlaps_launches, "num_warps": tile.warps} | overlap_options(target)
-    return [Launch(router_logits, call.out.numel(), args, options)]
+    return [Launch(plain_linear, call.out.numel(), args, options)]
 
 
 @triton.jit
-def router_logits(
+def plain_linear(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,

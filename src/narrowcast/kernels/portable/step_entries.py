@@ -124,10 +124,10 @@ STEP = (
         fits=lambda variant: variant.size <= _LONGEST_ROW,
     ),
     _entry(
-        "router_logits",
+        "plain_linear",
         "our kernel sums each logit's products",
         Tile(1, 1, _LONGEST_ROW, 4),
-        fits=lambda variant: variant.size <= _LONGEST_ROW,
+        fits=lambda variant: variant.k <= _LONGEST_ROW,
     ),
     _entry(
         "route",

@@ -1,7 +1,7 @@
 import torch.nn.functional as F
 
-from narrowcast.kernels.contract.specs.routing import RouterCall
+from narrowcast.kernels.contract.specs.plain_linear import PlainCall
 
 
-def run(call: RouterCall) -> None:
+def run(call: PlainCall) -> None:
     call.out.copy_(F.linear(call.x, call.weight, call.bias))

@@ -16,7 +16,8 @@ from narrowcast.integrations.transformers.decoding.shadow import own_class, shal
 from narrowcast.integrations.transformers.decoding.trial import Attended
 from narrowcast.models.experts import QuantizedExperts, is_silu
 from narrowcast.models.fusing import FusedParent
-from narrowcast.ops.step import Norm, Rotary, Routing, add_rms_norm, combine, gated, route, router_logits
+from narrowcast.ops.plain_linear import plain_linear
+from narrowcast.ops.step import Norm, Rotary, Routing, add_rms_norm, combine, gated, route
 
 _NORM_STYLES = (
     dict.fromkeys(("Llama", "Mistral", "Ministral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe"), "llama")
@@ -151,7 +152,7 @@ def _has_plain_routing(router: Any, experts: Any, family: str) -> bool:
 
 def _experts(router: Any, experts: Any, options: dict[str, Any], x: Tensor) -> tuple[Tensor, Routing]:
     x = x.flatten(0, 1)
-    routing = route(x, router_logits(x, router.weight, router._parameters.get("bias")), router.top_k, **options)
+    routing = route(x, plain_linear(x, router.weight, router._parameters.get("bias")), router.top_k, **options)
     groups = (routing.experts, routing.offsets)
     if experts.gate_is_silu:
         rows = experts._project("gate_up_proj", routing.rows, *groups, "silu_mul")

@@ -12,6 +12,7 @@ from transformers import DynamicCache, GenerationMixin
 from narrowcast.integrations.transformers.decoding import OrdinaryPath
 from narrowcast.integrations.transformers.decoding.attention import CachedPass, Mask
 from narrowcast.integrations.transformers.decoding.dynamic_cache import check_layers
+from narrowcast.integrations.transformers.decoding.head import use_our_head
 from narrowcast.integrations.transformers.decoding.kv_cache import Heads, KVCache, Layer
 from narrowcast.integrations.transformers.decoding.layers import fuse_decoder_layers
 from narrowcast.integrations.transformers.decoding.request import Request
@@ -81,6 +82,7 @@ def make_plan(model: Any, kv_format: str | None) -> Plan:
     layers = {index: _layer(index, trial, kv_format) for index in sorted({call.layer for call in trial.calls})}
     why_no_graph = trial.why_no_graph or _unknown_code(model)
     is_fused = fuse_decoder_layers(shadow, trial.calls, has_fixed_rotary=not rotary_limits)
+    use_our_head(shadow)
     return Plan(shadow, model.device, layers, layers_with_states(states), longest, is_fused, why_no_graph, fixed_inputs)
 
 

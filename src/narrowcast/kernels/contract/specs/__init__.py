@@ -13,6 +13,7 @@ from narrowcast.kernels.contract.specs import (
     gated,
     input_gradient,
     linear,
+    plain_linear,
     routing,
     unpack,
     write_cache,
@@ -27,8 +28,8 @@ SPECS = (
     attention.SPEC,
     write_cache.SPEC,
     add_rms_norm.SPEC,
-    routing.ROUTER_SPEC,
-    routing.ROUTE_SPEC,
+    plain_linear.SPEC,
+    routing.SPEC,
     gated.SPEC,
 )
 SPEC_OF = {op: spec for spec in SPECS for op in spec.ops}

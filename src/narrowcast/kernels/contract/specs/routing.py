@@ -1,4 +1,4 @@
-"""A mixture of experts' router: its logits, and the rows that they deal to each expert."""
+"""A mixture of experts' routing: the rows that a router's logits deal to each expert."""
 
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -8,16 +8,15 @@ from torch import Tensor
 
 from narrowcast.formats.catalog import PLAIN_DTYPES
 from narrowcast.kernels.contract.calls import CanonicalCall, Spec, describe, format_name
-from narrowcast.kernels.contract.samples import bytes_difference, rounding_difference, sample_values
+from narrowcast.kernels.contract.samples import bytes_difference, sample_values
 from narrowcast.kernels.contract.step_operands import Routing
 
 
 class RouterVariant(NamedTuple):
     op: str
-    formats: tuple[str, ...]  # of x; for "route", also of the logits and the weights
+    formats: tuple[str, ...]  # of x, the logits and the weights
     size: int = 2048
     experts: int = 128
-    has_bias: bool = False
     top_k: int = 0
     normalize: bool = True
     role: str = ""
@@ -27,8 +26,14 @@ class RouterVariant(NamedTuple):
 
 
 @dataclass(slots=True)
-class _TokensCall(CanonicalCall):
+class RouteCall(CanonicalCall):
+    """Softmax, top-k, and the sort by expert."""
+
+    op: ClassVar[str] = "route"
     x: Tensor  # [tokens, hidden]. Every tensor is plain and contiguous
+    logits: Tensor  # [tokens, experts]
+    normalize: bool  # whether a token's weights are scaled to sum to 1
+    out: Routing
 
     @property
     def device(self) -> torch.device:
@@ -37,38 +42,6 @@ class _TokensCall(CanonicalCall):
     @property
     def rows(self) -> int:
         return len(self.x)
-
-
-@dataclass(slots=True)
-class RouterCall(_TokensCall):
-    """out = x @ weight.T + bias."""
-
-    op: ClassVar[str] = "router_logits"
-    weight: Tensor  # [experts, hidden]
-    bias: Tensor | None
-    out: Tensor
-
-    @property
-    def formats(self) -> tuple[str, ...]:
-        return (format_name(self.x),)
-
-    @property
-    def variant(self) -> RouterVariant:
-        return RouterVariant(self.op, self.formats, self.x.shape[1], len(self.weight), self.bias is not None)
-
-    @property
-    def results(self) -> list[Tensor]:
-        return [self.out]
-
-
-@dataclass(slots=True)
-class RouteCall(_TokensCall):
-    """Softmax, top-k, and the sort by expert."""
-
-    op: ClassVar[str] = "route"
-    logits: Tensor  # [tokens, experts]
-    normalize: bool  # whether a token's weights are scaled to sum to 1
-    out: Routing
 
     @property
     def formats(self) -> tuple[str, ...]:
@@ -97,13 +70,6 @@ def route_call(x: Tensor, logits: Tensor, top_k: int, normalize: bool, weights_d
     return RouteCall(x, logits, normalize, out)
 
 
-def _sample_router(variant: RouterVariant, rows: int, device: torch.device) -> RouterCall:
-    shapes = ((rows, variant.size), (variant.experts, variant.size), (1, variant.experts))
-    dtype = PLAIN_DTYPES[variant.formats[0]]
-    x, weight, bias = (sample_values(*shape, device, seed).to(device, dtype) for seed, shape in enumerate(shapes))
-    return RouterCall(x, weight, bias[0] if variant.has_bias else None, x.new_full((rows, variant.experts), torch.nan))
-
-
 def _sample_route(variant: RouterVariant, rows: int, device: torch.device) -> RouteCall:
     dtype, logits_dtype, weights_dtype = (PLAIN_DTYPES[name] for name in variant.formats)
     x = sample_values(rows, variant.size, device, seed=0).to(device, dtype)
@@ -112,17 +78,7 @@ def _sample_route(variant: RouterVariant, rows: int, device: torch.device) -> Ro
     return route_call(x, logits.to(device, logits_dtype), variant.top_k, variant.normalize, weights_dtype)
 
 
-ROUTER_SPEC = Spec(
-    ops=(RouterCall.op,),
-    signature=(),
-    typical=RouterVariant,
-    sample=_sample_router,
-    shrunk=lambda variant: variant,
-    difference=rounding_difference,
-    why_emulated=lambda formats, target: "it has no narrow operands",
-    covering=(RouterVariant(RouterCall.op, ("bf16",), 640, 24, has_bias=True),),
-)
-ROUTE_SPEC = Spec(
+SPEC = Spec(
     ops=(RouteCall.op,),
     signature=(),
     typical=RouterVariant,

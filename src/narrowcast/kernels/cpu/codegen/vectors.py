@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from narrowcast.kernels.cpu.codegen.function import Function
-from narrowcast.kernels.cpu.codegen.values import BF16, BOOL, F32, I8, I32, I64, Type, Value
+from narrowcast.kernels.cpu.codegen.values import BF16, BOOL, F32, I8, I32, I64, Type, Value, concatenate
 
 
 def unzip(first: Value, second: Value) -> tuple[Value, Value]:
@@ -83,6 +83,9 @@ def store_up_to(address: Value, vector: Value, left: Value) -> None:
 
 def _load_part(f: Function, address: Value, type: Type, left: Value) -> Value:
     zeros = f.constant(I8[type.nbytes], 0)
+    if f.isa.has_avx512 and type.nbytes > 64:
+        lines = [_load_part(f, address + at, I8[64], left - at) for at in range(0, type.nbytes, 64)]
+        return concatenate(lines).view(type)
     if f.isa.has_avx512:
         masked = _first_bytes(address, left, type.nbytes)
         return f.intrinsic(f"masked.load.v{type.nbytes}i8.p0", zeros.type, *masked, zeros).view(type)
