@@ -38,6 +38,7 @@ class Calibration:
     text: Path | None
     bits: float | None
     recipe: str | None
+    smooth: bool | None
     kv_cache: str | None
     samples: int | None
     length: int | None
@@ -97,10 +98,11 @@ def convert_calibrated(
     resolved = destination.expanduser().resolve()
     folder = resolved.with_name(f"{resolved.name}.calibrating")
     note(f"calibrating on {len(samples)} x {samples.shape[1]} tokens on {where}; if stopped, this command resumes")
-    settings: dict[str, Any] = {"recipe": recipe, "kv_cache": options.kv_cache, "skip": left_out, "device": where}
+    settings: dict[str, Any] = {"recipe": recipe, "smooth": options.smooth, "kv_cache": options.kv_cache}
+    settings |= {"skip": left_out, "device": where, "resume": folder}
     try:
         with progress_bar("calibrating") as progress:
-            calibrate(model, format, samples, activations, options.bits, resume=folder, progress=progress, **settings)
+            calibrate(model, format, samples, activations, options.bits, progress=progress, **settings)
         if named:
             quantize_model(model, None, formats=formats)
         layers = converting.write_model(model, source, destination, dialect, **places)

@@ -57,6 +57,25 @@ def without_cache(model: nn.Module) -> dict[str, Any]:
     return {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
 
 
+def forward_arguments(model: nn.Module, batch: dict[str, Any], device: torch.device | None) -> dict[str, Any]:
+    """For a pass that needs only the last token's logits, on `device` or else the model's."""
+    can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters and "labels" not in batch
+    arguments: dict[str, Any] = on_device(batch, device or next(model.parameters()).device)
+    return ({"logits_to_keep": 1} if can_skip else {}) | arguments
+
+
+def padding_mask(batch: dict[str, Any]) -> Tensor | None:
+    """Its attention mask, if that is one of ones for tokens and zeros for padding."""
+    mask = batch.get("attention_mask")
+    return mask if isinstance(mask, Tensor) and mask.ndim == 2 and mask.min() >= 0 else None
+
+
+def output_tensors(result: Any) -> list[Tensor]:
+    """Of whatever a model's forward returns."""
+    leaves = leaves_of(vars(result) if hasattr(result, "__dataclass_fields__") else result)
+    return [each for each in leaves if isinstance(each, Tensor)]
+
+
 def on_device(value: Any, device: torch.device) -> Any:
     if type(value) is dict:
         return {key: on_device(each, device) for key, each in value.items()}

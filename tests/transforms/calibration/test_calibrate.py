@@ -170,7 +170,7 @@ def denoiser_calls(count):
         yield {"latents": torch.randn(16, 8, 6) @ mixing, "timestep": torch.rand(16), "extras": extras}
 
 
-@pytest.mark.parametrize("options", [{}, {"recipe": "thorough", "bits": 5}])
+@pytest.mark.parametrize("options", [{}, {"recipe": "thorough", "bits": 5, "smooth": True}])
 def test_any_model_through_keyword_dictionaries(options):
     torch.manual_seed(0)
     dense = Denoiser()
@@ -204,18 +204,17 @@ def test_a_diffusion_transformer_with_two_kinds_of_block():
     assert (ours - exact).norm() < 0.9 * (theirs - exact).norm()
 
 
-def test_padded_tokens_change_nothing():
+@pytest.mark.parametrize("smooth", [False, True])
+def test_padded_tokens_change_nothing(smooth):
     mask = (torch.arange(32) < 20).long().expand(16, 32)
-    first, second = (
-        nc.calibrate(tiny("llama"), "nvfp4", [{"input_ids": ids().where(mask == 1, pad), "attention_mask": mask}])
-        for pad in (0, 7)
-    )
+    batches = ({"input_ids": ids().where(mask == 1, pad), "attention_mask": mask} for pad in (0, 7))
+    first, second = (nc.calibrate(tiny("llama"), "nvfp4", [batch], smooth=smooth) for batch in batches)
     assert_same(values(first), values(second))
 
 
 @pytest.mark.parametrize(
     ("kind", "settings", "options"),
-    [("llama", {}, {"bits": 6, "kv_cache": "fp8_e4m3"}), ("qwen3_moe", MOE, {"activations": "nvfp4"})],
+    [("llama", {}, {"bits": 6, "kv_cache": "fp8_e4m3", "smooth": True}), ("qwen3_moe", MOE, {"activations": "nvfp4"})],
 )
 def test_an_interrupted_run_leaves_the_model_alone_and_resumes_to_the_same_bytes(kind, settings, options, tmp_path):
     model, threads, steps = tiny(kind, **settings), threading.active_count(), []
@@ -252,7 +251,7 @@ def test_too_little_text_is_said_and_does_no_harm(recipe):
     assert kl(model, dense) < 1.2 * kl(nc.quantize_model(copy.deepcopy(dense), "nvfp4"), dense)
 
 
-@pytest.mark.parametrize("options", [{}, {"bits": 5}])
+@pytest.mark.parametrize("options", [{}, {"bits": 5}, {"smooth": True}])
 def test_activations_that_are_not_finite_are_named_and_the_model_stays(options):
     model = tiny("llama")
     model.model.layers[0].post_attention_layernorm.weight.detach()[0] = torch.inf
@@ -273,7 +272,7 @@ def test_a_failure_at_the_very_end_is_undone(monkeypatch):
 
     monkeypatch.setattr(calibrating, "install", failing)
     with pytest.raises(torch.OutOfMemoryError):
-        nc.calibrate(model, "nvfp4", ids())
+        nc.calibrate(model, "nvfp4", ids(), smooth=True)
     assert_same(values(model), before)
     assert type(model.model.layers[0].mlp.up_proj) is nn.Linear
 

@@ -24,7 +24,9 @@ from narrowcast.tensor import QTensor, check_plain_dtype
 from narrowcast.transforms.calibration import budget, kv_scales, sensitivity
 from narrowcast.transforms.calibration.copies import shallow_copy
 from narrowcast.transforms.calibration.fitting import Choice, Fit, install
+from narrowcast.transforms.calibration.folds import DenseModel, Fold, rescalings_of
 from narrowcast.transforms.calibration.journal import Journal
+from narrowcast.transforms.calibration.smoothing import smoothing_factors
 from narrowcast.transforms.calibration.walk import Walk
 from narrowcast.transforms.finishing import ModuleT, finish
 from narrowcast.transforms.packing import can_quantize_inputs, warn_of_plain_inputs
@@ -44,6 +46,7 @@ class _Job(NamedTuple):
     activations: str | None
     bits: float | None
     recipe: str
+    smooth: bool
 
 
 def calibrate(
@@ -54,6 +57,7 @@ def calibrate(
     bits: float | None = None,
     *,
     recipe: str = "default",
+    smooth: bool | None = None,
     kv_cache: str | None = None,
     skip: Iterable[str] | None = DEFAULT_SKIP,
     wider: Sequence[str] = DEFAULT_WIDER,
@@ -66,7 +70,8 @@ def calibrate(
     `samples` is token ids [n, length], or keyword dictionaries for the model's forward. `activations` is a format for
     the layers' inputs, and `kv_cache` one for attention's keys and values; each gets its static scales. `bits` is a
     mean size a weight: the layers that gain most take one of the `wider` formats. The "thorough" `recipe` also weighs
-    each layer's outputs by their effect on the model's.
+    each layer's outputs by their effect on the model's. `smooth` evens out the channels of the layers' inputs, which
+    also rescales norms; by default it is on for 4-bit activations.
 
     With `device`, the work is done there a layer at a time, and the model stays where it is. Finished layers are kept
     in the folder `resume`, and the same call takes them from there. `progress` gets the steps done and their total, in
@@ -92,7 +97,10 @@ def calibrate(
             stacklevel=2,
         )
 
-    job, work = _Job(formats, activations, bits, recipe), device or next(inner.parameters()).device
+    if smooth is None:
+        is_narrow = activations is not None and FORMATS[activations].element.bits == 4
+        smooth = is_narrow and any(map(can_quantize_inputs, layers.values()))
+    job, work = _Job(formats, activations, bits, recipe, bool(smooth)), device or next(inner.parameters()).device
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(work.type, enabled=False):
         journal = None
         if resume is not None:
@@ -102,7 +110,7 @@ def calibrate(
             walk = _planned_walk(inner, layers, batches, job, device, journal, report)
             cache_scales = walk.run(inner, batches, device, kv_cache)
         _share_activation_scales(layers, walk.fits)
-        _commit(layers, walk.fits, walk.choices)
+        _commit(inner, walk)
     for key, scale in cache_scales.items():
         attach_kv_scale(inner, key, scale)
     return finish(model)
@@ -137,7 +145,23 @@ def _planned_walk(
         if journal is not None:
             journal.write("formats", {}, chosen)
     choices = {name: _choice(layer, chosen[name], job) for name, layer in layers.items()}
-    return Walk(layers, choices, fits, found, journal, advance)
+    factors = _factors(DenseModel(model, layers, device), batches, journal) if job.smooth else {}
+    return Walk(layers, choices, rescalings_of(factors), fits, found, journal, advance)
+
+
+def _factors(dense: DenseModel, batches: list[dict[str, Any]], journal: Journal | None) -> dict[Fold, Tensor]:
+    """Smoothing's. A resumed run must use those that its finished layers were rounded with."""
+    if journal is not None and (stored := journal.read("smoothing")):
+        tensors, readers = stored
+        return {Fold(source, tuple(readers[source]), len(each)): each for source, each in tensors.items()}
+    factors = smoothing_factors(dense, batches)
+    logger.info(
+        "smoothing the inputs of %d of %d layers", sum(len(fold.readers) for fold in factors), len(dense.layers)
+    )
+    if journal is not None:
+        readers = {fold.source: fold.readers for fold in factors}
+        journal.write("smoothing", {fold.source: each for fold, each in factors.items()}, readers)
+    return factors
 
 
 def checked_settings(
@@ -201,12 +225,16 @@ def _share_activation_scales(layers: dict[str, nn.Module], fits: dict[str, Fit])
             fits[name]["weight"] = fits[name]["weight"]._replace(activation_scale=torch.stack(scales).amax())
 
 
-def _commit(layers: dict[str, nn.Module], fits: dict[str, Fit], choices: dict[str, Choice]) -> None:
-    before = {name: shallow_copy(layer) for name, layer in layers.items()}
+def _commit(model: nn.Module, walk: Walk) -> None:
+    modules = {name: model.get_submodule(name) for name in [*walk.layers, *walk.rescalings]}
+    before = {name: shallow_copy(module) for name, module in modules.items()}
     try:
-        for name, layer in layers.items():
-            install(layer, fits.pop(name), choices[name], next(layer.parameters()).device)
+        for name, module in modules.items():
+            if name in walk.rescalings:
+                walk.rescalings[name].apply(module)
+            if name in walk.layers:
+                install(module, walk.fits.pop(name), walk.choices[name], next(module.parameters()).device)
     except BaseException:  # such as running out of memory
-        for name, layer in layers.items():
-            layer.__class__, layer.__dict__ = type(before[name]), vars(before[name])
+        for name, module in modules.items():
+            module.__class__, module.__dict__ = type(before[name]), vars(before[name])
         raise

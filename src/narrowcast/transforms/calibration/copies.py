@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowcast.models.linear import input_dim
 from narrowcast.models.weights import weight_names
 from narrowcast.transforms.calibration.runs import Call
 
@@ -50,6 +51,12 @@ def moved(layer: nn.Module, device: torch.device) -> nn.Module:
     for tensors in held:
         tensors.update({name: each.detach().to(device) for name, each in tensors.items() if each is not None})
     return twin
+
+
+def matrix_of(layer: Any) -> Tensor:
+    """A linear layer's weight as [outputs, inputs]."""
+    weight: Tensor = layer.weight.detach()
+    return weight if input_dim(layer) == -1 else weight.T
 
 
 def output_of(layer: nn.Module, *args: Any) -> Tensor:

@@ -14,10 +14,9 @@ from narrowcast.models.experts import expert_weights, stack
 from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import set_origin
 from narrowcast.models.weights import Rounding, quantized_weights, weight_dims
-from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor, wrap
-from narrowcast.transforms.calibration.copies import output_of
-from narrowcast.transforms.calibration.moments import Moments, finite_amax, token_weights
+from narrowcast.transforms.calibration.copies import matrix_of, output_of
+from narrowcast.transforms.calibration.moments import Moments, finite_amax, real_tokens, token_weights
 from narrowcast.transforms.calibration.rounding import Problem, round_matrices
 from narrowcast.transforms.packing import pack_weight
 from narrowcast.transforms.samples import on_device
@@ -70,18 +69,15 @@ def install(layer: nn.Module, fit: Fit, choice: Choice, device: torch.device) ->
         set_origin(layer, weight_name, choice.weights)
 
 
-def quantized_forward(layer: Any, fit: Fit, choice: Choice, device: torch.device) -> Callable[..., Tensor]:
-    """`layer` is a copy, which is changed. For many tokens, decoding a matrix once is quickest on every device."""
-    if not input_dim(layer):
-        install(layer, fit, choice, device)
-        return functools.partial(output_of, layer)
-    weight, scale = on_device(tuple(fit["weight"]), device)
-    layer._parameters["weight"] = weight.dequantize()
-    return lambda x, *rest: output_of(layer, _as_multiplied(x, choice.activations, scale), *rest)
-
-
-def _as_multiplied(x: Tensor, activations: str | None, scale: Tensor | None) -> Tensor:
-    return x if activations is None else quantize(x, activations, scale=scale).dequantize()
+def quantized_forward(layer: Any, fit: Fit, format: str, device: torch.device) -> Callable[..., Tensor]:
+    """`layer` is a copy, which is changed. Its inputs are not rounded, even if they will be: weights that aim to undo
+    that noise did worse on held-out text (on SmolLM2 with NVFP4 activations, by a tenth in KL).
+    """
+    if input_dim(layer):  # for many tokens, decoding a matrix once is quickest on every device
+        layer._parameters["weight"] = on_device(fit["weight"].weight, device).dequantize()
+    else:
+        install(layer, {name: Fitted(each.weight, None) for name, each in fit.items()}, Choice(format, None), device)
+    return functools.partial(output_of, layer)
 
 
 def linear_inputs(name: str, calls: list[Seen], activations: str | None) -> Inputs:
@@ -95,10 +91,7 @@ def _inputs(name: str, batches: list[tuple[Tensor, Tensor | None, Tensor]], acti
     peaks = [finite_amax(name, each) for batch in batches for each in batch[:2] if each is not None]
     scale, moments = static_scale(activations, torch.stack(peaks).amax()), Moments(width, batches[0][0])
     for x, dense, weights in batches:
-        x, dense = x.reshape(-1, width), None if dense is None else dense.reshape(-1, width)
-        if activations is not None:  # so that the weights can make up for some of this rounding too
-            x, dense = _as_multiplied(x, activations, scale), x if dense is None else dense
-        moments.add(x, dense, weights)
+        moments.add(x.reshape(-1, width), None if dense is None else dense.reshape(-1, width), weights)
     return Inputs(*moments.finish(), scale, moments.tokens)
 
 
@@ -118,10 +111,8 @@ def no_inputs(width: int, device: torch.device) -> Inputs:
 
 
 def fit_linear(layer: Any, inputs: Inputs, format: str, importance: Tensor | None, shared_amax: Tensor | None) -> Fit:
-    dim = input_dim(layer) or -1
-    problem = inputs.problem(layer.weight if dim == -1 else layer.weight.T, importance, shared_amax)
-    (parts,) = round_matrices([problem], FORMATS[format])
-    return {"weight": Fitted(wrap(parts, dim, layer.weight.dtype), inputs.activation_scale)}
+    (parts,) = round_matrices([inputs.problem(matrix_of(layer), importance, shared_amax)], FORMATS[format])
+    return {"weight": Fitted(wrap(parts, input_dim(layer) or -1, layer.weight.dtype), inputs.activation_scale)}
 
 
 def fit_plainly(layer: nn.Module, format: str, device: torch.device) -> Fit:
@@ -145,7 +136,7 @@ def fit_experts(name: str, module: Any, calls: list[Seen], choice: Choice, devic
 
     x, routes, shares = (torch.cat([each.args[at] for each in calls]) for at in range(3))
     dense = torch.cat([each.args[0] if each.dense is None else each.dense for each in calls])
-    real = torch.cat([_real_tokens(each) for each in calls])
+    real = torch.cat([real_tokens(each.args[0], each.mask) for each in calls])
     background = real.nonzero().flatten()[:: max(int(real.sum()) // _BACKGROUND_TOKENS, 1)]
     least = shares.float().square().mean() * _BACKGROUND_WORTH / max(len(background), 1)
 
@@ -170,19 +161,11 @@ def fit_experts(name: str, module: Any, calls: list[Seen], choice: Choice, devic
     def last_inputs(expert: int) -> Inputs:
         rows, weights = tokens_of(expert)
         rounded = fitted.weight.transpose(1, 2) if module.is_transposed else fitted.weight
-        scale = None if fitted.activation_scale is None else fitted.activation_scale[expert]
-        ours = hidden(_as_multiplied(x[rows], choice.activations, scale), rounded[expert].dequantize(), expert)
+        ours = hidden(x[rows], rounded[expert].dequantize(), expert)
         theirs = hidden(dense[rows], _matrix(module, first, expert), expert)
         return _inputs(name, [(ours, theirs, weights * token_weights(ours))], choice.activations)
 
     return {first: fitted, last: _fit_stack(module, last, choice, last_inputs)}
-
-
-def _real_tokens(call: Seen) -> Tensor:
-    x, mask = call.args[0], call.mask
-    if mask is not None and mask.numel() == len(x):
-        return mask.flatten().to(x.device) != 0
-    return torch.ones(len(x), dtype=torch.bool, device=x.device)
 
 
 def _matrix(module: Any, weight_name: str, expert: int) -> Tensor:

@@ -15,7 +15,7 @@ from narrowcast.errors import ArgumentError
 from narrowcast.transforms.calibration.copies import hollow_copy, moved, output_of
 from narrowcast.transforms.calibration.moments import finite_amax
 from narrowcast.transforms.calibration.runs import Call
-from narrowcast.transforms.samples import leaves_of, on_device
+from narrowcast.transforms.samples import on_device, output_tensors
 
 _ROWS_AT_ONCE = 128  # of the logits, in float32
 
@@ -68,8 +68,7 @@ def _projection(result: Any, mask: Any, generator: torch.Generator) -> tuple[Ten
             labels = torch.searchsorted(chances.cumsum(-1), draws).clamp_(max=rows.shape[1] - 1)
             rows.copy_(chances.scatter_add_(1, labels, -torch.ones_like(draws)))
     else:
-        leaves = leaves_of(vars(result) if hasattr(result, "__dataclass_fields__") else result)
-        outputs = [each for each in leaves if isinstance(each, Tensor) and each.requires_grad and each.ndim]
+        outputs = [each for each in output_tensors(result) if each.requires_grad and each.ndim]
         if not outputs:
             raise ArgumentError("bits and the thorough recipe need a model whose output has a gradient")
         output = outputs[0]

@@ -53,9 +53,20 @@ def damp_(matrix: Tensor, share: float, tokens: float = math.inf) -> Tensor:
     diagonal = matrix.diagonal()
     unit = diagonal.mean().clamp(min=torch.finfo(torch.float32).tiny)
     matrix.div_(unit)
-    floor = (0.03 + _PRIOR_TOKENS / tokens) * diagonal.median() + 1e-4  # for channels that the samples left silent
+    floor = _floor(diagonal, tokens)
     diagonal.mul_(1 + share).add_(floor)
     return unit
+
+
+def shrunk_sizes(squares: Tensor, tokens: float = math.inf) -> Tensor:
+    """The channels' sums of squares over their mean, with none near zero."""
+    relative = squares / squares.mean().clamp(min=torch.finfo(torch.float32).tiny)
+    return relative + _floor(relative, max(tokens, 1))
+
+
+def _floor(relative: Tensor, tokens: float) -> Tensor:
+    """For channels that the samples left silent."""
+    return (0.03 + _PRIOR_TOKENS / tokens) * relative.median() + 1e-4
 
 
 def finite_amax(layer: str, x: Tensor) -> Tensor:
@@ -67,13 +78,20 @@ def finite_amax(layer: str, x: Tensor) -> Tensor:
     return amax
 
 
+def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Which tokens of [..., K] are not padding. Experts get their tokens in one row."""
+    if mask is not None and x.shape[:-1] in (mask.shape, (mask.numel(),)):
+        return mask.reshape(x.shape[:-1]).to(x.device) != 0
+    return x.new_ones(x.shape[:-1], dtype=torch.bool)
+
+
 def token_weights(x: Tensor, mask: Tensor | None = None) -> Tensor:
     """A weight for each token of [..., K], flattened. Padding, where `mask` is 0, gets none.
 
     The few tokens with huge activations count by their relative error, or they would be all that counts.
     """
     lengths = torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32)
-    real = mask.to(x.device) != 0 if mask is not None and mask.shape == lengths.shape else lengths >= 0
+    real = real_tokens(x, mask)
     typical = lengths[real].median().nan_to_num() if real.any() else lengths.new_ones(())
     weights: Tensor = real / (lengths.square() + typical.square() + 1e-30)
     if x.ndim == 3 and x.shape[1] > 1:

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.packing import split_blocks
 from narrowcast.models.linear import input_dim
+from narrowcast.transforms.calibration.copies import matrix_of
 from narrowcast.transforms.calibration.gradients import backpropagate
 from narrowcast.transforms.calibration.moments import damp_
 from narrowcast.transforms.calibration.runs import Call
@@ -51,12 +53,15 @@ class Sensitivity:
     def is_finite(self) -> bool:
         return all(each.isfinite().all() for each in self._sums.values())
 
-    def importance(self, device: torch.device) -> Tensor | None:
-        """The G that `round_matrices` takes."""
+    def importance(self, device: torch.device, divisors: Tensor | None) -> Tensor | None:
+        """The G that `round_matrices` takes, once smoothing has divided the last outputs by `divisors`."""
         panels = [each.to(device) for key, each in self._sums.items() if key.startswith("panel")]
         if not panels:
             return None
         matrix: Tensor = torch.block_diag(*panels)
+        if divisors is not None:
+            factors = F.pad(divisors.to(device), (len(matrix) - len(divisors), 0), value=1.0)
+            matrix.mul_(factors).mul_(factors.unsqueeze(1))
         damp_(matrix, _IMPORTANCE_DAMPING, self._tokens)
         return matrix
 
@@ -64,8 +69,7 @@ class Sensitivity:
         """In proportion to the loss that a given relative error in this layer's weights would cause, after feedback."""
         if "inputs" not in self._sums:
             return _EXPERT_NOISE * float(self._sums.get("relative", 0.0))
-        weight: Any = self._layer.weight
-        weight = (weight if input_dim(self._layer) == -1 else weight.T).detach().float()
+        weight = matrix_of(self._layer).float()
         rows, groups = self._sums["rows"], self._sums["inputs"].double()
         if not rows.any() or not groups.any():
             return 0.0

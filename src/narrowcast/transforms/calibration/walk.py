@@ -1,7 +1,6 @@
 """Take the samples through the dense and the quantized model side by side, quantizing each layer as they reach it."""
 
 import functools
-import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,19 +13,21 @@ from narrowcast.checkpoints.fused_groups import fused_groups
 from narrowcast.models.experts import expert_weights
 from narrowcast.models.linear import input_dim
 from narrowcast.transforms.calibration import fitting
-from narrowcast.transforms.calibration.copies import hollow_copy, moved, output_of
+from narrowcast.transforms.calibration.copies import hollow_copy, matrix_of, moved, output_of
 from narrowcast.transforms.calibration.fitting import Choice, Fit, Fitted, Inputs, Seen
+from narrowcast.transforms.calibration.folds import Rescaling, rescale_norms
 from narrowcast.transforms.calibration.journal import Journal
 from narrowcast.transforms.calibration.kv_scales import KVWatcher
 from narrowcast.transforms.calibration.runs import Run, pause
 from narrowcast.transforms.calibration.sensitivity import Sensitivity
-from narrowcast.transforms.samples import on_device
+from narrowcast.transforms.samples import forward_arguments, on_device, padding_mask
 
 
 @dataclass
 class Walk:
     layers: dict[str, nn.Module]
     choices: dict[str, Choice]
+    rescalings: dict[str, Rescaling]
     fits: dict[str, Fit]  # those that are done, on the device of the layer's weights
     sensitivities: dict[str, Sensitivity]
     journal: Journal | None
@@ -40,10 +41,10 @@ class Walk:
         """Fills `fits`, and returns the KV cache's scales."""
         hollow, start = hollow_copy(model, self.layers, device, pause), device or next(model.parameters()).device
         watcher = None if kv_cache is None else KVWatcher(hollow)
-        shortcut = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-        calls = [batch if "labels" in batch else shortcut | batch for batch in batches]
+        rescale_norms(hollow, self.layers, self.rescalings)
         dense, quantized = (
-            [Run(functools.partial(hollow, **on_device(call, start)), start) for call in calls] for _ in range(2)
+            [Run(functools.partial(hollow, **forward_arguments(model, batch, start)), start) for batch in batches]
+            for _ in range(2)
         )
         place = {name: at for at, name in enumerate(self.layers)}
         try:
@@ -73,17 +74,17 @@ class Walk:
         device = next(args[0].device for args in map(args_of, dense + quantized) if args)
         if name not in self.fits and any(map(args_of, quantized)):
             seen = [
-                Seen(args, _partner(name, args[0], args_of(its_dense)), _mask_of(batch))
+                Seen(args, _partner(name, args[0], args_of(its_dense)), padding_mask(batch))
                 for its_dense, run, batch in zip(dense, quantized, batches, strict=True)
                 if (args := args_of(run))
             ]
             self._fit(name, seen, device)
             del seen
-        layer = moved(self.layers[name], device)
+        layer = self._fetched(name, device)
         for run in filter(args_of, dense):
             run.resume(output_of(layer, *args_of(run)))
         if any(map(args_of, quantized)):
-            forward = fitting.quantized_forward(layer, self.fits[name], self.choices[name], device)
+            forward = fitting.quantized_forward(layer, self.fits[name], self.choices[name].weights, device)
             for run in filter(args_of, quantized):
                 run.resume(forward(*args_of(run)))
 
@@ -94,8 +95,10 @@ class Walk:
             inputs = self._inputs(name, seen) if seen else fitting.no_inputs(width, device)
             if seen and inputs.tokens < width:
                 self._starved.append((name, inputs.tokens, width))
-            importance = self.sensitivities[name].importance(device) if name in self.sensitivities else None
-            fit = fitting.fit_linear(layer, inputs, choice.weights, importance, self._shared_amax.get(name))
+            found, divisors = self.sensitivities.get(name), self.rescalings.get(name, Rescaling()).outputs
+            importance = None if found is None else found.importance(device, divisors)
+            shared_amax = self._shared_amax(name, device)
+            fit = fitting.fit_linear(self._fetched(name, device), inputs, choice.weights, importance, shared_amax)
         elif expert_weights(layer):
             self._last = None
             fit = fitting.fit_experts(name, layer, seen, choice, device)
@@ -114,14 +117,20 @@ class Walk:
             self._last = (tensors, activations, fitting.linear_inputs(name, seen, activations))
         return self._last[2]
 
-    @functools.cached_property
-    def _shared_amax(self) -> dict[str, Tensor]:
+    def _fetched(self, name: str, device: torch.device) -> nn.Module:
+        """A copy of the dense layer, smoothed."""
+        layer = moved(self.layers[name], device)
+        return self.rescalings[name].apply(layer) if name in self.rescalings else layer
+
+    def _shared_amax(self, name: str, device: torch.device) -> Tensor | None:
         """Runtimes that fuse q, k and v, or gate and up, keep one scale for the group."""
-        shared: dict[str, Tensor] = {}
-        for group in fused_groups(name for name, layer in self.layers.items() if input_dim(layer)):
-            peaks = [self.layers[name].get_parameter("weight").detach().abs().amax().cpu().float() for name in group]
-            shared |= dict.fromkeys(group, torch.stack(peaks).amax())
-        return shared
+        peaks = [matrix_of(self._fetched(each, device)).abs().amax().float() for each in self._groups.get(name, ())]
+        return torch.stack(peaks).amax() if peaks else None
+
+    @functools.cached_property
+    def _groups(self) -> dict[str, list[str]]:
+        groups = fused_groups(name for name, layer in self.layers.items() if input_dim(layer))
+        return {name: group for group in groups for name in group}
 
     def _finish_unreached(self, device: torch.device | None) -> None:
         if unreached := [name for name in self.layers if name not in self.fits]:
@@ -138,8 +147,3 @@ def _partner(name: str, x: Tensor, dense_args: tuple[Any, ...]) -> Tensor | None
     """The dense model's input, if its rows are the same tokens. A separate expert's are not: routing differs."""
     is_same = dense_args and dense_args[0].shape == x.shape and ".experts." not in f".{name}"
     return dense_args[0] if is_same else None
-
-
-def _mask_of(batch: dict[str, Any]) -> Tensor | None:
-    mask = batch.get("attention_mask")
-    return mask if isinstance(mask, Tensor) and mask.ndim == 2 and mask.min() >= 0 else None
