@@ -27,6 +27,7 @@ from narrowcast.generation import session
 from narrowcast.generation.loop import likeliest
 from narrowcast.generation.optimize import engine_of
 from narrowcast.runtime.dispatch import record_kernels
+from narrowcast.targets import target_of
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -60,6 +61,16 @@ def test_bf16_steps_are_replayed_from_one_graph(family, monkeypatch):
             expected = ordinary(result.sequences[:, :-1]).logits[:, length - 1 :]
         assert relative_error(torch.stack(result.logits, 1), expected) < 0.03
     assert len(captures) == 1
+
+
+@needs_gpu
+def test_unquantized_bf16_experts_are_replayed_where_torch_keeps_their_offsets_on_the_gpu():
+    ordinary = small("qwen3_moe", "cuda", format=None, num_experts_per_tok=3).bfloat16()  # so rounding picks no others
+    fast = nc.optimize(copy.deepcopy(ordinary))
+    result = generated(fast, **prompt(9, device="cuda"))
+    with torch.no_grad():
+        assert relative_error(torch.stack(result.logits, 1), ordinary(result.sequences[:, :-1]).logits[:, 8:]) < 0.03
+    assert (engine_of(fast)._idle is not None) == target_of(fast.device).has("wgmma")
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ def decode(request: Request, session: Session) -> Any:
     unfinished, has_finished_rows = torch.ones(len(ids), dtype=torch.bool, device=ids.device), False
     most, count = request.most_new_tokens, 0
     needs_scores = request.processors or request.config.do_sample or all_scores is not None or all_logits is not None
-    may_waste_a_step = not (session.plan.state_layers and request.is_cache_kept)  # a state cannot take a token back
+    shows_states = session.plan.state_layers and request.is_cache_kept  # a wasted step would have changed them
+    may_run_ahead = ids.is_cuda and ids.device == session.plan.device and not shows_states
     latest = session.start(prompt, most)
     while True:
         logits = latest.to(ids.device, torch.float32, copy=True) if needs_scores else latest.to(ids.device)
@@ -38,9 +39,7 @@ def decode(request: Request, session: Session) -> Any:
             tokens = torch.where(unfinished[:, None], tokens, pad_token)
         count += 1
 
-        is_ahead = (
-            may_waste_a_step and session.has_graph and ids.is_cuda and ids.device == latest.device and count < most
-        )
+        is_ahead = may_run_ahead and session.has_graph and count < most
         beside_the_step = _from_here_on(session) if is_ahead else contextlib.nullcontext()
         if is_ahead:
             latest = session.step(tokens)
