@@ -113,12 +113,12 @@ def whole_characters(text):
 
 def test_chat_streaming_completions_and_the_list_of_models(server, answer):
     assert [each.id for each in server.client.models.list()] == [server.name]
-    reply = server.chat(n=1, presence_penalty=0, user="me")
+    reply = server.chat(n=1, presence_penalty=0, user="me", metadata={"run": "1"})
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (answer("hello"), "length")
     assert (reply.model, reply.usage.prompt_tokens, reply.usage.completion_tokens) == (server.name, 10, 8)
     chunks = list(server.chat(stream=True, stream_options={"include_usage": True}))
     assert (streamed(chunks), chunks[-1].usage.completion_tokens) == (whole_characters(answer("hello")), 8)
-    completion = server.client.completions.create(model=server.name, prompt="u:hello;a:", max_tokens=8)
+    completion = server.client.completions.create(model=server.name, prompt=["u:hello;a:"], max_tokens=8, echo=False)
     assert completion.choices[0].text == answer("hello")
     body = json.dumps({"messages": HELLO, "max_tokens": 1, "stream": True}).encode("utf-8-sig")
     assert server.send("/v1/chat/completions", body)[1].endswith("data: [DONE]\n\n")
@@ -128,6 +128,8 @@ def test_sampling_follows_the_temperature_the_seed_and_the_bias(server):
     texts = [server.chat(temperature=2, seed=seed).choices[0].message.content for seed in (1, 1, 2)]
     assert texts[0] == texts[1] != texts[2]
     assert server.chat(temperature=1e-40, logit_bias={"64": 100}).choices[0].message.content == "a" * 8
+    completion = server.client.completions.create(model=server.name, prompt="b", max_tokens=3, logit_bias={"64": 100})
+    assert completion.choices[0].text == "aaa"
 
 
 def test_an_answer_ends_before_its_stop_string(server, answer):

@@ -15,6 +15,7 @@ import narrowcast as nc
 openai = pytest.importorskip("openai", reason="needs the serve extra")
 
 TEMPLATE = (
+    "{{ reasoning_effort or '' }}"
     "{% if tools %}{{ tools | map(attribute='function.name') | join(',') }};{% endif %}"
     "{% for m in messages %}{{ m.role }}:{{ m.content }}"
     "{% for call in m.tool_calls or [] %}{{ call.function.name }}({{ call.function.arguments.city }}){% endfor %};"
@@ -125,6 +126,11 @@ def test_tool_choice_none_hides_the_tools(served):
     assert served[0].prompt.startswith("user:Rain?;")
     with pytest.raises(openai.BadRequestError, match="tool_choice"):
         ask(served, "", False, tool_choice="required")
+
+
+def test_the_reasoning_effort_reaches_the_template(served):
+    ask(served, "No.", False, reasoning_effort="high")
+    assert served[0].prompt.startswith("highweather;")
 
 
 def test_a_call_sent_back_with_broken_arguments(served):

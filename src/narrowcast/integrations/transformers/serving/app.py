@@ -27,7 +27,8 @@ _FAULTS_NAMED, _LONGEST_MESSAGE = 3, 1000
 class _Handler(BaseHandler):
     def _build_generation_kwargs(self, body: dict[str, Any], model_generation_config: Any) -> dict[str, Any]:
         settings: dict[str, Any] = super()._build_generation_kwargs(body, model_generation_config)
-        # transformers would ignore the temperature of a request to a model whose own setting is greedy.
+        # transformers would ignore a completion's bias, and the temperature if the model's own setting is greedy.
+        settings["sequence_bias"] = {(int(token),): bias for token, bias in body.get("logit_bias", {}).items()}
         return settings | ({"do_sample": True} if body.get("temperature") else {})
 
     def _check_prompt_length(self, engine: Any, inputs: Any) -> None:
@@ -36,6 +37,14 @@ class _Handler(BaseHandler):
 
 
 class _Chat(_Handler, ChatCompletionHandler):
+    async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
+        """transformers would ignore both of these fields."""
+        if body.pop("tool_choice", None) == "none":
+            body.pop("tools", None)
+        if effort := body.pop("reasoning_effort", None):
+            body.setdefault("chat_template_kwargs", {})["reasoning_effort"] = effort
+        return await super().handle_request(body, request_id)
+
     def get_processor_inputs_from_messages(self, messages: Any, modality: Any) -> Any:  # type: ignore[override]
         """transformers would drop what the assistant wrote beside its tool calls."""
         convert = super().get_processor_inputs_from_messages
@@ -116,8 +125,6 @@ async def _answer(engine: Engine, handler: Any, body: dict[str, Any], prefix: st
     task: Any = asyncio.current_task()  # it lasts until the answer is sent, or the client has gone
     engine.admitted.add(task)
     task.add_done_callback(engine.admitted.discard)
-    if body.pop("tool_choice", None) == "none":
-        body.pop("tools", None)
     response: Any = await handler.handle_request(body, f"{prefix}-{uuid.uuid4().hex}")
     if body.get("stream"):
         response.body_iterator = _with_end_mark(response.body_iterator)

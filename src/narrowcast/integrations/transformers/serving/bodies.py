@@ -72,9 +72,12 @@ class StreamOptions(_Loose):
     include_usage: bool = False
 
 
+Effort = Literal["low", "medium", "high"]
+
+
 class TemplateOptions(_Strict):
     enable_thinking: bool | None = None
-    reasoning_effort: Literal["low", "medium", "high"] | None = None
+    reasoning_effort: Effort | None = None
 
 
 Stops = Annotated[
@@ -103,7 +106,10 @@ class Body(_Strict):
 
 
 class CompletionBody(Body):
-    prompt: str
+    prompt: Annotated[str, BeforeValidator(lambda it: it[0] if isinstance(it, list) and len(it) == 1 else it)]
+    best_of: _only(1) = None  # type: ignore[valid-type]
+    echo: _only(False) = None  # type: ignore[valid-type]
+    suffix: _only("") = None  # type: ignore[valid-type]
 
 
 class ChatBody(Body):
@@ -111,7 +117,10 @@ class ChatBody(Body):
     max_completion_tokens: int | None = Field(None, ge=1)
     tools: list[Tool] | None = None
     chat_template_kwargs: TemplateOptions | None = None
+    reasoning_effort: Effort | None = None
+    metadata: dict[str, str] | None = Field(None, exclude=True)
     tool_choice: Literal["auto", "none"] | None = None
     parallel_tool_calls: _only(True) = None  # type: ignore[valid-type]
     response_format: _only({"type": "text"}) = None  # type: ignore[valid-type]
+    top_logprobs: _only(0) = None  # type: ignore[valid-type]
     store: _only(False) = None  # type: ignore[valid-type]
