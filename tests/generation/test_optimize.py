@@ -331,7 +331,7 @@ def with_dropout(model):
         (None, {"num_beams": 2}, "beam search"),
         (None, {"output_hidden_states": True}, "output_hidden_states"),
         (None, {"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
-        (None, {"attention_mask": torch.tensor([[1, 0, 1, 1, 1]]), "use_cache": False}, "not on the left"),
+        (None, {"attention_mask": torch.tensor([[1, 0, 1, 1, 1]]), "use_cache": False}, "keeps no cache"),
         (None, {"position_ids": torch.arange(5000, 5005)[None]}, "positions lie outside"),
         (with_hook, {}, "layers.0 has a hook"),
         (with_dropout, {}, "dropout"),

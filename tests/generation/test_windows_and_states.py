@@ -7,7 +7,7 @@ import torch
 import transformers
 from generation_helpers import assert_generates_alike, generated, on_the_fast_path, pair, prompt
 from helpers import relative_error
-from test_architectures import build
+from test_architectures import build, capture_on_a_cpu_too
 
 import narrowcast as nc
 from narrowcast.generation import session
@@ -58,6 +58,16 @@ def test_a_callers_cache_that_keeps_every_token_gets_them_all(kv_cache, device):
         assert capacities(fast) == [16, 16]
         whole = fast.generate(**inputs, past_key_values=(cache := transformers.DynamicCache()))
     assert (whole.tolist(), cache.layers[0].keys.shape[2]) == (trimmed.tolist(), 43)
+
+
+@pytest.mark.usefixtures("small_buffers")
+@pytest.mark.parametrize("lengths", [(5, 2), (14, 3)])
+def test_llama_4_attends_within_chunks_that_begin_after_the_padding(lengths, device, monkeypatch):
+    capture_on_a_cpu_too(monkeypatch)
+    sizes = {"attention_chunk_size": 6, "floor_scale": 4, "intermediate_size_mlp": 64, "num_local_experts": 2}
+    models = pair("llama4_text", device, no_rope_layers=[1, 0], **sizes)
+    assert_generates_alike(*models, **prompt(*lengths, device=device), max_new_tokens=16)
+    assert capacities(models[1]) == [16, 32]
 
 
 def test_a_chat_with_a_hybrid_model_whose_processor_marks_images(device):

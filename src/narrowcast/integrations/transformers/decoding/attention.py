@@ -91,8 +91,8 @@ class CachedPass(Pass):
         return self.attend_in_layer(index, q, k, v, **attention_options(mask, options))
 
     def attend_in_layer(self, index: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        (keys, values, *_), track = self.cache.buffers[index], self.cache.track(index)
-        return attend(q, k, v, keys, values, track.lengths, starts=track.starts, **options)
+        (keys, values, *_), starts = self.cache.buffers[index], self.cache.starts(index, self._count)
+        return attend(q, k, v, keys, values, self.cache.track(index).lengths, starts=starts, **options)
 
 
 current_pass: ContextVar[Any] = ContextVar("current_pass")

@@ -29,6 +29,7 @@ class Layer(NamedTuple):
 
     heads: tuple[Heads, ...]  # keys, values, and then any latents
     window: int | None
+    is_chunked: bool  # as in Llama 4: the text is cut into windows, and a token sees only its own
     expand: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None
 
 
@@ -63,6 +64,14 @@ class KVCache:
 
     def track(self, index: int) -> Track:
         return self._tracks[self.layers[index].window if self.spare else None]
+
+    def starts(self, index: int, count: int) -> Tensor:
+        """Where attention begins for a pass of `count` tokens. Several must all lie in the text's first chunk."""
+        layer, track, whole = self.layers[index], self.track(index), self._tracks[None]
+        if not layer.is_chunked or layer.window is None or count > 1:
+            return track.starts
+        earlier_in_chunk = (whole.lengths - 1 - whole.starts) % layer.window
+        return torch.maximum(track.lengths - 1 - earlier_in_chunk, track.starts)
 
     def begin(self, length: int, padding: Tensor | None) -> None:
         """Start a text, whose first `length` tokens the caller is about to write."""

@@ -15,6 +15,7 @@ from narrowcast.integrations.transformers.decoding.dynamic_cache import check_la
 from narrowcast.integrations.transformers.decoding.head import use_our_head
 from narrowcast.integrations.transformers.decoding.kv_cache import Heads, KVCache, Layer
 from narrowcast.integrations.transformers.decoding.layers import fuse_decoder_layers
+from narrowcast.integrations.transformers.decoding.prompt import attention_chunk
 from narrowcast.integrations.transformers.decoding.request import Request
 from narrowcast.integrations.transformers.decoding.shadow import own_class, shadow_of
 from narrowcast.integrations.transformers.decoding.states import empty_states, layers_with_states
@@ -44,7 +45,7 @@ class Plan(NamedTuple):
         if request.prompt.cache is not None:
             check_layers(request.prompt.cache, self.layers, self.state_layers)
         if length > self.longest:
-            raise OrdinaryPath(f"its mask, cache or rotary tables change after {self.longest} tokens")
+            raise OrdinaryPath(f"its cache or rotary tables change after {self.longest} tokens")
         if request.prompt.order is not None and any(length > (each.window or length) for each in self.layers.values()):
             raise OrdinaryPath("the batch is padded elsewhere than on the left, and may outgrow a sliding window")
         expanded = (each for layer in self.layers.values() if layer.expand for each in layer.heads[:2])
@@ -77,9 +78,11 @@ def make_plan(model: Any, kv_format: str | None) -> Plan:
     positions = model.prepare_inputs_for_generation(zero, position_ids=zero).get("position_ids")
     if positions is None or positions.any():
         raise OrdinaryPath("it counts positions in its own way")
-    masks, rotary_limits = {call.mask for call in trial.calls}, list(_rotary_limits(model))
-    longest = min(*(_reach(mask, model) for mask in masks), *rotary_limits, *_cut_offs(model, trial), math.inf)
-    layers = {index: _layer(index, trial, kv_format) for index in sorted({call.layer for call in trial.calls})}
+    chunked = {mask for mask in {call.mask for call in trial.calls} if _is_chunked(mask, model)}
+    rotary_limits = list(_rotary_limits(model))
+    longest = min([*rotary_limits, *_cut_offs(model, trial)], default=math.inf)
+    indices = sorted({call.layer for call in trial.calls})
+    layers = {index: _layer(index, trial, chunked, kv_format) for index in indices}
     why_no_graph = trial.why_no_graph or _unknown_code(model)
     is_fused = fuse_decoder_layers(shadow, trial.calls, has_fixed_rotary=not rotary_limits)
     use_our_head(shadow)
@@ -118,17 +121,18 @@ def _unknown_code(model: nn.Module) -> str | None:
     return None
 
 
-def _reach(mask: Mask, model: Any) -> float:
-    """The length up to which the mask is causal within its window."""
+def _is_chunked(mask: Mask, model: Any) -> bool:
+    """If not, it is causal within its window. Raises OrdinaryPath if it is neither."""
     assert mask.allows is not None
-    query = min(2 * (mask.window or 4) + 1, MASK_LENGTH - 3)
+    query = min(2 * (mask.window or 4), MASK_LENGTH - 3)
     keys = torch.arange(query + 3, device=model.device)
-    expected = (keys <= query) & (keys > query - (mask.window or math.inf))
-    if bool((mask.allows(keys[0], keys[0], keys[query], keys) == expected).all()):
-        return math.inf
-    if mask.window is None or mask.window != getattr(model.config.get_text_config(), "attention_chunk_size", None):
-        raise OrdinaryPath("its attention mask is not simply causal")
-    return mask.window
+    allowed = mask.allows(keys[0], keys[0], keys[query], keys)
+    if torch.equal(allowed, (keys <= query) & (keys > query - (mask.window or math.inf))):
+        return False
+    chunk = attention_chunk(model)
+    if mask.window == chunk and torch.equal(allowed, (keys <= query) & (keys >= query - query % chunk)):
+        return True
+    raise OrdinaryPath("its attention mask is not simply causal")
 
 
 def _cut_offs(model: Any, trial: Trial) -> Iterator[int]:
@@ -153,7 +157,7 @@ def _rotary_limits(model: nn.Module) -> Iterator[int]:
                 yield settings.get(layer_type, settings)["original_max_position_embeddings"]
 
 
-def _layer(index: int, trial: Trial, format: str | None) -> Layer:
+def _layer(index: int, trial: Trial, chunked: set[Mask], format: str | None) -> Layer:
     calls = [call for call in trial.calls if call.layer == index]  # the first writes
     scales = getattr(calls[0].module, "kv_scales", {}) if format else {}
     expand, latents = trial.latents.get(index, (None, ()))
@@ -165,7 +169,7 @@ def _layer(index: int, trial: Trial, format: str | None) -> Layer:
         *(_heads(each, None, None) for each in latents),
     )
     windows = [call.mask.window or 0 for call in calls]
-    return Layer(heads, max(windows) if all(windows) else None, expand)
+    return Layer(heads, max(windows) if all(windows) else None, calls[0].mask in chunked, expand)
 
 
 def _heads(sample: Tensor, format: str | None, scale: Tensor | None) -> Heads:

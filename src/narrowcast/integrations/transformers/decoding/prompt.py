@@ -1,6 +1,7 @@
 """The prompt of one call of `generate`: what is cached, what is new, and where the padding lies."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ class Prompt(NamedTuple):
     cache: Any  # transformers' own, or None
     cached: int
     chunk: int | None  # the most tokens of a row for one forward pass, if the caller chose that
-    # For images and for padding that is not on the left, transformers reads the prompt into `cache`. Gives the logits.
+    # Has transformers read the prompt into `cache`, and gives the logits: for images, for padding that is not on the
+    # left, and past Llama 4's first attention chunk.
     prefill: Callable[[], Tensor] | None = None
     order: Tensor | None = None  # [batch, length]: of that cache's tokens, if it takes one to have the padding first
 
@@ -66,11 +68,15 @@ def read_prompt(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) ->
         raise OrdinaryPath("its positions lie outside the text")
     padding, order = (None, None) if mask is None else _padding_and_order(mask != 0)
     prompt = Prompt(tokens, positions, padding, cache, cached, config.prefill_chunk_size)
-    if not has_images and order is None:
+    if not has_images and order is None and length <= attention_chunk(model):
         return prompt
     if cache is None:
-        raise OrdinaryPath("it has images or padding that is not on the left, and no cache")
+        raise OrdinaryPath("transformers must read this prompt, and keeps no cache of it")
     return prompt._replace(prefill=functools.partial(_prefill, model, ids, config, inputs), order=order)
+
+
+def attention_chunk(model: Any) -> float:
+    return getattr(model.config.get_text_config(), "attention_chunk_size", None) or math.inf
 
 
 def _has_images(model_type: str, inputs: dict[str, Any]) -> bool:
