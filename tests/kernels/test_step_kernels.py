@@ -138,6 +138,12 @@ def test_one_long_sequence(format, size):
 
 
 @needs_gpu
+def test_a_long_batch_that_fills_the_chip_twice():
+    rows = target_of(torch.device("cuda")).processors // 8
+    assert_attends(problem_of([2100, *range(1, rows)], size=16, heads=(16, 16)))
+
+
+@needs_gpu
 def test_a_cache_past_32_bit_offsets():
     problem = problem_of([50, 60, 70])
     huge = torch.empty(3, 1, 2**24 + 16, 64, dtype=HALF, device="cuda")

@@ -19,7 +19,7 @@ from narrowcast.kernels.portable.heads import heads_of, norm_args, positioning_o
 from narrowcast.kernels.portable.kv_cache import cache_args
 from narrowcast.targets import Target
 
-# One sequence with room for more positions than this takes the larger of its tiles, if it has two.
+# A token with room for more positions than this takes the larger of its tiles, if it has two.
 _LONG_CONTEXT = 2048
 _FEW_QUERIES = 64  # for a KV head. With more, a prompt takes the second of its tiles, which reads a widened cache.
 _PREFETCH_BYTES = 1 << 17  # for a processor, before the previous kernel ends: worth 1 us on an H100
@@ -27,8 +27,17 @@ _MERGED_A_THREAD, _MOST_MERGED = 64, 16  # float32 values and parts in flight
 
 
 def choose_tile(call: AttentionCall, entry: Entry, target: Target) -> Tile:
-    is_large = _reach(call) > _LONG_CONTEXT if call.rows == 1 else call.rows * call.variant.group > _FEW_QUERIES
+    if call.rows > 1:
+        is_large = call.rows * call.variant.group > _FEW_QUERIES
+    else:
+        is_large = _reach(call) > _LONG_CONTEXT and (call.variant.batch == 1 or _fills_its_waves(call, target))
     return entry.tiles_for(call.variant, target)[-1 if is_large else 0]
+
+
+def _fills_its_waves(call: AttentionCall, target: Target) -> bool:
+    """With one block to a processor. That reads memory 1% faster than two do (H100), but not if some stand idle."""
+    blocks, processors = len(call.q) * call.variant.kv_heads, max(target.processors, 1)
+    return blocks > processors and -blocks % processors <= processors // 16
 
 
 def _reach(call: AttentionCall) -> int:
@@ -38,7 +47,7 @@ def _reach(call: AttentionCall) -> int:
 def _blocks_a_processor(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> int:
     if call.rows > 1:
         return 1 if target.has("wgmma") and tile.m > 16 else 2
-    return 1 if len(entry.tiles_for(call.variant, target)) > 1 else 2
+    return 1 if call.variant.batch == 1 and len(entry.tiles_for(call.variant, target)) > 1 else 2
 
 
 def _spare_blocks(call: AttentionCall, blocks_a_column: int, least: int) -> int:
@@ -88,9 +97,9 @@ def plan(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> list[
     widening, (keys, values) = widen_cache.launch(call, target)
     attending = _launch(dataclasses.replace(call, keys=keys, values=values), target, tile, resident)
     if keys is not call.keys:
-        cache, *others = attending.args
-        scaled = cache._replace(token_scales=cache_args(call.keys, keys.dtype, target)[0].token_scales)
-        storage = attending.options["K"]._replace(by_token=True)
+        (cache, *others), (packed, stored, *_) = attending.args, cache_args(call.keys, keys.dtype, target)
+        scaled = cache._replace(token_scales=packed.token_scales)
+        storage = attending.options["K"]._replace(is_scaled=True, by_token=stored.by_token)
         attending = attending._replace(args=(scaled, *others), options=attending.options | {"K": storage})
     return [*launches, widening, attending]
 

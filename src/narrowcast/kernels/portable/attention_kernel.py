@@ -237,7 +237,7 @@ def attention(
         only = tl.zeros([1, 1], tl.int32)
         new_key = load_heads(k, cos, sin, k_norm, row, head, only, only == 0, KP, True)
         new_value = load_values(v, row, head, only, only == 0, V)
-    if K.planes > 1 and not K.by_token:
+    if K.is_scaled and not K.by_token:
         scale *= tl.load(head_start(keys.token_scales, row, head, 0), volatile=True)
     if V.planes > 1 and not V.by_token:
         value_scale = tl.load(head_start(values.token_scales, row, head, 0), volatile=True)

@@ -48,7 +48,8 @@ class Storage(NamedTuple):
     multiplies_as: str
     planes: int = 1
     scale_stride: int = 0
-    by_token: bool = False  # whether the float32 scale differs between tokens
+    is_scaled: bool = False  # in float32
+    by_token: bool = False  # whether that scale differs between tokens
     ptx: bool = False
     has_fp8: bool = False  # whether the chip converts it
 
@@ -73,6 +74,7 @@ def cache_args(cache: Tensor | Parts, dtype: torch.dtype, target: Target) -> tup
         "fp32" if dtype == torch.float32 else "fp16",
         planes,
         block_scales.token_stride,
+        is_scaled=True,
         by_token=is_scaled_by_token(cache) or row_scales.stride(2) != 0,
         ptx=target.has("cuda") and format.element.specials != "fnuz",
         has_fp8=target.fp8 == "ocp",

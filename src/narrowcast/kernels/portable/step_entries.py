@@ -19,7 +19,7 @@ _MOST_EXPERTS = 1024
 _token = partial(Tile, m=16, k=128, role="token")
 _prompt = partial(Tile, k=128, role="prompt")
 # Blocks that overlap another kernel's end pile up wherever there is room. So on Hopper, a token's usual tile takes
-# half of a processor's shared memory, and this one, for one long sequence, more than half.
+# half of a processor's shared memory, and this one, for long contexts, more than half.
 _LONG_TOKEN = _token(n=128, warps=4, stages=6)
 # For a few tokens over a packed cache. Where it is listed, the other tile for prompts reads a widened copy.
 _SHORT_PROMPT = _prompt(16, 64, warps=4, stages=3)
@@ -48,7 +48,8 @@ def _fitted(tile: Tile, variant: AttentionVariant, target: Target) -> Tile | Non
     larger = max(1, size // 128)
     bits = max(_bits(variant.keys), _bits(variant.values))
     if tile == _LONG_TOKEN:
-        if variant.batch > 1 or variant.formats[0] == "fp32" or bits < 8:  # decoding FP4 keeps two blocks busy
+        # Decoding FP4 keeps two blocks busy, and so does FP8 in a batch.
+        if variant.formats[0] == "fp32" or bits < (8 if variant.batch == 1 else 16):
             return None
         if bits > 8:
             tile = tile._replace(n=2 * tile.n, warps=8, stages=3)
