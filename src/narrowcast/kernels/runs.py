@@ -8,6 +8,8 @@ _CPU_OPS = (*_PRODUCTS, "quantize", "dequantize", "attention", "add_rms_norm")
 _AVX2: dict[str, tuple[str, ...]] = dict.fromkeys(_CPU_OPS, ("avx2",))
 _AVX512: dict[str, tuple[str, ...]] = dict.fromkeys(_CPU_OPS, ("avx512", "avx2"))
 _AVX512_BF16 = _AVX512 | dict.fromkeys(_PRODUCTS, ("avx512_bf16", "avx512", "avx2"))
+_AMX = _AVX512 | dict.fromkeys(_PRODUCTS[:2], ("amx", "avx512", "avx2"))
+_ANY_CPU = {op: (*_AMX[op], *_AVX512_BF16[op]) for op in _CPU_OPS}
 
 # (chip, back end, its version): the entries' names, by op.
 RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
@@ -23,7 +25,8 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
     ("avx2", "llvmlite", (0, 50)): _AVX2,
     ("avx512", "llvmlite", (0, 50)): _AVX512,
     ("avx512_bf16", "llvmlite", (0, 50)): _AVX512_BF16,
-    ("cpu", "llvmlite", (0, 50)): _AVX512_BF16,  # the same machine code on every processor that has the features
+    ("amx", "llvmlite", (0, 50)): _AMX,
+    ("cpu", "llvmlite", (0, 50)): _ANY_CPU,  # the same machine code on every processor that has the features
     ("sm_90", "torch", (2, 11)): {"linear": ("scaled_mm",), "attention": ("sdpa",)},
 }
 

@@ -91,6 +91,7 @@ assert os.wait()[1] == 0 and torch.equal(nc.linear(x, w), expected)
 
 def test_neither_pass_widens_the_whole_weight():
     x, w = randn(50, 1024).requires_grad_(), operand("nvfp4", 1024, 1024)
+    torch.autograd.grad(nc.linear(x, w).sum(), x)  # a kernel's self-check does widen its sample
     with profile(profile_memory=True) as profiled:
         nc.linear(x, w).backward(gradient := randn(50, 1024, seed=1))
         assert torch.equal(gradient @ w, x.grad)
