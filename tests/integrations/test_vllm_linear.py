@@ -146,6 +146,7 @@ def test_a_compiled_graph_takes_plain_tensors_only(fresh_dynamo):
     inputs = []
     layer = Linear(QKV, 128).load(matrices("nvfp4", QKV))
     compiled = torch.compile(layer, fullgraph=True, backend=lambda graph, given: inputs.extend(given) or graph)
-    assert_equal(compiled(X), layer(X))
+    for seed in range(4):  # the later calls are replays
+        assert_equal(compiled(x := randn(*X.shape, seed=seed)), layer(x))
     assert len(inputs) == 4
     assert not any(isinstance(each, nc.QTensor) for each in inputs)

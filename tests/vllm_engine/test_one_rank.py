@@ -3,11 +3,12 @@
 import pytest
 import torch
 from checkpoint_helpers import CHECKPOINTS, QUANTIZED, copy_of, edit_tensors
-from engine_helpers import SMOLLM, assert_serves, error_of, saved, saved_moe, served_logits
+from engine_helpers import PROMPT, SMOLLM, TOLERANCE, assert_serves, error_of, saved, saved_moe, served_logits
 from peft import LoraConfig, get_peft_model
 from vllm.lora.request import LoRARequest
 
 import narrowcast as nc
+from narrowcast.runtime.dispatch import record_kernels
 
 FLOAT = {"dtype": torch.float32}
 MOE = {"num_experts_per_tok": 2}
@@ -102,6 +103,26 @@ def test_formats_by_layer_and_reloading(engine, tmp_path):
         assert_serves(llm, models[2])
 
 
+def test_a_bf16_head_runs_on_our_kernel_and_follows_a_reload(engine, tmp_path):
+    folders = [saved(tmp_path / str(seed), "llama", seed, tie_word_embeddings=True) for seed in range(2)]
+    with engine(folders[0], dtype="bfloat16") as llm:
+        for folder in folders:
+            reload(llm, weights_path=str(folder))
+            with record_kernels() as kernels:
+                served = served_logits(llm, PROMPT[:6])  # a longer prompt's logits are vLLM's own product
+            assert [entry.is_reference for entry in kernels if entry.op == "plain_linear"] == [False]
+            assert error_of(served, nc.load(folder, format="nvfp4")) < TOLERANCE[torch.bfloat16]
+
+
+def test_a_calibrated_checkpoint_with_several_formats(engine, tmp_path):
+    samples = torch.randint(48, (4, 16), generator=torch.Generator().manual_seed(0))
+    model = nc.calibrate(nc.load(saved(tmp_path / "dense", "llama")), "nvfp4", samples, bits=6)
+    nc.save(model, tmp_path / "packed")
+    with engine(tmp_path / "packed") as llm:
+        assert len(formats_in(llm)) > 1
+        assert_serves(llm, nc.load(tmp_path / "packed", **FLOAT))
+
+
 def test_reloading_quantized_experts(engine, tmp_path):
     for seed in "01":
         nc.save(nc.load(saved_moe(tmp_path / f"dense{seed}", int(seed)), format="nvfp4"), tmp_path / seed)
@@ -111,7 +132,7 @@ def test_reloading_quantized_experts(engine, tmp_path):
 
 
 def test_compiled(engine, tmp_path):
-    """The second engine finds the first one's graph in vLLM's cache, and the third must not."""
+    """vLLM caches graphs. The second engine may take the first one's, and the third must not."""
     folder = saved_moe(tmp_path)
     for format in ("nvfp4", "nvfp4", "mxfp8"):
         with engine(folder, {"format": format}, enforce_eager=False) as llm:

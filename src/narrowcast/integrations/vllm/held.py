@@ -1,6 +1,7 @@
 """A weight as a running vLLM holds it: in memory that never moves, and as plain tensors to its compiler."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from narrowcast.formats.layouts import in_layout
 from narrowcast.formats.parts import Parts
 from narrowcast.ops.linear import grouped_linear, linear
 from narrowcast.ops.prepare import prepare
+from narrowcast.runtime.replay import replayed
 from narrowcast.tensor import QTensor, stored_parts, wrap
 
 
@@ -124,6 +126,8 @@ _LIBRARY.define(
     "Tensor? bias, Tensor? offsets, str? activations, Tensor? scale, str? epilogue, bool batch_invariant) -> Tensor"
 )
 _LIBRARY.impl("product", _from_tensors, "CompositeExplicitAutograd")
+for _device in ("CPU", "CUDA"):  # putting the QTensor together again would double the host's time for each call
+    _LIBRARY.impl("product", partial(replayed, _from_tensors), _device)
 _LIBRARY.impl("product", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake("narrowcast_vllm::product", _empty_product, lib=_LIBRARY)
 _opaque_product = torch.ops.narrowcast_vllm.product.default
