@@ -106,6 +106,14 @@ def test_it_generates_what_it_did_before(model_type, device, monkeypatch):
         assert len(reasons) == (model_type in ORDINARY)
 
 
+def test_a_model_that_leaves_generating_to_its_text_model(monkeypatch):
+    monkeypatch.setattr(model_sweep, "SMALL", model_sweep.SMALL | {"num_query_tokens": 4, "encoder_hidden_size": 64})
+    ordinary, image = build("blip-2"), torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    fast = nc.optimize(copy.deepcopy(ordinary))
+    assert_generates_alike(ordinary, fast, pixel_values=image, eos_token_id=None)
+    assert engine_of(fast.language_model)._snapshot is not None
+
+
 @pytest.mark.parametrize("model_type", model_sweep.KINDS["Vision and language"][1] if ALL else ["gemma3", "qwen3_vl"])
 def test_after_a_prompt_with_an_image_the_answer_takes_the_fast_path(model_type, device, monkeypatch):
     capture_on_a_cpu_too(monkeypatch)

@@ -29,15 +29,18 @@ def optimize(model: Model, kv_cache: str | None = None) -> Model:
     transformers = extras.require("transformers", "transformers")
     format = cache_format(kv_cache)
     modules = model.modules() if isinstance(model, nn.Module) else ()  # PEFT and torch.compile wrap the model
-    generator: Any = next((each for each in modules if isinstance(each, transformers.GenerationMixin)), None)
-    if generator is None:
+    generators: list[Any] = [each for each in modules if isinstance(each, transformers.GenerationMixin)]
+    if not generators:
         raise ArgumentTypeError(f"model must be a transformers model that can generate, not {type(model).__name__}")
-    if not any(hasattr(each, "_hf_hook") for each in generator.modules()):  # accelerate moves those layers' inputs
-        fuse_layers(generator)
-    module_name = type(generator).__module__
-    mix_in(generator, Optimized)
-    type(generator).__module__ = module_name  # by which transformers knows its own models, and finds their source
-    generator._kv_cache_format, generator._engine = format, None
+    outer = generators[0]
+    if not any(hasattr(each, "_hf_hook") for each in outer.modules()):  # accelerate moves those layers' inputs
+        fuse_layers(outer)
+    may_delegate = type(outer).generate is not transformers.GenerationMixin.generate  # BLIP-2 does, to its text model
+    for generator in generators if may_delegate else [outer]:
+        module_name = type(generator).__module__
+        mix_in(generator, Optimized)
+        type(generator).__module__ = module_name  # by which transformers knows its own models, and finds their source
+        generator._kv_cache_format, generator._engine = format, None
     return model
 
 
