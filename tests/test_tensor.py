@@ -115,7 +115,7 @@ def test_files_saved_by_the_first_release_open():
     assert isinstance(saved["quantized"]["parameter"], torch.nn.Parameter)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
 @pytest.mark.parametrize("shape", [(1, 1), (64, 64), (200, 333)])
 def test_fragment_order_is_lossless_and_invisible(format, shape, device, monkeypatch):
     monkeypatch.setattr(windows, "CPU_WINDOW", 1)
@@ -137,7 +137,9 @@ def test_weights_that_fragment_order_cannot_hold_stay_canonical():
     negative.scales.view(torch.uint8)[0, 0] |= 0x80
     x = randn(4, 64)
     x[1, :32] *= 2.0**-30
-    for q in (negative, nc.quantize(x, "mxfp4")):
+    with_nan = nc.quantize(randn(4, 64), "mxfp8")
+    with_nan.codes[2, 5] = 0xFF
+    for q in (negative, nc.quantize(x, "mxfp4"), nc.quantize(x, "mxfp8"), with_nan):
         assert stored_parts(in_fragment_order(q)).layout == "canonical"
     x[1, :32] = 0
     assert stored_parts(in_fragment_order(nc.quantize(x, "mxfp4"))).layout == fragments.FRAGMENTS

@@ -17,6 +17,7 @@ CASES = [
     ("hopper_fp4_fp8", LinearVariant("grouped_linear", (ROW, "mxfp4"), 1001, 133, experts=3, out_format="nvfp4")),
     ("hopper_widened", LinearVariant("grouped_linear", ("bf16", "mxfp8"), 384, 150, experts=3, epilogue="silu_mul")),
     ("hopper_widened", LinearVariant("linear", ("bf16", "nvfp4"), 1216, 5)),
+    ("hopper_mxfp8", LinearVariant("linear", ("bf16", "mxfp8"), 1001, 333)),
     ("mma_fp4", LinearVariant("grouped_linear", ("bf16", "nvfp4"), 1001, 333, experts=3)),
     ("mma_widened", LinearVariant("linear", ("bf16", "mxfp6_e2m3"), 1152, 133)),
     ("mma_widened", LinearVariant("linear", (ROW, "fp8_e4m3:128x128"), 1168, 150, epilogue="silu_mul")),

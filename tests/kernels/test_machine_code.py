@@ -11,4 +11,4 @@ def test_a_sample_of_the_hopper_tiles_has_not_changed():
     script = Path(__file__).with_name("machine_code.py")
     done = subprocess.run([sys.executable, script, "17"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
-    assert done.stdout.startswith("8 of 8 ")
+    assert done.stdout.startswith("9 of 9 ")

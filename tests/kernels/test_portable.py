@@ -255,7 +255,9 @@ def test_ocp_bytes_become_fnuz_as_in_the_reference(format):
 
 
 @runs_kernels
-@pytest.mark.parametrize(("format", "layout"), [("nvfp4", FRAGMENTS), ("mxfp4", FRAGMENTS), ("mxfp4", FP8_FRAGMENTS)])
+@pytest.mark.parametrize(
+    ("format", "layout"), [("nvfp4", FRAGMENTS), ("mxfp4", FRAGMENTS), ("mxfp8", FRAGMENTS), ("mxfp4", FP8_FRAGMENTS)]
+)
 def test_unpacking_fragments(format, layout):
     w = stored_parts(operand(format, 2, 70, 531, device=KERNEL_DEVICE))
     w.scales[0, :4] = torch.arange(4 * w.scales.shape[-1]).view(4, -1) % 128

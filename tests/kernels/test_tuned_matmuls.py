@@ -40,8 +40,6 @@ from narrowcast.tensor import stored_parts, wrap
 ENTRIES = {entry.name: entry for entry in TABLE if entry.module in ("hopper.linear", "mma.linear")}
 HERE = target_of(torch.device("cuda" if HAS_GPU else "cpu"))
 ROW, BLOCKS = "fp8_e4m3:row", ("fp8_e4m3:1x128", "fp8_e4m3:128x128")
-each_type = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-each_format = pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 
 
 def where_it_runs(name):
@@ -62,7 +60,7 @@ def each_of(names, *cases):
 
 def tiles_of(entry, formats, gated):
     variant = LinearVariant("linear", tuple(formats), epilogue="silu_mul" if gated else None)
-    return [tile for tile in entry.tiles if entry.fit_tile(tile, variant, HERE)]
+    return [fitted for tile in entry.tiles if (fitted := entry.fit_tile(tile, variant, HERE))]
 
 
 def each_tile_of(*requests, gated=False):
@@ -80,10 +78,12 @@ def each_tile_of(*requests, gated=False):
 
 ONE_OF_EACH = [
     ("hopper_fp4", "bf16", "nvfp4"),
+    ("hopper_mxfp8", "bf16", "mxfp8"),
     ("hopper_widened", "bf16", "mxfp8"),
     ("hopper_fp8", *BLOCKS),
     ("hopper_fp4_fp8", ROW, "mxfp4"),
     ("mma_fp4", "bf16", "nvfp4"),
+    ("mma_mxfp8", "bf16", "mxfp8"),
     ("mma_widened", "bf16", "mxfp8"),
 ]
 each_fp4_entry = each_of(["entry"], ["hopper_fp4"], ["mma_fp4"])
@@ -142,6 +142,7 @@ def test_a_few_rows_after_large_tiles_get_their_own_launch(m, leaves_stubs):
     ("hopper_widened", "bf16", "mxfp4"),
     ("hopper_widened", "fp16", "fp8_e5m2:row"),
     ("hopper_fp8", "fp8_e5m2:tensor", ROW),
+    ("hopper_fp8", BLOCKS[1], BLOCKS[0]),
     ("hopper_fp4_fp8", "fp8_e5m2:1x128", "mxfp4"),
     ("mma_fp4", "fp16", "nvfp4"),
     ("mma_fp4", "mxfp4", "mxfp4"),
@@ -214,21 +215,23 @@ def check_epilogue(entry, tile, x, w, offsets, epilogue, out_format):
 
 @each_tile_of(*ONE_OF_EACH, gated=True)
 def test_every_tile_gated(entry, tile, x_format, w_format):
-    cols = 200 if entry.layout == "canonical" else 192
     offsets = offsets_of((20, 270), "cuda") if entry.name in ("hopper_fp8", "hopper_fp4_fp8", "mma_widened") else None
-    w = weight_for(entry, w_format, *[2] * (offsets is not None), 2 * cols, 1024)
-    x = operand(x_format, 300, 1024, device="cuda")
-    check_epilogue(entry, tile, x, w, offsets, "silu_mul", "nvfp4" if offsets is None else "mxfp8")
+    x, has_two_loops = operand(x_format, 300, 1024, device="cuda"), w_format == BLOCKS[1] and tile.m >= 128
+    for cols in (200, 192) if has_two_loops else (200,) if entry.layout == "canonical" else (192,):
+        w = weight_for(entry, w_format, *[2] * (offsets is not None), 2 * cols, 1024)
+        check_epilogue(entry, tile, x, w, offsets, "silu_mul", "nvfp4" if offsets is None else "mxfp8")
 
 
 @each_tile_of(*ONE_OF_EACH)
 def test_every_tile_with_an_epilogue(entry, tile, x_format, w_format):
     epilogue, out_format = {
         "hopper_fp4": ("gelu", "nvfp4"),
+        "hopper_mxfp8": ("relu", "mxfp8"),
         "hopper_widened": ("silu", "mxfp8"),
         "hopper_fp8": ("relu", "fp8_e4m3:tensor"),
         "hopper_fp4_fp8": (None, "mxfp4"),
         "mma_fp4": ("silu", "mxfp4"),
+        "mma_mxfp8": ("relu", "mxfp8"),
         "mma_widened": ("gelu", "fp8_e4m3:tensor"),
     }[entry.name]
     x, w = operand(x_format, 300, 1024, device="cuda"), weight_for(entry, w_format, 203, 1024)
@@ -239,9 +242,8 @@ def test_every_tile_with_an_epilogue(entry, tile, x_format, w_format):
 @each_of(("entry", "x_format", "w_format"), *ONE_OF_EACH)
 def test_all_tiles_add_in_one_order_unless_they_split(entry, x_format, w_format):
     x, w = operand(x_format, 300, 2048, device="cuda"), weight_for(entry, w_format, 272, 2048)
-    first, *others = (
-        run(entry, tile, linear_call(x, w, None, torch.bfloat16, batch_invariant=True)) for tile in entry.tiles
-    )
+    tiles = tiles_of(entry, (x_format, w_format), gated=False)
+    first, *others = (run(entry, tile, linear_call(x, w, None, torch.bfloat16, batch_invariant=True)) for tile in tiles)
     assert all(torch.equal(first, other) for other in others)
 
 
@@ -315,21 +317,25 @@ def test_mxfp4_becomes_e4m3_only_where_that_is_exact(span, kernel):
     assert_equal(y.T, w.dequantize(torch.float32))
 
 
-@each_fp4_entry
-@each_format
-@each_type
+@each_of(
+    ("entry", "format", "dtype"),
+    *itertools.product(["hopper_fp4", "mma_fp4"], ["nvfp4", "mxfp4"], [torch.bfloat16, torch.float16]),
+    *itertools.product(["hopper_mxfp8", "mma_mxfp8"], ["mxfp8"], [torch.bfloat16]),
+)
 def test_every_code_and_scale_decodes_exactly(entry, format, dtype):
     generator = torch.Generator().manual_seed(0)
-    codes = torch.randint(0, 256, (512, 128), generator=generator).to(torch.uint8)
+    codes = torch.randint(0, 256, FORMATS[format].codes_shape((512, 256)), generator=generator).to(torch.uint8)
+    if format == "mxfp8":
+        codes[codes & 0x7F == 0x7F] = 0  # a NaN would keep it canonical
     if format == "nvfp4":
         scales = torch.randint(0, 127, (512, 16), generator=generator)
         scales[5, 3] = 0x7F
     else:
         scales = torch.randint(0, 25, (512, 8), generator=generator) + torch.randint(
-            3, 226, (512, 1), generator=generator
+            3, 226 - 7 * (format == "mxfp8"), (512, 1), generator=generator
         )
         scales[5, 3] = 0xFF
-        codes[256:, :16], scales[256:, 0] = 0, torch.arange(256).minimum(scales[256:, 1:].amax(1))
+        codes[256:, : codes.shape[1] // 8], scales[256:, 0] = 0, torch.arange(256).minimum(scales[256:, 1:].amax(1))
     w = nc.QTensor.from_parts(format, codes, scales.to(torch.uint8)).cuda()
     ordered = in_layout(stored_parts(w), entry.layout)
     assert ordered.layout == entry.layout
@@ -383,6 +389,29 @@ def test_operands_written_by_the_kernel_just_before(format):
 
 
 @needs_hopper
+def test_a_stub_that_runs_beside_its_matmul_keeps_the_order_of_the_stream():
+    """It must see what came before the matmul, and what follows must see the matmul's rows, which end later."""
+    entry, w = ENTRIES["hopper_fp4"], nc.prepare(nc.quantize(randn(4096, 4096, device="cuda") / 64, "nvfp4"))
+    x, work = randn(777, 4096, device="cuda"), work_for(entry, HERE, 777, 4096, 4096)
+    assert best_schedule(work, best_tile(work, HERE.processors), HERE.processors).leaves_stubs
+
+    def chain(between):
+        y = x
+        for _ in range(12):
+            y = nc.linear(y, w)
+            between()
+        return y
+
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(y, expected)
+        assert torch.equal(chain(lambda: None), expected)
+
+
+@needs_hopper
 def test_offsets_written_by_the_kernel_just_before():
     """The matmul reads them early to guess what to prefetch, and nothing else may depend on that."""
     x, w = randn(64, 512, device="cuda"), nc.prepare(operand("nvfp4", 4, 256, 512, device="cuda"))
@@ -408,7 +437,9 @@ def test_offsets_past_two_to_the_31(entry):
     ("target", "formats", "kernel"),
     [
         ("sm_90", ("bf16", "nvfp4"), "hopper_fp4"),
-        ("sm_90", ("bf16", "mxfp8"), "hopper_widened"),
+        ("sm_90", ("bf16", "mxfp8"), "hopper_mxfp8"),
+        ("sm_90", ("bf16", ROW), "hopper_widened"),
+        ("sm_86", ("bf16", "mxfp8"), "mma_mxfp8"),
         *((name, ("bf16", "nvfp4"), "mma_fp4") for name in ("sm_80", "sm_86", "sm_87", "sm_89", "sm_120")),
         ("sm_86", ("bf16", BLOCKS[1]), "mma_widened"),
         ("sm_86", ("fp16", BLOCKS[1]), "widened_dot"),

@@ -1,19 +1,29 @@
-"""The Hopper matmul's cost model, fitted on an H100 to 237 combinations of method, shape and M."""
+"""The Hopper matmul's cost model, fitted on an H100 for each entry, over shapes, M and schedules."""
 
 from narrowcast.kernels.common.tiled.schedule import Costs
-from narrowcast.kernels.hopper.methods import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
 
 _STEPS: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
-    FRAGMENTS_16: {
+    "hopper_mxfp8": {
+        (16, 64): (0.215, 0.365),
+        (16, 128): (0.345, 0.72),
+        (32, 128): (0.4, 0.8),
+        (64, 64): (0.335, 0.515),
+        (64, 128): (0.525, 1.06),
+        (128, 64): (0.425,),
+        (128, 128): (0.665,),
+        (256, 128): (1.22,),
+    },
+    "hopper_fp4": {
         (8, 128): (0.315, 0.55),
         (16, 128): (0.33, 0.57),
         (32, 128): (0.42, 0.66),
         (64, 64): (0.3, 0.49),
         (64, 128): (0.48, 0.845),
+        (128, 64): (0.39,),
         (128, 128): (0.645,),
         (256, 128): (1.185,),
     },
-    FRAGMENTS_8: {
+    "hopper_fp4_fp8": {
         (16, 64): (0.177, 0.256),
         (16, 128): (0.26, 0.41),
         (32, 128): (0.278, 0.47),
@@ -23,7 +33,7 @@ _STEPS: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
         (128, 128): (0.45,),
         (256, 128): (0.725,),
     },
-    WIDENED: {
+    "hopper_widened": {
         (16, 64): (0.3, 0.485),
         (16, 128): (0.585, 1.13),
         (64, 64): (0.435, 0.625),
@@ -31,7 +41,7 @@ _STEPS: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
         (128, 128): (0.81,),
         (256, 128): (1.25,),
     },
-    SHARED: {
+    "hopper_fp8": {
         (16, 64): (0.14, 0.237),
         (16, 128): (0.34, 0.5),
         (64, 64): (0.23, 0.45),
@@ -41,7 +51,7 @@ _STEPS: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
     },
 }
 COSTS = {
-    method: Costs(
+    name: Costs(
         steps,
         bits_read=25e6,
         store=6.3e-5,
@@ -51,5 +61,5 @@ COSTS = {
         uneven_slowdown=1.055,
         crowded_slowdown=1.16,
     )
-    for method, steps in _STEPS.items()
+    for name, steps in _STEPS.items()
 }

@@ -9,6 +9,7 @@ from narrowcast.kernels.common.tiled.conditions import (
     has_aligned_rows,
     has_whole_strips,
     if_wide_enough,
+    mxfp8_in_bf16,
 )
 from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile
 from narrowcast.kernels.contract.families import OCP_FP8, WGMMA_FP8
@@ -82,8 +83,27 @@ HOPPER = (
             Tile(32, 128, 128, warps=8, stages=6, registers=80),
             Tile(64, 64, 128, warps=4, stages=5, registers=128, role="matrix"),
             Tile(64, 128, 128, warps=8, stages=4, registers=80),
+            Tile(128, 64, 128, warps=4, stages=5, registers=168, role="matrix"),
             Tile(128, 128, 128, warps=8, stages=5, registers=168),
             Tile(256, 128, 64, warps=8, stages=6, registers=168),
+        ),
+    ),
+    _hopper(
+        "hopper_mxfp8",
+        accepts=mxfp8_in_bf16,
+        how="our kernel decodes the weight to 16 bits in registers",
+        method=FRAGMENTS_16,
+        layout=FRAGMENTS,
+        fits=has_whole_strips,
+        tiles=(
+            Tile(16, 64, 256, warps=4, stages=4, registers=128, role="matrix"),
+            Tile(16, 128, 128, warps=8, stages=5, registers=80),
+            Tile(32, 128, 128, warps=8, stages=4, registers=80),
+            Tile(64, 64, 128, warps=4, stages=4, registers=128, role="matrix"),
+            Tile(64, 128, 64, warps=8, stages=6, registers=80),
+            Tile(128, 64, 128, warps=4, stages=5, registers=168, role="matrix"),
+            Tile(128, 128, 128, warps=8, stages=4, registers=168),
+            Tile(256, 128, 64, warps=8, stages=5, registers=168),
         ),
     ),
     _hopper(

@@ -9,11 +9,11 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from narrowcast.formats.catalog import ceil_div
-from narrowcast.formats.layouts.fragments import CHUNK_COLS, CHUNK_WORDS, STRIP_ROWS
+from narrowcast.formats.catalog import Format, ceil_div
+from narrowcast.formats.layouts.fragments import CHUNK_COLS, STRIP_ROWS
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common.groups import tile_tables
-from narrowcast.kernels.common.tiled.arguments import WIDEN_TILE, shared_arguments, widened, word_cols
+from narrowcast.kernels.common.tiled.arguments import FRAGMENT_GAINS, WIDEN_TILE, shared_arguments, widened, word_cols
 from narrowcast.kernels.common.tiled.schedule import (
     MIN_STEP,
     STUB_TILE,
@@ -25,7 +25,7 @@ from narrowcast.kernels.common.tiled.schedule import (
     stub_of,
 )
 from narrowcast.kernels.common.tiled.spec import Spec
-from narrowcast.kernels.contract.entry import Entry, Tile
+from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.hopper.costs import COSTS
@@ -37,11 +37,11 @@ _WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank
 _ROW_BYTES = 16  # TMA wants rows on such boundaries
 _BOX_WORDS = 256  # the most a TMA box may have along one dimension
 
-# Bytes of weights that each processor pulls into L2 before its turn. Twice as many cost up to 1.6 us.
-_PREFETCH_BYTES = 1 << 16
+# Bytes of weights that each block pulls into L2 before its turn. Twice as many slow the kernel before it.
+_PREFETCH_BYTES = 1 << 15
 # The next kernel may start when a block has this share of its steps left to load. Earlier, its prefetch
 # slows our split sums (by 2 us); later, our first blocks have left and its blocks pile up in their place.
-_LEAD_SHARE = 8
+_LEAD_SHARE, _LEAST_LEAD = 8, 3
 # Bytes of weights in flight for each of two blocks on a processor. More cost up to 4%, if the method decodes.
 _PAIRED_RING_BYTES = 3 << 14
 _OVER_HALF_AN_SM = 114 << 10  # of its 228 KiB of shared memory, with the 1 KiB that a block takes besides
@@ -63,9 +63,10 @@ def work_of(call: LinearCall, entry: Entry, target: Target) -> Work:
     # Blocks that pile up beside a cast slow only the methods that decode.
     follows_cast = isinstance(call.x, Parts) and entry.method != SHARED
     return Work(
-        *(COSTS[entry.method], tiles, bits, call.rows, n, k, sum(experts)),
+        *(COSTS[entry.name], tiles, bits, call.rows, n, k, sum(experts)),
         may_split=not call.batch_invariant,
         may_fold=not call.batch_invariant and _is_foldable(call, entry.method),
+        may_leave_stubs=True,
         cast_blocks=call.rows * (1 if entry.method == FRAGMENTS_8 else ceil_div(k, WIDEN_TILE.k)) * follows_cast,
     )
 
@@ -87,18 +88,26 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
         if schedule.leaves_stubs:
             stub = stub_of(work, tile)
             small = best_tile(stub, processors)
-            launches.append(multiply(small, best_schedule(stub, small, processors), range(end, call.rows)))
+            rest = range(end, call.rows)
+            launches.append(multiply(small, best_schedule(stub, small, processors), rest, is_stub=True))
         return launches
     table, stubs, cutting = tile_tables(call.offsets, call.out, tile.m, target, STUB_TILE[0] * schedule.leaves_stubs)
     launches += [cutting, multiply(tile, schedule, table)]
     if schedule.leaves_stubs:
         small = next(each for each in entry.tiles if (each.m, each.n) == STUB_TILE)
-        launches.append(multiply(small, best_schedule(work, small, processors), stubs))
+        launches.append(multiply(small, best_schedule(work, small, processors), stubs, is_stub=True))
     return launches
 
 
 def _launch(
-    call: LinearCall, method: str, target: Target, x: Tensor, tile: Tile, schedule: Schedule, rows: range | Tensor
+    call: LinearCall,
+    method: str,
+    target: Target,
+    x: Tensor,
+    tile: Tile,
+    schedule: Schedule,
+    rows: range | Tensor,
+    is_stub: bool = False,
 ) -> Launch:
     """`rows` are the rows of x that it multiplies, or the table of its groups' tiles."""
     weight, spec = call.weight, _spec(call, method, tile)
@@ -106,7 +115,8 @@ def _launch(
     if schedule.is_folded:
         weight = _folded(weight)
         arguments["n"] = len(weight.codes) * STRIP_ROWS
-    x_words = call.x.scales if isinstance(call.x, Parts) and spec.has_x_words else arguments["scratch"]
+    reads_x_words = spec.has_x_words or spec.is_swapped
+    x_words = call.x.scales if isinstance(call.x, Parts) and reads_x_words else arguments["scratch"]
     if spec.in_fragments:
         arguments["codes"], arguments["scales"] = _fragment_descriptors(weight, spec)
     else:
@@ -114,6 +124,7 @@ def _launch(
     is_dense = isinstance(rows, range)
     arguments |= _pacing(spec, weight.format.element.bits, schedule, target) | {
         "x": _matrix_descriptor(x, k, spec.box_rows, tile.k),
+        "follows_sibling": int(is_stub),
         "raw_codes": weight.codes,
         "raw_scales": weight.scales,
         "row_length": weight.codes.shape[-2 if spec.in_fragments else -1],
@@ -128,15 +139,17 @@ def _launch(
     }
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
     # After a cast, the cost model has counted on blocks that double up.
-    spreads = schedule.blocks <= target.processors and isinstance(call.x, Tensor)
+    spreads = schedule.blocks <= target.processors and isinstance(call.x, Tensor) and not is_stub
     return Launch(hopper_linear, schedule.blocks, (), arguments | options, _OVER_HALF_AN_SM * spreads)
 
 
 def _pacing(spec: Spec, bits: int, schedule: Schedule, target: Target) -> dict[str, Any]:
     """The steps to prefetch, the steps left when the next kernel may start, and the slots of the ring to use."""
     slot_bytes, resident = spec.BN * spec.BK * bits // 8, ceil_div(schedule.blocks, target.processors or 1)
-    prefetch_steps = _PREFETCH_BYTES // (slot_bytes * spec.step_slots * resident)
-    lead = ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE)
+    prefetch_steps = _PREFETCH_BYTES // (slot_bytes * spec.step_slots)
+    lead = max(_LEAST_LEAD, ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE))
+    if schedule.leaves_stubs:  # their launch may start at once
+        lead = MOST_NARROW_INDEX
     is_decoded = spec.in_fragments or not spec.is_fp8
     depth = min(spec.slots, _PAIRED_RING_BYTES // slot_bytes) if resident > 1 and is_decoded else spec.slots
     return {"prefetch_steps": prefetch_steps, "lead": lead, "depth": depth}
@@ -148,7 +161,9 @@ def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
     moves_float32 = is_gated or call.out_dtype == torch.float32  # which takes a slot's worth of shared memory
     has_words = method in (SHARED, WIDENED) and format.reach == "block"
     has_x_words = is_fp8 and isinstance(call.x, Parts) and call.x.format.reach == "block"
-    gain = 128.0 if format.has_global_scale else {FRAGMENTS_16: 0.5, FRAGMENTS_8: 2.0**-6}.get(method, 1.0)
+    # Each side of a tile must lie in one block of the weight.
+    has_square_blocks = format.block_rows > 1 and not (is_gated and call.out.shape[1] % STRIP_ROWS)
+    is_swapped = has_x_words and has_square_blocks and min(tile.m, tile.n) >= format.block_rows
     # A tile of two unequal sums always promotes, and so must the others if they are to agree with it.
     is_fast = call.fast_accumulation and tile.m.bit_count() == 1 and not call.batch_invariant
     promotes = is_fp8 and (has_words or has_x_words or not is_fast)
@@ -169,14 +184,21 @@ def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:
         in_fragments=method in (FRAGMENTS_16, FRAGMENTS_8),
         is_fp8=is_fp8,
         promotes=promotes,
-        word_cols=word_cols(format) if has_words else 0,
+        word_cols=word_cols(format) if has_words and not is_swapped else 0,
         scale_rows=format.block_rows,
-        has_x_words=has_x_words,
+        is_swapped=is_swapped,
+        has_x_words=has_x_words and not is_swapped,
         x_scale_rows=call.x.format.block_rows if is_fp8 and isinstance(call.x, Parts) else 1,
         has_x_scales=isinstance(call.x, Parts) and call.x.row_scales is not None,
-        gain=gain,
+        gain=_gain(format, method),
         may_fold=can_fold(tile) and _is_foldable(call, method),
     )
+
+
+def _gain(format: Format, method: str) -> float:
+    if method == FRAGMENTS_8:
+        return 2.0**-6
+    return FRAGMENT_GAINS[format.name] if method == FRAGMENTS_16 or format.has_global_scale else 1.0
 
 
 def _matrix_descriptor(data: Tensor, cols: int, box_rows: int, box_cols: int) -> TensorDescriptor:
@@ -202,7 +224,7 @@ def _canonical_descriptor(weight: Parts, spec: Spec) -> TensorDescriptor:
 
 def _fragment_descriptors(weight: Parts, spec: Spec) -> tuple[TensorDescriptor, TensorDescriptor]:
     chunks, words = weight.scales.shape[-2:]
-    strips, boxes = weight.scales.numel() // (chunks * words), CHUNK_WORDS // _BOX_WORDS
+    strips, boxes = weight.scales.numel() // (chunks * words), weight.codes.shape[-1] // _BOX_WORDS
     box_strips, box_chunks = spec.BN // spec.sides // STRIP_ROWS, spec.BK // CHUNK_COLS
 
     def described(data: Tensor, pieces: int, width: int) -> TensorDescriptor:

@@ -16,8 +16,11 @@ from narrowcast.kernels.common.tiled.factors import Factors, load_factors
 from narrowcast.kernels.common.tiled.output import finish_tile
 from narrowcast.kernels.common.tiled.placement import Problem, place_of
 from narrowcast.kernels.hopper import overlap
+from narrowcast.kernels.hopper.blocks import multiply_blocks
 from narrowcast.kernels.hopper.multiply import multiply
-from narrowcast.kernels.hopper.ring import Ring, Sources, allocate, produce
+from narrowcast.kernels.hopper.ring import Ring, Sources, Words, allocate, produce
+
+_PACING = ("prefetch_steps", "lead", "follows_sibling", "depth")
 
 
 @gluon.jit
@@ -26,8 +29,10 @@ def _consume(
     partition: stream_k.Partition,
     problem: Problem,
     factors: Factors,
+    words: Words,
     out: Destination,
     scratch: gl.tensor,
+    pace: overlap.Pace,
     S: gl.constexpr,
     W: gl.constexpr,
     E: gl.constexpr,
@@ -36,21 +41,25 @@ def _consume(
 ) -> None:
     total = stream_k.total_steps(partition)
     done, slot, phase = 0, 0, 0
-    overlap.wait_for_previous_kernel()
+    overlap.wait_for_previous_kernel(pace)
     stream_k.claim_counters(partition, scratch)
     while done < total:
-        tile, _, count = stream_k.locate(partition, done)
+        tile, first, count = stream_k.locate(partition, done)
         place = place_of(problem, tile, S)
         loaded = load_factors(factors, problem, place, S)
 
-        sums, slot, phase = multiply(ring, slot, phase, count, place.end_row - place.row, S, W)
+        if S.is_swapped:
+            sums, slot, phase = multiply_blocks(ring, slot, phase, words, problem, place, first, count, S)
+        else:
+            sums, slot, phase = multiply(ring, slot, phase, count, place.end_row - place.row, S, W)
 
         finish_tile(sums, tile, count, partition, scratch, loaded, out, problem, place, S, E, OUT, R)
         done += count
+    overlap.outlast_previous_kernel()
 
 
 @gluon.jit(
-    do_not_specialize=[*ANY_VALUE, "x_row_words", "experts", "first_row", "fold", "prefetch_steps", "lead", "depth"],
+    do_not_specialize=[*ANY_VALUE, "x_row_words", "experts", "first_row", "fold", *_PACING],
     do_not_specialize_on_alignment=[*ANY_ALIGNMENT, "raw_scales", "x_words", "offsets"],
 )
 def hopper_linear(
@@ -95,6 +104,7 @@ def hopper_linear(
     most_parts: gl.tensor,
     prefetch_steps: gl.tensor,
     lead: gl.tensor,
+    follows_sibling: gl.tensor,
     depth: gl.tensor,
     S: gl.constexpr,
     W: gl.constexpr,
@@ -102,8 +112,10 @@ def hopper_linear(
     OUT: gl.constexpr,
     R: gl.constexpr,
 ) -> None:
-    words, x_words = raw_scales.to(gl.pointer_type(gl.int32)), x_words.to(gl.pointer_type(gl.int32))
-    sources = Sources(x, codes, scales if S.in_fragments else codes, words, x_words, row_words, x_row_words)
+    WORDS: gl.constexpr = gl.pointer_type(gl.int32)
+    words = Words(raw_scales.to(WORDS), x_words.to(WORDS), row_words, x_row_words)
+    sources = Sources(x, codes, scales if S.in_fragments else codes, words)
+    pace = overlap.Pace(lead, follows_sibling)
     problem = Problem(m, n, out_cols, first_row, row_tiles, table if S.is_grouped else scratch, fold)
     if S.is_grouped:
         stretch = overlap.guessed_stretch(offsets, experts, problem, steps, most_parts, prefetch_steps, S)
@@ -111,16 +123,16 @@ def hopper_linear(
         partition = stream_k.partition_of(tiles, steps, split_tiles, share, span)
         stretch = overlap.first_stretch(partition, problem, prefetch_steps, S)
     if S.in_fragments:
-        overlap.prefetch_fragments(raw_codes, raw_scales, row_length, stretch, problem, S, scales.block_type.shape[2])
+        overlap.prefetch_fragments(raw_codes, raw_scales, row_length, stretch, problem, S, W)
     else:
-        overlap.prefetch_rows(raw_codes, words, row_length, row_words, stretch, problem, S, W)
+        overlap.prefetch_rows(raw_codes, words.of_weight, row_length, row_words, stretch, problem, S, W)
     ring = allocate(sources, depth, S)
     if S.is_grouped:  # only the device knows how many tiles there are
-        overlap.wait_for_previous_kernel()
+        overlap.wait_for_previous_kernel(pace)
         problem = Problem(m, n, out_cols, first_row, gl.load(table), table, fold)
         partition = stream_k.partition_for(problem.row_tiles * gl.cdiv(n, S.BN), steps, most_parts)
     if out_scale is not None:
-        overlap.wait_for_previous_kernel()
+        overlap.wait_for_previous_kernel(pace)
         copy_scale(out_scale, out_scale_copy)
     factors = Factors(
         *(row_scales, row_scale_stride, expert_scale_stride, has_row_scales),
@@ -129,8 +141,8 @@ def hopper_linear(
     out = destination(out_data, out_scales, out_width, out_blocks, out_scale)
     gl.warp_specialize(
         [
-            (_consume, (ring, partition, problem, factors, out, scratch, S, W, E, OUT, R)),
-            (produce, (sources, ring, partition, problem, lead, S)),
+            (_consume, (ring, partition, problem, factors, words, out, scratch, pace, S, W, E, OUT, R)),
+            (produce, (sources, ring, partition, problem, pace, S)),
         ],
         [1],
         [24],

@@ -64,6 +64,17 @@ def _start_block(
 
 
 @gluon.jit
+def in_place(values: gl.tensor) -> gl.tensor:
+    """Keeps LLVM from moving the work that gives them past what follows, which needs their operands' registers."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [values], gl.float32, False, 1)
+
+
+@gluon.jit
+def is_first_warpgroup() -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, %tid.x;", "=r", [], gl.int32, True, 1) < 128
+
+
+@gluon.jit
 def _promote(
     sums: gl.tensor,
     started: gl.tensor,
@@ -76,13 +87,13 @@ def _promote(
     """Wait for the product of 128 columns, and add it in float32, times its scales."""
     MMA: gl.constexpr = sums.type.layout
     part = hopper.warpgroup_mma_wait(0, [started])
+    scales = gl.full([1, 1], 1.0, gl.float32, MMA)
     if S.word_cols:
-        part *= ring.scales.index(slot).slice(BLOCK, 1, dim=1).load(MMA).to(gl.float32, bitcast=True)
+        scales = ring.scales.index(slot).slice(BLOCK, 1, dim=1).load(MMA).to(gl.float32, bitcast=True)
     if S.has_x_words:
         words = ring.x_scales.index(slot).slice(FIRST_ROW, part.shape[1]).slice(BLOCK, 1, dim=1)
-        part *= words.permute((1, 0)).load(MMA).to(gl.float32, bitcast=True)
-    # LLVM would otherwise move the adds past the next product, which needs these registers.
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums + part], gl.float32, False, 1)
+        scales *= words.permute((1, 0)).load(MMA).to(gl.float32, bitcast=True)
+    return in_place(sums + part * scales)
 
 
 @gluon.jit
@@ -121,7 +132,7 @@ def _in_turns(
     head, tail = _zeros(S.head, S), _zeros(S.tail, S)
     mbarrier.wait(ring.filled.index(slot), phase)
     left, right_words = decode(load_words(ring, slot, 0, S), 0, ring.head.dtype, S, W), load_words(ring, slot, 1, S)
-    is_behind = gl.inline_asm_elementwise("mov.b32 $0, %tid.x;", "=r", [], gl.int32, True, 1) < 128
+    is_behind = is_first_warpgroup()
     barrier()
     if is_behind:
         barrier()

@@ -22,9 +22,28 @@ class Stretch(NamedTuple):
     count: gl.tensor
 
 
+class Pace(NamedTuple):
+    lead: gl.tensor  # the next kernel may start when a block has this many steps left to load
+    # The previous kernel multiplies other rows of the same x, and has waited for everything before it.
+    # This one then runs beside it, on the processors that its last round leaves idle.
+    follows_sibling: gl.tensor
+
+
 @gluon.jit
-def wait_for_previous_kernel() -> None:
-    gl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+def _wait(wanted: gl.tensor) -> None:
+    PTX: gl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.wait; mov.b32 $0, 0; }"
+    gl.inline_asm_elementwise(PTX, "=r,r", [wanted.to(gl.int32)], gl.int32, False, 1)
+
+
+@gluon.jit
+def wait_for_previous_kernel(pace: Pace) -> None:
+    _wait(pace.follows_sibling == 0)
+
+
+@gluon.jit
+def outlast_previous_kernel() -> None:
+    """The next kernel waits only for this one. One block is enough, and the others must make room."""
+    _wait(gl.program_id(0) == gl.num_programs(0) - 1)
 
 
 @gluon.jit
@@ -97,8 +116,10 @@ def prefetch_fragments(
     stretch: Stretch,
     problem: Problem,
     S: gl.constexpr,
-    SCALE_WORDS: gl.constexpr,
+    W: gl.constexpr,
 ) -> None:
+    CODE_WORDS: gl.constexpr = 128 * W.bits  # in a chunk
+    SCALE_WORDS: gl.constexpr = 1024 // W.block_cols
     STRIPS: gl.constexpr = S.BN // 64
     STEP_CHUNKS: gl.constexpr = S.BK // 64 * S.step_slots
     item = _items()
@@ -107,7 +128,7 @@ def prefetch_fragments(
     count = gl.where(wanted, gl.minimum(chunks - step * STEP_CHUNKS, STEP_CHUNKS), 0)
     strip = stretch.place.expert * gl.cdiv(problem.n, 64) + first_row // 64
     chunk = strip.to(gl.int64) * chunks + step * STEP_CHUNKS
-    _prefetch(codes + chunk * 512, count * 2048)
+    _prefetch(codes + chunk * CODE_WORDS, count * (4 * CODE_WORDS))
     _prefetch(scales + chunk * SCALE_WORDS, count * (4 * SCALE_WORDS))
 
 

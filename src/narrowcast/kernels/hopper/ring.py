@@ -11,7 +11,16 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from narrowcast.kernels.common.tiled import stream_k
 from narrowcast.kernels.common.tiled.compat import copy_async, tma_load
 from narrowcast.kernels.common.tiled.placement import Place, Problem, place_of, strip_row, weight_rows, x_rows
-from narrowcast.kernels.hopper.overlap import let_next_kernel_start, wait_for_previous_kernel
+from narrowcast.kernels.hopper.overlap import Pace, let_next_kernel_start, wait_for_previous_kernel
+
+
+class Words(NamedTuple):
+    """Canonical block scales, as 32-bit words."""
+
+    of_weight: gl.tensor
+    of_x: gl.tensor
+    in_weight_row: gl.tensor
+    in_x_row: gl.tensor
 
 
 class Sources(NamedTuple):
@@ -20,10 +29,7 @@ class Sources(NamedTuple):
     x: tma.tensor_descriptor
     codes: tma.tensor_descriptor
     scales: tma.tensor_descriptor  # in a fragment order
-    words: gl.tensor  # canonical block scales
-    x_words: gl.tensor
-    row_words: gl.tensor
-    x_row_words: gl.tensor
+    words: Words
 
 
 class Ring(NamedTuple):
@@ -44,7 +50,8 @@ def allocate(sources: Sources, depth: gl.tensor, S: gl.constexpr) -> Ring:
     filled = gl.allocate_shared_memory(gl.int64, [S.slots, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [S.slots, 1], mbarrier.MBarrierLayout())
     if S.in_fragments:
-        codes = gl.allocate_shared_memory(gl.int32, [S.slots, S.BN // 64, S.BK // 32, 256], sources.codes.layout)
+        PIECES: gl.constexpr = sources.codes.block_type.shape[1]
+        codes = gl.allocate_shared_memory(gl.int32, [S.slots, S.BN // 64, PIECES, 256], sources.codes.layout)
         SHAPE: gl.constexpr = [S.slots, S.BN // 64, S.BK // 64, sources.scales.block_type.shape[2]]
         scales = gl.allocate_shared_memory(gl.int32, SHAPE, sources.scales.layout)
     else:
@@ -94,12 +101,24 @@ def _rows_of(words: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def _copy_words(
-    target: gl.shared_memory_descriptor, words: gl.tensor, rows: gl.tensor, first: gl.tensor, row_words: gl.tensor
-) -> None:
+def weight_words(words: Words, problem: Problem, place: Place, at: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    """For rows `at` of a tile: a pointer, and how far from it each one's words start."""
+    matrix = words.of_weight + place.expert.to(gl.int64) * gl.cdiv(problem.n, S.scale_rows) * words.in_weight_row
+    return matrix, weight_rows(problem, place, at, S) // S.scale_rows * words.in_weight_row
+
+
+@gluon.jit
+def x_words(words: Words, problem: Problem, place: Place, at: gl.tensor, S: gl.constexpr) -> gl.tuple:
+    rows = gl.minimum(x_rows(problem, place.row + at, S), problem.m - 1)
+    return words.of_x, rows // S.x_scale_rows * words.in_x_row
+
+
+@gluon.jit
+def _copy_words(target: gl.shared_memory_descriptor, starts: gl.tuple, first: gl.tensor, row_words: gl.tensor) -> None:
     """Rows of scales are too short and too loosely aligned for TMA."""
-    at = first + gl.arange(0, target.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :]
-    copy_async(target, words + (rows * row_words + at), mask=at < row_words)
+    pointer, offsets = starts
+    at = first + gl.arange(0, target.shape[1], gl.SliceLayout(0, offsets.type.layout))[None, :]
+    copy_async(target, pointer + (offsets + at), mask=at < row_words)
 
 
 @gluon.jit
@@ -107,15 +126,13 @@ def _fill(
     ring: Ring, slot: gl.tensor, sources: Sources, problem: Problem, place: Place, k: gl.tensor, S: gl.constexpr
 ) -> None:
     filled = ring.filled.index(slot)
+    words = sources.words
     if S.word_cols:
-        rows = weight_rows(problem, place, _rows_of(ring.scales), S) // S.scale_rows
-        words = sources.words + place.expert.to(gl.int64) * gl.cdiv(problem.n, S.scale_rows) * sources.row_words
-        _copy_words(ring.scales.index(slot), words, rows, k * S.BK // S.word_cols, sources.row_words)
+        starts = weight_words(words, problem, place, _rows_of(ring.scales), S)
+        _copy_words(ring.scales.index(slot), starts, k * S.BK // S.word_cols, words.in_weight_row)
     if S.has_x_words:
-        scale_rows = (
-            gl.minimum(x_rows(problem, place.row + _rows_of(ring.x_scales), S), problem.m - 1) // S.x_scale_rows
-        )
-        _copy_words(ring.x_scales.index(slot), sources.x_words, scale_rows, k * (S.BK // 128), sources.x_row_words)
+        starts = x_words(words, problem, place, _rows_of(ring.x_scales), S)
+        _copy_words(ring.x_scales.index(slot), starts, k * (S.BK // 128), words.in_x_row)
     if S.word_cols or S.has_x_words:
         async_copy.mbarrier_arrive(filled)
     WEIGHT_BYTES: gl.constexpr = sources.codes.block_type.nbytes + S.in_fragments * sources.scales.block_type.nbytes
@@ -126,7 +143,7 @@ def _fill(
         if S.in_fragments:
             strip = place.expert * gl.cdiv(problem.n, 64) + row // 64
             scales = ring.scales.index(slot).slice(side * BOX, BOX)
-            tma_load(sources.codes, [strip, k * (S.BK // 32), 0], filled, codes)
+            tma_load(sources.codes, [strip, k * codes.shape[1], 0], filled, codes)
             tma_load(sources.scales, [strip, k * (S.BK // 64), 0], filled, scales)
         else:
             tma_load(sources.codes, [place.expert * problem.n + row, k * codes.shape[1]], filled, codes)
@@ -139,18 +156,18 @@ def _fill(
 
 @gluon.jit
 def produce(
-    sources: Sources, ring: Ring, partition: stream_k.Partition, problem: Problem, lead: gl.tensor, S: gl.constexpr
+    sources: Sources, ring: Ring, partition: stream_k.Partition, problem: Problem, pace: Pace, S: gl.constexpr
 ) -> None:
     total = stream_k.total_steps(partition)
     done, slot, phase = 0, 0, 1
     while done < total:
         tile, first, count = stream_k.locate(partition, done)
         place = place_of(problem, tile, S)
-        wait_for_previous_kernel()
+        wait_for_previous_kernel(pace)
         for k in range(first * S.step_slots, (first + count) * S.step_slots):
             mbarrier.wait(ring.emptied.index(slot), phase)
             _fill(ring, slot, sources, problem, place, k, S)
             slot, phase = advance(ring, slot, phase)
-            if total - done - (k // S.step_slots - first) <= lead:
+            if total - done - (k // S.step_slots - first) <= pace.lead:
                 let_next_kernel_start()
         done += count

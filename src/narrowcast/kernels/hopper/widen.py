@@ -6,7 +6,7 @@ A thread loads two neighbouring codes at a time, which is what one register of i
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from narrowcast.kernels.common.decode import decode_block_scales
+from narrowcast.kernels.common.tiled.fragments import e8m0_twice
 
 
 @gluon.constexpr_function
@@ -31,10 +31,10 @@ def _widen_ptx(element: str, is_bf16: bool, block_scale: str) -> str:
     else:
         steps = f"cvt.rn.f16x2.{element}x2 v, $2;"
         if is_bf16:
-            steps += "mov.b32 {a, b}, v; cvt.f32.f16 low, a; cvt.f32.f16 high, b; cvt.rn.bf16x2.f32 v, high, low;"
+            steps += "mov.b32 {a, b}, v; cvt.f32.f16 v, a; cvt.f32.f16 t, b; prmt.b32 v, v, t, 0x7632;"
     if block_scale != "none":
         steps += f"{multiply} $3;"
-    return f"{{ .reg .b32 v, t; .reg .b16 a, b; .reg .f32 low, high; {steps} mov.b32 {{$0, $1}}, v; }}"
+    return f"{{ .reg .b32 v, t; .reg .b16 a, b; {steps} mov.b32 {{$0, $1}}, v; }}"
 
 
 @gluon.jit
@@ -56,12 +56,10 @@ def load_pairs(
 
 
 @gluon.jit
-def _scale_twice(scales: gl.tensor, IS_BF16: gl.constexpr, W: gl.constexpr) -> gl.tensor:
-    """A scale byte as a pair of 16-bit floats. NVFP4's makes up for all but 2^-7 of its codes' factor."""
-    if W.block_scale == "e8m0":
-        wide = decode_block_scales(scales, W)
-    else:
-        wide = scales.to(gl.uint8).to(gl.float8e4nv, bitcast=True).to(gl.float32) * (2.0**119 if IS_BF16 else 2.0**7)
+def _e4m3_twice(words: gl.tensor, byte: gl.tensor, IS_BF16: gl.constexpr) -> gl.tensor:
+    """One of a word's scales as a pair of 16-bit floats, which makes up for all but 2^-7 of its codes' factor."""
+    scales = (words >> 8 * byte).to(gl.uint8).to(gl.float8e4nv, bitcast=True)
+    wide = scales.to(gl.float32) * (2.0**119 if IS_BF16 else 2.0**7)
     PTX: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $1;" if IS_BF16 else "cvt.rn.f16x2.f32 $0, $1, $1;"
     return gl.inline_asm_elementwise(PTX, "=r,f", [wide], gl.int32, True, 1)
 
@@ -75,7 +73,8 @@ def widen_pairs(
     scales = words[:, None]
     if W.block_scale != "none":
         block = (64 * CHUNK + 2 * gl.arange(0, 32, gl.SliceLayout(0, pairs.type.layout))) // W.block_cols
-        scales = _scale_twice(scales >> (8 * (block % 4))[None, :] & 0xFF, IS_BF16, W)
+        byte = (block % 4)[None, :]
+        scales = e8m0_twice(scales, byte) if W.block_scale == "e8m0" else _e4m3_twice(scales, byte, IS_BF16)
     PTX: gl.constexpr = _widen_ptx(W.element, IS_BF16, W.block_scale)
     CONSTRAINTS: gl.constexpr = "=h,=h,h,r" if W.bits == 8 else "=h,=h,r,r"
     codes = pairs if W.bits == 8 else pairs.to(gl.int32)

@@ -9,16 +9,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from narrowcast.kernels.common.decode import decode_block_scales
-from narrowcast.kernels.common.tiled.fragments import times_ptx
+from narrowcast.kernels.common.tiled.fragments import e8m0_twice, times_ptx
 
 
 @gluon.constexpr_function
 def _words_layout(rows: int, warps: int) -> gl.DistributedLinearLayout:
-    bands = [[0, 16 << bit, 0] for bit in range(rows.bit_length() - 5)]
+    bands = [[16 << bit, 0] for bit in range(rows.bit_length() - 5)]
     in_warps = warps.bit_length() - 1
-    registers = [[0, 0, 1], [0, 0, 2], [0, 8, 0], *bands[in_warps:]]
-    lanes = [[0, 0, 4], [0, 0, 8], [0, 1, 0], [0, 2, 0], [0, 4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, bands[:in_warps], [], [1, rows, 16])
+    registers = [[0, 1], [0, 2], [8, 0], *bands[in_warps:]]
+    lanes = [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, bands[:in_warps], [], [rows, 16])
 
 
 @gluon.constexpr_function
@@ -86,12 +86,8 @@ def _block_factors(words: gl.tensor, first_col: gl.tensor, IS_BF16: gl.constexpr
     """Each run's scale, as a pair of 16-bit floats, from its row's word."""
     run = gl.arange(0, 4, gl.SliceLayout(0, words.type.layout))[None, :]
     byte = (first_col + 16 * run) // W.block_cols % 4
-    if W.block_scale == "e8m0":  # byte 0 is a subnormal, and 255 reads as inf, which times 0 is NaN
-        PTX: gl.constexpr = """{
-            .reg .b32 t, c; prmt.b32 t, $1, 0, $2; shl.b32 t, t, 7; mov.b32 c, 0x00400040; max.bf16x2 t, t, c;
-            mov.b32 c, 0; fma.rn.bf16x2 $0, t, c, t;
-        }"""
-        return gl.inline_asm_elementwise(PTX, "=r,r,r", [words, 0x4040 + 0x0101 * byte], gl.int32, True, 1)
+    if W.block_scale == "e8m0":
+        return e8m0_twice(words, byte)
     else:
         TWICE: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $1;" if IS_BF16 else "cvt.rn.f16x2.f32 $0, $1, $1;"
         wide = decode_block_scales(words >> 8 * byte & 0xFF, W)
@@ -125,12 +121,12 @@ def weight_operand(
     WORDS: gl.constexpr = _words_layout(S.BN, gl.num_warps())
     IS_BF16: gl.constexpr = gl.bfloat16 == DTYPE
     IS_SCALED: gl.constexpr = W.block_scale == "e8m0" or W.block_scale == "e4m3"
-    runs = codes.slice(CHUNK, 1).load(WORDS).reshape(S.BN, 4, 4)
+    runs = codes.slice(16 * CHUNK, 16, dim=1).load(WORDS).reshape(S.BN, 4, 4)
     power = gl.full(runs.shape, _power(W.bias, IS_BF16), gl.int32, runs.type.layout)
     factors = power
     if S.word_cols:
         BY_ROW: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(2, runs.type.layout))
-        words = scales.slice(64 * CHUNK // S.word_cols, 1).load(gl.SliceLayout(2, WORDS)).reshape(S.BN)
+        words = scales.slice(64 * CHUNK // S.word_cols, 1).permute((1, 0)).load(WORDS).reshape(S.BN)
         words = gl.convert_layout(words, BY_ROW, assert_trivial=True)[:, None]
         if IS_SCALED:
             factors = _block_factors(words, first_col, IS_BF16, W)[:, :, None]

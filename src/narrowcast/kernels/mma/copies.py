@@ -89,18 +89,17 @@ def stream_of_fragments(
 
 @gluon.jit
 def stream_of_codes(sources: Sources, problem: Problem, place: Place, S: gl.constexpr, W: gl.constexpr) -> Stream:
-    """Canonical codes as [chunk, row, run and word]. A run of 16 codes has room for four words, used or not."""
-    CHUNKS: gl.constexpr = S.BK // 64
+    """Canonical codes as [row, run and word]. A run of 16 codes has room for four words, used or not."""
+    COLS: gl.constexpr = S.BK // 4
     USED: gl.constexpr = W.bits // 2
-    slots = gl.allocate_shared_memory(gl.int32, [S.slots, CHUNKS, S.BN, 16], _unswizzled(3))
-    # Eight lanes write two rows of a chunk, which lie in different banks.
-    WHOLE_RUNS: gl.constexpr = gl.BlockedLayout([1, 1, 4], [CHUNKS, 8 // CHUNKS, 4], [1, gl.num_warps(), 1], [2, 1, 0])
-    WORDS: gl.constexpr = gl.BlockedLayout([1, 1, 1], [1, 2, 16], [1, gl.num_warps(), 1], [2, 1, 0])
-    chunks, rows, words = _cube(CHUNKS, S.BN, 16, WHOLE_RUNS if USED == 4 else WORDS)
+    # Eight lanes copy a whole line of one row, and later read a chunk of two rows, which must lie in different banks.
+    SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(16, 1, min(2, COLS // 16), [1, 0])
+    slots = gl.allocate_shared_memory(gl.int32, [S.slots, S.BN, COLS], SWIZZLED)
+    rows, words = _grid(S.BN, COLS, _coalesced([S.BN, COLS], 4 if USED == 4 else 1, gl.num_warps()))
     rows = place.expert.to(gl.int64) * problem.n + weight_rows(problem, place, rows, S)
-    starts, runs = sources.codes + rows * (sources.row_length * USED), chunks * 4 + words // 4
+    starts, runs = sources.codes + rows * (sources.row_length * USED), words // 4
     if USED == 4:
-        return Stream(slots, starts + (chunks * 16 + words), runs, sources.row_length)
+        return Stream(slots, starts + words, runs, sources.row_length)
     else:
         positions = gl.where(words % 4 < USED, runs, _NOWHERE)
         return Stream(slots, starts + (runs * USED + words % 4), positions, sources.row_length)
@@ -130,7 +129,7 @@ def fill(
 ) -> None:
     """Start to copy the `k`th BK columns into a slot."""
     if S.in_fragments:
-        _copy(codes, slot, k * (S.BK // 64), 512)
+        _copy(codes, slot, k * (S.BK // 64), 128 * W.bits)
         _copy(scales, slot, k * (S.BK // 64), scales.slots.shape[3])
     else:
         _copy(codes, slot, k * (S.BK // 16), W.bits // 2)

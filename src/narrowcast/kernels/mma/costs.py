@@ -17,7 +17,7 @@ _RESERVED_BYTES = 1 << 10  # of shared memory, for each block
 
 
 # By tile (m, n), in microseconds for 128 columns: what a block waits however few share its SM, and its use of that SM.
-_FRAGMENT_STEPS = {
+_HALF_BYTE_STEPS = {
     (8, 64): (0.192, 0.137),
     (8, 128): (0.31, 0.252),
     (16, 64): (0.236, 0.154),
@@ -28,9 +28,9 @@ _FRAGMENT_STEPS = {
     (64, 128): (0.734, 0.698),
     (128, 128): (1.16, 1.23),
 }
-_CANONICAL_STEPS = {
+_BYTE_STEPS = {
     (8, 64): (0.263, 0.219),
-    (16, 64): (0.315, 0.251),
+    (16, 64): (0.25, 0.251),
     (16, 128): (0.529, 0.516),
     (32, 64): (0.372, 0.315),
     (64, 64): (0.508, 0.469),
@@ -44,21 +44,21 @@ class RingSize(NamedTuple):
     slots: int
 
 
-def ring_size(target: Target, tile: Tile, in_fragments: bool) -> RingSize:
+def ring_size(target: Target, tile: Tile, has_half_bytes: bool) -> RingSize:
     """As many blocks as registers allow, if each has room for two slots; then as many slots as fit."""
     assert tile.registers is not None
-    bits = 4.5 if in_fragments else 8.5  # with its share of a scale; every canonical code has room for a byte
+    bits = 4.5 if has_half_bytes else 8.5  # with its share of a scale
     slot_bytes = int(tile.k * (2 * tile.m + tile.n * bits / 8))
     on_sm = (target.shared_kib << 10) + _RESERVED_BYTES
-    blocks = min(_REGISTERS // (32 * tile.warps * tile.registers), on_sm // (2 * slot_bytes + _RESERVED_BYTES))
+    blocks = min(_REGISTERS // (32 * tile.warps * tile.registers), on_sm // (2 * slot_bytes + _RESERVED_BYTES)) or 1
     return RingSize(blocks, min(tile.stages, (on_sm // blocks - _RESERVED_BYTES) // slot_bytes))
 
 
 @functools.cache
-def costs_on(target: Target, tiles: tuple[Tile, ...], in_fragments: bool) -> Costs:
+def costs_on(target: Target, tiles: tuple[Tile, ...], has_half_bytes: bool) -> Costs:
     def steps(tile: Tile) -> tuple[float, ...]:
-        waiting, working = (_FRAGMENT_STEPS if in_fragments else _CANONICAL_STEPS)[tile.m, tile.n]
-        most = ring_size(target, tile, in_fragments).blocks
+        waiting, working = (_HALF_BYTE_STEPS if has_half_bytes else _BYTE_STEPS)[tile.m, tile.n]
+        most = ring_size(target, tile, has_half_bytes).blocks
         return tuple(math.hypot(waiting, working * blocks) for blocks in range(1, most + 1))
 
     return Costs(

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import CANONICAL, Parts
 from narrowcast.kernels.common.groups import tile_tables
-from narrowcast.kernels.common.tiled.arguments import shared_arguments, widened, word_cols
+from narrowcast.kernels.common.tiled.arguments import FRAGMENT_GAINS, shared_arguments, widened, word_cols
 from narrowcast.kernels.common.tiled.schedule import MIN_STEP, Schedule, Work, best_schedule, best_tile
 from narrowcast.kernels.common.tiled.spec import Spec
 from narrowcast.kernels.contract.entry import Entry, Tile
@@ -24,14 +24,14 @@ def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
 def work_of(call: LinearCall, entry: Entry, target: Target) -> Work:
     *experts, n, k = call.weight.shape
     tiles, bits = entry.tiles_for(call.variant, target), call.weight.format.element.bits
-    costs = costs_on(target, tiles, entry.layout != CANONICAL)
+    costs = costs_on(target, tiles, _has_half_bytes(call, entry))
     return Work(costs, tiles, bits, call.rows, n, k, sum(experts), may_split=not call.batch_invariant)
 
 
 def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: Schedule | None = None) -> list[Launch]:
     # Any count of SMs gives the same binary.
     schedule = schedule or best_schedule(work_of(call, entry, target), tile, target.processors or 1)
-    x, weight, spec, launches, table = call.x, call.weight, _spec(call, target, tile), [], None
+    x, weight, spec, launches, table = call.x, call.weight, _spec(call, entry, target, tile), [], None
     if isinstance(x, Parts):
         x, widening = widened(x, target)
         launches.append(widening)
@@ -54,14 +54,19 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
     return [*launches, Launch(mma_linear, schedule.blocks, (), arguments | options)]
 
 
-def _spec(call: LinearCall, target: Target, tile: Tile) -> Spec:
+def _has_half_bytes(call: LinearCall, entry: Entry) -> bool:
+    """In shared memory, every other code takes a byte."""
+    return entry.layout != CANONICAL and call.weight.format.element.bits == 4
+
+
+def _spec(call: LinearCall, entry: Entry, target: Target, tile: Tile) -> Spec:
     format, in_fragments = call.weight.format, call.layout != CANONICAL
     return Spec(
         uses_wgmma=False,
         BM=tile.m,
         BN=tile.n,
         BK=tile.k,
-        slots=ring_size(target, tile, in_fragments).slots,
+        slots=ring_size(target, tile, _has_half_bytes(call, entry)).slots,
         step_slots=ceil_div(MIN_STEP, tile.k),
         sides=2 if call.epilogue == "silu_mul" else 1,
         is_grouped=call.offsets is not None,
@@ -69,6 +74,6 @@ def _spec(call: LinearCall, target: Target, tile: Tile) -> Spec:
         word_cols=0 if in_fragments else word_cols(format),
         scale_rows=format.block_rows,
         has_x_scales=isinstance(call.x, Parts) and call.x.row_scales is not None,
-        gain=1.0 if not in_fragments else 128.0 if format.has_global_scale else 0.5,
+        gain=FRAGMENT_GAINS[format.name] if in_fragments else 1.0,
         head=tile.m,
     )

@@ -27,6 +27,7 @@ def _add_slot(
     codes: gl.shared_memory_descriptor,
     scales: gl.shared_memory_descriptor,
     k: gl.tensor,
+    SLOT: gl.constexpr,  # of its step
     S: gl.constexpr,
     W: gl.constexpr,
 ) -> gl.tuple:
@@ -41,7 +42,7 @@ def _add_slot(
         else:
             left = canonical.weight_operand(codes, scales, chunk, first_col, x.dtype, MMA, S, W)
             right = canonical.x_operand(columns, MMA)
-        if W.block_scale == "float32" and chunk % 2 == 0 and first_col % W.block_cols == 0:
+        if W.block_scale == "float32" and (SLOT * S.BK + 64 * chunk) % W.block_cols == 0:
             _, rest = canonical.split_scales(scales.slice(chunk // 2, 1).permute((1, 0)).load(MMA), W)
             sums, unit = sums * (unit / rest), rest
         sums = mma_v2(left, right, sums)
@@ -61,7 +62,7 @@ def _start_ring(
     """Each tile has a ring of its own, so that its epilogue can use the same memory."""
     x = copies.stream_of_x(sources, place, S)
     if S.in_fragments:
-        codes = copies.stream_of_fragments(sources.codes, sources, problem, place, 512, S)
+        codes = copies.stream_of_fragments(sources.codes, sources, problem, place, 128 * W.bits, S)
         scales = copies.stream_of_fragments(sources.scales, sources, problem, place, 1024 // W.block_cols, S)
     else:
         codes = copies.stream_of_codes(sources, problem, place, S, W)
@@ -78,15 +79,18 @@ def _multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, S: gl.constexpr,
     x, codes, scales = ring
     MMA: gl.constexpr = sums_layout(gl.num_warps(), S.BM, False, False)
     sums, unit, slot = gl.full([S.BN, S.BM], 0.0, gl.float32, MMA), gl.full([S.BN, 1], 1.0, gl.float32, MMA), 0
-    for k in range(first, end):
-        async_copy.wait_group(S.slots - 1)
-        sums, unit = _add_slot(
-            sums, unit, x.slots.index(slot), codes.slots.index(slot), scales.slots.index(slot), k, S, W
-        )
-        if k + S.slots < end:
-            copies.fill(x, codes, scales, slot, k + S.slots, S, W)
-        async_copy.commit_group()
-        slot = gl.where(slot == S.slots - 1, 0, slot + 1)
+    UNROLLED: gl.constexpr = S.step_slots if W.block_scale == "float32" else 1  # so that no branch rescales the sums
+    for start in range(first, end, UNROLLED):
+        for i in gl.static_range(UNROLLED):
+            k = start + i
+            async_copy.wait_group(S.slots - 1)
+            sums, unit = _add_slot(
+                sums, unit, x.slots.index(slot), codes.slots.index(slot), scales.slots.index(slot), k, i, S, W
+            )
+            if k + S.slots < end:
+                copies.fill(x, codes, scales, slot, k + S.slots, S, W)
+            async_copy.commit_group()
+            slot = gl.where(slot == S.slots - 1, 0, slot + 1)
     return sums * unit
 
 

@@ -148,10 +148,10 @@ _unpack = partial(
     chips=having("mma.sync"),
     tiles=(Tile(16, 1, 256, warps=4),),
     defects=(NO_SM_110,),
-    fits=lambda variant: 8 * variant.k <= MOST_NARROW_INDEX,  # the words of a strip
+    fits=lambda variant: 16 * variant.k <= MOST_NARROW_INDEX,  # the words of a strip
     max_rows=MOST_NARROW_INDEX,
 )
 UNPACK = (
-    _unpack(accepts=lambda w: w in ("nvfp4", "mxfp4"), layout=FRAGMENTS),
+    _unpack(accepts=lambda w: w in ("nvfp4", "mxfp4", "mxfp8"), layout=FRAGMENTS),
     _unpack(accepts=lambda w: w == "mxfp4", layout=FP8_FRAGMENTS),
 )

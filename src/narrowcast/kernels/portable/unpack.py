@@ -21,7 +21,13 @@ def plan(call: UnpackCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
     """The tile's k counts bytes."""
     weight, (codes, scales), shape = call.source, call.results, call.source.shape
     sizes = (shape[-2], weight.codes.shape[-2], codes.shape[-1], scales.shape[-1])
-    constants = (64 // weight.format.block_cols, weight.layout == FP8_FRAGMENTS, tile.m, tile.k)
+    constants = (
+        8 * weight.format.element.bits,
+        64 // weight.format.block_cols,
+        weight.layout == FP8_FRAGMENTS,
+        tile.m,
+        tile.k,
+    )
     args = (weight.codes, weight.scales, weight.global_scale, codes, scales, *sizes, *constants)
     blocks = math.prod(shape[:-2]) * ceil_div(shape[-2], tile.m) * ceil_div(codes.shape[-1], tile.k)
     return [Launch(unpack_fragments, blocks, args, {"num_warps": tile.warps})]
@@ -40,6 +46,13 @@ def _byte_of_8_bit_order(word: tl.tensor, register: tl.tensor, pair: tl.tensor) 
     return word >> (16 * register + 8 * pair) & 0x77 | signs & 0x08 | signs >> 4 & 0x80
 
 
+@triton.jit
+def _e4m3_code(half: tl.tensor, is_lower: tl.tensor) -> tl.tensor:
+    return tl.where(
+        is_lower == 0, half >> 4 & 0x7F | half >> 8 & 0x80, half & 0x0F | half >> 8 & 0x70 | half >> 4 & 0x80
+    )
+
+
 @triton.jit(do_not_specialize=["n", "chunks"], do_not_specialize_on_alignment=["tops"])
 def unpack_fragments(
     ordered_codes: tl.tensor,
@@ -51,6 +64,7 @@ def unpack_fragments(
     chunks: tl.tensor,
     width: tl.tensor,
     blocks: tl.tensor,
+    CHUNK_BYTES: tl.constexpr,  # in a row
     CHUNK_BLOCKS: tl.constexpr,
     FOR_FP8: tl.constexpr,
     ROWS: tl.constexpr,
@@ -65,8 +79,12 @@ def unpack_fragments(
     out_rows = matrix * n + rows
 
     at = piece * BYTES + tl.arange(0, BYTES)[None, :]
-    inside, words = (rows < n) & (at < width), ordered_codes + first_chunk * 512 + (at // 32 * 512 + quad * 16)
-    if FOR_FP8:
+    inside, words = (rows < n) & (at < width), ordered_codes + first_chunk * (16 * CHUNK_BYTES)
+    words += at // 32 * 512 + quad * 16
+    if CHUNK_BYTES == 64:
+        word = tl.load(words + (at % 8 // 2 * 4 + at % 32 // 8), mask=inside)
+        data = _e4m3_code(word >> 16 * (at % 2), is_lower)
+    elif FOR_FP8:
         word = tl.load(words + (at % 8 // 2 * 4 + at % 32 // 16 * 2 + is_lower), mask=inside)
         data = _byte_of_8_bit_order(word, at % 16 // 8, at % 2)
     else:
@@ -74,7 +92,7 @@ def unpack_fragments(
         data = _byte_of_16_bit_order(word, at % 8 // 4 * 2 + is_lower)
     tl.store(codes + out_rows * width + at, data.to(tl.uint8), mask=inside)
 
-    COUNT: tl.constexpr = BYTES // 32 * CHUNK_BLOCKS
+    COUNT: tl.constexpr = BYTES // CHUNK_BYTES * CHUNK_BLOCKS
     block = piece * COUNT + tl.arange(0, COUNT)[None, :]
     exists = (rows < n) & (block < blocks)
     pair = ((first_chunk + block // CHUNK_BLOCKS) * 32 + quad) * (CHUNK_BLOCKS // 2) + block % CHUNK_BLOCKS // 2

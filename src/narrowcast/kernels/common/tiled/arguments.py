@@ -19,6 +19,8 @@ from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.targets import Target
 
 WIDEN_TILE = Tile(1, 1, 2048, 4, 1)
+# They undo the factors that `decode_chunk` leaves in its values.
+FRAGMENT_GAINS = {"nvfp4": 2.0**7, "mxfp4": 0.5, "mxfp8": 2.0**-7}
 _MOST_PARTS = 4  # that a grouped matmul's last tiles are split into
 
 # Triton would compile anew for each of these that is 1 or a multiple of 16.
@@ -42,7 +44,7 @@ def shared_arguments(call: LinearCall, target: Target, spec: Spec, schedule: Sch
     epilogue, out_encoding, rounding = epilogue_constants(call, target)
     return dict(
         destination_args(call),
-        row_words=ceil_div(weight.shape[-1], spec.word_cols or 1),
+        row_words=ceil_div(weight.shape[-1], word_cols(weight.format) or 1),
         row_scales=row_scales,
         row_scale_stride=row_stride,
         expert_scale_stride=expert_stride,

@@ -22,6 +22,10 @@ def fp4_in_16_bits(x: str, w: str) -> bool:
     return w in ("nvfp4", "mxfp4") and _widens_to_16_bits(x)
 
 
+def mxfp8_in_bf16(x: str, w: str) -> bool:
+    return w == "mxfp8" and x != "fp16" and _widens_to_16_bits(x)
+
+
 def both_widen(x: str, w: str) -> bool:
     """For a canonical weight. MX scales reach far beyond fp16's range."""
     return _widens_to_16_bits(x) and not (x == "fp16" and FORMATS[w].scale_type == "e8m0")

@@ -60,6 +60,6 @@ def apply_factors(sums: gl.tensor, factors: TileFactors, PART: gl.constexpr, S: 
     MMA: gl.constexpr = sums.type.layout
     if S.has_x_scales:
         sums *= gl.convert_layout(factors.x_scales[PART], gl.SliceLayout(0, MMA))[None, :]
-    gains = gl.convert_layout(S.gain * factors.row_scales, gl.SliceLayout(1, MMA), assert_trivial=True)
-    bias = gl.convert_layout(factors.bias.to(gl.float32), gl.SliceLayout(1, MMA), assert_trivial=True)
+    gains = gl.convert_layout(S.gain * factors.row_scales, gl.SliceLayout(1, MMA), assert_trivial=not S.is_swapped)
+    bias = gl.convert_layout(factors.bias.to(gl.float32), gl.SliceLayout(1, MMA), assert_trivial=not S.is_swapped)
     return sums * gains[:, None] + bias[:, None]

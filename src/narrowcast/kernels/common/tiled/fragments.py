@@ -12,6 +12,16 @@ def times_ptx(is_bf16: bool, uses_wgmma: bool, value: str, factor: str) -> str:
     return f"mul.rn.{'bf16x2' if is_bf16 else 'f16x2'} {value}, {value}, {factor};"
 
 
+@gluon.jit
+def e8m0_twice(words: gl.tensor, byte: gl.tensor) -> gl.tensor:
+    """One of a word's canonical scales as a pair of bf16. 0 is a subnormal; 255 reads as inf, which times 0 is NaN."""
+    PTX: gl.constexpr = """{
+        .reg .b32 t, c; prmt.b32 t, $1, 0, $2; shl.b32 t, t, 7; mov.b32 c, 0x00400040; max.bf16x2 t, t, c;
+        mov.b32 c, 0; fma.rn.bf16x2 $0, t, c, t;
+    }"""
+    return gl.inline_asm_elementwise(PTX, "=r,r,r", [words, 0x4040 + 0x0101 * byte], gl.int32, True, 1)
+
+
 @gluon.constexpr_function
 def _decode_ptx(is_bf16: bool, uses_wgmma: bool) -> str:
     """Eight codes ($8) times the scales of their two rows ($9).
@@ -31,6 +41,19 @@ def _decode_ptx(is_bf16: bool, uses_wgmma: bool) -> str:
         mov.b32 {{low, high}}, $9; mov.b32 upper, {{low, low}}; mov.b32 lower, {{high, high}};
         {" ".join(scaling)}
         mov.b32 {{$0, $1}}, a; mov.b32 {{$2, $3}}, b; mov.b32 {{$4, $5}}, c; mov.b32 {{$6, $7}}, d;
+    }}"""
+
+
+@gluon.constexpr_function
+def _decode_e4m3_ptx(uses_wgmma: bool) -> str:
+    """Four codes ($4) times the scales of their two rows ($5), in bf16. In place they read as 2^-120 of their value."""
+    return f"""{{
+        .reg .b32 a, b, t, upper, lower; .reg .b16 low, high;
+        and.b32 a, $4, 0x87F087F0;
+        shl.b32 b, $4, 4; and.b32 b, b, 0x80F080F0; shr.u32 t, $4, 4; lop3.b32 b, t, 0x07000700, b, 0xEA;
+        mov.b32 {{low, high}}, $5; mov.b32 upper, {{low, low}}; mov.b32 lower, {{high, high}};
+        {times_ptx(True, uses_wgmma, "a", "upper")} {times_ptx(True, uses_wgmma, "b", "lower")}
+        mov.b32 {{$0, $1}}, a; mov.b32 {{$2, $3}}, b;
     }}"""
 
 
@@ -61,11 +84,11 @@ def _strip_bases(strips: int, warps: int) -> tuple[list[list[int]], list[list[in
 
 
 @gluon.constexpr_function
-def _codes_layout(strips: int, warps: int) -> gl.DistributedLinearLayout:
+def _codes_layout(strips: int, warps: int, pieces: int) -> gl.DistributedLinearLayout:
     in_warps, in_registers = _strip_bases(strips, warps)
-    registers = [[0, 0, 1], [0, 0, 2], *in_registers]
+    registers = [[0, 0, 1], [0, 0, 2]] + [[0, 2, 0]] * (pieces == 4) + in_registers
     lanes = [[0, 0, 4 << bit] for bit in range(5)]
-    return gl.DistributedLinearLayout(registers, lanes, [[0, 0, 128], [0, 1, 0], *in_warps], [], [strips, 2, 256])
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 0, 128], [0, 1, 0], *in_warps], [], [strips, pieces, 256])
 
 
 @gluon.constexpr_function
@@ -84,8 +107,9 @@ def load_chunk(
     """This thread's code and scale words for one 64-column chunk of a pipeline slot."""
     STRIPS: gl.constexpr = codes.shape[0]
     WORDS: gl.constexpr = scales.shape[2] // 32
+    PIECES: gl.constexpr = codes.shape[1] // scales.shape[1]
     return (
-        codes.slice(2 * CHUNK, 2, dim=1).load(_codes_layout(STRIPS, gl.num_warps())),
+        codes.slice(PIECES * CHUNK, PIECES, dim=1).load(_codes_layout(STRIPS, gl.num_warps(), PIECES)),
         scales.slice(CHUNK, 1, dim=1).load(_scales_layout(STRIPS, gl.num_warps(), WORDS)),
     )
 
@@ -97,25 +121,37 @@ def _scale_pair(words: gl.tensor, PTX: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def decode_chunk(codes: gl.tensor, scales: gl.tensor, DTYPE: gl.constexpr, MMA: gl.constexpr) -> gl.tensor:
-    """The [rows, 64] operand. Its values are exact: NVFP4's times 2^-7, MXFP4's times 2 / the row's top scale."""
+    """The [rows, 64] operand. Its values are exact: NVFP4's times 2^-7; MXFP4's times 2, and MXFP8's times 2^7,
+    over the row's top scale.
+    """
     STRIPS: gl.constexpr = codes.shape[0]
     BLOCKS: gl.constexpr = scales.shape[2] // 16
     IS_BF16: gl.constexpr = gl.bfloat16 == DTYPE
     IS_MX: gl.constexpr = BLOCKS == 2
     WGMMA: gl.constexpr = MMA.version[0] == 3
-    # [strip and warp, row, lane, block, 16-column step of the block]
-    codes = codes.reshape(4 * STRIPS, 8, 4, BLOCKS, 4 // BLOCKS)
+    IS_FP8: gl.constexpr = codes.shape[1] == 4
+    if IS_FP8:
+        codes = codes.reshape(STRIPS, BLOCKS, 128, 4).permute(0, 2, 1, 3)
+    # [strip and warp, row, lane, block, word of the block]
+    codes = codes.reshape(4 * STRIPS, 8, 4, BLOCKS, (8 if IS_FP8 else 4) // BLOCKS)
     even = _scale_pair(scales, _scale_ptx(IS_BF16, IS_MX, WGMMA, 0))
     pairs = gl.join(even, _scale_pair(scales, _scale_ptx(IS_BF16, IS_MX, WGMMA, 1)))
     shared_by_lanes: gl.constexpr = gl.SliceLayout(2, gl.SliceLayout(4, codes.type.layout))
     pairs = gl.convert_layout(pairs.reshape(4 * STRIPS, 8, BLOCKS), shared_by_lanes, assert_trivial=True)
     pairs, codes = gl.broadcast(gl.expand_dims(gl.expand_dims(pairs, 2), 4), codes)
-    a0, a1, b0, b1, c0, c1, d0, d1 = gl.inline_asm_elementwise(
-        _decode_ptx(IS_BF16, WGMMA), "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [codes, pairs], (gl.int16,) * 8, True, 1
-    )
-    # The joins add [column + 1, row + 8, column + 8].
-    values = gl.join(gl.join(gl.join(a0, a1), gl.join(b0, b1)), gl.join(gl.join(c0, c1), gl.join(d0, d1)))
-    values = values.permute(0, 6, 1, 3, 4, 7, 2, 5).reshape(64 * STRIPS, 64).to(DTYPE, bitcast=True)
+    # The joins add [column + 1, row + 8], and for FP4 [column + 8].
+    if IS_FP8:
+        a0, a1, b0, b1 = gl.inline_asm_elementwise(
+            _decode_e4m3_ptx(WGMMA), "=h,=h,=h,=h,r,r", [codes, pairs], (gl.int16,) * 4, True, 1
+        )
+        values = gl.join(gl.join(a0, a1), gl.join(b0, b1)).permute(0, 6, 1, 3, 4, 2, 5)
+    else:
+        a0, a1, b0, b1, c0, c1, d0, d1 = gl.inline_asm_elementwise(
+            _decode_ptx(IS_BF16, WGMMA), "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [codes, pairs], (gl.int16,) * 8, True, 1
+        )
+        values = gl.join(gl.join(gl.join(a0, a1), gl.join(b0, b1)), gl.join(gl.join(c0, c1), gl.join(d0, d1)))
+        values = values.permute(0, 6, 1, 3, 4, 7, 2, 5)
+    values = values.reshape(64 * STRIPS, 64).to(DTYPE, bitcast=True)
     return gl.convert_layout(values, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
 
 

@@ -62,7 +62,7 @@ def _store_tile(
 ) -> None:
     """A few rows of x at a time, which saves shared memory and registers, and lets the first stores start early."""
     HALF: gl.constexpr = sums.shape[1] // 2
-    if HALF >= 32:
+    if HALF >= 32 and not S.is_swapped:
         first, second = _halves(sums)
         _store_tile(first, out, problem, place, S, E, OUT, R)
         _store_tile(second, out, problem, Place(place.expert, place.row + HALF, place.end_row, place.col), S, E, OUT, R)
@@ -144,7 +144,7 @@ def finish_tile(
         sums, is_complete = stream_k.combine(partition, tile, sums, scratch, S)
     if is_complete:
         for i in gl.static_range(len(sums)):
-            values = apply_factors(sums[i], factors, i, S)
+            values = apply_factors(sums[i].permute(1, 0) if S.is_swapped else sums[i], factors, i, S)
             part = Place(place.expert, place.row + i * S.head, place.end_row, place.col)
             if S.may_fold:
                 _store_tile_or_folded(values, out, problem, part, S, E, OUT, R)

@@ -13,10 +13,10 @@ from narrowcast.kernels.contract.entry import Tile
 MOST_BLOCKS = 512  # each has a counter in scratch memory
 MIN_STEP = 128  # two chunks, so that their operand registers alternate
 STUB_TILE = (64, 128)  # for the few rows by which a group overflows a large tile
-_LEAST_ROWS_BEFORE_STUB = 256  # so that a stub leaves none of its own
+_LEAST_ROWS_BEFORE_STUB = 256  # after fewer, one larger tile is faster
 
 _LAST_ROUND = 0.25  # what a grouped matmul loses at its end, in rounds of tiles
-_LAUNCH_COST = 4.0
+_STUB_COST = 3.0
 _MOST_PARTS = 8  # of a tile that is split evenly
 
 
@@ -46,6 +46,7 @@ class Work(NamedTuple):
     experts: int = 0
     may_split: bool = True
     may_fold: bool = False
+    may_leave_stubs: bool = False  # only launches that can overlap gain from it
     cast_blocks: int = 0  # of a cast that is still running when this kernel starts
 
 
@@ -91,10 +92,19 @@ def schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
         folded = work._replace(n=2 * (work.n + -work.n % 64), k=work.k // 2)
         yield from (each._replace(is_folded=True) for each in _dense_schedules(folded, tile, processors))
     stub = stub_of(work, tile)
-    if tile.m >= _LEAST_ROWS_BEFORE_STUB and 0 < stub.m < work.m:
-        whole = best_schedule(work._replace(m=work.m - stub.m), tile, processors)
+    if tile.m > STUB_TILE[0] and stub.m and work.may_leave_stubs and work.m > _LEAST_ROWS_BEFORE_STUB:
         rest = best_schedule(stub, best_tile(stub, processors), processors)
-        yield whole._replace(cost=whole.cost + rest.cost + _LAUNCH_COST, leaves_stubs=True)
+        for whole in _dense_schedules(work._replace(m=work.m - stub.m), tile, processors):
+            # The stub starts on the SMs that these blocks leave idle.
+            exposed = max(0.0, rest.cost - _idle_share(whole, processors) * whole.cost)
+            yield whole._replace(cost=whole.cost + exposed + _STUB_COST, leaves_stubs=True)
+
+
+def _idle_share(schedule: Schedule, processors: int) -> float:
+    """Of the SMs' time until the busiest block ends, with one block to an SM."""
+    rounds = ceil_div(schedule.tiles - schedule.split_tiles, schedule.blocks)
+    longest = rounds * schedule.steps + (schedule.share if schedule.split_tiles else 0)
+    return max(0.0, 1 - schedule.tiles * schedule.steps / (longest * processors))
 
 
 def _dense_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
@@ -131,9 +141,9 @@ def _grouped_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Sche
     tiles = math.ceil(row_tiles) * ceil_div(work.n, tile.n)
     whole = Schedule(cost_of((tile.m, tile.n), row_tiles), blocks, tiles, steps, 0, steps, steps)
     yield whole
-    if tile.m > 2 * STUB_TILE[0]:
+    if work.may_leave_stubs and tile.m > 2 * STUB_TILE[0]:
         fewer = _expected_tiles(work, tile.m, STUB_TILE[0])
-        cost = cost_of((tile.m, tile.n), fewer) + cost_of(STUB_TILE, row_tiles - fewer) + _LAUNCH_COST
+        cost = cost_of((tile.m, tile.n), fewer) + cost_of(STUB_TILE, row_tiles - fewer) + _STUB_COST
         yield whole._replace(cost=cost, leaves_stubs=True)
 
 

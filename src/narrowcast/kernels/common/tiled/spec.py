@@ -30,6 +30,7 @@ class Spec(NamedTuple):
     is_fp8: bool = False  # both operands reach the tensor cores as FP8
     has_x_words: bool = False  # x has a float32 scale for each 128 columns
     x_scale_rows: int = 1
+    is_swapped: bool = False  # see hopper/blocks.py, which reads the block scales itself
     may_fold: bool = False  # see placement.py
 
 

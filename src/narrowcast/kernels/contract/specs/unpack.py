@@ -67,5 +67,5 @@ SPEC = Spec(
     shrunk=shrunk,
     difference=bytes_difference,
     why_emulated=lambda formats, target: "it only moves bits",
-    covering=(RowsVariant(UnpackCall.op, ("nvfp4",)), RowsVariant(UnpackCall.op, ("mxfp4",))),
+    covering=tuple(RowsVariant(UnpackCall.op, (name,)) for name in ("nvfp4", "mxfp4", "mxfp8")),
 )
