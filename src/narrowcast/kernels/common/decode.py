@@ -73,8 +73,9 @@ def decode_bits(codes: tl.tensor, E: tl.constexpr) -> tl.tensor:
 def place_fp4(data: tl.tensor) -> tl.tensor:
     """Each byte's two values times 2^-126: as `decode_bits` places them, but both at once."""
     MASK: tl.constexpr = 0x01C00000 - (1 << 31)
-    pair = (data.to(tl.int32) * 0x1001 & 0x000F000F) * 0x1040  # multiplies have a pipe of their own: 4% faster
-    return tl.interleave(pair << 16 & MASK, pair & MASK).to(tl.float32, bitcast=True)
+    signed = data.to(tl.int8, bitcast=True).to(tl.int32)
+    # Multiplies and left shifts have a pipe of their own.
+    return tl.interleave((signed & 0xF) * 0x10400000 & MASK, signed << 18 & MASK).to(tl.float32, bitcast=True)
 
 
 @triton.jit

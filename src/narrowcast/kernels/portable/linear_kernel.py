@@ -60,9 +60,18 @@ def _load_values(operand: Operand, step: tl.tensor, BK: tl.constexpr, E: tl.cons
 
 
 @triton.jit
+def _narrowed(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """Of values that the type holds exactly. Most AMD chips round to bf16 in software, with five instructions."""
+    if TYPE == "bf16" and values.dtype == tl.float32:
+        return (values.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(named_dtype(TYPE))
+
+
+@triton.jit
 def _widened_dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, TYPE: tl.constexpr, PIECES: tl.constexpr) -> tl.tensor:
     """An x with more than bf16's eight bits goes in as the exact sum of several bf16 pieces."""
-    w = w.to(named_dtype(TYPE))
+    w = _narrowed(w, TYPE)
     for _ in tl.static_range(PIECES - 1):
         x = x.to(tl.float32)
         high = (x.to(tl.int32, bitcast=True) & -(1 << 16)).to(tl.float32, bitcast=True)
