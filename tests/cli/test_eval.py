@@ -60,6 +60,14 @@ def test_a_checkpoint_alone_and_against_a_reference(cli, model, text, tmp_path):
     assert "30 tokens" in alone.err
 
 
+def test_models_with_different_tokenizers_are_not_compared(cli, model, text, tmp_path):
+    vocabulary = with_tokenizer("ct_nvfp4", tmp_path) / "tokenizer.json"
+    vocabulary.write_text(vocabulary.read_text().replace('"w1', '"other1'))
+    assert "different tokenizers" in cli("eval", model, vocabulary.parent, "--text", text).err
+    vocabulary.unlink()
+    assert cli("eval", model, vocabulary.parent, "--text", text, "--length", 16, "--no-speed").code == 0
+
+
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [

@@ -24,10 +24,12 @@ from narrowcast.evaluation.text import row_length, token_rows
 from narrowcast.formats.catalog import get_format
 from narrowcast.generation.optimize import optimize
 from narrowcast.integrations.transformers.loading import load
-from narrowcast.integrations.transformers.tokenizer import load_tokenizer
+from narrowcast.integrations.transformers.tokenizer import load_tokenizer, vocabulary_files
 from narrowcast.targets import usable_device
 
 _ROWS_FOR_LAYERS = 4  # a backward pass costs three forward ones, and a ranking needs few tokens
+
+_SHARED_TOKENS = 0.95  # a fine-tuned model may rename a few special ones
 
 
 def evaluate_command(
@@ -63,7 +65,7 @@ def evaluate_command(
     reference = reference or (models[0] if formats else None)
     candidates = [(name, models[0], name) if formats else (name, name, None) for name in formats or models]
     folders = {each: locate(each) for each in [*models, *([reference] if reference else [])]}
-    tokenizer = load_tokenizer(folders[reference or models[0]])
+    tokenizer = _common_tokenizer(folders, reference or models[0])
 
     def loaded(source: str, format: str | None = None) -> Any:
         with progress_bar("loading") as progress:  # quantized inputs as calibrated, even on a chip that emulates them
@@ -117,6 +119,17 @@ def _check_files(text: Path, json_path: Path | None, chart_path: Path | None) ->
             raise ArgumentError(f"cannot write {path}: it is a folder, or its own folder does not exist")
     if chart_path is not None:
         check_destination(chart_path)
+
+
+def _common_tokenizer(folders: dict[str, Path], first: str) -> Any:
+    """Scores are by token, so they compare only where every id means the same."""
+    tokenizer = load_tokenizer(folders[first])
+    ids = tokenizer.get_vocab()
+    for name, folder in folders.items():
+        theirs = load_tokenizer(folder).get_vocab() if name != first and vocabulary_files(folder) else ids
+        if sum(theirs.get(token) == at for token, at in ids.items()) < _SHARED_TOKENS * len(ids):
+            raise ArgumentError(f"{name} and {first} have different tokenizers, so their scores do not compare")
+    return tokenizer
 
 
 def _of_reference(score: Score) -> Score:

@@ -23,9 +23,13 @@ _SETTINGS = (
 )
 
 
+def vocabulary_files(folder: Path) -> list[Path]:
+    return [path for pattern in _VOCABULARIES for path in folder.glob(pattern)]
+
+
 def load_tokenizer(folder: Path) -> Any:
     transformers = extras.require("transformers", "transformers")
-    vocabularies = [path for pattern in _VOCABULARIES for path in folder.glob(pattern)]
+    vocabularies = vocabulary_files(folder)
     if not vocabularies:
         raise CheckpointError(f"{folder} has no tokenizer (tokenizer.json or the like)")
     # transformers stumbles on a byte-order mark, so it reads clean copies.
