@@ -176,6 +176,22 @@ def test_a_pipeline(tmp_path):
     assert_same_model(nc.load(tmp_path / "q", "cpu", subfolder="transformer"), pipe.transformer)
 
 
+@pytest.mark.filterwarnings("ignore:too few samples")
+def test_calibrating_on_what_a_pipeline_gives_its_transformer(tmp_path):
+    absent = dict.fromkeys(["vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"])
+    pipe = diffusers.FluxPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), transformer=build(FLUX), **absent)
+    prompt, calls = {"prompt_embeds": noise(4, 4, 32), "pooled_prompt_embeds": noise(4, 32)}, []
+    with pipe.transformer.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True):
+        pipe(**prompt, height=32, width=32, num_inference_steps=2, latents=noise(4, 4, 16), output_type="latent")
+    nc.calibrate(pipe.transformer, "nvfp4", calls, "nvfp4", skip=None).save_pretrained(tmp_path)
+    config = nc.QuantizationConfig(None, "checkpoint")
+    again, report = type(pipe.transformer).from_pretrained(
+        tmp_path, quantization_config=config, output_loading_info=True
+    )
+    assert report["missing_keys"] == []
+    assert_same_model(again, pipe.transformer)
+
+
 def test_offloading_and_fused_projections(tmp_path):
     import accelerate
 

@@ -72,6 +72,10 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
             single_file.update({name: contents.tensors[name] for name in delivery.left})
             delivery.deliver()
 
+    def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
+        """Static scales come with their weights, under another name."""
+        return [key for key in missing_keys if not key.endswith("activation_scale")]
+
     def get_special_dtypes_update(self, model: Any, torch_dtype: torch.dtype) -> dict[str, torch.dtype]:
         """For the sizes in an automatic device map."""
         assert self._delivery is not None
