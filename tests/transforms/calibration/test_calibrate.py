@@ -6,6 +6,7 @@ import pytest
 import torch
 from checkpoint_helpers import packed, tiny
 from helpers import needs_gpu
+from model_sweep import build
 from torch import nn
 
 import narrowcast as nc
@@ -102,6 +103,13 @@ def test_static_scales_cover_what_the_dense_model_shows():
         assert layer.weight.scales == attention.q_proj.weight.scales
     for name, states in (("k_scale", cache.keys), ("v_scale", cache.values)):
         assert float(attention.kv_scales[name]) == pytest.approx(float(states.abs().max()) / 448, rel=0.05)
+
+
+def test_cache_scales_for_latent_attention_and_a_refusal_for_a_richer_cache():
+    model = nc.calibrate(build("longcat_flash"), "nvfp4", ids(), kv_cache="fp8_e4m3")
+    assert model.model.layers[0].self_attn[1].kv_scales.keys() == {"k_scale", "v_scale"}
+    with pytest.raises(nc.UnsupportedError, match="cache of plain keys and values"):
+        nc.calibrate(build("deepseek_v4"), "nvfp4", ids(), kv_cache="fp8_e4m3")
 
 
 def test_an_expert_that_no_token_reached_is_still_right():

@@ -10,6 +10,10 @@ from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.transforms.calibration.fitting import static_scale
 
 
+class _RicherCacheError(UnsupportedError, AttributeError):
+    """An AttributeError too, for attention that only asks whether the cache has something."""
+
+
 class _Recorder:
     """Stands in for transformers' cache, which is handed the keys after their norm and rotation. It keeps none."""
 
@@ -25,6 +29,9 @@ class _Recorder:
     def get_seq_length(self, *args: Any) -> int:
         return 0
 
+    def __getattr__(self, name: str) -> Any:
+        raise _RicherCacheError(f"kv_cache needs a cache of plain keys and values, but this model's also has {name}")
+
     def lend(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         return args, kwargs | {_cache_argument(module): self}
 
@@ -39,7 +46,7 @@ def attention_names(model: nn.Module) -> list[str]:
     names = [
         name
         for name, module in model.named_modules()
-        if type(module).__name__.endswith("Attention")
+        if type(module).__name__.endswith(("Attention", "MLA"))
         and getattr(module, "layer_idx", None) is not None
         and _cache_argument(module)
     ]
