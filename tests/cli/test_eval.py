@@ -73,6 +73,7 @@ def test_models_with_different_tokenizers_are_not_compared(cli, model, text, tmp
     [
         (b"", (), "too little text"),
         (b"w1 \xff w2", (), "not UTF-8"),
+        ("w1 w2".encode("utf-16-le"), (), "not UTF-8"),
         (b"w1 w2", ("--format", "int4"), "unknown format"),
         (b"w1 w2", ("--chart", "chart.gif"), ".svg or .png"),
         (b"w1 w2", ("--json", "text.txt"), "different files"),

@@ -49,6 +49,8 @@ def _text_pieces(path: Path) -> Iterator[str]:
         rest = ""
         try:
             while read := text.read(_PIECE):
+                if "\0" in read:  # UTF-16 without a byte-order mark is valid UTF-8
+                    raise ArgumentError(f"{path} is not UTF-8 text: it holds a zero byte")
                 rest += read
                 cut = found.end() if (found := _LAST_WORD_BREAK.match(rest)) else len(rest)
                 yield rest[:cut]
