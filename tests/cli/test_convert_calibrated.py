@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from checkpoint_helpers import packed, with_tokenizer
+from helpers import relative_error
 
 import narrowcast as nc
 from narrowcast.transforms.calibration.journal import Journal
@@ -53,6 +54,26 @@ def test_transformers_opens_the_result_on_its_own(cli, command, tmp_path):
     assert (result.out.count("nvfp4"), result.out.count("fp8_e4m3:row")) == (6, 2)
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert nc.evaluate(theirs, IDS, nc.load(tmp_path / "out", "cpu")).kl < 1e-3
+
+
+@pytest.mark.parametrize("options", [(), ("--activations", "nvfp4")])
+@torch.no_grad()
+def test_transformers_runs_each_mixed_and_smoothed_layer_as_we_do(cli, command, options, tmp_path):
+    """Layer by layer, since 4-bit activations blow up the smallest difference between whole models."""
+    from transformers import AutoModelForCausalLM
+
+    assert cli(*command, "--format", "nvfp4", "--bits", 5.5, "--smooth", *options).code == 0
+    theirs, errors = AutoModelForCausalLM.from_pretrained(tmp_path / "out"), []
+    theirs(IDS)  # its first call unpacks the weights, to bf16
+    torch.nn.Module.float(theirs)
+    ours = nc.load(tmp_path / "out", "cpu", torch.float32, activations="checkpoint")
+    for name, layer in ours.named_modules():
+        if hasattr(layer, "weight"):
+            twin = theirs.get_submodule(name)
+            layer.register_forward_hook(lambda _, args, y, twin=twin: errors.append(relative_error(twin(*args), y)))
+    ours(IDS)
+    assert len(errors) == 21
+    assert max(errors) < 0.01  # FP4 inputs with another scale, or not rounded, are 0.1 off
 
 
 @pytest.mark.parametrize(
