@@ -21,17 +21,30 @@ CONTENDERS: dict[str, dict[str, Any] | None] = {
     "nvfp4, fp8 head": {"format": "nvfp4", "formats": {"lm_head": "fp8_e4m3:row"}},
 }
 REQUESTS, PROMPT_TOKENS, NEW_TOKENS = (1, 16), 16, 32
+# The engines run in this process, send no usage statistics, and open no socket but on loopback.
+_ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 def main(
     compile: Annotated[bool, typer.Option(help="Let vLLM compile the model, as it does by default.")] = True,
     rounds: Annotated[int, typer.Option(min=1, help="The median of this many is given.")] = 3,
+    folder: Annotated[
+        Path | None, typer.Option(help="Keep the model here, so that the next run finds vLLM's compiled graphs.")
+    ] = None,
 ) -> None:
     """A random model of Llama 3.2 1B's shape. Rates are given with the prompt's time, and without."""
-    os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1"}
-    with tempfile.TemporaryDirectory() as folder:
-        _write_model(Path(folder))
-        engines = {name: _engine(folder, options, compile) for name, options in CONTENDERS.items()}
+    os.environ |= _ENVIRONMENT
+    with tempfile.TemporaryDirectory() as temporary:
+        model = Path(folder or temporary, "random-llama-1b")
+        if not (model / "model.safetensors").exists():
+            _write_model(model)
+        engines = {name: _engine(str(model), options, compile) for name, options in CONTENDERS.items()}
         for requests in REQUESTS:
             _compare(engines, requests, rounds)
 
