@@ -4,11 +4,12 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from helpers import exact_values, operand
+from helpers import exact_values, operand, randn
 from torch import nn
 
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.integrations.vllm import feed
+from narrowcast.integrations.vllm.adapters import Adapters, Factors
 from narrowcast.integrations.vllm.experts import ExpertsMethod
 from narrowcast.integrations.vllm.linear import LinearMethod
 from narrowcast.transforms.recipes import RecipeChooser
@@ -116,4 +117,29 @@ def exact_experts(x, weights, ids, experts, rounded=lambda rows, expert, part: r
             rows = rounded(x[tokens], index, 0)
             hidden = (F.silu(rows @ gate.T) * (rows @ up.T)).to(x.dtype)
             out[tokens] += (rounded(hidden, index, 1) @ down.T) * weights[tokens, slots, None]
+    return out
+
+
+def adapters(of_tokens, own=range(EXPERTS), device="cpu", is_shared=False):
+    """Two of rank 8, whose change is about as large as the weights of `expert_matrices`."""
+
+    def factors(outputs, inputs, seed):
+        a, b = randn(2, EXPERTS, 8, inputs, seed=seed)[:, own], randn(2, EXPERTS, outputs, 8, seed=seed + 1)[:, own]
+        return Factors((a[:, :1] if is_shared else a).to(device), b.to(device))
+
+    gate_and_up = [factors(WIDTH, HIDDEN, seed) for seed in (0, 2)]
+    return Adapters((gate_and_up, [factors(HIDDEN, WIDTH, 4)]), False, of_tokens.to(device))
+
+
+def exact_adapted(x, weights, ids, experts, adapters):
+    """Each token meets the experts with its own adapter merged into them."""
+    out, factors = exact_experts(x, weights, ids, experts), [*adapters.factors[0], *adapters.factors[1]]
+    for adapter in range(2):
+        changes = zip(*(b[adapter].double() @ a[adapter].double() for a, b in factors), strict=True)
+        merged = [
+            [exact_values(weight) + change for weight, change in zip(*each, strict=True)]
+            for each in zip(experts, changes, strict=True)
+        ]
+        is_its = adapters.of_tokens[: len(x)] == adapter
+        out[is_its] = exact_experts(x, weights, ids, merged)[is_its]
     return out

@@ -2,7 +2,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_equal, exact_values, operand, randn, relative_error
-from vllm_helpers import EXPERTS, HIDDEN, WIDTH, Experts, exact_experts, expert_matrices, routing, with_inputs
+from vllm_helpers import (
+    EXPERTS,
+    HIDDEN,
+    WIDTH,
+    Experts,
+    adapters,
+    exact_adapted,
+    exact_experts,
+    expert_matrices,
+    routing,
+    with_inputs,
+)
 
 import narrowcast as nc
 from narrowcast.checkpoints.contents import Recipe
@@ -81,6 +92,20 @@ def test_each_expert_quantizes_its_input_as_calibrated():
 
     output = Experts(activations="checkpoint").load(experts)(X, *ROUTING)
     assert_near(output, exact_experts(X, *ROUTING, experts, rounded))
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 100])
+@pytest.mark.parametrize(("ranks", "is_shared"), [([[0, 1, 2, 3]], True), ([[0, 1], [2, 3]], False)])
+def test_each_token_gets_its_own_adapter_or_none(ranks, is_shared, tokens, device):
+    experts, inputs = expert_matrices("nvfp4"), [randn(tokens, HIDDEN), *routing(tokens)]
+    of_tokens = torch.tensor([1, -1, 0, 1, 1, 2**40] * 20)  # the last is what a padded token may find
+    layers = [Experts(own=own, device=device).load(experts) for own in ranks]
+    for layer, own in zip(layers, ranks, strict=True):
+        layer.quant_method.adapters = adapters(of_tokens, own, device, is_shared)
+    output = sum(layer(*(each.to(device) for each in inputs)).float() for layer in layers).cpu()
+    expected = exact_adapted(*inputs, experts, adapters(of_tokens, is_shared=is_shared))
+    assert relative_error(exact_experts(*inputs, experts), expected) > 0.2
+    assert_near(output, expected)
 
 
 def test_a_reload_keeps_the_memory():

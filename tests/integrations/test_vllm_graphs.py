@@ -3,7 +3,18 @@
 import pytest
 import torch
 from helpers import assert_close, exact_linear, needs_gpu, randn, relative_error
-from vllm_helpers import HIDDEN, Experts, Linear, exact_experts, expert_matrices, matrices, routing, with_inputs
+from vllm_helpers import (
+    HIDDEN,
+    Experts,
+    Linear,
+    adapters,
+    exact_adapted,
+    exact_experts,
+    expert_matrices,
+    matrices,
+    routing,
+    with_inputs,
+)
 
 import narrowcast as nc
 from narrowcast.checkpoints.contents import Recipe
@@ -41,6 +52,10 @@ def tokens(size, seed):
     return [randn(size, HIDDEN, seed=seed)]
 
 
+def routed_tokens(size, seed):
+    return [*tokens(size, seed), *routing(size, seed=seed)]
+
+
 @pytest.mark.parametrize(("format", "is_compiled"), CASES)
 def test_linear_replays_and_sees_a_reload(format, is_compiled, fresh_dynamo):
     layer = Linear(QKV, HIDDEN, device="cuda").load(matrices(format, QKV))
@@ -71,17 +86,25 @@ def test_a_reload_changes_the_static_scale_of_the_input():
 
 @pytest.mark.parametrize(("format", "is_compiled"), CASES)
 def test_experts_replay_with_other_routes_and_see_a_reload(format, is_compiled, fresh_dynamo):
-    def inputs_of(size, seed):
-        return [*tokens(size, seed), *routing(size, seed=seed)]
-
     layers = [Experts(own=own, device="cuda").load(expert_matrices(format)) for own in ([0, 3], [1, 2])]
     with torch.inference_mode():
-        graphs = captured(lambda *inputs: sum(layer(*inputs).float() for layer in layers), is_compiled, inputs_of)
+        graphs = captured(lambda *inputs: sum(layer(*inputs).float() for layer in layers), is_compiled, routed_tokens)
     for seed in range(2):
         experts = expert_matrices(format, seed)
         for layer in layers:
             layer.load(experts)
         for size, replay in graphs.items():
-            inputs = inputs_of(size, seed + 1)
+            inputs = routed_tokens(size, seed + 1)
             with torch.inference_mode():
                 assert relative_error(replay(inputs), exact_experts(*inputs, experts)) < 3 * 3e-3  # three roundings
+
+
+def test_experts_replay_with_other_adapters():
+    experts, of_tokens = expert_matrices("nvfp4"), 1 - torch.arange(max(SIZES)) % 3
+    layer = Experts(device="cuda").load(experts)
+    layer.quant_method.adapters = adapters(torch.full_like(of_tokens, -1), device="cuda")
+    graphs = captured(layer, False, routed_tokens)
+    layer.quant_method.adapters.of_tokens.copy_(of_tokens)
+    for size, replay in graphs.items():
+        inputs = routed_tokens(size, 1)
+        assert relative_error(replay(inputs), exact_adapted(*inputs, experts, adapters(of_tokens))) < 3 * 3e-3

@@ -1,13 +1,28 @@
 """vLLM with the plugin gives the logits of narrowcast.load."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from checkpoint_helpers import CHECKPOINTS, QUANTIZED, copy_of, edit_tensors
-from engine_helpers import PROMPT, SMOLLM, TOLERANCE, assert_serves, error_of, saved, saved_moe, served_logits
+from engine_helpers import (
+    PROMPT,
+    SMOLLM,
+    TOLERANCE,
+    assert_serves,
+    error_of,
+    saved,
+    saved_moe,
+    served_logits,
+    served_together,
+    with_expert_adapter,
+)
 from peft import LoraConfig, get_peft_model
+from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
 
 import narrowcast as nc
+from narrowcast.integrations.vllm.adapter_hook import adapter_hook
 from narrowcast.runtime.dispatch import record_kernels
 
 FLOAT = {"dtype": torch.float32}
@@ -152,18 +167,59 @@ def test_lora(engine, tmp_path):
         assert error_of(served_logits(llm), model) > 0.2
 
 
+def test_lora_on_experts_also_after_a_reload(engine, tmp_path):
+    folders = [saved_moe(tmp_path / str(seed), seed) for seed in range(2)]
+    with engine(folders[0], enable_lora=True, enable_mixed_moe_lora_format=True, max_loras=2) as llm:
+        for number, folder in enumerate(folders, 1):
+            model, request = with_expert_adapter(folder, tmp_path / f"adapter{number}", number)
+            assert_serves(llm, model, lora_request=request)
+            assert_serves(llm, nc.load(folder, format="nvfp4", **FLOAT))
+            assert error_of(served_logits(llm), model) > 0.2
+            reload(llm, weights_path=str(folders[1]))
+
+
+def test_one_batch_with_two_adapters_on_experts_and_none(engine, tmp_path):
+    folder = saved_moe(tmp_path / "model")
+    cases = [with_expert_adapter(folder, tmp_path / f"adapter{number}", number) for number in (1, 2)]
+    models, requests = zip(cases[0], (nc.load(folder, format="nvfp4", **FLOAT), None), cases[1], strict=True)
+    lora = {"enable_lora": True, "enable_mixed_moe_lora_format": True, "max_loras": 2}
+    # If the head may be adapted too, vLLM fails on the log-probabilities of several prompts.
+    with engine(folder, lora_target_modules=["experts"], **lora) as llm:
+        batch = served_together(llm, [PROMPT, PROMPT[3:], PROMPT[:5]], lora_request=list(requests))
+    assert max(map(error_of, batch, models)) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("is_mixed", [False, True], ids=["gate and up as one", "apart"])
+def test_lora_on_the_interleaved_experts_of_gpt_oss(engine, tmp_path, is_mixed):
+    folder = saved(tmp_path / "model", "gpt_oss", **ARCHITECTURES["gpt_oss"])
+    model, request = with_expert_adapter(folder, tmp_path / "adapter")
+    with engine(folder, enable_lora=True, enable_mixed_moe_lora_format=is_mixed) as llm:
+        assert_serves(llm, model, lora_request=request)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ({"options": {"format": "mxfp4"}}, "already nvfp4"),
         ({"options": {"formats": {"embed_tokens": "mxfp8"}}}, "embed_tokens, but in vLLM that layer stays"),
-        ({"enable_lora": True, "dtype": "bfloat16"}, "--lora-target-modules"),
         ({"load_format": "safetensors"}, "does not work with --load-format safetensors"),
     ],
 )
 def test_refusals(engine, arguments, message):
     with pytest.raises(nc.NarrowcastError, match=message), engine(CHECKPOINTS / "ct_nvfp4_qwen3moe", **arguments):
         pass
+
+
+@pytest.mark.parametrize(
+    ("parallel", "cause"), [({"tp_size": 2}, "--fully-sharded-loras"), ({"dp_size": 2}, "data, sequence or context")]
+)
+def test_experts_refuse_adapters_that_they_would_get_wrong(parallel, cause):
+    sizes = {"tp_size": 1, "dp_size": 1, "pcp_size": 1} | parallel
+    layer = SimpleNamespace(moe_config=SimpleNamespace(**sizes, is_sequence_parallel=False))
+    method = SimpleNamespace(name="model.layers.0.mlp.experts")
+    with pytest.raises(nc.UnsupportedError, match=f"{cause}.*--lora-target-modules"):
+        adapter_hook(layer, method, LoRAConfig(fully_sharded_loras=True))
+    assert adapter_hook(layer, method, LoRAConfig(fully_sharded_loras=True, target_modules=["o_proj"])) is None
 
 
 def test_a_missing_tensor_is_named(engine, tmp_path):

@@ -10,7 +10,7 @@ import openai
 import pytest
 import torch
 from checkpoint_helpers import CHECKPOINTS
-from engine_helpers import PROMPT, SMOLLM, TOLERANCE, assert_serves, error_of, saved_moe
+from engine_helpers import PROMPT, SMOLLM, TOLERANCE, assert_serves, error_of, saved_moe, with_expert_adapter
 
 import narrowcast as nc
 
@@ -21,6 +21,15 @@ def test_a_mixture_of_experts(engine, tmp_path, by_expert):
     folder = CHECKPOINTS / "ct_nvfp4_qwen3moe" if by_expert else saved_moe(tmp_path)
     with engine(folder, tensor_parallel_size=2, enable_expert_parallel=by_expert) as llm:
         assert_serves(llm, nc.load(folder, format="nvfp4", dtype=torch.float32))
+
+
+@pytest.mark.parametrize("by_expert", [False, True], ids=["tensor parallel", "expert parallel"])
+def test_lora_on_experts(engine, tmp_path, by_expert):
+    folder = saved_moe(tmp_path / "model")
+    model, request = with_expert_adapter(folder, tmp_path / "adapter")
+    lora = {"enable_lora": True, "enable_mixed_moe_lora_format": True}
+    with engine(folder, tensor_parallel_size=2, enable_expert_parallel=by_expert, **lora) as llm:
+        assert_serves(llm, model, lora_request=request)
 
 
 def test_smollm2_by_pipeline(engine):

@@ -1,6 +1,7 @@
 """The method of vLLM's mixture-of-experts layers. vLLM routes the tokens, and adds up the ranks' results."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from narrowcast.checkpoints.contents import Recipe
 from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.formats.parts import Parts
 from narrowcast.formats.surgery import with_axis
+from narrowcast.integrations.vllm.adapters import AdaptedRows, Adapters
 from narrowcast.integrations.vllm.feed import inputs_of
 from narrowcast.integrations.vllm.held import HeldWeight, overwrite
 from narrowcast.integrations.vllm.shards import add_receiver, joined, rounded_together, share_of
@@ -39,6 +41,7 @@ class ExpertsMethod:
         self.received: dict[tuple[int, str], tuple[Tensor, Recipe | None]] = {}  # by this rank's number of the expert
         self.held: list[HeldWeight] = []  # gate and up, then down
         self.has_uncalibrated: list[bool] = []  # whether some of each one's static scales are 0
+        self.adapters: Adapters | None = None
 
     def create_weights(
         self,
@@ -114,18 +117,29 @@ class ExpertsMethod:
         rows, weights = x[order // top_k], topk_weights.flatten()[order, None]
         if layer.apply_router_weight_on_input:
             rows = (rows * weights).to(x.dtype)
-        rows = self._project(0, rows, layer.w13_bias, experts, offsets, "silu_mul" if self.activation is None else None)
-        if self.activation is not None:
-            rows = self.activation(rows)
+        adapted = None if self.adapters is None else AdaptedRows(self.adapters, order // top_k, experts, self.count)
+        project = partial(self._project, experts=experts, offsets=offsets, adapted=adapted)
+        if self.activation is None and adapted is None:
+            rows = project(0, rows, layer.w13_bias, "silu_mul")
+        else:
+            rows = (self.activation or _silu_mul)(project(0, rows, layer.w13_bias))
         # Under tensor parallelism each rank has a part of the sum, and only one may add the bias.
-        rows = self._project(1, rows, layer.w2_bias if self.rank == 0 else None, experts, offsets, None)
+        rows = project(1, rows, layer.w2_bias if self.rank == 0 else None)
         by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, self.hidden).float()
         if not layer.apply_router_weight_on_input:
             by_token = by_token * topk_weights.unsqueeze(-1)
         return by_token.sum(1).to(x.dtype)
 
     def _project(
-        self, index: int, rows: Tensor, bias: Tensor | None, experts: Tensor, offsets: Tensor, epilogue: str | None
+        self,
+        index: int,
+        rows: Tensor,
+        bias: Tensor | None,
+        epilogue: str | None = None,
+        *,
+        experts: Tensor,
+        offsets: Tensor,
+        adapted: AdaptedRows | None,
     ) -> Tensor:
         stack, scales = self.held[index], None
         if stack.scale is not None and stack.activations is not None:
@@ -133,7 +147,8 @@ class ExpertsMethod:
             if self.has_uncalibrated[index]:
                 scales = with_dynamic_scales(scales, rows, experts, stack.activations)
             scales = scales[experts, None]
-        return stack.multiply(rows, bias, scales, self.batch_invariant, offsets, epilogue)
+        product = stack.multiply(rows, bias, scales, self.batch_invariant, offsets, epilogue)
+        return product if adapted is None else product + adapted.change(index, rows)
 
     def _stack(self, layer: Any, parts: list[str], old: HeldWeight | None) -> HeldWeight:
         like, matrices, recipes = layer.w2_weight, [], []
@@ -159,6 +174,11 @@ class ExpertsMethod:
             return share_of(self.name, weight, slice(0, len(weight)), self.rank, self.ranks)
         rows = len(weight) // self.ranks
         return share_of(self.name, weight, slice(self.rank * rows, (self.rank + 1) * rows), 0, 1)
+
+
+def _silu_mul(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
 
 
 def _receive(

@@ -8,7 +8,6 @@ from llvmlite.binding import ffi
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.lora.utils import is_in_target_modules
 from vllm.model_executor.layers.activation import SwigluOAIAndMul
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
@@ -20,8 +19,8 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
 from vllm.model_executor.model_loader import register_model_loader
 
-from narrowcast.errors import UnsupportedError
 from narrowcast.formats.catalog import PLAIN_FORMATS
+from narrowcast.integrations.vllm.adapter_hook import adapter_hook
 from narrowcast.integrations.vllm.experts import ExpertsMethod
 from narrowcast.integrations.vllm.linear import LinearMethod
 from narrowcast.integrations.vllm.loader import NAME, NarrowcastLoader, check_settings
@@ -49,9 +48,11 @@ class UnquantizedHeadMethod(UnquantizedEmbeddingMethod):
 
 
 class NarrowcastExpertsMethod(ExpertsMethod, FusedMoEMethodBase):
-    def __init__(self, config: Any, name: str, format: str | None, plan: Plan) -> None:
+    def __init__(self, layer: Any, name: str, format: str | None, plan: Plan) -> None:
+        config = layer.moe_config
         FusedMoEMethodBase.__init__(self, config)
         ExpertsMethod.__init__(self, name, format, plan.chooser, _activation(config), envs.VLLM_BATCH_INVARIANT)
+        self.moe_kernel = adapter_hook(layer, self, get_current_vllm_config().lora_config)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -104,10 +105,7 @@ class NarrowcastConfig(QuantizationConfig):
             return self._linear_method(plan, prefix, isinstance(layer, ParallelLMHead))
         if isinstance(layer, RoutedExperts):
             format = plan.format_of([prefix])
-            if not plan.runs([prefix], format):
-                return None
-            _check_has_no_adapter(prefix)
-            return NarrowcastExpertsMethod(layer.moe_config, prefix, format, plan)
+            return NarrowcastExpertsMethod(layer, prefix, format, plan) if plan.runs([prefix], format) else None
         if isinstance(layer, Attention | MLAAttention) and plan.has_kv_scales:
             return BaseKVCacheMethod(self)
         return None
@@ -125,12 +123,3 @@ class NarrowcastConfig(QuantizationConfig):
             check_settings(get_current_vllm_config())
             self.plan = Plan(None, {})
         return self.plan
-
-
-def _check_has_no_adapter(experts: str) -> None:
-    lora = get_current_vllm_config().lora_config
-    if lora is not None and is_in_target_modules(experts, lora.target_modules):
-        raise UnsupportedError(
-            f"LoRA cannot adapt quantized experts such as {experts}. Name the layers that it may adapt, "
-            "as in --lora-target-modules qkv_proj o_proj"
-        )
