@@ -89,6 +89,26 @@ assert os.wait()[1] == 0 and torch.equal(nc.linear(x, w), expected)
     assert done.returncode == 0, done.stderr
 
 
+def test_ctrl_c_during_a_compile_leaves_a_process_that_works():
+    script = """
+import gc, torch, narrowcast as nc
+from unittest import mock
+
+def interrupted():
+    with mock.patch("llvmlite.binding.create_pass_builder", side_effect=KeyboardInterrupt):
+        try:
+            nc.quantize(torch.ones(4, 64), "nvfp4")
+        except KeyboardInterrupt as error:
+            kept = error  # a cycle through this frame, as a notebook's traceback makes
+    return kept is not None
+
+assert interrupted()
+gc.collect()
+assert nc.quantize(torch.ones(4, 64), "nvfp4").dequantize().allclose(torch.ones(4, 64))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, env=script_environment())
+
+
 def test_neither_pass_widens_the_whole_weight():
     x, w = randn(50, 1024).requires_grad_(), operand("nvfp4", 1024, 1024)
     torch.autograd.grad(nc.linear(x, w).sum(), x)  # a kernel's self-check does widen its sample

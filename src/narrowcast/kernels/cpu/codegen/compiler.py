@@ -1,8 +1,10 @@
 """From a function's IR to machine code: loaded into this process, or as assembly for any instruction set."""
 
+import contextlib
 import functools
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -30,14 +32,14 @@ def address_of(function: Function) -> int:
 
 @functools.cache
 def assembly(function: Function) -> str:
-    with _lock:
-        return str(_machine(function.isa).emit_assembly(_optimised(function)))
+    with _lock, _optimised(function) as module:
+        return str(_machine(function.isa).emit_assembly(module))
 
 
 def machine_code(function: Function) -> bytes:
     """An object file."""
-    with _lock:
-        return bytes(_machine(function.isa).emit_object(_optimised(function)))
+    with _lock, _optimised(function) as module:
+        return bytes(_machine(function.isa).emit_object(module))
 
 
 def _load(function: Function) -> None:
@@ -49,19 +51,21 @@ def _load(function: Function) -> None:
     _addresses[function.name] = engine.get_function_address(function.name)
 
 
-def _optimised(function: Function) -> Any:
+@contextlib.contextmanager
+def _optimised(function: Function) -> Iterator[Any]:
     """The kernels are unrolled and vectorised as written, so a few quick passes do."""
     machine = _machine(function.isa)
-    module = llvm.parse_assembly(function.source, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_new_gvn_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return module
+    # Closed in order. After Ctrl-C, the garbage collector would free the context before its module, and crash.
+    with llvm.create_context() as context, llvm.parse_assembly(function.source, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_new_gvn_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        yield module
 
 
 @functools.cache
