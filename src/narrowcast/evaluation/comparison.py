@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from narrowcast.evaluation.scoring import Score
 from narrowcast.tensor import QTensor
 
-_PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 256, 16, 2
+_PROMPT_TOKENS, _SHORT_PROMPT_TOKENS, _NEW_TOKENS = 256, 8, 32
+_REPEATS, _ENOUGH_SECONDS = 5, 2.0
 
 
 @dataclasses.dataclass
@@ -38,23 +39,27 @@ def sizes(model: nn.Module) -> tuple[int, float | None]:
 
 
 def speeds(model: Any, row: Tensor) -> tuple[float, float | None]:
-    """Tokens a second of `model.generate` for one sequence: reading a prompt, and then writing."""
+    """Tokens a second of `model.generate` for one sequence: reading a prompt, and writing.
+
+    Writing follows a short prompt, whose time is subtracted. A long one's varies by as much as the writing takes.
+    """
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
     new = int(min(_NEW_TOKENS, context // 2))
-    prompt = row[: int(min(_PROMPT_TOKENS, context - new))].unsqueeze(0).to(model.device)
+    long = row[: int(min(_PROMPT_TOKENS, context - new))].unsqueeze(0).to(model.device)
+    short = long[:, :_SHORT_PROMPT_TOKENS]
 
-    def generate(count: int) -> Callable[[], object]:
+    def seconds(prompt: Tensor, count: int) -> float:
         settings = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "num_beams": 1}
-        return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings).cpu()
+        return _least_seconds(lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings).cpu())
 
-    generate(new)()  # compiles what has to be
-    first, whole = _least_seconds(generate(1)), _least_seconds(generate(new))
-    return prompt.shape[1] / first, (new - 1) / (whole - first) if whole > first and new > 1 else None
+    reading, writing = seconds(long, 1), seconds(short, new) - seconds(short, 1)
+    return long.shape[1] / reading, (new - 1) / writing if writing > 0 and new > 1 else None
 
 
 def _least_seconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(_REPEATS):
+    work()  # compiles what has to be
+    times: list[float] = []
+    while len(times) < _REPEATS and sum(times) < _ENOUGH_SECONDS:
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)
