@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.transforms.samples import checked_ids, without_cache
+from narrowcast.transforms.widening import widened_products
 
 _LOGITS_AT_ONCE = 2**22  # in float32
 
@@ -101,7 +102,8 @@ def _logits(role: str, model: nn.Module, row: Tensor) -> Tensor:
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         raise ArgumentError(f"the {role} is an encoder-decoder, but perplexity here is of causal language models")
     device = next((each.device for each in model.parameters() if not each.is_meta), row.device)
-    result = model(row.to(device).unsqueeze(0), **without_cache(getattr(model, "_orig_mod", model)))
+    with widened_products(model):
+        result = model(row.to(device).unsqueeze(0), **without_cache(getattr(model, "_orig_mod", model)))
     logits = result[0] if isinstance(result, tuple) else getattr(result, "logits", result)
     if not isinstance(logits, Tensor) or logits.shape[:-1] != (1, len(row)) or logits.shape[-1] <= row.max():
         raise ArgumentError(f"the {role} is a {type(model).__name__}, which gives no logits for each token")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from narrowcast.models.linear import input_dim
 from narrowcast.models.weights import weight_names
 from narrowcast.transforms.calibration.runs import Call
+from narrowcast.transforms.widening import widened_products
 
 
 def hollow_copy(
@@ -61,5 +62,6 @@ def matrix_of(layer: Any) -> Tensor:
 
 def output_of(layer: nn.Module, *args: Any) -> Tensor:
     """Without its hooks: the hollow copy runs those."""
-    output: Tensor = type(layer).forward(layer, *args)
+    with widened_products(layer):
+        output: Tensor = type(layer).forward(layer, *args)
     return output

@@ -20,6 +20,7 @@ from narrowcast.transforms.calibration.moments import Moments, finite_amax, real
 from narrowcast.transforms.calibration.rounding import Problem, round_matrices
 from narrowcast.transforms.packing import pack_weight
 from narrowcast.transforms.samples import on_device
+from narrowcast.transforms.widening import widened_products
 
 # Each expert also sees this many tokens that were not routed to it, which together count as much as the second number
 # of its own. So an expert that few tokens reached, or none, is calibrated on the text at large.
@@ -154,7 +155,8 @@ def fit_experts(name: str, module: Any, calls: list[Seen], choice: Choice, devic
 
     def hidden(rows: Tensor, weight: Tensor, expert: int) -> Tensor:
         bias = getattr(module, f"{first}_bias")[expert].to(device) if module.has_bias else None
-        sums = F.linear(rows, weight.to(device), bias)
+        with widened_products(module):
+            sums = F.linear(rows, weight.to(device), bias)
         result: Tensor = module._apply_gate(sums) if module.has_gate else module.act_fn(sums)
         return result
 

@@ -17,6 +17,7 @@ from narrowcast.models.linear import input_dim
 from narrowcast.transforms.calibration.copies import hollow_copy, matrix_of, moved, output_of
 from narrowcast.transforms.calibration.runs import Call
 from narrowcast.transforms.samples import forward_arguments, output_tensors
+from narrowcast.transforms.widening import widened_products
 
 # Powers of two change no rounding, so an exact fold gives the same bits. But float16's small values lose some.
 _FLOAT16_TOLERANCE = 0.01
@@ -72,7 +73,8 @@ class DenseModel(NamedTuple):
         return hollow
 
     def run(self, hollow: nn.Module, batch: dict[str, Any]) -> list[Tensor]:
-        return output_tensors(hollow(**forward_arguments(self.model, batch, self.device)))
+        with widened_products(hollow):
+            return output_tensors(hollow(**forward_arguments(self.model, batch, self.device)))
 
 
 def rescale_norms(model: nn.Module, layers: dict[str, nn.Module], rescalings: dict[str, Rescaling]) -> None:

@@ -16,6 +16,7 @@ from narrowcast.transforms.calibration.copies import hollow_copy, moved, output_
 from narrowcast.transforms.calibration.moments import finite_amax
 from narrowcast.transforms.calibration.runs import Call
 from narrowcast.transforms.samples import on_device, output_tensors
+from narrowcast.transforms.widening import widened_products
 
 _ROWS_AT_ONCE = 128  # of the logits, in float32
 
@@ -44,7 +45,7 @@ def backpropagate(
 
     hollow, generator = hollow_copy(model, layers, device, handle), torch.Generator().manual_seed(0)
     for batch in batches:
-        with torch.enable_grad():
+        with torch.enable_grad(), widened_products(hollow):
             result = hollow(**on_device(batch, device or next(model.parameters()).device))
         output, direction = _projection(result, batch.get("attention_mask"), generator)
         if output.requires_grad:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import ceil_div
+from narrowcast.transforms.widening import is_slow_to_multiply
 
 # Attention rests on a sequence's first token, so an error in its key or value reaches every later one. On SmolLM2
 # the loss is 400 to 20,000 times as sensitive there, and this share does as well as weights from true gradients.
@@ -24,7 +25,9 @@ class Moments:
     def __init__(self, width: int, like: Tensor) -> None:
         self.tokens = 0
         # A bfloat16 model's batches are multiplied in that type: its rounding is far smaller than the damping.
-        self._dtype = torch.bfloat16 if like.dtype == torch.bfloat16 else torch.float32
+        self._dtype = (
+            torch.bfloat16 if like.dtype == torch.bfloat16 and not is_slow_to_multiply(like) else torch.float32
+        )
         self._upper = torch.zeros(width, width, device=like.device)
         self._drift: Tensor | None = None
 

@@ -21,6 +21,7 @@ from narrowcast.transforms.calibration.kv_scales import KVWatcher
 from narrowcast.transforms.calibration.runs import Run, pause
 from narrowcast.transforms.calibration.sensitivity import Sensitivity
 from narrowcast.transforms.samples import forward_arguments, on_device, padding_mask
+from narrowcast.transforms.widening import widened_products
 
 
 @dataclass
@@ -42,10 +43,12 @@ class Walk:
         hollow, start = hollow_copy(model, self.layers, device, pause), device or next(model.parameters()).device
         watcher = None if kv_cache is None else KVWatcher(hollow)
         rescale_norms(hollow, self.layers, self.rescalings)
-        dense, quantized = (
-            [Run(functools.partial(hollow, **forward_arguments(model, batch, start)), start) for batch in batches]
-            for _ in range(2)
-        )
+
+        def forward(batch: dict[str, Any]) -> None:
+            with widened_products(hollow):
+                hollow(**forward_arguments(model, batch, start))
+
+        dense, quantized = ([Run(functools.partial(forward, batch), start) for batch in batches] for _ in range(2))
         place = {name: at for at, name in enumerate(self.layers)}
         try:
             for run in dense + quantized:
