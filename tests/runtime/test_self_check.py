@@ -2,6 +2,7 @@
 
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -78,6 +79,24 @@ def test_a_kernel_that_raises_is_set_aside_with_one_warning(plant, monkeypatch):
         outputs = [nc.linear(X, W) for _ in range(2)]
     assert len(caught) == 1
     assert_close(outputs[1], X.double() @ W_VALUES.double().T)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("tried to allocate 2 MiB"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+    ],
+)
+def test_a_moment_without_memory_sets_no_kernel_aside(plant, error):
+    backend = plant("sound").backend
+    with mock.patch.object(backend, "run", side_effect=error), pytest.raises(type(error)):
+        nc.linear(X, W)
+    with dispatch.record_kernels() as used:
+        nc.linear(X, W)
+    assert [entry.name for entry in used] == ["sound"]
 
 
 def test_a_gpu_without_its_compiler_warns_once(plant, monkeypatch):

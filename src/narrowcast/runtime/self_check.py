@@ -1,5 +1,7 @@
 """Hold a kernel's values against the reference's, on the device at hand."""
 
+import re
+
 import torch
 
 from narrowcast.errors import NarrowcastError
@@ -13,6 +15,7 @@ from narrowcast.targets import TARGETS, Target
 
 _LEAST_ROWS = 16
 _ERROR_CHARACTERS = 300  # a compiler's message ends with its cause
+_NO_MEMORY = re.compile("out of memory|STATUS_ALLOC_FAILED|can't allocate memory")
 
 
 def find_fault(entry: Entry, variant: Variant, device: torch.device, target: Target) -> str | None:
@@ -20,9 +23,11 @@ def find_fault(entry: Entry, variant: Variant, device: torch.device, target: Tar
     try:
         with observing():  # apart from the call that waits for it
             return _first_difference(entry, variant, device, target)
-    except (NarrowcastError, Warning, torch.OutOfMemoryError):  # these say nothing about the kernel
+    except (NarrowcastError, Warning, MemoryError, torch.OutOfMemoryError):  # these say nothing about the kernel
         raise
     except Exception as error:  # on a chip that nobody has tried, the compiler or the vendor's library may refuse
+        if _NO_MEMORY.search(str(error)):  # nor does this, from the driver or a library that allocates by itself
+            raise
         return f"{type(error).__name__}: {' '.join(str(error).split())[-_ERROR_CHARACTERS:]}"
 
 
