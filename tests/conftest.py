@@ -1,3 +1,4 @@
+import gc
 import logging
 import sys
 from typing import NamedTuple
@@ -10,6 +11,15 @@ from helpers import needs_gpu
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def gpu_memory_returned():
+    """Workers share the card, and a few tests take many gigabytes."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

@@ -26,6 +26,9 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 needs_hopper = pytest.mark.skipif(
     not HAS_GPU or target_of(torch.device("cuda")).name != "sm_90", reason="needs a Hopper GPU"
 )
+needs_fp8 = pytest.mark.skipif(
+    not HAS_GPU or not target_of(torch.device("cuda")).has("fp8"), reason="needs a GPU that multiplies FP8"
+)
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 KERNEL_DEVICE = "cpu" if INTERPRETED else "cuda"

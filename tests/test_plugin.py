@@ -22,7 +22,10 @@ def run_suite(pytester, monkeypatch):
         pytester.makepyfile(source)
         return pytester.runpytest_inprocess("-p", "pytest_narrowcast", "--strict-markers", "-rs", *options)
 
-    import narrowcast  # pytester unloads what a run imports, and torch cannot be loaded twice
+    # pytester unloads what a run imports, and neither torch nor Triton can be loaded twice.
+    import triton  # noqa: F401
+
+    import narrowcast
 
     narrowcast.supports("linear", "nvfp4", target="sm_90")
     return run

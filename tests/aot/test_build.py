@@ -134,8 +134,11 @@ def test_a_moved_build_is_found_by_triton(tmp_path):
 
 
 @needs_gpu
-def test_a_moved_build_serves_a_model_with_no_compile(tmp_path):
-    moved = build_and_move(target_of(torch.device("cuda")).name, tmp_path)
+def test_a_moved_build_serves_a_model_with_no_compile(tmp_path, monkeypatch):
+    target = target_of(torch.device("cuda"))
+    for variable in ("NARROWCAST_TARGET", "DISABLE_MMA_V3", "DISABLE_MMA_V5"):  # a build serves only the real chip
+        monkeypatch.delenv(variable, raising=False)
+    moved = build_and_move(target.runs_on or target.name, tmp_path)
     generate = "nc.load(sys.argv[1]).generate(torch.arange(40).cuda()[None], min_new_tokens=8, max_new_tokens=8)"
     done = python(
         "-c", COUNT_COMPILES.format(generate), MODEL, NARROWCAST_KERNELS=moved, TRITON_CACHE_DIR=tmp_path / "a"

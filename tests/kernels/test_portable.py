@@ -18,6 +18,7 @@ from helpers import (
     exact_linear,
     exact_values,
     linear_call,
+    needs_fp8,
     needs_gpu,
     needs_hopper,
     offsets_of,
@@ -112,7 +113,8 @@ def test_every_finite_code(chip, format):
     [
         ("widened_dot", "gfx1100", "bf16", "nvfp4", "silu_mul"),
         ("widened_dot", "sm_75", "fp16", "fp8_e4m3:1x128", None),
-        *[("fp8_dot", "sm_89", "fp8_e4m3:1x128", "fp8_e4m3:128x128", "relu")] * (not INTERPRETED),
+        *[pytest.param("fp8_dot", "sm_89", "fp8_e4m3:1x128", "fp8_e4m3:128x128", "relu", marks=needs_fp8)]
+        * (not INTERPRETED),
     ],
 )
 def test_few_rows_split_k(name, chip, x_format, w_format, epilogue):
