@@ -1,5 +1,10 @@
 import pytest
 
+# pytester unloads what a test imports, and neither torch nor Triton can be loaded twice.
+import triton  # noqa: F401
+
+import narrowcast.ops.supports  # noqa: F401
+
 SUITE = """
 import pytest
 
@@ -22,12 +27,6 @@ def run_suite(pytester, monkeypatch):
         pytester.makepyfile(source)
         return pytester.runpytest_inprocess("-p", "pytest_narrowcast", "--strict-markers", "-rs", *options)
 
-    # pytester unloads what a run imports, and neither torch nor Triton can be loaded twice.
-    import triton  # noqa: F401
-
-    import narrowcast
-
-    narrowcast.supports("linear", "nvfp4", target="sm_90")
     return run
 
 
