@@ -13,7 +13,7 @@ from narrowcast.evaluation.scoring import Score
 from narrowcast.tensor import QTensor
 
 _PROMPT_TOKENS, _SHORT_PROMPT_TOKENS, _NEW_TOKENS = 256, 8, 32
-_REPEATS, _ENOUGH_SECONDS = 5, 2.0
+_REPEATS, _ENOUGH_SECONDS = 5, 6.0
 
 
 @dataclasses.dataclass
@@ -48,19 +48,25 @@ def speeds(model: Any, row: Tensor) -> tuple[float, float | None]:
     long = row[: int(min(_PROMPT_TOKENS, context - new))].unsqueeze(0).to(model.device)
     short = long[:, :_SHORT_PROMPT_TOKENS]
 
-    def seconds(prompt: Tensor, count: int) -> float:
+    def generation(prompt: Tensor, count: int) -> Callable[[], object]:
         settings = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "num_beams": 1}
-        return _least_seconds(lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings).cpu())
+        return lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings).cpu()
 
-    reading, writing = seconds(long, 1), seconds(short, new) - seconds(short, 1)
-    return long.shape[1] / reading, (new - 1) / writing if writing > 0 and new > 1 else None
+    reading, whole, first = _least_seconds([generation(long, 1), generation(short, new), generation(short, 1)])
+    return long.shape[1] / reading, (new - 1) / (whole - first) if whole > first and new > 1 else None
 
 
-def _least_seconds(work: Callable[[], object]) -> float:
-    work()  # compiles what has to be
-    times: list[float] = []
-    while len(times) < _REPEATS and sum(times) < _ENOUGH_SECONDS:
+def _least_seconds(jobs: list[Callable[[], object]]) -> list[float]:
+    """They take turns, so that one busy spell of the machine cannot cover every run of a short job."""
+
+    def seconds(job: Callable[[], object]) -> float:
         started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return min(times)
+        job()
+        return time.perf_counter() - started
+
+    for job in jobs:
+        job()  # compiles what has to be
+    rounds: list[list[float]] = []
+    while len(rounds) < _REPEATS and sum(map(sum, rounds)) < _ENOUGH_SECONDS:
+        rounds.append([seconds(job) for job in jobs])
+    return [min(times) for times in zip(*rounds, strict=True)]
