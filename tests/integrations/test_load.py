@@ -86,6 +86,17 @@ def test_generates(device):
     assert model.generate(ids, min_new_tokens=4, max_new_tokens=4, do_sample=False).shape == (1, 16)
 
 
+@pytest.mark.parametrize("padding", [0, 8])
+def test_codes_are_aligned_wherever_the_file_has_them(folder, padding):
+    """Else every call copies them, which costs a CPU a quarter of its decoding speed."""
+    path = folder / "model.safetensors"
+    save_file(load_file(CHECKPOINTS / "ct_nvfp4" / path.name), path, {"format": "pt", "padding": " " * padding})
+    model = nc.load(folder, "cpu")
+    weights = [each for each in model.parameters() if isinstance(each, nc.QTensor)]
+    assert {stored_parts(each).codes.data_ptr() % 16 for each in weights} == {0}
+    assert_equal(logits(model), logits(nc.load(CHECKPOINTS / "ct_nvfp4", "cpu")))
+
+
 def test_shards_that_part_a_weight_from_its_scale(folder):
     tensors = load_file(folder / "model.safetensors")
     weight_map = {name: f"model-{int('scale' in name)}.safetensors" for name in tensors}

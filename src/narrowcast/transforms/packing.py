@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from narrowcast.compat.torch_internals import is_fake
+from narrowcast.kernels.contract.calls import aligned
 from narrowcast.models.experts import QuantizedExperts, expert_weights, pack_experts, scale_buffer
 from narrowcast.models.linear import QuantizedLinear, input_dim
 from narrowcast.models.packed import QuantizedWeights, mix_in, mix_out, set_origin, set_weight
 from narrowcast.models.training_linear import TrainingLinear
 from narrowcast.models.weights import weight_dims
-from narrowcast.tensor import QTensor
+from narrowcast.tensor import QTensor, stored_parts, wrap
 
 _PLAIN_LINEARS = (nn.Linear, QuantizedLinear, TrainingLinear)
 
@@ -19,6 +21,7 @@ def pack_weight(
     module: Any, name: str, weight: QTensor, activations: str | None = None, scale: Tensor | None = None
 ) -> None:
     """`weight` has the shape of the parameter `name`. `scale` is the static scale of the `activations`."""
+    weight = _aligned(weight)
     if expert_weights(module):
         pack_experts(module, name, weight, activations, scale)
         return
@@ -33,6 +36,15 @@ def pack_weight(
     else:
         mix_in(module, QuantizedWeights)
         module.hold(name, weight)
+
+
+def _aligned(weight: QTensor) -> QTensor:
+    """A mapped file's codes lie where its header's length puts them. Off their boundary, each call would copy them."""
+    parts = stored_parts(weight)
+    is_stand_in = is_fake(parts.codes) or not parts.codes.is_contiguous()  # a loader's is one byte, expanded
+    if is_stand_in or (codes := aligned(parts.codes)) is parts.codes:
+        return weight
+    return wrap(parts._replace(codes=codes), weight.block_dim, weight.dtype)
 
 
 def can_quantize_inputs(layer: nn.Module) -> bool:
