@@ -37,7 +37,7 @@ def run_on(name, call):
     """The name of a set, or "reference"."""
     target = TARGETS.get(name, CPU)
     entry = next(each for each in entries_for(call.variant.op, call.variant.formats, target) if each.name == name)
-    with contextlib.nullcontext() if entry.serves(CPU) else _emulating():
+    with _emulating() if name == "neon" and not entry.serves(CPU) else contextlib.nullcontext():
         entry.backend.run(entry, call, target, None)
     return call
 

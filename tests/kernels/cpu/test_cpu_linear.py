@@ -162,7 +162,7 @@ def test_one_long_row_with_any_tail(format, name, k):
 @pytest.mark.parametrize("name", [name for name in LINEAR_SETS if name != "amx"])
 def test_an_unquantized_weight(name):
     draw = random.Random(0)
-    for m in range(1, 9):
+    for m in [*range(1, 9), *[16, 37] * (name == "avx2")]:
         n, k = draw.choice([1, 13, 211]), draw.choice([1, 31, 64, 577])
         x, w, bias = randn(m, k), randn(n, k, seed=1), draw.choice([None, randn(n)])
         call = run_on(name, PlainCall(x, w, bias, x.new_full((m, n), torch.nan)))

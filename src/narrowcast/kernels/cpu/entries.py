@@ -38,12 +38,20 @@ def _entry(
     how: str,
     uses: str,
     accepts: Callable[..., bool] = any_formats,
+    without: tuple[Feature, ...] = (),
     **limits: Any,
 ) -> Entry:
-    name = feature.replace(" ", "_")
-    return Entry(
-        name, op, f"cpu.{module}", accepts, how, LLVM, having(feature), tiles, uses=uses, method=name, **limits
-    )
+    name, chips = feature.replace(" ", "_"), having(feature, without=without)
+    return Entry(name, op, f"cpu.{module}", accepts, how, LLVM, chips, tiles, uses=uses, method=name, **limits)
+
+
+def _plain(feature: Feature, how: str, uses: str) -> Entry:
+    """Past 8 rows, multiplying takes longer than reading the weight, and torch is as fast.
+
+    But not with AVX2 alone, where its bf16 product takes four times as long as ours (Zen 3).
+    """
+    limits: dict[str, Any] = {"without": ("avx512",)} if feature == "avx2" else {"max_rows": 8}
+    return _entry("plain_linear", "plain_linear", (FEW_ROWS,), feature, how, uses, lambda x: x == "bf16", **limits)
 
 
 _linear = partial(_entry, "linear", "linear", (ONE_ROW, FEW_ROWS, MANY_ROWS))
@@ -51,8 +59,6 @@ _gradient = partial(_entry, "grouped_input_gradient", "input_gradient", (MANY_RO
 _quantize = partial(_entry, "quantize", "quantize", (_ROW_SEGMENT,))
 _dequantize = partial(_entry, "dequantize", "dequantize", (_ROW_SEGMENT,))
 _norm = partial(_entry, "add_rms_norm", "norm", (_ROW_SEGMENT,))
-# With more rows, multiplying takes longer than reading the weight, and torch is as fast.
-_plain = partial(_entry, "plain_linear", "plain_linear", (FEW_ROWS,), accepts=lambda x: x == "bf16", max_rows=8)
 # A prompt is left to the twin, which calls torch's own kernel.
 _attention = partial(_entry, "attention", "attention", (_TOKEN,), fits=lambda variant: variant.role == "token")
 
