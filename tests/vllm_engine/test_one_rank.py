@@ -1,6 +1,7 @@
 """vLLM with the plugin gives the logits of narrowcast.load."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from narrowcast.integrations.vllm.adapter_hook import adapter_hook
 from narrowcast.runtime.dispatch import record_kernels
 
 FLOAT = {"dtype": torch.float32}
+SAMPLES = torch.randint(48, (4, 16), generator=torch.Generator().manual_seed(0))
 MOE = {"num_experts_per_tok": 2}
 ARCHITECTURES = {
     "qwen2": {},  # biases
@@ -43,6 +45,14 @@ def formats_in(llm):
         return {weight.format for method in methods for weight in getattr(method, "held", [])}
 
     return llm.apply_model(formats)[0]
+
+
+def assert_rounds_activations(engine, folder):
+    with engine(folder, {"activations": "checkpoint"}) as llm:
+        served = served_logits(llm)
+    # A sum in another order can round an activation the other way.
+    error = error_of(served, nc.load(folder, activations="checkpoint", **FLOAT))
+    assert error < error_of(served, nc.load(folder, activations=None, **FLOAT)) / 4
 
 
 # The first has heads too small for vLLM, and the second makes it round its cache. Each has a test below.
@@ -63,7 +73,8 @@ def test_the_dialect_of_gpt_oss(engine, tmp_path):
 
 def test_the_scales_of_an_fp8_cache(engine):
     folder = CHECKPOINTS / "modelopt_fp8_kv"
-    with engine(folder) as llm:
+    # Without AVX-512, vLLM has no attention for this cache and would not start. The first engine never attends.
+    with mock.patch("vllm.v1.attention.backends.cpu_attn._get_attn_isa", return_value="vec"), engine(folder) as llm:
         (attention,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.attn)
         assert attention.kv_cache_dtype.startswith("fp8")
         for part, scale in (("k", attention._k_scale), ("v", attention._v_scale)):
@@ -74,11 +85,7 @@ def test_the_scales_of_an_fp8_cache(engine):
 
 @pytest.mark.parametrize("name", ["ct_fp8_dynamic", "ct_nvfp4_qwen3moe"])
 def test_activations_as_the_checkpoint_has_them(engine, name):
-    with engine(CHECKPOINTS / name, {"activations": "checkpoint"}) as llm:
-        served = served_logits(llm)
-    # A sum in another order can round an activation the other way.
-    error = error_of(served, nc.load(CHECKPOINTS / name, activations="checkpoint", **FLOAT))
-    assert error < error_of(served, nc.load(CHECKPOINTS / name, activations=None, **FLOAT)) / 4
+    assert_rounds_activations(engine, CHECKPOINTS / name)
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
@@ -124,18 +131,23 @@ def test_a_bf16_head_runs_on_our_kernel_and_follows_a_reload(engine, tmp_path):
         for folder in folders:
             reload(llm, weights_path=str(folder))
             with record_kernels() as kernels:
-                served = served_logits(llm, PROMPT[:6])  # a longer prompt's logits are vLLM's own product
+                served = served_logits(llm, PROMPT[:6])  # a longer prompt's logits may be vLLM's own product
             assert [entry.is_reference for entry in kernels if entry.op == "plain_linear"] == [False]
             assert error_of(served, nc.load(folder, format="nvfp4")) < TOLERANCE[torch.bfloat16]
 
 
 def test_a_calibrated_checkpoint_with_several_formats(engine, tmp_path):
-    samples = torch.randint(48, (4, 16), generator=torch.Generator().manual_seed(0))
-    model = nc.calibrate(nc.load(saved(tmp_path / "dense", "llama")), "nvfp4", samples, bits=6)
+    model = nc.calibrate(nc.load(saved(tmp_path / "dense", "llama")), "nvfp4", SAMPLES, bits=6)
     nc.save(model, tmp_path / "packed")
     with engine(tmp_path / "packed") as llm:
         assert len(formats_in(llm)) > 1
         assert_serves(llm, nc.load(tmp_path / "packed", **FLOAT))
+
+
+def test_experts_calibrated_with_their_activations(engine, tmp_path):
+    model = nc.calibrate(nc.load(saved_moe(tmp_path / "dense")), "nvfp4", SAMPLES, activations="nvfp4")
+    nc.save(model, tmp_path / "packed")
+    assert_rounds_activations(engine, tmp_path / "packed")
 
 
 def test_reloading_quantized_experts(engine, tmp_path):

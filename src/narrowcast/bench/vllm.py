@@ -34,9 +34,7 @@ _ENVIRONMENT = {
 def main(
     compile: Annotated[bool, typer.Option(help="Let vLLM compile the model, as it does by default.")] = True,
     rounds: Annotated[int, typer.Option(min=1, help="The median of this many is given.")] = 3,
-    folder: Annotated[
-        Path | None, typer.Option(help="Keep the model here, so that the next run finds vLLM's compiled graphs.")
-    ] = None,
+    folder: Annotated[Path | None, typer.Option(help="Keep the model here, for the next run.")] = None,
 ) -> None:
     """A random model of Llama 3.2 1B's shape. Rates are given with the prompt's time, and without."""
     os.environ |= _ENVIRONMENT
