@@ -90,6 +90,22 @@ def test_every_tensor_is_fed_and_keeps_its_recipe_through_views(name):
         assert feed.inputs_of(fed[key].chunk(2)[1].unsqueeze(0).unbind()[0]).recipe is recipe
 
 
+@pytest.mark.parametrize("name", ["ct_fp8_static_kv", "modelopt_nvfp4", "ct_fp8_block"])
+def test_rows_that_a_model_reorders_keep_their_values_and_recipe(name):
+    def interleave_q(key, matrix):
+        return key, matrix.view(2, -1, matrix.shape[1]).transpose(0, 1).reshape(matrix.shape) if QKV[
+            0
+        ] in key else matrix
+
+    contents = dialects.read(CHECKPOINTS / name)
+    fed = dict(feed.stream(contents))
+    q, k = (f"{layer}.weight" for layer in QKV[:2])
+    _, moved = feed.with_rows_moved(interleave_q, q, fed[q])
+    assert_equal(exact_values(moved), interleave_q(q, exact_values(fed[q]))[1])
+    assert feed.inputs_of(moved).recipe is contents.recipes[q]
+    assert feed.with_rows_moved(interleave_q, k, fed[k])[1] is fed[k]
+
+
 def test_stacks_are_fed_one_matrix_at_a_time():
     stack = operand("nvfp4", 2, 64, 32)
     fed = dict(feed.stream(Contents({f"{EXPERTS}.gate_up_proj": stack})))

@@ -11,6 +11,7 @@ from engine_helpers import (
     SMOLLM,
     TOLERANCE,
     assert_serves,
+    centred,
     error_of,
     saved,
     saved_moe,
@@ -18,6 +19,7 @@ from engine_helpers import (
     served_together,
     with_expert_adapter,
 )
+from helpers import relative_error
 from peft import LoraConfig, get_peft_model
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
@@ -29,6 +31,8 @@ from narrowcast.runtime.dispatch import record_kernels
 FLOAT = {"dtype": torch.float32}
 SAMPLES = torch.randint(48, (4, 16), generator=torch.Generator().manual_seed(0))
 MOE = {"num_experts_per_tok": 2}
+ROUTED = MOE | {"n_routed_experts": 4, "moe_intermediate_size": 64, "first_k_dense_replace": 0}
+ROUTED |= {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5}
 ARCHITECTURES = {
     "qwen2": {},  # biases
     "phi3": {},  # q, k and v are one matrix in the file
@@ -36,6 +40,9 @@ ARCHITECTURES = {
     "mixtral": MOE | {"num_local_experts": 4},
     "qwen2_moe": MOE | {"num_experts": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
     "gpt_oss": MOE | {"num_local_experts": 4, "num_hidden_layers": 2, "sliding_window": 8},
+    "granitemoe": MOE | {"num_local_experts": 4},  # stacks under other names
+    "glm4_moe": ROUTED,
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 128},  # vLLM reorders the rows of q and k
 }
 
 
@@ -97,6 +104,23 @@ def test_architectures_dense_and_converted(engine, tmp_path, model_type):
         with engine(folder) as llm:
             assert formats_in(llm) == {"nvfp4"}
             assert_serves(llm, model)
+
+
+def test_latent_attention(engine, tmp_path):
+    """vLLM reads kv_b_proj back as a matrix. Its own logits are not transformers' here, so it is the reference."""
+    sizes = {"kv_lora_rank": 512, "q_lora_rank": 64, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+    settings = {"head_dim": 64, "num_key_value_heads": 4, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    model = nc.load(saved(tmp_path / "dense", "deepseek_v3", **ROUTED | sizes | settings), format="nvfp4", **FLOAT)
+    nc.save(model, tmp_path / "packed")
+    nc.dequantize_model(model).save_pretrained(tmp_path / "decoded")
+    with engine(tmp_path / "decoded", quantization=None) as llm:
+        expected = served_logits(llm)
+    for name in ("dense", "packed"):
+        with engine(tmp_path / name) as llm:
+            assert formats_in(llm) == {"nvfp4"}
+            sequence, _, values = served_logits(llm)
+        assert sequence == expected[0]
+        assert relative_error(centred(values), centred(expected[2])) < TOLERANCE[torch.float32]
 
 
 def test_smollm2(engine):

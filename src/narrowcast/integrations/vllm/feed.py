@@ -1,14 +1,16 @@
 """A checkpoint as the stream of named tensors that vLLM's models load. Quantized weights travel as QTensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Recipe
 from narrowcast.errors import CheckpointError
-from narrowcast.tensor import QTensor, stored_parts
+from narrowcast.formats.surgery import take_rows
+from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
 
 _GATE_UP, _DOWN = ".experts.gate_up_proj", ".experts.down_proj"
 # The names under which vLLM's gpt-oss takes one expert at a time.
@@ -61,6 +63,19 @@ def _one_matrix_each(experts: str, parts: tuple[str, ...], stack: Tensor) -> Ite
     for index, expert in enumerate(stack.unbind()):
         for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
             yield f"{experts}.{index}.{part}_proj.weight", matrix
+
+
+def with_rows_moved(move: Callable[[str, Tensor], tuple[str, Tensor]], name: str, weight: Tensor) -> tuple[str, Tensor]:
+    """`move` reorders a plain matrix's rows, by views that a QTensor lacks. It shows us how, on their numbers."""
+    if not isinstance(weight, QTensor):
+        return move(name, weight)
+    numbers = torch.arange(len(weight), device="cpu")[:, None]
+    name, order = move(name, numbers)
+    if order is numbers:
+        return name, weight
+    moved = wrap(take_rows(canonical_parts(weight), order.flatten().to(weight.device)), -1, weight.dtype)
+    _inputs[_memory(moved)] = inputs_of(weight)
+    return name, moved
 
 
 def outline(contents: Contents) -> dict[str, str]:

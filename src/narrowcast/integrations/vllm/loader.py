@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -48,7 +49,12 @@ class NarrowcastLoader(DefaultModelLoader):
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         model = super().create_model(vllm_config, model_config, prefix)
-        if model_config.quantization == NAME and model_config is vllm_config.model_config:
+        if model_config.quantization != NAME:
+            return model
+        for module in model.modules():
+            if move := getattr(module, "permute_qk_weight_for_rotary", None):  # Llama 4
+                module.permute_qk_weight_for_rotary = partial(feed.with_rows_moved, move)
+        if model_config is vllm_config.model_config:
             for name, module in model.named_modules():
                 method = getattr(module, "quant_method", None)
                 is_vllms = method is not None and not isinstance(method, LinearMethod | ExpertsMethod)
