@@ -61,6 +61,15 @@ _dequantize = partial(_entry, "dequantize", "dequantize", (_ROW_SEGMENT,))
 _norm = partial(_entry, "add_rms_norm", "norm", (_ROW_SEGMENT,))
 # A prompt is left to the twin, which calls torch's own kernel.
 _attention = partial(_entry, "attention", "attention", (_TOKEN,), fits=lambda variant: variant.role == "token")
+_OF_EVERY_SET: list[tuple[Callable[..., Entry], str, str]] = [
+    (_linear, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
+    (_gradient, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
+    (_plain, "multiplies in float32", "(vfmadd|fmla)"),
+    (_attention, "attends in float32", "(vfmadd|fmla)"),
+    (_norm, "sums, adds and norms in float32", "(vfmadd|fmla)"),
+    (_quantize, "rounds in float32", "(vaddps|fadd)"),
+    (_dequantize, "decodes in float32", "(vmulps|fmul)"),
+]
 
 CPU = (
     _linear("amx", "AVX-512 code decodes the weight, and AMX multiplies many rows", "tdpbf16ps", _exact_in_bf16),
@@ -73,14 +82,6 @@ CPU = (
     *(
         make(feature, f"{title} code {does}", rf"{instruction}\S* ?{registers}")
         for feature, (title, registers) in _SETS.items()
-        for make, does, instruction in [
-            (_linear, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
-            (_gradient, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
-            (_plain, "multiplies in float32", "(vfmadd|fmla)"),
-            (_attention, "attends in float32", "(vfmadd|fmla)"),
-            (_norm, "sums, adds and norms in float32", "(vfmadd|fmla)"),
-            (_quantize, "rounds in float32", "(vaddps|fadd)"),
-            (_dequantize, "decodes in float32", "(vmulps|fmul)"),
-        ]
+        for make, does, instruction in _OF_EVERY_SET
     ),
 )
