@@ -13,6 +13,7 @@ from narrowcast.kernels.contract.entry import Tile
 MOST_BLOCKS = 512  # each has a counter in scratch memory
 MIN_STEP = 128  # two chunks, so that their operand registers alternate
 STUB_TILE = (64, 128)  # for the few rows by which a group overflows a large tile
+_STUB_ALIGNMENT = 128  # of its first row: no tile loads x in larger boxes
 _LEAST_ROWS_BEFORE_STUB = 256  # after fewer, one larger tile is faster
 
 _LAST_ROUND = 0.25  # what a grouped matmul loses at its end, in rounds of tiles
@@ -92,7 +93,7 @@ def schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
         folded = work._replace(n=2 * (work.n + -work.n % 64), k=work.k // 2)
         yield from (each._replace(is_folded=True) for each in _dense_schedules(folded, tile, processors))
     stub = stub_of(work, tile)
-    if tile.m > STUB_TILE[0] and stub.m and work.may_leave_stubs and work.m > _LEAST_ROWS_BEFORE_STUB:
+    if tile.m % _STUB_ALIGNMENT == 0 and stub.m and work.may_leave_stubs and work.m > _LEAST_ROWS_BEFORE_STUB:
         rest = best_schedule(stub, best_tile(stub, processors), processors)
         for whole in _dense_schedules(work._replace(m=work.m - stub.m), tile, processors):
             # The stub starts on the SMs that these blocks leave idle.
