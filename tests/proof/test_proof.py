@@ -34,6 +34,11 @@ def test_the_sample_reaches_every_target_and_entry():
         assert {job.target.name for job in jobs if job.entry.op == op} >= set(GPU_TARGETS)
 
 
+def as_fitted(entry, tile, target):
+    """A matmul's step may be shorter on a chip with little shared memory."""
+    return entry.fit_tile(tile, LinearVariant("linear", ("bf16", "mxfp8")), target) if entry.op == "linear" else tile
+
+
 def test_the_proof_reaches_every_entry_tile_and_defect():
     reached, blamed = set(), set()
     for name, variant, triton in itertools.product(TARGETS, COVERING, TRITON_VERSIONS):
@@ -41,7 +46,7 @@ def test_the_proof_reaches_every_entry_tile_and_defect():
             defect = defect_of(job, {TRITON: triton})
             blamed.add((job.entry, defect)) if defect else reached.add((job.entry, name, job.tile[:3]))
     listed = {
-        (entry, name, tile[:3])
+        (entry, name, as_fitted(entry, tile, TARGETS[name])[:3])
         for entry in TABLE
         for name in TARGETS
         for tile in entry.tiles
