@@ -68,4 +68,5 @@ def costs_on(target: Target, tiles: tuple[Tile, ...], has_half_bytes: bool) -> C
         publish=1.9,
         publish_value=1.9e-4,
         add_value=4.5e-5,
+        uneven_slowdown=1.005,  # where the two are level in this model, even shares were 8% faster
     )
