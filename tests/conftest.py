@@ -5,7 +5,21 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from helpers import needs_gpu
+from helpers import INTERPRETED, needs_gpu
+
+
+def pytest_configure():
+    if not INTERPRETED:
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    # The interpreter gives a comparison its operands' type. Broadcasting then makes integers, and 3.9 refuses such
+    # a mask.
+    def splat(builder, type, value, original=InterpreterBuilder.create_splat):
+        return original(builder, type, TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value)
+
+    InterpreterBuilder.create_splat = splat
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
