@@ -111,8 +111,9 @@ def _decode(words: tl.tensor, S: tl.constexpr, E: tl.constexpr) -> tl.tuple:
         if S.planes == 2:
             return tl.inline_asm_elementwise(PTX, "=r,=r,r", [words], (tl.float16, tl.float16), True, 2)
         else:
-            types: tl.constexpr = (tl.float16, tl.float16, tl.float16, tl.float16)
-            return tl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [words], types, True, 2)
+            return tl.inline_asm_elementwise(  # Triton 3.9 takes no constexpr for the types
+                PTX, "=r,=r,=r,=r,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), True, 2
+            )
     else:
         PLANES: tl.constexpr = S.planes
         planes: tl.tuple = ()
