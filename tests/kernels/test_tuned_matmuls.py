@@ -377,6 +377,18 @@ def test_split_sums_ignore_old_scratch_memory(entry, fill):
         assert_linear_close(call.out, x, w)
 
 
+def assert_keeps_order(chain, also_eagerly=False):
+    """`chain(between)` gives the same whether or not the GPU finishes between its kernels."""
+    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(y, expected)
+        if also_eagerly:
+            assert torch.equal(chain(lambda: None), expected)
+
+
 @needs_hopper
 @pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
 def test_operands_written_by_the_kernel_just_before(format):
@@ -397,12 +409,7 @@ def test_operands_written_by_the_kernel_just_before(format):
             y = nc.linear(y, w)
         return y
 
-    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = chain(lambda: None)
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(y, expected)
+    assert_keeps_order(chain)
 
 
 @needs_hopper
@@ -419,13 +426,7 @@ def test_a_stub_that_runs_beside_its_matmul_keeps_the_order_of_the_stream():
             between()
         return y
 
-    expected, graph = chain(torch.cuda.synchronize), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = chain(lambda: None)
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(y, expected)
-        assert torch.equal(chain(lambda: None), expected)
+    assert_keeps_order(chain, also_eagerly=True)
 
 
 @needs_hopper
