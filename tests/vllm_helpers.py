@@ -12,7 +12,7 @@ from narrowcast.integrations.vllm import feed
 from narrowcast.integrations.vllm.adapters import Adapters, Factors
 from narrowcast.integrations.vllm.experts import ExpertsMethod
 from narrowcast.integrations.vllm.linear import LinearMethod
-from narrowcast.transforms.recipes import RecipeChooser
+from narrowcast.weights.recipes import RecipeChooser
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 128, 256, 4, 2
 

@@ -1,6 +1,7 @@
 """FP8, MX and NVFP4 for PyTorch on any GPU."""
 
 from narrowcast import distributed, overrides  # noqa: F401  (they teach torch's functions about QTensor)
+from narrowcast.calibration.calibrate import calibrate
 from narrowcast.checkpoints.dialects import load_tensors
 from narrowcast.errors import CheckpointError, NarrowcastError, UnsupportedError
 from narrowcast.evaluation.scoring import evaluate
@@ -18,12 +19,11 @@ from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize, quantize_both
 from narrowcast.ops.supports import is_arch, supports
 from narrowcast.tensor import QTensor
-from narrowcast.transforms.calibration.calibrate import calibrate
-from narrowcast.transforms.dequantize_model import dequantize_model
-from narrowcast.transforms.load_into import load_into
-from narrowcast.transforms.lora import merge_lora
-from narrowcast.transforms.quantize_model import quantize_model
-from narrowcast.transforms.training import convert_for_training
+from narrowcast.training.merging import merge_lora
+from narrowcast.training.recipes import convert_for_training
+from narrowcast.weights.dequantize_model import dequantize_model
+from narrowcast.weights.load_into import load_into
+from narrowcast.weights.quantize_model import quantize_model
 
 __version__ = "0.1.0"
 

@@ -6,7 +6,7 @@ from checkpoint_helpers import packed, with_tokenizer
 from helpers import relative_error
 
 import narrowcast as nc
-from narrowcast.transforms.calibration.journal import Journal
+from narrowcast.calibration.journal import Journal
 
 IDS = torch.randint(48, (8, 32), generator=torch.Generator().manual_seed(0))
 

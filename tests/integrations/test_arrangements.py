@@ -12,7 +12,7 @@ from narrowcast.checkpoints import dialects
 from narrowcast.integrations.transformers import fitting
 from narrowcast.integrations.transformers.converting import convert
 from narrowcast.integrations.transformers.tensor_names import FromFiles
-from narrowcast.transforms.parameters import as_parameter
+from narrowcast.weights.parameters import as_parameter
 
 MOE = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LOCAL = {"num_local_experts": 3, "num_experts_per_tok": 2}

@@ -24,7 +24,7 @@ from narrowcast.models.packed import PackedModule
 from narrowcast.ops.supports import answer
 from narrowcast.targets import Target
 from narrowcast.tensor import QTensor
-from narrowcast.transforms.quantize_model import DEFAULT_SKIP, chosen_layers, input_dim
+from narrowcast.weights.quantize_model import DEFAULT_SKIP, chosen_layers, input_dim
 
 
 class Plan(NamedTuple):

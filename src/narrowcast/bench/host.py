@@ -14,7 +14,7 @@ from narrowcast.bench.contenders import Contender, checked, random_source
 from narrowcast.bench.timing import time_on_host
 from narrowcast.ops.linear import linear
 from narrowcast.ops.quantize import quantize
-from narrowcast.transforms.quantize_model import quantize_model
+from narrowcast.weights.quantize_model import quantize_model
 
 SIDE = 1024  # the kernel then takes a few microseconds, so the GPU waits for the host
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from narrowcast import extras
 from narrowcast.bench import llama_cpp
 from narrowcast.generation.optimize import optimize
-from narrowcast.transforms.quantize_model import quantize_model
+from narrowcast.weights.quantize_model import quantize_model
 
 BF16, ORDINARY = "bf16", "ordinary"  # the unquantized model, optimized too; the quantized one, not optimized
 _SAMPLES = 5

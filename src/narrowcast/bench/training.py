@@ -16,7 +16,7 @@ from narrowcast.errors import NarrowcastError
 from narrowcast.ops.linear import linear
 from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize
-from narrowcast.transforms.training import convert_for_training
+from narrowcast.training.recipes import convert_for_training
 
 Step = Callable[[], Sequence[Tensor]]
 Conversion = Callable[[nn.Module], object]

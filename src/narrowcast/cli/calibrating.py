@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowcast.calibration import journal
+from narrowcast.calibration.calibrate import DEFAULT_WIDER, calibrate, checked_settings
 from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
 from narrowcast.checkpoints.writing import Encoder, dialect_to_write, fills_blocks
 from narrowcast.cli.terminal import note, progress_bar, quiet_transformers, show_log
@@ -22,10 +24,8 @@ from narrowcast.integrations.transformers.tensor_names import ToFiles
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer
 from narrowcast.models.weights import weight_dims
 from narrowcast.targets import usable_device
-from narrowcast.transforms.calibration import journal
-from narrowcast.transforms.calibration.calibrate import DEFAULT_WIDER, calibrate, checked_settings
-from narrowcast.transforms.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats
-from narrowcast.transforms.quantize_model import quantize_model
+from narrowcast.weights.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats
+from narrowcast.weights.quantize_model import quantize_model
 
 _LEAST_ROWS = 32
 _TOKENS_AN_INPUT = 4  # of the widest layer

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowcast.calibration.copies import matrix_of, output_of
+from narrowcast.calibration.gradients import backpropagate
+from narrowcast.calibration.runs import Call
 from narrowcast.models.linear import input_dim
 from narrowcast.models.weights import weight_names
 from narrowcast.tensor import QTensor
-from narrowcast.transforms.calibration.copies import matrix_of, output_of
-from narrowcast.transforms.calibration.gradients import backpropagate
-from narrowcast.transforms.calibration.runs import Call
-from narrowcast.transforms.samples import batches_of, on_device
+from narrowcast.weights.samples import batches_of, on_device
 
 _FITTING_ROUNDS = 4
 _SMOOTHING_LEAVES = 0.75  # of the weights' squared difference, at most. Of rounding's, a fit explains next to nothing.

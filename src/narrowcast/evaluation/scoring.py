@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError
-from narrowcast.transforms.samples import checked_ids, without_cache
-from narrowcast.transforms.widening import widened_products
+from narrowcast.weights.samples import checked_ids, without_cache
+from narrowcast.weights.widening import widened_products
 
 _LOGITS_AT_ONCE = 2**22  # in float32
 

@@ -2,6 +2,6 @@
 
 from narrowcast.integrations.attaching import attach_quantizer
 from narrowcast.integrations.placement import follow_class
-from narrowcast.transforms import finishing
+from narrowcast.weights import finishing
 
 finishing.STEPS.extend([attach_quantizer, follow_class])

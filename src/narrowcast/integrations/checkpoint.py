@@ -18,8 +18,8 @@ from narrowcast.integrations.transformers.tensor_names import FromFiles, Group
 from narrowcast.models.experts import stack
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, wrap
-from narrowcast.transforms.parameters import as_parameter, owner_of
-from narrowcast.transforms.recipes import joined_recipe
+from narrowcast.weights.parameters import as_parameter, owner_of
+from narrowcast.weights.recipes import joined_recipe
 
 
 def read_files(paths: Iterable[Any]) -> Contents:

@@ -13,8 +13,8 @@ from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
-from narrowcast.transforms.planning import DEFAULT_SKIP, Formats, checked_formats
-from narrowcast.transforms.progress import Progress
+from narrowcast.weights.planning import DEFAULT_SKIP, Formats, checked_formats
+from narrowcast.weights.progress import Progress
 
 LIBRARIES = ("transformers", "diffusers")
 RECIPE_MODES = (None, "checkpoint", "auto")

@@ -20,13 +20,13 @@ from narrowcast.models.weights import Rounding, quantized_weights, weight_dims
 from narrowcast.ops.quantize import quantize
 from narrowcast.printable import warn
 from narrowcast.tensor import QTensor, stored_parts, wrap
-from narrowcast.transforms.finishing import finish
-from narrowcast.transforms.load_into import attach_input_factors
-from narrowcast.transforms.packing import pack_weight, warn_of_plain_inputs
-from narrowcast.transforms.parameters import owner_of
-from narrowcast.transforms.planning import format_to_apply, planned_formats, planned_roundings
-from narrowcast.transforms.progress import Progress, progress_bar
-from narrowcast.transforms.recipes import RecipeChooser
+from narrowcast.weights.finishing import finish
+from narrowcast.weights.load_into import attach_input_factors
+from narrowcast.weights.packing import pack_weight, warn_of_plain_inputs
+from narrowcast.weights.parameters import owner_of
+from narrowcast.weights.planning import format_to_apply, planned_formats, planned_roundings
+from narrowcast.weights.progress import Progress, progress_bar
+from narrowcast.weights.recipes import RecipeChooser
 
 _CPU = torch.device("cpu")
 

@@ -18,7 +18,7 @@ from narrowcast.integrations.delivery import Delivery
 from narrowcast.integrations.diffusers import single_files
 from narrowcast.integrations.transformers import fitting, saving
 from narrowcast.integrations.transformers.tensor_names import FromFiles
-from narrowcast.transforms.dequantize_model import dequantize_model
+from narrowcast.weights.dequantize_model import dequantize_model
 
 
 class Quantizer(DiffusersQuantizer):  # type: ignore[misc]

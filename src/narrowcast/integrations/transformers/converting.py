@@ -24,7 +24,7 @@ from narrowcast.integrations.transformers.tensor_names import FromFiles, ToFiles
 from narrowcast.integrations.vllm.obstacles import vllm_obstacles
 from narrowcast.printable import warn
 from narrowcast.targets import usable_device
-from narrowcast.transforms.planning import Formats, checked_formats, format_to_apply
+from narrowcast.weights.planning import Formats, checked_formats, format_to_apply
 
 Place = str | os.PathLike[str]
 Advance = Callable[[int], None]

@@ -14,7 +14,7 @@ from narrowcast.errors import CheckpointError
 from narrowcast.integrations.transformers.tensor_names import FromFiles, Group
 from narrowcast.printable import warn
 from narrowcast.tensor import QTensor, stored_parts, wrap
-from narrowcast.transforms.parameters import owner_of
+from narrowcast.weights.parameters import owner_of
 
 # Tables that older versions of transformers saved and now computes, and scales for a cache that we do not quantize.
 _SPARE = re.compile(r"(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|[qkv]_scale|_extra_state)$")

@@ -15,8 +15,8 @@ from narrowcast.integrations.placement import DeviceMap
 from narrowcast.printable import printable_logs
 from narrowcast.targets import usable_device
 from narrowcast.tensor import check_plain_dtype
-from narrowcast.transforms.planning import DEFAULT_SKIP, Formats
-from narrowcast.transforms.progress import Progress
+from narrowcast.weights.planning import DEFAULT_SKIP, Formats
+from narrowcast.weights.progress import Progress
 
 _HUB_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download")
 

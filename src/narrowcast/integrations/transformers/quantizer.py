@@ -22,7 +22,7 @@ from narrowcast.integrations.skeleton import meta_model
 from narrowcast.integrations.transformers import fitting, saving, ties
 from narrowcast.integrations.transformers.tensor_names import FromFiles, Withheld
 from narrowcast.tensor import check_plain_dtype
-from narrowcast.transforms.dequantize_model import dequantize_model
+from narrowcast.weights.dequantize_model import dequantize_model
 
 MARK = "narrowcast"  # what the tensors that we read ourselves are renamed to
 

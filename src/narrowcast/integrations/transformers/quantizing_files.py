@@ -21,8 +21,8 @@ from narrowcast.integrations.transformers.tensor_names import FromFiles, ToFiles
 from narrowcast.models.weights import Rounding, quantized_weights
 from narrowcast.printable import warn
 from narrowcast.tensor import QTensor, stored_parts
-from narrowcast.transforms.parameters import owner_of
-from narrowcast.transforms.planning import DEFAULT_SKIP, Formats, planned_formats, planned_roundings
+from narrowcast.weights.parameters import owner_of
+from narrowcast.weights.planning import DEFAULT_SKIP, Formats, planned_formats, planned_roundings
 
 
 @dataclass(frozen=True)

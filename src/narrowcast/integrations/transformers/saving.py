@@ -17,7 +17,7 @@ from narrowcast.models.experts import QuantizedExperts, scale_buffer
 from narrowcast.models.packed import Origin, PackedModule
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, wrap
-from narrowcast.transforms.parameters import is_input_scale, owner_of
+from narrowcast.weights.parameters import is_input_scale, owner_of
 
 
 def save(

@@ -14,7 +14,7 @@ from narrowcast.checkpoints import stacks
 from narrowcast.checkpoints.writing import ModelFacts
 from narrowcast.errors import UnsupportedError
 from narrowcast.models.weights import weight_dims
-from narrowcast.transforms.parameters import owner_of
+from narrowcast.weights.parameters import owner_of
 
 # What transformers does to make one parameter of separate experts: stack each projection, then join gate and up.
 _EXPERT_MERGES = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])

@@ -18,7 +18,7 @@ from narrowcast.integrations.vllm.held import HeldWeight, overwrite
 from narrowcast.integrations.vllm.shards import add_receiver, joined, rounded_together, share_of
 from narrowcast.models.experts import with_dynamic_scales
 from narrowcast.tensor import QTensor
-from narrowcast.transforms.recipes import RecipeChooser, joined_recipe
+from narrowcast.weights.recipes import RecipeChooser, joined_recipe
 
 # vLLM's names for an expert's matrices: gate, up and down. gpt-oss has gate and up in one, with their rows in turns.
 _GATE, _UP, _DOWN = "w1", "w3", "w2"

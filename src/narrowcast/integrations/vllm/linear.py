@@ -15,7 +15,7 @@ from narrowcast.integrations.vllm.feed import inputs_of
 from narrowcast.integrations.vllm.held import HeldWeight, PlainWeight, overwrite
 from narrowcast.integrations.vllm.shards import add_receiver, joined, rounded_together, share_of
 from narrowcast.tensor import QTensor
-from narrowcast.transforms.recipes import RecipeChooser
+from narrowcast.weights.recipes import RecipeChooser
 
 
 class Piece(NamedTuple):

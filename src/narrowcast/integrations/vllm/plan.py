@@ -7,8 +7,8 @@ from typing import Any
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
-from narrowcast.transforms.planning import DEFAULT_SKIP, ROUTERS, checked_formats, is_inside
-from narrowcast.transforms.recipes import RecipeChooser
+from narrowcast.weights.planning import DEFAULT_SKIP, ROUTERS, checked_formats, is_inside
+from narrowcast.weights.recipes import RecipeChooser
 
 DEFAULT_FORMAT = "nvfp4"
 _OPTIONS = ("format", "formats", "skip", "activations")

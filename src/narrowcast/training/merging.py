@@ -16,8 +16,8 @@ from narrowcast.models.lora import MergeReport
 from narrowcast.models.packed import PackedModule
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor, canonical_parts
-from narrowcast.transforms.finishing import finish
-from narrowcast.transforms.packing import unpack_module
+from narrowcast.weights.finishing import finish
+from narrowcast.weights.packing import unpack_module
 
 _LOSS_TO_WARN_OF = 0.5
 

@@ -18,11 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from narrowcast.calibration import grids
 from narrowcast.formats.catalog import Format, ceil_div
 from narrowcast.formats.elements import encode
 from narrowcast.formats.packing import pack
 from narrowcast.formats.parts import Parts
-from narrowcast.transforms.calibration import grids
 
 _STRIPS = 64  # rows within a strip pass no error to each other
 

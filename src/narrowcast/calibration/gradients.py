@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from narrowcast.calibration.copies import hollow_copy, moved, output_of
+from narrowcast.calibration.moments import finite_amax
+from narrowcast.calibration.runs import Call
 from narrowcast.errors import ArgumentError
-from narrowcast.transforms.calibration.copies import hollow_copy, moved, output_of
-from narrowcast.transforms.calibration.moments import finite_amax
-from narrowcast.transforms.calibration.runs import Call
-from narrowcast.transforms.samples import on_device, output_tensors
-from narrowcast.transforms.widening import widened_products
+from narrowcast.weights.samples import on_device, output_tensors
+from narrowcast.weights.widening import widened_products
 
 _ROWS_AT_ONCE = 128  # of the logits, in float32
 

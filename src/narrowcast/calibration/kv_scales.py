@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowcast.calibration.fitting import static_scale
 from narrowcast.errors import ArgumentError, UnsupportedError
-from narrowcast.transforms.calibration.fitting import static_scale
 
 
 class _RicherCacheError(UnsupportedError, AttributeError):

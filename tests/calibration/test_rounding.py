@@ -2,13 +2,13 @@ import pytest
 import torch
 
 import narrowcast as nc
+from narrowcast.calibration import grids
+from narrowcast.calibration.moments import Moments, damp_, token_weights
+from narrowcast.calibration.rounding import Problem, round_matrices
 from narrowcast.formats import codec
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.elements import decode, encode
 from narrowcast.tensor import QTensor
-from narrowcast.transforms.calibration import grids
-from narrowcast.transforms.calibration.moments import Moments, damp_, token_weights
-from narrowcast.transforms.calibration.rounding import Problem, round_matrices
 
 
 def correlated(tokens, width, seed):

@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from narrowcast.calibration.fitting import Fit, Fitted
 from narrowcast.formats.catalog import PLAIN_DTYPES, PLAIN_FORMATS
 from narrowcast.tensor import QTensor, canonical_parts
-from narrowcast.transforms.calibration.fitting import Fit, Fitted
 
 logger = logging.getLogger("narrowcast")
 PATTERN = "calibrated-*"  # all that is ever written to the folder

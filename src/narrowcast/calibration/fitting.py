@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from narrowcast.calibration.copies import matrix_of, output_of
+from narrowcast.calibration.moments import Moments, finite_amax, real_tokens, token_weights
+from narrowcast.calibration.rounding import Problem, round_matrices
 from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.models.experts import expert_weights, stack
@@ -15,12 +18,9 @@ from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import set_origin
 from narrowcast.models.weights import Rounding, quantized_weights, weight_dims
 from narrowcast.tensor import QTensor, wrap
-from narrowcast.transforms.calibration.copies import matrix_of, output_of
-from narrowcast.transforms.calibration.moments import Moments, finite_amax, real_tokens, token_weights
-from narrowcast.transforms.calibration.rounding import Problem, round_matrices
-from narrowcast.transforms.packing import pack_weight
-from narrowcast.transforms.samples import on_device
-from narrowcast.transforms.widening import widened_products
+from narrowcast.weights.packing import pack_weight
+from narrowcast.weights.samples import on_device
+from narrowcast.weights.widening import widened_products
 
 # Each expert also sees this many tokens that were not routed to it, which together count as much as the second number
 # of its own. So an expert that few tokens reached, or none, is calibrated on the text at large.

@@ -12,6 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from narrowcast.calibration import budget, kv_scales, sensitivity
+from narrowcast.calibration.copies import shallow_copy
+from narrowcast.calibration.fitting import Choice, Fit, install
+from narrowcast.calibration.folds import DenseModel, Fold, rescalings_of
+from narrowcast.calibration.journal import Journal
+from narrowcast.calibration.smoothing import smoothing_factors
+from narrowcast.calibration.walk import Walk
 from narrowcast.checkpoints.fused_groups import fused_groups
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import FORMATS, get_format
@@ -21,18 +28,11 @@ from narrowcast.models.packed import attach_kv_scale
 from narrowcast.models.weights import weight_names
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype
-from narrowcast.transforms.calibration import budget, kv_scales, sensitivity
-from narrowcast.transforms.calibration.copies import shallow_copy
-from narrowcast.transforms.calibration.fitting import Choice, Fit, install
-from narrowcast.transforms.calibration.folds import DenseModel, Fold, rescalings_of
-from narrowcast.transforms.calibration.journal import Journal
-from narrowcast.transforms.calibration.smoothing import smoothing_factors
-from narrowcast.transforms.calibration.walk import Walk
-from narrowcast.transforms.finishing import ModuleT, finish
-from narrowcast.transforms.packing import can_quantize_inputs, warn_of_plain_inputs
-from narrowcast.transforms.planning import DEFAULT_SKIP, chosen_layers
-from narrowcast.transforms.progress import Progress, progress_bar
-from narrowcast.transforms.samples import batches_of, leaves_of
+from narrowcast.weights.finishing import ModuleT, finish
+from narrowcast.weights.packing import can_quantize_inputs, warn_of_plain_inputs
+from narrowcast.weights.planning import DEFAULT_SKIP, chosen_layers
+from narrowcast.weights.progress import Progress, progress_bar
+from narrowcast.weights.samples import batches_of, leaves_of
 
 RECIPES = ("default", "thorough")
 DEFAULT_WIDER = ("fp8_e4m3:row",)  # the one that vLLM serves beside FP4

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from narrowcast.calibration.copies import matrix_of
+from narrowcast.calibration.gradients import backpropagate
+from narrowcast.calibration.moments import damp_
+from narrowcast.calibration.runs import Call
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.packing import split_blocks
 from narrowcast.models.linear import input_dim
-from narrowcast.transforms.calibration.copies import matrix_of
-from narrowcast.transforms.calibration.gradients import backpropagate
-from narrowcast.transforms.calibration.moments import damp_
-from narrowcast.transforms.calibration.runs import Call
 
 _ROWS_TOGETHER = 1024  # correlations are kept within panels of at most this many outputs, to bound their memory
 _COLUMNS_TOGETHER = 64

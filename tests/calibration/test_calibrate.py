@@ -10,7 +10,7 @@ from model_sweep import build
 from torch import nn
 
 import narrowcast as nc
-from narrowcast.transforms.calibration import calibrate as calibrating
+from narrowcast.calibration import calibrate as calibrating
 
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import ceil_div
-from narrowcast.transforms.widening import is_slow_to_multiply
+from narrowcast.weights.widening import is_slow_to_multiply
 
 # Attention rests on a sequence's first token, so an error in its key or value reaches every later one. On SmolLM2
 # the loss is 400 to 20,000 times as sensitive there, and this share does as well as weights from true gradients.

@@ -9,7 +9,7 @@ from torch import nn
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.models.training_linear import TrainingLinear
 from narrowcast.tensor import QTensor, check_plain_dtype
-from narrowcast.transforms.planning import DEFAULT_SKIP, chosen_layers
+from narrowcast.weights.planning import DEFAULT_SKIP, chosen_layers
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 

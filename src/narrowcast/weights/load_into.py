@@ -19,10 +19,10 @@ from narrowcast.models.load_into import scale_input
 from narrowcast.models.packed import attach_kv_scale, set_origin
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, wrap
-from narrowcast.transforms.finishing import ModuleT, finish
-from narrowcast.transforms.packing import pack_weight, warn_of_plain_inputs
-from narrowcast.transforms.parameters import as_parameter, is_input_scale, owner_of
-from narrowcast.transforms.recipes import RecipeChooser
+from narrowcast.weights.finishing import ModuleT, finish
+from narrowcast.weights.packing import pack_weight, warn_of_plain_inputs
+from narrowcast.weights.parameters import as_parameter, is_input_scale, owner_of
+from narrowcast.weights.recipes import RecipeChooser
 
 _KV_SCALES = (".k_scale", ".v_scale", ".q_scale", ".prob_scale")
 

@@ -10,8 +10,8 @@ from narrowcast.models.fusing import unfuse
 from narrowcast.models.load_into import scale_input
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor
-from narrowcast.transforms.finishing import ModuleT, finish
-from narrowcast.transforms.packing import unpack_module
+from narrowcast.weights.finishing import ModuleT, finish
+from narrowcast.weights.packing import unpack_module
 
 
 @torch.no_grad()

@@ -16,11 +16,11 @@ from narrowcast.models.packed import set_origin
 from narrowcast.models.weights import Rounding, quantized_weights, weight_names
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype
-from narrowcast.transforms.finishing import ModuleT, finish
-from narrowcast.transforms.packing import pack_weight, warn_of_plain_inputs
-from narrowcast.transforms.parameters import owner_of
-from narrowcast.transforms.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats, planned_roundings
-from narrowcast.transforms.progress import progress_bar
+from narrowcast.weights.finishing import ModuleT, finish
+from narrowcast.weights.packing import pack_weight, warn_of_plain_inputs
+from narrowcast.weights.parameters import owner_of
+from narrowcast.weights.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats, planned_roundings
+from narrowcast.weights.progress import progress_bar
 
 __all__ = ["DEFAULT_SKIP", "ModuleT", "chosen_layers", "input_dim", "quantize_model", "weight_names"]
 

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowcast.calibration import fitting
+from narrowcast.calibration.copies import hollow_copy, matrix_of, moved, output_of
+from narrowcast.calibration.fitting import Choice, Fit, Fitted, Inputs, Seen
+from narrowcast.calibration.folds import Rescaling, rescale_norms
+from narrowcast.calibration.journal import Journal
+from narrowcast.calibration.kv_scales import KVWatcher
+from narrowcast.calibration.runs import Run, pause
+from narrowcast.calibration.sensitivity import Sensitivity
 from narrowcast.checkpoints.fused_groups import fused_groups
 from narrowcast.models.experts import expert_weights
 from narrowcast.models.linear import input_dim
-from narrowcast.transforms.calibration import fitting
-from narrowcast.transforms.calibration.copies import hollow_copy, matrix_of, moved, output_of
-from narrowcast.transforms.calibration.fitting import Choice, Fit, Fitted, Inputs, Seen
-from narrowcast.transforms.calibration.folds import Rescaling, rescale_norms
-from narrowcast.transforms.calibration.journal import Journal
-from narrowcast.transforms.calibration.kv_scales import KVWatcher
-from narrowcast.transforms.calibration.runs import Run, pause
-from narrowcast.transforms.calibration.sensitivity import Sensitivity
-from narrowcast.transforms.samples import forward_arguments, on_device, padding_mask
-from narrowcast.transforms.widening import widened_products
+from narrowcast.weights.samples import forward_arguments, on_device, padding_mask
+from narrowcast.weights.widening import widened_products
 
 
 @dataclass

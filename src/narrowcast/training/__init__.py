@@ -1,0 +1,1 @@
+"""Training in narrow formats, and merging what was learned."""
