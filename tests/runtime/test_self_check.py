@@ -28,7 +28,10 @@ def unchecked(monkeypatch, fresh_stores):
 
 
 class PlantedBackend:
-    """A whole back end. Its "faulty" kernel is wrong in one output of one tile, and its "refusing" one raises."""
+    """A whole back end. Its "faulty" kernel is wrong in one output of one tile, and its "refusing" one raises.
+
+    Its "ragged" one is faulty only where K is no multiple of 16.
+    """
 
     name = "planted"
     installed = (1, 0)
@@ -45,7 +48,8 @@ class PlantedBackend:
 
     def run(self, entry, call, target, tile):
         reference.run(call)
-        if entry.name == "faulty" and tile != entry.tiles[0]:
+        is_wrong = entry.name == "faulty" or (entry.name == "ragged" and call.variant.k % 16)
+        if is_wrong and tile != entry.tiles[0]:
             call.out[-1, -1] += call.out.abs().max() / 4
 
 
@@ -150,6 +154,27 @@ def test_a_wrong_kernel_is_set_aside_and_the_next_one_serves(planted):
     assert found.kernel == "sound"
     assert "faulty failed its self-check" in found.reason
     assert all((y.float() - X.float() @ W_VALUES.T).abs().max() < 0.1 for y in outputs)
+
+
+def test_only_the_variant_that_failed_is_set_aside(plant):
+    state = plant("ragged", "sound")
+
+    def kernel_for(k):
+        x, w = randn(4, k), nc.quantize(randn(8, k), "nvfp4")
+        with dispatch.record_kernels() as used:
+            y = nc.linear(x, w)
+        assert_linear_close(y, x, w)
+        (entry,) = used
+        return entry.name
+
+    assert kernel_for(64) == "ragged"
+    with pytest.warns(UserWarning, match="ragged .* set aside"):
+        assert kernel_for(2056) == "sound"
+    # 4104 needs the same binaries as 2056, and so no check of its own.
+    assert [kernel_for(k) for k in (64, 128, 2056, 4104)] == ["ragged", "ragged", "sound", "sound"]
+    assert state.checks == ["ragged", "ragged", "sound", "ragged"]
+    assert "ragged failed its self-check on cpu for some calls" in nc.supports("linear", "nvfp4", target="cpu").reason
+    assert nc.supports("grouped_linear", "nvfp4", target="cpu").kernel == "ragged"
 
 
 def test_the_check_waits_until_a_graph_capture_is_over(planted):

@@ -17,7 +17,15 @@ from narrowcast.kernels.contract.specs.unpack import unpack_call
 from narrowcast.kernels.runs import has_run
 from narrowcast.runtime import self_check
 from narrowcast.runtime.runner import compile_entry, run_entry
-from narrowcast.runtime.selection import cause, entries_for, first_fitting, obstacle, serving_entries, set_aside
+from narrowcast.runtime.selection import (
+    cause,
+    entries_for,
+    failure,
+    first_fitting,
+    is_set_aside,
+    serving_entries,
+    set_aside,
+)
 from narrowcast.stores import store
 from narrowcast.targets import Target, target_of
 
@@ -63,17 +71,20 @@ def _canonical_copy(weight: Parts) -> Parts:
 
 
 def _trusted_entry(call: Call, variant: Variant, target: Target, rows: int) -> Entry:
+    untried = iter(serving_entries(variant.op, variant.formats, target, call.layout))
     while True:
-        entry = first_fitting(serving_entries(variant.op, variant.formats, target, call.layout), variant, rows)
+        entry = first_fitting(untried, variant, rows)
         if entry.is_reference or _is_trusted(entry, variant, call.device, target):
             return entry
 
 
 def _is_trusted(entry: Entry, variant: Variant, device: torch.device, target: Target) -> bool:
-    """Check a kernel that has never run on this chip with this compiler, once. Set it aside if it fails."""
+    """Check a kernel that has never run on this chip with this compiler, once for each kind of variant."""
     key = (entry, target.name, variant)
     if key in _trusted:
         return True
+    if is_set_aside(entry, variant, target):
+        return False
     alike = (entry, target.name, shrunk(variant))
     if alike not in _trusted and not has_run(entry, target, entry.backend.version()):
         subject = f"{entry.name} for {variant} on {target.name}"
@@ -81,8 +92,8 @@ def _is_trusted(entry: Entry, variant: Variant, device: torch.device, target: Ta
             warnings.warn(f"{subject} cannot check itself inside a graph capture; call it once before", stacklevel=2)
             return True
         if fault := self_check.find_fault(entry, variant, device, target):
-            set_aside(entry, variant.formats, target, fault)
-            _is_news(entry, obstacle(entry, variant.formats, target) or fault, target)
+            set_aside(entry, variant, target, fault)
+            _is_news(entry, failure(entry, variant.op, variant.formats, target) or fault, target)
             advice = "Please report this with `narrowcast doctor`"
             warnings.warn(f"{subject} failed its self-check and is set aside: {fault}. {advice}", stacklevel=2)
             return False

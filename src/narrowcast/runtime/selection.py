@@ -6,7 +6,7 @@ from narrowcast.errors import ArgumentError
 from narrowcast.formats.parts import CANONICAL
 from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Backend, Entry, Version, dotted
-from narrowcast.kernels.contract.specs import SPEC_OF
+from narrowcast.kernels.contract.specs import SPEC_OF, shrunk
 from narrowcast.kernels.table import TABLE
 from narrowcast.stores import remembered, store
 from narrowcast.targets import TARGETS, Target
@@ -15,8 +15,8 @@ from narrowcast.targets import TARGETS, Target
 Assumed = Mapping[Backend, Version | None]
 INSTALLED: Assumed = {}
 
-# What was wrong with each (entry, formats, target) that failed its self-check in this process.
-_faults: dict[tuple[Entry, tuple[str, ...], str], str] = store({})
+# By entry and target, what was wrong with each shrunk variant that failed its self-check in this process.
+_faults: dict[tuple[Entry, str], dict[Variant, str]] = store({})
 _serving: dict[tuple[object, ...], list[Entry]] = store({})
 _pinned: dict[str, str] = store({})  # by op, the only kernel that may serve it
 
@@ -30,9 +30,22 @@ def pin(op: str, name: str) -> None:
     _serving.clear()
 
 
-def set_aside(entry: Entry, formats: tuple[str, ...], target: Target, fault: str) -> None:
-    _faults[entry, formats, target.name] = fault
-    _serving.clear()
+def set_aside(entry: Entry, variant: Variant, target: Target, fault: str) -> None:
+    """For the calls that need the same binaries as this variant. The entry goes on serving all others."""
+    _faults.setdefault((entry, target.name), {})[shrunk(variant)] = fault
+
+
+def is_set_aside(entry: Entry, variant: Variant, target: Target) -> bool:
+    faults = _faults.get((entry, target.name))
+    return faults is not None and shrunk(variant) in faults
+
+
+def failure(entry: Entry, op: str, formats: tuple[str, ...], target: Target) -> str | None:
+    """The first failed self-check among the variants of a request."""
+    for variant, fault in _faults.get((entry, target.name), {}).items():
+        if (variant.op, variant.formats) == (op, formats):
+            return f"{entry.name} failed its self-check on {target.name} for some calls of {variant} ({fault})"
+    return None
 
 
 def version_of(entry: Entry, assumed: Assumed = INSTALLED) -> Version | None:
@@ -47,9 +60,7 @@ def entries_for(op: str, formats: tuple[str, ...], target: Target) -> list[Entry
 
 
 def obstacle(entry: Entry, formats: tuple[str, ...], target: Target, assumed: Assumed = INSTALLED) -> str | None:
-    """Why an entry that is written for a request cannot serve it."""
-    if fault := _faults.get((entry, formats, target.name)):
-        return f"{entry.name} failed its self-check on {target.name} ({fault})"
+    """Why an entry that is written for a request can serve none of its variants."""
     if not entry.is_reference and _pinned.get(entry.op, entry.name) != entry.name:
         return f"only {_pinned[entry.op]} was asked for"
     backend, version = entry.backend, version_of(entry, assumed)
@@ -61,25 +72,27 @@ def obstacle(entry: Entry, formats: tuple[str, ...], target: Target, assumed: As
     return f"{entry.name} on {target.name} needs {needed} ({dotted(version)} {defect.symptom})"
 
 
-def usable_entries(
-    op: str, formats: tuple[str, ...], target: Target, layout: str | None = None, assumed: Assumed = INSTALLED
-) -> list[Entry]:
-    """The entries that can serve, best first; the last is the reference.
-
-    With `layout`, the weight is stored so, and entries that need another kernel's order drop out.
-    """
+def usable_entries(op: str, formats: tuple[str, ...], target: Target, assumed: Assumed = INSTALLED) -> list[Entry]:
+    """The entries that can serve a request and have failed on none of its variants, best first, then the reference."""
     return [
         entry
         for entry in entries_for(op, formats, target)
-        if (layout is None or entry.layout in (layout, CANONICAL)) and not obstacle(entry, formats, target, assumed)
+        if not obstacle(entry, formats, target, assumed) and not failure(entry, op, formats, target)
     ]
 
 
 def serving_entries(op: str, formats: tuple[str, ...], target: Target, layout: str | None = None) -> list[Entry]:
-    """`usable_entries` in this process, remembered."""
+    """The entries that a call may try in this process, best first. Some may be set aside for its variant.
+
+    With `layout`, the weight is stored so, and entries that need another kernel's order drop out.
+    """
     key = (op, formats, target, layout)
     if (entries := _serving.get(key)) is None:
-        entries = _serving[key] = usable_entries(op, formats, target, layout)
+        entries = _serving[key] = [
+            entry
+            for entry in entries_for(op, formats, target)
+            if (layout is None or entry.layout in (layout, CANONICAL)) and not obstacle(entry, formats, target)
+        ]
     return entries
 
 
@@ -105,7 +118,8 @@ def cause(entry: Entry, variant: Variant, rows: int, target: Target, assumed: As
     written = entries_for(variant.op, variant.formats, target)
     best = first_fitting(written, variant, rows)
     if best is not entry:
-        return obstacle(best, variant.formats, target, assumed) or f"the weight is not stored for {best.name}"
+        why = obstacle(best, variant.formats, target, assumed) or failure(best, variant.op, variant.formats, target)
+        return why or f"the weight is not stored for {best.name}"
     if not entry.is_reference:
         return None if entry.instruction else SPEC_OF[variant.op].why_emulated(variant.formats, target)
     if target.name not in TARGETS and not target.borrows_from:
