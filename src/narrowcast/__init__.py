@@ -3,6 +3,7 @@
 from narrowcast import distributed, overrides  # noqa: F401  (they teach torch's functions about QTensor)
 from narrowcast.calibration.calibrate import calibrate
 from narrowcast.checkpoints.dialects import load_tensors
+from narrowcast.compat import pickles
 from narrowcast.errors import CheckpointError, NarrowcastError, UnsupportedError
 from narrowcast.evaluation.scoring import evaluate
 from narrowcast.formats.swizzle import swizzle_scales, unswizzle_scales
@@ -24,6 +25,8 @@ from narrowcast.training.recipes import convert_for_training
 from narrowcast.weights.dequantize_model import dequantize_model
 from narrowcast.weights.load_into import load_into
 from narrowcast.weights.quantize_model import quantize_model
+
+pickles.forward_old_names(pickles.MOVED)
 
 __version__ = "0.1.0"
 

@@ -1,1 +1,1 @@
-"""The nn.Module classes that hold quantized weights. Pickles name these files, so they stay where they are."""
+"""The nn.Module classes that hold quantized weights. One that moves needs a line in compat/pickles.py."""

@@ -65,3 +65,8 @@ def input_dim(layer: nn.Module) -> int | None:
         return -1
     kind = type(layer)
     return -2 if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") else None
+
+
+def scale_input(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The hook on a layer whose checkpoint has factors for its input."""
+    return (args[0] * layer.get_buffer("pre_quant_scale").to(args[0].dtype), *args[1:])

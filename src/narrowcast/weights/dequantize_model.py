@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.models.fusing import unfuse
-from narrowcast.models.load_into import scale_input
+from narrowcast.models.linear import scale_input
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor
 from narrowcast.weights.finishing import ModuleT, finish

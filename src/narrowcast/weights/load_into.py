@@ -14,8 +14,7 @@ from narrowcast.checkpoints.files import locate
 from narrowcast.checkpoints.reading import beside
 from narrowcast.errors import ArgumentTypeError, CheckpointError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS
-from narrowcast.models.linear import input_dim
-from narrowcast.models.load_into import scale_input
+from narrowcast.models.linear import input_dim, scale_input
 from narrowcast.models.packed import attach_kv_scale, set_origin
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, wrap

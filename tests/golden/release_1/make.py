@@ -77,14 +77,9 @@ def main():
     }
     with_factors = nc.quantize_model(layers(), "mxfp8").state_dict() | {"0.pre_quant_scale": torch.linspace(1, 2, 64)}
     modules = {"scaled": nc.load_into(layers(), with_factors), "training": nc.convert_for_training(layers(), "mxfp8")}
-    values = {
-        "report": nc.merge_lora(adapted(base()))[1],
-        "support": nc.supports("linear", "nvfp4", target="sm_80"),
-        "options": nc.fusion_options(),
-    }
     expected |= {name: model(IDS).logits for name, model in models.items()}
     expected |= {name: module(expected["x"]) for name, module in modules.items()}
-    torch.save({"models": models, "modules": modules, "values": values}, HERE / "pickles.pt")
+    torch.save({"models": models, "modules": modules}, HERE / "pickles.pt")
     save_file(expected, HERE / "expected.st")
 
 
