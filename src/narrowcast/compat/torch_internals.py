@@ -11,6 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "is_fake"]
 
+Op = torch._ops.OpOverload
+
+is_alias = torch._C._is_alias_of
 scaled_mm = torch._scaled_mm
 unsafe_view = torch.ops.aten._unsafe_view
 SCALED_MM_OUT = torch.ops.aten._scaled_mm.out
@@ -39,6 +42,10 @@ def _unhidden(mode: Any) -> Any:
     return type(
         mode.__name__, (mode,), {"_should_skip_dynamo": staticmethod(lambda: False), "__torch_dispatch__": dispatch}
     )
+
+
+def is_mutating(op: Op) -> bool:
+    return op._schema.is_mutable
 
 
 def argument_names(op: torch._ops.OpOverload) -> list[str]:

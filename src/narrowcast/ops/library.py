@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.runtime.recording import IMPLEMENTATIONS
 from narrowcast.runtime.replay import replayed
+from narrowcast.runtime.trace import IMPLEMENTATIONS
 
 # Not torch.library.custom_op: its wrappers cost 10 us a call, more than a small matmul.
 _LIBRARY = torch.library.Library("narrowcast", "DEF")

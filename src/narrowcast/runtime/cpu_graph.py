@@ -1,119 +1,92 @@
-"""A CPU's counterpart of a CUDA graph: run some code once, then repeat its kernels on the same memory.
+"""A CPU's counterpart of a CUDA graph: repeat a trace on the same memory.
 
 A matmul that streams its weight empties the processor's caches, so Python between two of them runs several times
 slower than it would alone.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from narrowcast.compat.torch_internals import TorchDispatchMode
-from narrowcast.kernels.contract.calls import Call
-from narrowcast.kernels.contract.entry import Entry
-from narrowcast.kernels.contract.observation import observing
-from narrowcast.runtime import dispatch
-from narrowcast.runtime.recording import ALLOCATING, IMPLEMENTATIONS
+from narrowcast.compat.torch_internals import is_mutating
 from narrowcast.runtime.runner import run_entry
-from narrowcast.targets import Target
+from narrowcast.runtime.trace import KernelCall, TorchOp, Trace, tracing
+
+Action = Callable[[], object]
 
 
-class CpuGraph:
-    """As with a CUDA graph, the code must not read a tensor's values in Python, and all that it makes is kept.
+def replay_of(trace: Trace) -> Callable[[], None] | None:
+    """None if the code did what cannot be repeated."""
+    actions: list[Action] = []
+    for event in trace.events:
+        if isinstance(event, KernelCall):
+            actions += _launches(event) or [partial(run_entry, event.entry, event.call, event.target)]
+        elif not (event.allocates or event.is_view):
+            if (action := _repeated(event)) is None:
+                return None
+            actions.append(action)
+    return partial(_replay, actions, trace)
 
-    Unlike one, capturing also runs the code.
-    """
 
-    def __init__(self) -> None:
-        self.is_whole = True  # False if the code did what cannot be repeated
-        self._actions: list[Callable[[], Any]] = []
-        self._kept: list[Any] = []
-        self._addresses = _Addresses()
-        self._in_kernel = False
-        self._kernel_computes = False
-
-    def replay(self) -> None:
-        for action in self._actions:
+def _replay(actions: list[Action], memory: Trace) -> None:
+    """Launches know only addresses. The trace holds the tensors."""
+    with torch.inference_mode():
+        for action in actions:
             action()
 
-    @contextlib.contextmanager
-    def capturing(self) -> Iterator[None]:
-        outer = dispatch.interceptor.set(self._kernel)
-        try:
-            with observing(), _Mode(self._op):  # an observed call is never a replay
-                yield
-        finally:
-            dispatch.interceptor.reset(outer)
 
-    def _kernel(self, entry: Entry, call: Call, target: Target) -> None:
-        """Repeats its machine code if that is all that it ran, and otherwise the whole call."""
-        if self._in_kernel:
-            run_entry(entry, call, target)
-            return
-        self._in_kernel, self._kernel_computes = True, False
-        with observing() as seen:
-            run_entry(entry, call, target)
-        self._in_kernel = False
-        self._kept.append(call)
-        launchers: list[Any] = [step(self._addresses) for step in seen.steps if callable(step)]
-        is_grouped = getattr(call, "offsets", None) is not None  # Python reads those to choose the launches
-        if launchers and all(launchers) and not (self._kernel_computes or is_grouped):
-            self._actions += (functools.partial(each, self._addresses.in_order, 0) for each in launchers)
-        else:
-            self._actions.append(functools.partial(run_entry, entry, call, target))
-
-    def _op(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        outer, self._in_kernel = self._in_kernel, True  # a QTensor may answer with our kernels
-        result = func(*args, **kwargs)
-        self._in_kernel = outer
-        if func in ALLOCATING:
-            self._kept.append(result)
-        elif func.is_view:
-            pass
-        elif self._in_kernel:
-            self._kernel_computes = True
-        elif torch.Tag.inplace_view in func.tags or any(type(each) is not Tensor for each in tree_leaves(result)):
-            self.is_whole = False
-        elif func._schema.is_mutable:
-            self._actions.append(functools.partial(func, *args, **kwargs))
-        else:
-            self._actions.append(functools.partial(_compute_into, tree_leaves(result), func, args, kwargs))
-        return result
+def _launches(kernel: KernelCall) -> list[Action] | None:
+    """Its machine code, if that is all that it ran."""
+    is_grouped = getattr(kernel.call, "offsets", None) is not None  # Python reads those to choose the launches
+    if is_grouped or not kernel.is_only_steps:
+        return None
+    launches: list[Action] = []
+    for step in kernel.steps:
+        places = _Places()
+        if isinstance(step, TorchOp) or (launcher := step(places)) is None:
+            return None
+        launches.append(partial(launcher, list(places), 0))
+    return launches
 
 
-def _compute_into(results: list[Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    new = func(*args, **kwargs)
-    for result, values in zip(results, [new] if isinstance(new, Tensor) else new, strict=True):
-        result.copy_(values)
+def _repeated(op: TorchOp) -> Action | None:
+    results = op.result if isinstance(op.result, list | tuple) else [op.result]
+    if any(type(each) is not Tensor for each in results) or _changes_shape(op):
+        return None
+    compute = partial(op.func, *op.args, **op.kwargs)
+    if is_mutating(op.func):
+        return compute
+    if isinstance(result := op.result, Tensor):
+        return lambda: result.copy_(compute())
+    return lambda: [each.copy_(values) for each, values in zip(results, compute(), strict=True)]
 
 
-class _Addresses(dict[int, int]):
-    """Gives every address a place in `in_order`."""
+def _changes_shape(op: TorchOp) -> bool:
+    """In place, or with the values of its operands."""
+    if op.func is torch.ops.aten.index.Tensor and isinstance(indices := op.args[1], list | tuple):
+        return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices)
+    return torch.Tag.inplace_view in op.func.tags or torch.Tag.dynamic_output_shape in op.func.tags
 
-    def __init__(self) -> None:
-        self.in_order: list[int] = []
+
+class _Places(dict[int, int]):
+    """Gives every address the next place."""
 
     def __contains__(self, address: object) -> bool:
         return True
 
     def __missing__(self, address: int) -> int:
-        self[address] = len(self.in_order)
-        self.in_order.append(address)
-        return self[address]
+        return self.setdefault(address, len(self))
 
 
-class _Mode(TorchDispatchMode):
-    def __init__(self, run: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
-        super().__init__()
-        self.run = run
+class CpuGraph:
+    """For generation/session.py."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in IMPLEMENTATIONS:
-            with self:
-                return IMPLEMENTATIONS[func](*args, **(kwargs or {}))
-        return self.run(func, args, kwargs or {})
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        with tracing() as trace:
+            yield
+        replay = replay_of(trace)
+        self.is_whole, self.replay = replay is not None, replay or (lambda: None)

@@ -15,6 +15,7 @@ from narrowcast.kernels.contract.entry import Entry
 from narrowcast.kernels.contract.observation import Launcher, Step, TritonStep, observing
 from narrowcast.runtime import direct
 from narrowcast.runtime.dispatch import recorders
+from narrowcast.runtime.trace import IMPLEMENTATIONS
 
 ResultT = TypeVar("ResultT")
 
@@ -24,9 +25,6 @@ ALLOCATING = (
     *(_aten.new_empty.default, _aten.empty.memory_format, _aten.empty_like.default),
     *(_aten.new_empty_strided.default, _aten.empty_strided.default),
 )
-
-# Our ops' Python functions. A dispatch mode has to call them itself to see inside.
-IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 
 class _View(NamedTuple):

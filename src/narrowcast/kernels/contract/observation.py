@@ -39,7 +39,21 @@ def observing() -> Iterator[Observation]:
         observation.reset(token)
 
 
+_listener: ContextVar[Callable[[Step], None] | None] = ContextVar("listener", default=None)
+
+
+@contextlib.contextmanager
+def noting_steps(listener: Callable[[Step], None]) -> Iterator[None]:
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 def note_step(step: Step | TritonStep) -> None:
     """A back end says this of every kernel that it runs; or of none, and its calls are never replayed."""
     if (seen := observation.get()) is not None:
         seen.steps.append(step)
+    if (listener := _listener.get()) is not None:
+        listener(step)  # type: ignore[arg-type]
