@@ -54,7 +54,10 @@ def _cpu_target() -> Target:
     if name == "avx512":
         has_bf16 = all(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "avx512_vbmi")))
         name = "amx" if may_use_amx() else "avx512_bf16" if has_bf16 else name
-    return replace(TARGETS.get(name, TARGETS["cpu"]), name="cpu")
+    listed = TARGETS.get(name, TARGETS["cpu"])
+    if name == "avx512" and torch.cpu.get_capabilities().get("avx512_vnni"):  # Cascade Lake and Ice Lake
+        listed = replace(listed, features=listed.features | {"vnni"})
+    return replace(listed, name="cpu")
 
 
 @remembered

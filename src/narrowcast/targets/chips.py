@@ -20,6 +20,7 @@ Feature = Literal[
     "wmma",
     "amx",  # Intel's tile registers, with bf16
     "avx512 bf16",  # and VBMI. Left out for chips with AMX, which does their bf16 products
+    "vnni",  # AVX-512's 8-bit integer dot products
     "avx512",  # F, BW, DQ and VL
     "avx2",
     "neon",
@@ -108,8 +109,8 @@ TARGETS = {
         _row("gfx1151", "hip", "wmma", shared_kib=64),
         _row("gfx1200", "hip", "wmma", "fp8", shared_kib=64),
         _row("gfx1201", "hip", "wmma", "fp8", shared_kib=64),
-        _row("amx", "amx", "avx512", "avx2"),
-        _row("avx512_bf16", "avx512 bf16", "avx512", "avx2"),
+        _row("amx", "amx", "vnni", "avx512", "avx2"),
+        _row("avx512_bf16", "avx512 bf16", "vnni", "avx512", "avx2"),
         _row("avx512", "avx512", "avx2"),
         _row("avx2", "avx2"),
         _row("neon", "neon"),
