@@ -8,7 +8,7 @@ from helpers import exact_values, operand, randn
 from torch import nn
 
 from narrowcast.checkpoints.contents import Contents
-from narrowcast.integrations.vllm import feed
+from narrowcast.integrations.vllm import checkpoint
 from narrowcast.integrations.vllm.adapters import Adapters, Factors
 from narrowcast.integrations.vllm.experts import ExpertsMethod
 from narrowcast.integrations.vllm.linear import LinearMethod
@@ -20,11 +20,22 @@ HIDDEN, WIDTH, EXPERTS, TOP_K = 128, 256, 4, 2
 class Linear(nn.Module):
     """Joins matrices of `sizes` rows. `split` says whether ranks share out its "rows" or its "columns"."""
 
-    def __init__(self, sizes, columns, split="rows", rank=0, ranks=1, format=None, device="cpu", activations="auto"):
+    def __init__(
+        self,
+        sizes,
+        columns,
+        split="rows",
+        rank=0,
+        ranks=1,
+        format=None,
+        device="cpu",
+        activations="auto",
+        decodes=False,
+    ):
         super().__init__()
         self.tp_rank, self.row_ranks = rank, ranks if split == "rows" else 1
         self.sizes = [size // self.row_ranks for size in sizes]
-        self.quant_method = LinearMethod("the layer", format, RecipeChooser(activations))
+        self.quant_method = LinearMethod("the layer", format, RecipeChooser(activations), decodes=decodes)
         own_columns = columns // ranks if split == "columns" else columns
         with torch.device(device):
             self.quant_method.create_weights(self, own_columns, self.sizes, columns, sum(sizes), torch.bfloat16)
@@ -97,7 +108,7 @@ def with_inputs(weights, recipes, factors=None):
     tensors = {f"{index:02}.weight": weight for index, weight in enumerate(weights)}
     named = dict(zip(tensors, recipes, strict=True))
     tensors |= {f"{index:02}.pre_quant_scale": each for index, each in enumerate(factors or [])}
-    return [weight for _, weight in feed.stream(Contents(tensors, named))]
+    return [weight for _, weight in checkpoint.stream(Contents(tensors, named))]
 
 
 def routing(tokens, device="cpu", seed=0):

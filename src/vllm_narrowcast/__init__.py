@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import Any
 
 NAME = "narrowcast"
-OLDEST, NEWEST = (0, 32), (0, 35)
 
 
 def register() -> None:
@@ -17,8 +16,7 @@ def register() -> None:
         """Stands in for the real config until vLLM asks for an instance."""
 
         def __new__(cls) -> Any:
-            check_version(import_module("vllm").__version__)
-            return import_module("narrowcast.integrations.vllm.plugin").NarrowcastConfig()
+            return import_module("narrowcast.integrations.vllm.hooks").load_plugin()
 
         @classmethod
         def override_quantization_method(cls, hf_quant_cfg: Any, user_quant: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,12 +31,3 @@ def register() -> None:
             return []
 
     quantization.register_quantization_config(NAME)(OnRequest)
-
-
-def check_version(version: str) -> None:
-    """The plugin leans on vLLM's layer classes, which change from one minor version to the next."""
-    if not OLDEST <= tuple(int(part) for part in version.split(".")[:2] if part.isdecimal()) <= NEWEST:
-        from narrowcast.errors import UnsupportedError
-
-        oldest, newest = (".".join(map(str, each)) for each in (OLDEST, NEWEST))
-        raise UnsupportedError(f"--quantization {NAME} works with vLLM {oldest} to {newest}, but this is {version}")

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_equal, exact_values, operand, randn, relative_error
+from torch.utils._python_dispatch import TorchDispatchMode
 from vllm_helpers import (
     EXPERTS,
     HIDDEN,
@@ -41,7 +42,7 @@ def test_the_ranks_add_up_to_the_whole(format, ranks, device):
 def test_gate_and_up_keep_their_own_global_scales():
     experts = expert_matrices("nvfp4")
     expected = torch.stack([torch.cat([exact_values(gate), exact_values(up)]) for gate, up, _ in experts])
-    assert_equal(exact_values(Experts().load(experts).quant_method.held[0].weight), expected)
+    assert_equal(exact_values(Experts().load(experts).quant_method.weights[0].weight), expected)
 
 
 @pytest.mark.parametrize("own", [None, [2, 3]])
@@ -73,7 +74,9 @@ def test_another_activation_and_weights_on_the_input():
 
 def test_dense_experts_are_rounded_as_load_does():
     dense = expert_matrices("bf16")
-    first, second = (exact_values(each.weight) for each in Experts(1, 2, format="nvfp4").load(dense).quant_method.held)
+    first, second = (
+        exact_values(each.weight) for each in Experts(1, 2, format="nvfp4").load(dense).quant_method.weights
+    )
     for index, (gate, up, down) in enumerate(dense):
         whole = exact_values(nc.quantize(torch.cat([gate, up]), "nvfp4"))
         assert_equal(first[index], torch.cat(whole.chunk(4)[1::2]))
@@ -110,9 +113,9 @@ def test_each_token_gets_its_own_adapter_or_none(ranks, is_shared, tokens, devic
 
 def test_a_reload_keeps_the_memory():
     layer, new = Experts().load([expert_matrices("nvfp4")[0]] * EXPERTS), expert_matrices("nvfp4", seed=1)
-    before = [stack.codes for stack in layer.quant_method.held]
+    before = [stack.codes for stack in layer.quant_method.weights]
     layer.load(new)
-    assert all(stack.codes is codes for stack, codes in zip(layer.quant_method.held, before, strict=True))
+    assert all(stack.codes is codes for stack, codes in zip(layer.quant_method.weights, before, strict=True))
     assert_near(layer(X, *ROUTING), exact_experts(X, *ROUTING, new))
 
 
@@ -148,3 +151,33 @@ def test_they_compile_whole_for_any_number_of_tokens(fresh_dynamo):
     assert_equal(compiled(X, *ROUTING), layer(X, *ROUTING))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_equal(compiled(randn(5, HIDDEN), *routing(5)), layer(randn(5, HIDDEN), *routing(5)))
+
+
+def test_a_long_batch_is_never_copied_in_float32():
+    class Largest(TorchDispatchMode):
+        bytes = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.shape[-1:] == (HIDDEN,):
+                self.bytes = max(self.bytes, result.nbytes)
+            return result
+
+    experts, x, (weights, ids) = expert_matrices("nvfp4"), randn(1100, HIDDEN), routing(1100)
+    layer = Experts().load(experts)
+    with Largest() as largest:
+        output = layer(x, weights, ids)
+    assert largest.bytes == ids.numel() * HIDDEN * 2
+    assert_near(output, exact_experts(x, weights, ids, experts))
+
+
+def test_no_tokens():
+    assert Experts().load(expert_matrices("nvfp4"))(X[:0], *routing(0)).shape == (0, HIDDEN)
+
+
+def test_the_packed_stacks_are_parameters_and_the_placeholders_cannot_be_read():
+    layer = Experts().load(expert_matrices("nvfp4"))
+    stored = {tensor.data_ptr() for stack in layer.quant_method.weights for tensor in stack.tensors[:3]}
+    assert {parameter.data_ptr() for parameter in layer.parameters() if parameter.numel()} == stored
+    with pytest.raises(nc.UnsupportedError, match="reads the weight of the experts itself"):
+        layer.w13_weight.transpose(1, 2)

@@ -13,7 +13,7 @@ X = randn(5, 128)
 
 
 def values_in(layer):
-    return torch.cat([exact_values(segment.weight.weight) for segment in layer.quant_method.held])
+    return torch.cat([exact_values(segment.weight.weight) for segment in layer.quant_method.weights])
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
@@ -22,7 +22,7 @@ def test_joined_shares_keep_every_value(format, ranks):
     weights = matrices(format, QKV)
     for rank in range(ranks):
         layer = Linear(QKV, 128, "rows", rank, ranks).load(weights)
-        assert len(layer.quant_method.held) == 1
+        assert len(layer.quant_method.weights) == 1
         assert_equal(values_in(layer), torch.cat([exact_values(weight).chunk(ranks)[rank] for weight in weights]))
 
 
@@ -77,7 +77,7 @@ def test_each_part_quantizes_its_input_as_calibrated(scales, count):
     format = "fp8_e4m3:tensor"
     weights = with_inputs(matrices(format, QKV), [Recipe(format, torch.tensor(scale)) for scale in scales])
     layer = Linear(QKV, 128, activations="checkpoint").load(weights)
-    assert len(layer.quant_method.held) == count
+    assert len(layer.quant_method.weights) == count
     expected = [exact_linear(nc.quantize(X, format, scale=s or None), w) for s, w in zip(scales, weights, strict=True)]
     assert_close(layer(X), torch.cat(expected, -1))
     weights_only = Linear(QKV, 128, activations=None).load(weights)
@@ -127,10 +127,10 @@ def test_absent_and_misshapen_weights_are_refused(sizes, columns, message):
 def test_a_reload_keeps_the_memory(format, device):
     """The old parts share their scales, and the new ones do not."""
     layer = Linear(QKV, 128, device=device).load(operand(format, 384, 128).split(QKV))
-    before = [tensor.data_ptr() for tensor in layer.quant_method.held[0].tensors if tensor is not None]
+    before = [tensor.data_ptr() for tensor in layer.quant_method.weights[0].tensors if tensor is not None]
     new = [weight.split(QKV)[index] for index, weight in enumerate(matrices(format, [384] * 3, seed=1))]
     layer.load(new)
-    assert [tensor.data_ptr() for tensor in layer.quant_method.held[0].tensors if tensor is not None] == before
+    assert [tensor.data_ptr() for tensor in layer.quant_method.weights[0].tensors if tensor is not None] == before
     assert_close(layer(X.to(device)).cpu(), torch.cat([exact_linear(X, weight) for weight in new], -1))
 
 
@@ -150,3 +150,76 @@ def test_a_compiled_graph_takes_plain_tensors_only(fresh_dynamo):
         assert_equal(compiled(x := randn(*X.shape, seed=seed)), layer(x))
     assert len(inputs) == 4
     assert not any(isinstance(each, nc.QTensor) for each in inputs)
+
+
+@pytest.mark.parametrize("decodes", [False, True])
+@pytest.mark.parametrize(("format", "top"), [("fp8_e4m3:tensor", 448), ("nvfp4", 448 * 6)])
+@pytest.mark.parametrize("largest_input", [0.25, 3.3])
+def test_the_identity_reads_the_weight_back_whatever_the_inputs_scale(format, top, largest_input, decodes, device):
+    """That is how latent attention gets the matrices that it decodes with."""
+    factors = 2.0 ** randn(128).round()
+    (weight,) = with_inputs(matrices(format, [48]), [Recipe(format, torch.tensor(largest_input / top))], [factors])
+    layer = Linear([48], 128, device=device, activations="checkpoint", decodes=decodes).load([weight])
+    identity = torch.eye(128, dtype=torch.bfloat16, device=device)
+    assert_equal(layer(identity).T.cpu(), weight.dequantize() * factors)
+
+
+def test_a_square_batch_is_no_identity():
+    format, x = "fp8_e4m3:tensor", randn(128, 128).fill_diagonal_(1)
+    (weight,) = with_inputs(matrices(format, [48]), [Recipe(format, torch.tensor(0.02))])
+    layer = Linear([48], 128, activations="checkpoint").load([weight])
+    assert_close(layer(x), exact_linear(nc.quantize(x, format, scale=0.02), weight))
+
+
+def test_a_decoded_layer_shows_its_values_and_reloads_in_place():
+    layer = Linear(QKV, 128, "rows", 1, 2, decodes=True).load(matrices("nvfp4", QKV))
+    address, weights = layer.weight.data_ptr(), matrices("nvfp4", QKV, seed=1)
+    layer.load(weights)
+    assert layer.weight.data_ptr() == address
+    assert_equal(layer.weight.data, torch.cat([weight.dequantize().chunk(2)[1] for weight in weights]))
+    assert_close(layer(X), exact_linear(X, layer.weight.data))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda weight: torch.cat([X, weight]),
+        lambda weight: weight[64:],
+        lambda weight: weight.data[64:],
+        lambda weight: weight.detach().view(2, -1),
+        lambda weight: weight.T,
+        lambda weight: X @ weight,
+        lambda weight: nn.functional.linear(X, weight=weight),
+        lambda weight: weight.data_ptr(),
+        lambda weight: torch.ops.narrowcast_vllm.weighted_sum(weight, X, X),
+    ],
+)
+def test_reading_a_packed_weight_is_refused_by_name(read):
+    layer = Linear(QKV, 128).load(matrices("nvfp4", QKV))
+    with pytest.raises(nc.UnsupportedError, match=r'reads the weight of the layer itself.*"decode"'):
+        read(layer.weight)
+
+
+def test_a_models_own_loader_may_place_the_rows():
+    def last_rows_first(param, weight, part):
+        param.data[:8].copy_(weight[40:])
+        param.data[8:].copy_(weight[:16])
+
+    layer, weight = Linear([24], 128), operand("nvfp4", 48, 128)
+    layer.weight.weight_loader = last_rows_first
+    with pytest.raises(nc.UnsupportedError, match="the layer"):
+        layer.load([weight])
+    layer.quant_method.adopt_loader(layer)
+    assert_equal(values_in(layer.load([weight])), exact_values(weight)[[*range(40, 48), *range(16)]])
+
+
+def test_the_parameters_hold_all_that_a_deep_sleep_should_free():
+    """It discards their memory, and a reload brings the values back."""
+    format = "fp8_e4m3:tensor"
+    weights = with_inputs(matrices("nvfp4", QKV), [Recipe(format, torch.tensor(0.02))] * 3, [randn(128)] * 3)
+    layer = Linear(QKV, 128, activations="checkpoint").load(weights)
+    before = layer(X)
+    for parameter in layer.parameters():
+        parameter.data.zero_()
+    assert not any(tensor.any() for segment in layer.quant_method.weights for tensor in segment.tensors)
+    assert_equal(layer.load(weights)(X), before)

@@ -1,8 +1,9 @@
-"""What the plugin decides before vLLM builds a model, and what it then feeds it."""
+"""What the plugin decides before vLLM builds a model, and the tensors that it then gives it."""
 
 import subprocess
 import sys
 import tomllib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +11,9 @@ from checkpoint_helpers import CHECKPOINTS
 from helpers import ROOT, assert_equal, exact_values, operand
 
 import narrowcast as nc
-import vllm_narrowcast
 from narrowcast.checkpoints import dialects
 from narrowcast.checkpoints.contents import Contents
-from narrowcast.integrations.vllm import feed
+from narrowcast.integrations.vllm import checkpoint, hooks
 from narrowcast.integrations.vllm.plan import Plan
 
 QKV = [f"model.layers.0.self_attn.{part}_proj" for part in "qkv"]
@@ -83,11 +83,11 @@ def test_options_must_be_a_mapping():
 @pytest.mark.parametrize("name", ["ct_fp8_static_kv", "modelopt_nvfp4", "ct_nvfp4_qwen3moe"])
 def test_every_tensor_is_fed_and_keeps_its_recipe_through_views(name):
     contents = dialects.read(CHECKPOINTS / name)
-    fed = dict(feed.stream(contents))
-    assert fed.keys() == contents.tensors.keys() | contents.kv_scales.keys()
+    streamed = dict(checkpoint.stream(contents))
+    assert streamed.keys() == contents.tensors.keys() | contents.kv_scales.keys()
     assert contents.recipes
     for key, recipe in contents.recipes.items():
-        assert feed.inputs_of(fed[key].chunk(2)[1].unsqueeze(0).unbind()[0]).recipe is recipe
+        assert checkpoint.inputs_of(streamed[key].chunk(2)[1].unsqueeze(0).unbind()[0]).recipe is recipe
 
 
 @pytest.mark.parametrize("name", ["ct_fp8_static_kv", "modelopt_nvfp4", "ct_fp8_block"])
@@ -98,20 +98,20 @@ def test_rows_that_a_model_reorders_keep_their_values_and_recipe(name):
         ] in key else matrix
 
     contents = dialects.read(CHECKPOINTS / name)
-    fed = dict(feed.stream(contents))
+    streamed = dict(checkpoint.stream(contents))
     q, k = (f"{layer}.weight" for layer in QKV[:2])
-    _, moved = feed.with_rows_moved(interleave_q, q, fed[q])
-    assert_equal(exact_values(moved), interleave_q(q, exact_values(fed[q]))[1])
-    assert feed.inputs_of(moved).recipe is contents.recipes[q]
-    assert feed.with_rows_moved(interleave_q, k, fed[k])[1] is fed[k]
+    _, moved = checkpoint.with_rows_moved(interleave_q, q, streamed[q])
+    assert_equal(exact_values(moved), interleave_q(q, exact_values(streamed[q]))[1])
+    assert checkpoint.inputs_of(moved).recipe is contents.recipes[q]
+    assert checkpoint.with_rows_moved(interleave_q, k, streamed[k])[1] is streamed[k]
 
 
 def test_stacks_are_fed_one_matrix_at_a_time():
     stack = operand("nvfp4", 2, 64, 32)
-    fed = dict(feed.stream(Contents({f"{EXPERTS}.gate_up_proj": stack})))
-    assert list(fed) == [f"{EXPERTS}.{index}.{part}_proj.weight" for index in range(2) for part in ("gate", "up")]
-    assert_equal(torch.cat([*map(exact_values, fed.values())]), exact_values(stack).flatten(0, 1))
-    gpt_oss = dict(feed.stream(dialects.read(CHECKPOINTS / "gptoss_mxfp4")))
+    streamed = dict(checkpoint.stream(Contents({f"{EXPERTS}.gate_up_proj": stack})))
+    assert list(streamed) == [f"{EXPERTS}.{index}.{part}_proj.weight" for index in range(2) for part in ("gate", "up")]
+    assert_equal(torch.cat([*map(exact_values, streamed.values())]), exact_values(stack).flatten(0, 1))
+    gpt_oss = dict(checkpoint.stream(dialects.read(CHECKPOINTS / "gptoss_mxfp4")))
     assert (gpt_oss[f"{EXPERTS}.3.w13_weight"].shape, gpt_oss[f"{EXPERTS}.3.w2_bias"].shape) == ((192, 64), (64,))
 
 
@@ -119,21 +119,52 @@ def test_stacks_are_fed_one_matrix_at_a_time():
     ("name", "message"), [("ct_mxfp4", "is mxfp4"), ("ct_nvfp4a16", "model's is nvfp4 .* with static nvfp4 act")]
 )
 def test_a_checkpoint_that_cannot_replace_the_running_one_is_refused(name, message):
-    old, new = (feed.outline(dialects.read(CHECKPOINTS / each)) for each in ("ct_nvfp4", name))
-    feed.check_can_replace(old, feed.outline(dialects.read(CHECKPOINTS / "modelopt_nvfp4")))
+    old, new = (checkpoint.outline(dialects.read(CHECKPOINTS / each)) for each in ("ct_nvfp4", name))
+    checkpoint.check_can_replace(old, checkpoint.outline(dialects.read(CHECKPOINTS / "modelopt_nvfp4")))
     with pytest.raises(nc.CheckpointError, match=message):
-        feed.check_can_replace(old, new)
+        checkpoint.check_can_replace(old, new)
 
 
-@pytest.mark.parametrize("version", ["0.32.0", "0.32.0+cpu", "0.35.1rc1.dev4+g1234"])
-def test_supported_versions(version):
-    assert vllm_narrowcast.check_version(version) is None
+@pytest.fixture
+def fake_vllm(monkeypatch):
+    """Modules with the methods that the plugin overrides, and a plugin that needs nothing more."""
+    modules = {"vllm": SimpleNamespace(__version__="0.99.0")}
+    for place, methods in hooks.OVERRIDDEN.items():
+        module, _, name = place.partition(":")
+        functions = {key: eval(f"lambda self, {', '.join(each.split())}, **more: 0") for key, each in methods.items()}
+        modules[module] = SimpleNamespace(**{name: type(name, (), functions)})
+    modules["narrowcast.integrations.vllm.plugin"] = SimpleNamespace(NarrowcastConfig=lambda: "the config")
+    monkeypatch.setattr(hooks, "import_module", modules.__getitem__)
+    return modules
 
 
-@pytest.mark.parametrize("version", ["0.31.9", "0.4.0", "0.36.0", "1.32.0", "dev"])
-def test_other_versions_are_refused(version):
-    with pytest.raises(nc.UnsupportedError, match=f"works with vLLM 0.32 to 0.35, but this is {version}"):
-        vllm_narrowcast.check_version(version)
+@pytest.mark.parametrize("version", ["0.32.0+cpu", "0.36.1rc1.dev4+g1234", "0.37.0", "1.2.0", "dev"])
+def test_a_version_with_our_hooks_is_tried(version, fake_vllm):
+    fake_vllm["vllm"].__version__ = version
+    assert hooks.load_plugin() == "the config"
+
+
+@pytest.mark.parametrize("version", ["0.31.9", "0.4.0"])
+def test_older_versions_are_refused(version, fake_vllm):
+    fake_vllm["vllm"].__version__ = version
+    with pytest.raises(nc.UnsupportedError, match=f"needs vLLM 0.32 or later, but this is {version}"):
+        hooks.load_plugin()
+
+
+def test_a_changed_or_missing_hook_is_named(fake_vllm):
+    method = fake_vllm["vllm.model_executor.layers.linear"].LinearMethodBase
+    method.apply = lambda self, layer, x, bias, residual: 0
+    with pytest.raises(nc.UnsupportedError, match=r"0\.99\.0 has changed.*apply takes \(layer, x, bias, residual\)"):
+        hooks.load_plugin()
+    del method.tie_weights
+    with pytest.raises(nc.UnsupportedError, match=r"0\.99\.0 has changed.*tie_weights"):
+        hooks.load_plugin()
+
+
+def test_layers_that_vllm_reads_itself_are_decoded():
+    plan = Plan(None, {"decode": ["o_proj"]})
+    names = ["kv_b_proj", "wo_a", "o_proj", "q_proj"]
+    assert [plan.decodes([f"model.layers.0.self_attn.{name}"]) for name in names] == [True, True, True, False]
 
 
 def test_loading_the_entry_point_imports_nothing():

@@ -49,7 +49,7 @@ ARCHITECTURES = {
 def formats_in(llm):
     def formats(model):
         methods = [getattr(module, "quant_method", None) for module in model.modules()]
-        return {weight.format for method in methods for weight in getattr(method, "held", [])}
+        return {weight.format for method in methods for weight in getattr(method, "weights", [])}
 
     return llm.apply_model(formats)[0]
 
@@ -117,7 +117,7 @@ def test_latent_attention(engine, tmp_path):
         expected = served_logits(llm)
     for name in ("dense", "packed"):
         with engine(tmp_path / name) as llm:
-            assert formats_in(llm) == {"nvfp4"}
+            assert formats_in(llm) == {"nvfp4", "unquantized"}  # kv_b_proj is decoded
             sequence, _, values = served_logits(llm)
         assert sequence == expected[0]
         assert relative_error(centred(values), centred(expected[2])) < TOLERANCE[torch.float32]

@@ -13,9 +13,10 @@ from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.formats.parts import Parts
 from narrowcast.formats.surgery import with_axis
 from narrowcast.integrations.vllm.adapters import AdaptedRows, Adapters
-from narrowcast.integrations.vllm.feed import inputs_of
-from narrowcast.integrations.vllm.held import HeldWeight, overwrite
-from narrowcast.integrations.vllm.shards import add_receiver, joined, rounded_together, share_of
+from narrowcast.integrations.vllm.checkpoint import inputs_of
+from narrowcast.integrations.vllm.parameters import add_placeholder, register_packed
+from narrowcast.integrations.vllm.shards import joined, rounded_together, share_of
+from narrowcast.integrations.vllm.weights import PackedWeight, overwrite, weighted_sum
 from narrowcast.models.experts import with_dynamic_scales
 from narrowcast.tensor import QTensor
 from narrowcast.weights.recipes import RecipeChooser, joined_recipe
@@ -39,7 +40,7 @@ class ExpertsMethod:
         self.name, self.format, self.chooser = name, format, chooser
         self.activation, self.batch_invariant = activation, batch_invariant
         self.received: dict[tuple[int, str], tuple[Tensor, Recipe | None]] = {}  # by this rank's number of the expert
-        self.held: list[HeldWeight] = []  # gate and up, then down
+        self.weights: list[PackedWeight] = []  # gate and up, then down
         self.has_uncalibrated: list[bool] = []  # whether some of each one's static scales are 0
         self.adapters: Adapters | None = None
 
@@ -57,7 +58,7 @@ class ExpertsMethod:
         self.hidden, self.width = hidden_size, intermediate_size_per_partition
         self.first_rows = self.width * (2 if config.is_act_and_mul else 1)
         for stem, rows in (("w13", self.first_rows), ("w2", hidden_size)):
-            add_receiver(layer, f"{stem}_weight", params_dtype, _receive, num_experts * rows)
+            add_placeholder(layer, self.name, f"{stem}_weight", params_dtype, _receive, num_experts * rows)
             bias = None
             if config.has_bias:
                 bias = nn.Parameter(torch.zeros(num_experts, rows, dtype=params_dtype), requires_grad=False)
@@ -91,20 +92,23 @@ class ExpertsMethod:
         return True
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self.held and not self.received:
-            return
+        if self.received or not self.weights:
+            self._pack(layer)
+        register_packed(layer, (tensor for stack in self.weights for tensor in stack.tensors))
+
+    def _pack(self, layer: Any) -> None:
         try:
-            olds: list[HeldWeight | None] = [*self.held] or [None, None]
+            olds: list[PackedWeight | None] = [*self.weights] or [None, None]
             stacks = [self._stack(layer, parts, old) for parts, old in zip([[_GATE, _UP], [_DOWN]], olds, strict=True)]
         finally:
             self.received = {}
         has_zeros = [stack.scale is not None and bool((stack.scale == 0).any()) for stack in stacks]
-        if not self.held:
-            self.held, self.has_uncalibrated = stacks, has_zeros
+        if not self.weights:
+            self.weights, self.has_uncalibrated = stacks, has_zeros
         elif any(new and not old for new, old in zip(has_zeros, self.has_uncalibrated, strict=True)):
             raise UnsupportedError(f"cannot reload {self.name} in place: some new experts were never calibrated")
         else:
-            overwrite(self.name, self.held, stacks)
+            overwrite(self.name, self.weights, stacks)
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Nothing here waits for the GPU, so it can be captured."""
@@ -114,9 +118,9 @@ class ExpertsMethod:
         # Padding and other ranks' experts sort last, past every offset, where the products are zero.
         experts, order = torch.where((chosen < 0) | (local < 0), self.count, local).sort(stable=True)
         offsets = torch.searchsorted(experts, torch.arange(self.count, device=x.device), right=True, out_int32=True)
-        rows, weights = x[order // top_k], topk_weights.flatten()[order, None]
+        rows, weights = x[order // top_k], topk_weights.float().contiguous()
         if layer.apply_router_weight_on_input:
-            rows = (rows * weights).to(x.dtype)
+            rows, weights = rows.mul_(weights.flatten()[order, None]), torch.ones_like(weights)
         adapted = None if self.adapters is None else AdaptedRows(self.adapters, order // top_k, experts, self.count)
         project = partial(self._project, experts=experts, offsets=offsets, adapted=adapted)
         if self.activation is None and adapted is None:
@@ -125,10 +129,8 @@ class ExpertsMethod:
             rows = (self.activation or _silu_mul)(project(0, rows, layer.w13_bias))
         # Under tensor parallelism each rank has a part of the sum, and only one may add the bias.
         rows = project(1, rows, layer.w2_bias if self.rank == 0 else None)
-        by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, self.hidden).float()
-        if not layer.apply_router_weight_on_input:
-            by_token = by_token * topk_weights.unsqueeze(-1)
-        return by_token.sum(1).to(x.dtype)
+        places = torch.arange(tokens * top_k, dtype=torch.int32, device=x.device)
+        return weighted_sum(rows, torch.empty_like(places).scatter_(0, order, places).view(tokens, top_k), weights)
 
     def _project(
         self,
@@ -141,7 +143,7 @@ class ExpertsMethod:
         offsets: Tensor,
         adapted: AdaptedRows | None,
     ) -> Tensor:
-        stack, scales = self.held[index], None
+        stack, scales = self.weights[index], None
         if stack.scale is not None and stack.activations is not None:
             scales = F.pad(stack.scale, (0, 1), value=1.0)  # for the rows of no expert
             if self.has_uncalibrated[index]:
@@ -150,7 +152,7 @@ class ExpertsMethod:
         product = stack.multiply(rows, bias, scales, self.batch_invariant, offsets, epilogue)
         return product if adapted is None else product + adapted.change(index, rows)
 
-    def _stack(self, layer: Any, parts: list[str], old: HeldWeight | None) -> HeldWeight:
+    def _stack(self, layer: Any, parts: list[str], old: PackedWeight | None) -> PackedWeight:
         like, matrices, recipes = layer.w2_weight, [], []
         for expert in range(self.count):
             found = [self.received[expert, part] for part in parts if (expert, part) in self.received]
@@ -167,7 +169,7 @@ class ExpertsMethod:
         stack = joined(self.name, matrices, like.device)
         recipe = joined_recipe(self.name, recipes) if self.chooser.wants_recipes else None
         running = self.chooser.running(recipe, "grouped_linear", stack.format.name, like.device)
-        return HeldWeight(stack, like.dtype, *running, old)
+        return PackedWeight(stack, like.dtype, *running, old)
 
     def _share(self, weight: Any, is_down: bool) -> Parts:
         if is_down:

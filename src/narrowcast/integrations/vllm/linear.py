@@ -1,6 +1,7 @@
 """The method of vLLM's linear layers and output heads. vLLM calls create_weights, then the loader, process, apply."""
 
 import itertools
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from narrowcast.errors import CheckpointError
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.surgery import padded
-from narrowcast.integrations.vllm.feed import inputs_of
-from narrowcast.integrations.vllm.held import HeldWeight, PlainWeight, overwrite
-from narrowcast.integrations.vllm.shards import add_receiver, joined, rounded_together, share_of
+from narrowcast.integrations.vllm.checkpoint import inputs_of
+from narrowcast.integrations.vllm.parameters import add_placeholder, register_decoded, register_packed
+from narrowcast.integrations.vllm.shards import joined, rounded_together, share_of
+from narrowcast.integrations.vllm.weights import PackedWeight, PlainWeight, overwrite
 from narrowcast.tensor import QTensor
 from narrowcast.weights.recipes import RecipeChooser
 
@@ -29,7 +31,7 @@ class Piece(NamedTuple):
 class Segment(NamedTuple):
     """Adjacent rows that one matmul serves. There is one, unless q, k and v, say, differ in format or in input."""
 
-    weight: Any
+    weight: PackedWeight | PlainWeight
     factors: Tensor | None
 
     @property
@@ -38,19 +40,37 @@ class Segment(NamedTuple):
 
     @property
     def format(self) -> str:
-        return self.weight.format  # type: ignore[no-any-return]
+        return self.weight.format
+
+    def decoded(self) -> Tensor:
+        """The matrix that an unscaled input meets."""
+        stored = self.weight.weight
+        values = stored.dequantize(torch.float32) if isinstance(stored, QTensor) else stored
+        return (values if self.factors is None else values * self.factors).to(stored.dtype)
 
     def __repr__(self) -> str:
         return repr(self.weight) + ("" if self.factors is None else ", scaled input")
 
 
 class LinearMethod:
-    """Serves one layer. Weights that arrive unquantized are rounded to `format`, if there is one."""
+    """Serves one layer. Weights that arrive unquantized are rounded to `format`, if there is one.
 
-    def __init__(self, name: str, format: str | None, chooser: RecipeChooser, batch_invariant: bool = False) -> None:
+    With `decodes`, the layer keeps the same values as a plain matrix, where vLLM's own code can read them.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        format: str | None,
+        chooser: RecipeChooser,
+        batch_invariant: bool = False,
+        decodes: bool = False,
+    ) -> None:
         self.name, self.format, self.chooser, self.batch_invariant = name, format, chooser, batch_invariant
+        self.decodes = decodes
+        self.place_rows: Callable[..., None] | None = None  # a model's own loader, in place of its layer's
         self.pieces: list[Piece] = []
-        self.held: list[Segment] = []
+        self.weights: list[Segment] = []
 
     def create_weights(
         self,
@@ -63,7 +83,11 @@ class LinearMethod:
         **attributes: Any,
     ) -> None:
         self.rows, self.columns, self.all_columns = sum(output_partition_sizes), input_size_per_partition, input_size
-        add_receiver(layer, "weight", params_dtype, _receive, self.rows)
+        add_placeholder(layer, self.name, "weight", params_dtype, _receive, self.rows)
+
+    def adopt_loader(self, layer: Any) -> None:
+        """A model has replaced our loader by one that only picks and places rows. It gets their numbers from now on."""
+        self.place_rows, layer.weight.weight_loader = layer.weight.weight_loader, MethodType(_receive, layer)
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         """The head gets a packed copy of whatever the embedding is given."""
@@ -77,17 +101,25 @@ class LinearMethod:
             raise CheckpointError(f"{self.name} has {self.all_columns} inputs, but its weight is {tuple(weight.shape)}")
         numbers = nn.Parameter(torch.zeros(self.rows, 1, dtype=torch.int64, device="cpu"), requires_grad=False)
         vars(numbers)["output_dim"] = 0
+        place_rows = self.place_rows or layer.weight_loader
         try:
-            layer.weight_loader(numbers, torch.arange(1, len(weight) + 1, device="cpu")[:, None], *args, **kwargs)
+            place_rows(numbers, torch.arange(1, len(weight) + 1, device="cpu")[:, None], *args, **kwargs)
         except (AssertionError, RuntimeError) as error:
             raise CheckpointError(f"a weight of shape {tuple(weight.shape)} does not fit {self.name}") from error
         if not param.is_meta:  # else it is a reload's rehearsal
             self.pieces += [Piece(at, weight, rows) for at, rows in _runs(numbers.flatten() - 1)]
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        if self.pieces or not self.weights:
+            self._pack(layer)
+        first, *others = self.weights
+        if isinstance(first.weight, PlainWeight) and not others:
+            register_decoded(layer, first.weight.weight)
+        else:
+            register_packed(layer, (tensor for segment in self.weights for tensor in segment.tensors))
+
+    def _pack(self, layer: Any) -> None:
         pieces, self.pieces = sorted(self.pieces, key=lambda piece: piece.at), []
-        if self.held and not pieces:
-            return
         # vLLM pads a head's vocabulary with zeros.
         expected = getattr(layer, "num_org_embeddings_per_partition", self.rows)
         ends = list(itertools.accumulate(piece.rows.stop - piece.rows.start for piece in pieces))
@@ -95,21 +127,32 @@ class LinearMethod:
             raise CheckpointError(f"{self.name} needs {expected} rows, but the checkpoint gave it {max([0, *ends])}")
         groups = [list(group) for _, group in itertools.groupby(self._rounded(pieces, layer.weight), _kind)]
         paddings = [0] * (len(groups) - 1) + [self.rows - expected]
-        olds = itertools.chain((segment.weight for segment in self.held), itertools.repeat(None))
+        olds = itertools.chain((segment.weight for segment in self.weights), itertools.repeat(None))
         segments = [self._segment(layer, *each) for each in zip(groups, paddings, olds, strict=False)]
-        if self.held:
-            overwrite(self.name, self.held, segments)
+        if self.decodes:
+            segments = [Segment(PlainWeight(torch.cat([segment.decoded() for segment in segments])), None)]
+        if self.weights:
+            overwrite(self.name, self.weights, segments)
         else:
-            self.held = segments
+            self.weights = segments
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not torch.compiler.is_compiling() and bias is None and self._is_read_back(x):
+            matrices = [segment.decoded() for segment in self.weights]
+            return (matrices[0] if len(matrices) == 1 else torch.cat(matrices)).T.to(x.dtype)
         outputs, start = [], 0
-        for weight, factors in self.held:
-            own_bias = bias if bias is None or len(self.held) == 1 else bias[start : start + weight.shape[0]]
+        for weight, factors in self.weights:
+            own_bias = bias if bias is None or len(self.weights) == 1 else bias[start : start + weight.shape[0]]
             scaled = x if factors is None else x * factors
             outputs.append(weight.multiply(scaled, own_bias, weight.scale, self.batch_invariant))
             start += weight.shape[0]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+
+    def _is_read_back(self, x: Tensor) -> bool:
+        """vLLM asks for a layer's weight by applying it to the identity matrix, which must not be quantized."""
+        if x.shape != (self.columns, self.columns) or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return False
+        return bool((x.diagonal() == 1).all()) and int(x.count_nonzero()) == self.columns
 
     def _rounded(self, pieces: list[Piece], like: Tensor) -> list[Piece]:
         """As in `narrowcast.load`, the parts of a layer share NVFP4's global scale, and no other."""
@@ -122,7 +165,7 @@ class LinearMethod:
             rounded |= zip(keys, rounded_together([plain[key] for key in keys], self.format, like), strict=True)
         return [piece._replace(source=rounded.get(id(piece.source), piece.source)) for piece in pieces]
 
-    def _segment(self, layer: Any, pieces: list[Piece], padding: int, old: Any) -> Segment:
+    def _segment(self, layer: Any, pieces: list[Piece], padding: int, old: object) -> Segment:
         like, first, ranks = layer.weight, pieces[0].source, self.all_columns // self.columns
         rank = layer.tp_rank if ranks > 1 else 0
         columns = slice(rank * self.columns, (rank + 1) * self.columns)
@@ -135,7 +178,7 @@ class LinearMethod:
         activations, scale = self.chooser.running(recipe, "linear", first.format, like.device)
         is_calibrated = scale is not None and bool(scale > 0)
         parts = padded(parts, 0, padding) if padding else parts
-        weight = HeldWeight(parts, like.dtype, activations, scale if is_calibrated else None, old)
+        weight = PackedWeight(parts, like.dtype, activations, scale if is_calibrated else None, old)
         return Segment(weight, None if factors is None else factors.flatten()[columns].to(like, copy=True))
 
 

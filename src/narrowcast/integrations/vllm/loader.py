@@ -10,11 +10,12 @@ from torch import Tensor
 from vllm import envs
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 
 from narrowcast.checkpoints import dialects, files
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import UnsupportedError
-from narrowcast.integrations.vllm import feed
+from narrowcast.integrations.vllm import checkpoint
 from narrowcast.integrations.vllm.experts import ExpertsMethod
 from narrowcast.integrations.vllm.linear import LinearMethod
 from narrowcast.integrations.vllm.plan import Plan
@@ -40,10 +41,10 @@ class NarrowcastLoader(DefaultModelLoader):
 
         methods = [getattr(module, "quant_method", None) for module in model.modules()]
         ours = [method for method in methods if isinstance(method, LinearMethod | ExpertsMethod)]
-        formats = sorted({weight.format for method in ours for weight in method.held})
+        formats = sorted({weight.format for method in ours for weight in method.weights})
         logger.info("narrowcast runs %d layers, in %s", len(ours), ", ".join(formats) or "no format")
         # A compiled graph holds each weight's format and order, and vLLM's cache of graphs knows only its settings.
-        digest = hashlib.sha256(repr([(method.name, method.held) for method in ours]).encode()).hexdigest()
+        digest = hashlib.sha256(repr([(method.name, method.weights) for method in ours]).encode()).hexdigest()
         vllm_config.additional_config.setdefault(f"{NAME}_weights", {})[model_config.model] = digest
         return model
 
@@ -53,7 +54,10 @@ class NarrowcastLoader(DefaultModelLoader):
             return model
         for module in model.modules():
             if move := getattr(module, "permute_qk_weight_for_rotary", None):  # Llama 4
-                module.permute_qk_weight_for_rotary = partial(feed.with_rows_moved, move)
+                module.permute_qk_weight_for_rotary = partial(checkpoint.with_rows_moved, move)
+            if isinstance(method := getattr(module, "quant_method", None), LinearMethod) and _is_mambas(module):
+                method.adopt_loader(module)
+                record_metadata_for_reloading(module)
         if model_config is vllm_config.model_config:
             for name, module in model.named_modules():
                 method = getattr(module, "quant_method", None)
@@ -69,16 +73,22 @@ class NarrowcastLoader(DefaultModelLoader):
         if getattr(model, "secondary_weights", ()):
             raise UnsupportedError(f"{type(model).__name__} loads several checkpoints, and narrowcast reads only one")
         contents = self._read(model_config)
-        outline = feed.outline(contents)
-        feed.check_can_replace(vars(model).setdefault(f"{NAME}_outline", outline), outline)
+        outline = checkpoint.outline(contents)
+        checkpoint.check_can_replace(vars(model).setdefault(f"{NAME}_outline", outline), outline)
         self.counter_before_loading_weights = time.perf_counter()
-        return feed.stream(contents)
+        return checkpoint.stream(contents)
 
     def _read(self, model_config: Any, headers_only: bool = False) -> Contents:
         source = model_config.model
         revision = model_config.revision if files.is_hub_id(source) else None
         folder = files.locate(source, revision=revision, cache_dir=self.load_config.download_dir)
         return dialects.read(folder, headers_only=headers_only)
+
+
+def _is_mambas(layer: Any) -> bool:
+    """Mamba2 has a loader of its own for in_proj, if the ranks cannot share out its groups evenly."""
+    loader = getattr(getattr(layer, "weight", None), "weight_loader", None)
+    return getattr(loader, "__qualname__", "").startswith("mamba_v2_sharded_weight_loader")
 
 
 def check_settings(vllm_config: Any) -> None:

@@ -11,7 +11,9 @@ from narrowcast.weights.planning import DEFAULT_SKIP, ROUTERS, checked_formats, 
 from narrowcast.weights.recipes import RecipeChooser
 
 DEFAULT_FORMAT = "nvfp4"
-_OPTIONS = ("format", "formats", "skip", "activations")
+_OPTIONS = ("format", "formats", "skip", "activations", "decode")
+# Layers whose weight vLLM computes with itself: latent attention's, DeepSeek V4's, and routers, which it may join.
+_READ_BY_VLLM = ("kv_b_proj", "wo_a", "fused_wkv_wgate", "weights_proj", *ROUTERS)
 
 
 class Plan:
@@ -40,7 +42,8 @@ class Plan:
         if asked is not None and (other := {weight.format for weight in packed.values()} - {format}):
             raise ArgumentError(f"the checkpoint is already {min(other)}; going on to {format} would round it twice")
         self._format = None if self._may_be_packed else format
-        self._formats, self._skip = checked_formats(options.get("formats")), _patterns(options.get("skip"))
+        self._formats, self._skip = checked_formats(options.get("formats")), _patterns("skip", options.get("skip"))
+        self._decode = _patterns("decode", options.get("decode"))
         for pattern in (*self._formats, *self._skip):
             if not any(is_inside(name, pattern) for name in (*contents.tensors, *DEFAULT_SKIP)):
                 raise ArgumentError(f"{pattern!r}, in skip or formats, matches no layer of the checkpoint")
@@ -77,6 +80,11 @@ class Plan:
             raise ArgumentError(f"vLLM runs these as one layer, so skip and formats must treat them alike: {formats}")
         return formats[layers[0]]
 
+    def decodes(self, names: list[str]) -> bool:
+        """Whether a linear layer, which goes by any of these names, is kept as a plain matrix."""
+        is_asked = any(is_inside(name, pattern) for name in names for pattern in self._decode)
+        return is_asked or any(name.rpartition(".")[2] in _READ_BY_VLLM for name in names)
+
     def names_itself(self, layer: str) -> bool:
         """Whether `formats` gives a format to this very layer, and not only to a block that holds it."""
         return any(own and fnmatchcase(f".{layer}", f"*.{pattern}") for pattern, own in self._formats.items())
@@ -102,10 +110,10 @@ class _OneFormat(RecipeChooser):
         return self._format, None
 
 
-def _patterns(skip: Any) -> tuple[str, ...]:
-    patterns = [skip] if isinstance(skip, str) else [] if skip is None else skip
+def _patterns(option: str, given: object) -> tuple[str, ...]:
+    patterns = [given] if isinstance(given, str) else [] if given is None else given
     if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise ArgumentTypeError(f"skip must be a list of layer names, not {skip!r}")
+        raise ArgumentTypeError(f"{option} must be a list of layer names, not {given!r}")
     return tuple(patterns)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from llvmlite.binding import ffi
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
@@ -29,9 +28,6 @@ from narrowcast.ops.plain_linear import is_faster_on_cpu, plain_linear
 
 # A quantization cannot choose its loader, so ours replaces the default. It passes on every model that is not ours.
 register_model_loader("auto")(NarrowcastLoader)
-# A CPU worker of vLLM 0.32 reads the __dict__ of every module's globals as it starts. llvmlite, which compiles our CPU
-# kernels, answers with a function, and the worker crashes.
-ffi.lib._fntab["__dict__"] = {}
 
 
 class NarrowcastLinearMethod(LinearMethod, LinearMethodBase):
@@ -115,7 +111,8 @@ class NarrowcastConfig(QuantizationConfig):
         parts = [prefix.removesuffix(own_name) + part for part in self.packed_modules_mapping.get(own_name, [own_name])]
         format = plan.format_of(parts)
         if plan.runs_head(prefix, format) if is_head else plan.runs([prefix, *parts], format):
-            return NarrowcastLinearMethod(prefix, format, plan.chooser, envs.VLLM_BATCH_INVARIANT)
+            decodes = plan.decodes([prefix, *parts])
+            return NarrowcastLinearMethod(prefix, format, plan.chooser, envs.VLLM_BATCH_INVARIANT, decodes)
         return UnquantizedHeadMethod() if is_head else UnquantizedLinearMethod()
 
     def _planned(self) -> Plan:

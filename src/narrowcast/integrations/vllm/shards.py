@@ -1,27 +1,15 @@
 """Cut one rank's share out of a checkpoint's weights, and join the shares. No value changes."""
 
-from collections.abc import Callable, Sequence
-from types import MethodType
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.parts import Parts
 from narrowcast.formats.surgery import cut, has_exact_columns, join, scaled_by_row
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor, canonical_parts
-
-
-def add_receiver(layer: nn.Module, name: str, dtype: torch.dtype, receive: Callable[..., Any], count: int) -> None:
-    """An empty parameter, for vLLM to find by name. It hands the checkpoint's tensors to `receive(layer, ...)`.
-
-    vLLM deems a reloaded layer complete once `count` elements have been copied inside `receive`.
-    """
-    receiver = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
-    vars(receiver).update(weight_loader=MethodType(receive, layer), weight_loader_numel=count)
-    layer.register_parameter(name, receiver)
 
 
 def rounded_together(weights: Sequence[Tensor], format: str, like: Tensor) -> list[Tensor]:

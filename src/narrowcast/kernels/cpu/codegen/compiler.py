@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -17,8 +18,11 @@ _PROCESSORS = {16: "x86-64-v4", 8: "x86-64-v3", 4: "generic"}
 
 _lock = threading.RLock()
 _addresses: dict[str, int] = {}
-# A child must not inherit a compiler that another thread was in the middle of using.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+if sys.platform != "win32":  # a child must not inherit a compiler that another thread was in the middle of using
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+# llvmlite's library object answers even `__dict__` with a function. That crashes code which looks through every module's
+# globals, as a CPU worker of vLLM does when it starts.
+llvm.ffi.lib._fntab["__dict__"] = {}
 
 
 def address_of(function: Function) -> int:

@@ -1,8 +1,7 @@
 """A checkpoint as the stream of named tensors that vLLM's models load. Quantized weights travel as QTensors."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,15 +28,16 @@ class Inputs(NamedTuple):
     factors: Tensor | None = None  # one a column, to multiply it by
 
 
-# vLLM renames a weight and takes views of it on the way to its layer, so only its memory still identifies it there.
-_inputs: WeakKeyDictionary[Any, Inputs] = WeakKeyDictionary()
-
-
 def inputs_of(weight: Tensor) -> Inputs:
-    return _inputs.get(_memory(weight), Inputs()) if isinstance(weight, QTensor) else Inputs()
+    return getattr(_memory(weight), "inputs", Inputs()) if isinstance(weight, QTensor) else Inputs()
 
 
-def _memory(weight: QTensor) -> Any:
+def _attach(weight: QTensor, inputs: Inputs) -> None:
+    """vLLM renames a weight and takes views of it on the way to its layer. Only its memory gets there unchanged."""
+    vars(_memory(weight))["inputs"] = inputs
+
+
+def _memory(weight: QTensor) -> torch.UntypedStorage:
     return stored_parts(weight).codes.untyped_storage()
 
 
@@ -45,7 +45,7 @@ def stream(contents: Contents) -> Iterator[tuple[str, Tensor]]:
     tensors = dict(contents.tensors)
     for name, weight in contents.packed.items():
         factors = tensors.pop(name.removesuffix(".weight") + INPUT_FACTORS, None)
-        _inputs[_memory(weight)] = Inputs(contents.recipes.get(name), factors)
+        _attach(weight, Inputs(contents.recipes.get(name), factors))
     is_gpt_oss = contents.config.get("model_type") == "gpt_oss"
     # In order, since vLLM holds back a layer that it reloads until all its tensors have come.
     for name, tensor in sorted((tensors | contents.kv_scales).items()):
@@ -74,7 +74,7 @@ def with_rows_moved(move: Callable[[str, Tensor], tuple[str, Tensor]], name: str
     if order is numbers:
         return name, weight
     moved = wrap(take_rows(canonical_parts(weight), order.flatten().to(weight.device)), -1, weight.dtype)
-    _inputs[_memory(moved)] = inputs_of(weight)
+    _attach(moved, inputs_of(weight))
     return name, moved
 
 

@@ -1,8 +1,8 @@
 """A weight as a running vLLM holds it: in memory that never moves, and as plain tensors to its compiler."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,20 +13,23 @@ from narrowcast.formats.layouts import in_layout
 from narrowcast.formats.parts import Parts
 from narrowcast.ops.linear import grouped_linear, linear
 from narrowcast.ops.prepare import prepare
+from narrowcast.ops.step import Routing, combine
 from narrowcast.runtime.replay import replayed
 from narrowcast.tensor import QTensor, stored_parts, wrap
 
+_TOKENS_AT_ONCE = 512
 
-class HeldWeight:
+
+class PackedWeight:
     """A matrix or a stack of experts, with the format and static scale of its input if that is quantized."""
 
     layout: str
 
     def __init__(
-        self, parts: Parts, dtype: torch.dtype, activations: str | None, scale: Tensor | None, like: Any = None
+        self, parts: Parts, dtype: torch.dtype, activations: str | None, scale: Tensor | None, like: object = None
     ) -> None:
         """With `like`, the weight that this is to replace, it takes that one's order in memory."""
-        if isinstance(like, HeldWeight):
+        if isinstance(like, PackedWeight):
             parts = in_layout(parts, like.layout)
         else:
             parts = stored_parts(prepare(wrap(parts, -1, dtype), activations))
@@ -60,9 +63,9 @@ class HeldWeight:
 
 
 class PlainWeight:
-    """Rows that the checkpoint leaves unquantized: a part of a layer, or a layer that vLLM knows by another name."""
+    """Rows that the checkpoint leaves unquantized, or that vLLM needs decoded."""
 
-    format, scale = "unquantized", None
+    format, activations, scale = "unquantized", None, None
 
     def __init__(self, weight: Tensor) -> None:
         self.weight, self.shape = weight, tuple(weight.shape)
@@ -74,11 +77,16 @@ class PlainWeight:
     def __repr__(self) -> str:
         return f"{self.format} {self.shape}"
 
-    def multiply(self, x: Tensor, bias: Tensor | None, scale: None, batch_invariant: bool) -> Tensor:
+    def multiply(self, x: Tensor, bias: Tensor | None, scale: Tensor | None, batch_invariant: bool) -> Tensor:
         return F.linear(x, self.weight, bias)
 
 
-def overwrite(name: str, old: Sequence[Any], new: Sequence[Any]) -> None:
+class _Stored(Protocol):
+    @property
+    def tensors(self) -> list[Tensor | None]: ...
+
+
+def overwrite(name: str, old: Sequence[_Stored], new: Sequence[_Stored]) -> None:
     """Copy into the running weights, whose addresses CUDA graphs hold. All of them change, or none."""
     targets, sources = ([tensor for each in weights for tensor in each.tensors] for weights in (old, new))
     shapes = [[None if tensor is None else tensor.shape for tensor in tensors] for tensors in (targets, sources)]
@@ -89,7 +97,7 @@ def overwrite(name: str, old: Sequence[Any], new: Sequence[Any]) -> None:
         )
     with torch.inference_mode():
         for target, source in zip(targets, sources, strict=True):
-            if target is not None:
+            if target is not None and source is not None:
                 target.copy_(source)
 
 
@@ -120,6 +128,17 @@ def _empty_product(x: Tensor, *args: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], rows // 2 if epilogue == "silu_mul" else rows))
 
 
+def _weighted_sum(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    """Some tokens at a time, since without a kernel for it each of their rows is copied in float32."""
+    pieces = zip(slots.split(_TOKENS_AT_ONCE), weights.split(_TOKENS_AT_ONCE), strict=True)
+    sums = [combine(rows, Routing(rows, slots, slots, *piece)) for piece in pieces]  # it reads only the last two
+    return sums[0] if len(sums) == 1 else torch.cat(sums)
+
+
+def _empty_sum(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    return rows.new_empty((slots.shape[0], rows.shape[1]))
+
+
 _LIBRARY = torch.library.Library("narrowcast_vllm", "DEF")
 _LIBRARY.define(
     "product(Tensor x, Tensor codes, Tensor scales, Tensor? global_scale, str format, str layout, int[] shape, "
@@ -131,3 +150,9 @@ for _device in ("CPU", "CUDA"):  # putting the QTensor together again would doub
 _LIBRARY.impl("product", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake("narrowcast_vllm::product", _empty_product, lib=_LIBRARY)
 _opaque_product = torch.ops.narrowcast_vllm.product.default
+
+_LIBRARY.define("weighted_sum(Tensor rows, Tensor slots, Tensor weights) -> Tensor")
+_LIBRARY.impl("weighted_sum", _weighted_sum, "CompositeExplicitAutograd")
+_LIBRARY.impl("weighted_sum", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake("narrowcast_vllm::weighted_sum", _empty_sum, lib=_LIBRARY)
+weighted_sum: Callable[[Tensor, Tensor, Tensor], Tensor] = torch.ops.narrowcast_vllm.weighted_sum.default
