@@ -20,8 +20,8 @@ _lock = threading.RLock()
 _addresses: dict[str, int] = {}
 if sys.platform != "win32":  # a child must not inherit a compiler that another thread was in the middle of using
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
-# llvmlite's library object answers even `__dict__` with a function. That crashes code which looks through every module's
-# globals, as a CPU worker of vLLM does when it starts.
+# llvmlite's library object answers even `__dict__` with a function. That crashes code which looks through every
+# module's globals, as a CPU worker of vLLM does when it starts.
 llvm.ffi.lib._fntab["__dict__"] = {}
 
 
