@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 from checkpoint_helpers import CHECKPOINTS, copy_of, edit_config, edit_settings, edit_tensors
+from safetensors.torch import save_file
 
 import narrowcast as nc
 from narrowcast.checkpoints import dialects, hub, limits
@@ -135,3 +136,18 @@ def test_a_hub_error_keeps_its_cause(cli, monkeypatch):
 def test_inspect_reads_a_cached_model_without_asking_for_its_headers(cli, monkeypatch):
     stand_in_hub(monkeypatch, lambda *_, **__: CHECKPOINTS / "ct_nvfp4")
     assert json.loads(cli("inspect", "owner/model", "--json").out)["dialect"] == dialects.DEFAULT_DIALECT
+
+
+@pytest.mark.parametrize("has_both_layouts", [False, True])
+def test_mistrals_layout_is_downloaded_if_it_is_the_only_one(has_both_layouts, tmp_path, monkeypatch):
+    from huggingface_hub.utils import filter_repo_objects
+
+    names = ["consolidated.safetensors", *["model.safetensors"] * has_both_layouts]
+
+    def download(_, allow_patterns, ignore_patterns, **options):
+        for name in filter_repo_objects(names, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
+            save_file({name: torch.ones(1)}, tmp_path / name)
+        return tmp_path
+
+    stand_in_hub(monkeypatch, download)
+    assert list(nc.load_tensors("owner/model")) == [path.name for path in tmp_path.iterdir()] == names[-1:]

@@ -45,5 +45,6 @@ class Dialect:
     read: Callable[[Settings, Contents], None]  # puts QTensors in place of their codes and scales
     methods: tuple[str, ...] = ()  # its values of config.json's quant_method
     recognises: Callable[[Contents], bool] = lambda contents: False  # for files with no such setting
+    integer_scheme: Callable[[Settings], str | None] = lambda settings: None  # its name, if the settings have one
     has_input_factors: bool = False
     writer: Writer | None = None

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,12 @@ from narrowcast.checkpoints import hub, limits
 from narrowcast.errors import ArgumentError, ArgumentTypeError, CheckpointError
 
 CONFIG = "config.json"
+MISTRAL_CONFIG = "params.json"
 GENERATION_CONFIG = "generation_config.json"
 PIPELINE = "model_index.json"  # of a diffusers pipeline, whose models lie in subfolders
 DENOISERS = ("transformer", "unet", "transformer_2")
 SUFFIX, INDEX_SUFFIX = ".safetensors", ".safetensors.index.json"
-STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"
-_STEMS = (STEM, DIFFUSERS_STEM, "consolidated")  # the last is Mistral's
+STEM, DIFFUSERS_STEM, MISTRAL_STEM = _STEMS = "model", "diffusion_pytorch_model", "consolidated"
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _FLOAT_TAG = "__float__"  # transformers writes {"__float__": "Infinity"}, since JSON has no such number
@@ -43,8 +44,7 @@ def locate(
         raise ArgumentTypeError(f"a checkpoint is named by a path or a hub id, not by a {type(source).__name__}")
     if is_hub_id(source):
         at = f"{subfolder.strip('/')}/" if subfolder else ""
-        wanted, unwanted = [at + name for name in _HUB_FILES], [f"{at}*/*", f"{at}consolidated*"]
-        source = hub.download(str(source), wanted, unwanted, revision=revision, **hub_options)
+        source = download(str(source), at, _HUB_FILES, [f"{at}*/*"], revision=revision, **hub_options)
     elif revision not in (None, "main"):
         raise ArgumentError(f"a revision is for a hub id, but {source} is a path")
     path = Path(source).expanduser() / (subfolder or "")
@@ -53,6 +53,17 @@ def locate(
     if not path.is_dir() and not may_be_file:
         raise CheckpointError(f"{path} is a file; give the folder that holds it and its config.json")
     return path
+
+
+def download(hub_id: str, at: str, wanted: Sequence[str], unwanted: Sequence[str], **options: Any) -> Path:
+    """The files in the subfolder `at` that match `wanted`. Many repositories hold their weights a second time in
+    Mistral's layout, which is fetched only if there are no others.
+    """
+    mistrals = f"{at}{MISTRAL_STEM}*"
+    root = hub.download(hub_id, [at + name for name in wanted], [*unwanted, mistrals], **options)
+    if find_weights(root / at) is None and not denoisers(root / at):
+        root = hub.download(hub_id, [mistrals + SUFFIX, mistrals + INDEX_SUFFIX], **options)
+    return root
 
 
 def denoisers(path: Path) -> list[Path]:

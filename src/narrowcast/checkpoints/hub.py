@@ -32,14 +32,15 @@ def download(hub_id: str, wanted: Sequence[str], unwanted: Sequence[str] = (), *
             return Path(error.snapshot_path)
 
 
-def headers(hub_id: str, shards: Sequence[str], revision: str | None) -> dict[str, Tensor]:
-    """The tensors of these files, as meta tensors."""
+def headers(hub_id: str, shards: Sequence[str], revision: str | None) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors of these files, as meta tensors, and their metadata."""
     with _hub(hub_id) as hub, ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda at: hub.parse_safetensors_file_metadata(hub_id, at, revision=revision), shards))
     tensors = {name: header for shard in found for name, header in shard.tensors.items()}
     if odd := [name for name, header in tensors.items() if header.dtype not in _DTYPES]:
         raise CheckpointError(f"{odd[0]} is {tensors[odd[0]].dtype}, which no dialect uses")
-    return {name: torch.empty(h.shape, dtype=_DTYPES[h.dtype], device="meta") for name, h in tensors.items()}
+    empty = {name: torch.empty(h.shape, dtype=_DTYPES[h.dtype], device="meta") for name, h in tensors.items()}
+    return empty, {key: value for shard in found for key, value in shard.metadata.items()}
 
 
 @contextlib.contextmanager

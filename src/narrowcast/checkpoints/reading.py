@@ -25,6 +25,11 @@ def table(value: Any, what: str) -> dict[str, Any]:
     return value
 
 
+def listed(value: Any) -> list[Any]:
+    """A setting that may be a list, one item or nothing."""
+    return value if isinstance(value, list) else [value] if value else []
+
+
 def word(value: Any) -> str:
     """A setting as a name, in any letter case."""
     return str(value).lower()
@@ -64,6 +69,18 @@ def narrow_weights(tensors: dict[str, Tensor], *scale_suffixes: str) -> list[str
         if tensor.dtype.itemsize == 1
         and (name.endswith(".weight") or any(name + suffix in tensors for suffix in scale_suffixes))
     ]
+
+
+def is_left_in_block_fp8(tensors: dict[str, Tensor], name: str, format: str | None = None) -> bool:
+    """Whether a weight still has DeepSeek's spelling, in a file that gives it `format`, or none.
+
+    Tools that requantize part of such a model copy the rest as it is, and their settings pass over it.
+    """
+    if beside(name, "weight_scale") in tensors or f"{name}_scale" in tensors:
+        return False
+    if (inverse := tensors.get(f"{name}_scale_inv")) is None:
+        return beside(name, "scale") in tensors
+    return not (format and "fp8" in format and (FORMATS[format].reach == "block" or inverse.ndim < 2))
 
 
 def take(tensors: dict[str, Tensor], name: str) -> Tensor:

@@ -7,17 +7,20 @@ from typing import Any
 
 from torch import Tensor
 
-from narrowcast.checkpoints import files, hub, limits
+from narrowcast.checkpoints import files, hub, limits, rotations
 from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents
 from narrowcast.checkpoints.dialect import Dialect
 from narrowcast.checkpoints.dialects import (
+    auto_round,
     comfyui,
     compressed_tensors,
     fbgemm,
     fine_grained_fp8,
     gpt_oss,
     modelopt,
+    modelopt_images,
     quark,
+    torchao,
     unmarked_fp8,
 )
 from narrowcast.checkpoints.reading import table, word
@@ -26,16 +29,19 @@ from narrowcast.tensor import QTensor
 
 DIALECTS: tuple[Dialect, ...] = tuple(
     module.DIALECT
-    for module in (compressed_tensors, modelopt, fine_grained_fp8, fbgemm, gpt_oss, quark, comfyui, unmarked_fp8)
+    for module in (
+        *(compressed_tensors, modelopt, fine_grained_fp8, fbgemm, gpt_oss, quark, auto_round, torchao),
+        *(comfyui, unmarked_fp8),
+    )
 )
 DEFAULT_DIALECT = compressed_tensors.NAME
 _BY_METHOD = {method.replace("_", "-"): dialect for dialect in DIALECTS for method in dialect.methods}
-_INTEGER_METHODS = ("gptq", "awq", "bitsandbytes", "hqq", "auto-round")
-_MISTRAL_CONFIG = "params.json"
+_INTEGER_METHODS = ("gptq", "awq", "bitsandbytes", "hqq")
 # The last part of a name that belongs to a quantized weight.
 _PART_NAME = re.compile(
     r"((gate_)?up_proj_|down_proj_)?(weight_(scale(_2|_inv)?|global_scale|packed|zero_point|g_idx)"
     r"|input_(global_)?scale(_2)?|scale_(weight|input)|qscale_(weight|act)|qweight|qzeros|pre_quant_scale)"
+    r"|_weight_\w+"
     r"|((gate_)?up|down)_proj_(blocks|packed|(global_)?scale(s|_inv)?)"
 )
 
@@ -74,16 +80,18 @@ def read_hub_headers(hub_id: str, revision: str | None = None, subfolder: str | 
     """As `read` with `headers_only`. No weight is downloaded, and a model in the cache needs no network."""
     at = f"{subfolder.strip('/')}/" if subfolder else ""
     places = [at] if at else ["", *(f"{name}/" for name in files.DENOISERS)]
-    names = (files.CONFIG, files.PIPELINE, modelopt.SETTINGS_FILE, f"*{files.INDEX_SUFFIX}")
+    names = (files.CONFIG, files.MISTRAL_CONFIG, files.PIPELINE, modelopt.SETTINGS_FILE, f"*{files.INDEX_SUFFIX}")
     root = hub.download(hub_id, [place + name for place in places for name in names], revision=revision)
     folder = next(iter(files.denoisers(root / at)), root / at)
     config, settings = read_config(folder)
     stem = files.DIFFUSERS_STEM if "_class_name" in config else files.STEM
+    if not config and (folder / files.MISTRAL_CONFIG).exists():
+        stem = files.MISTRAL_STEM
     shards = files.shards_of(files.find_weights(folder) or folder / f"{stem}{files.SUFFIX}")
     if all(shard.exists() for shard in shards):
         return read(folder, headers_only=True)
-    tensors = hub.headers(hub_id, [shard.relative_to(root).as_posix() for shard in shards], revision)
-    return interpret(folder, config, settings, tensors)
+    names_in_hub = [shard.relative_to(root).as_posix() for shard in shards]
+    return interpret(folder, config, settings, *hub.headers(hub_id, names_in_hub, revision))
 
 
 def read_config(folder: Path) -> tuple[dict[str, Any], Any]:
@@ -92,11 +100,13 @@ def read_config(folder: Path) -> tuple[dict[str, Any], Any]:
     holders = [holder for holder in (config, config.get("text_config")) if isinstance(holder, dict)]
     found = [holder.pop(key, None) for holder in holders for key in ("quantization_config", "compression_config")]
     settings = next(filter(None, found), None)
-    if not config and (params := _checked_json(folder / _MISTRAL_CONFIG)):
+    if not config and (params := _checked_json(folder / files.MISTRAL_CONFIG)):
         settings = settings or fine_grained_fp8.mistral_settings(params)
-    is_complete = isinstance(settings, dict) and (modelopt.NAME not in _method(settings) or "quant_algo" in settings)
-    if not is_complete and (own := _checked_json(folder / modelopt.SETTINGS_FILE)):
-        settings = own | {"quant_method": modelopt.NAME}
+    stated = settings if isinstance(settings, dict) else {}
+    may_be_apart = not stated or _BY_METHOD.get(_method(stated)) in (modelopt.DIALECT, fine_grained_fp8.DIALECT)
+    if may_be_apart and "quant_algo" not in stated and (own := _checked_json(folder / modelopt.SETTINGS_FILE)):
+        kept = {key: stated[key] for key in fine_grained_fp8.KNOWN if key in stated}
+        settings = {"quant_method": modelopt.NAME} | kept | table(own.get("quantization", own), "quantization")
     return config, settings
 
 
@@ -116,12 +126,17 @@ def interpret(
     may_be_unmarked: bool = False,
 ) -> Contents:
     contents = Contents(tensors, config=config, metadata=dict(metadata or {}))
-    dialect = next((each for each in DIALECTS if each.recognises(contents)), None) or dialect_of(settings, folder)
+    if (header := modelopt_images.header_settings(contents.metadata)) and (not settings or _is_modelopts(settings)):
+        settings = header | (settings or {})
+    dialect = _writer_of(contents, settings, folder)
     if dialect is None and may_be_unmarked and unmarked_fp8.fits(contents):
         dialect = unmarked_fp8.DIALECT
     if dialect is not None:
         contents.dialect = dialect.name
+        settings = rotations.without_folded(table(settings, "a scheme")) if dialect.methods and settings else {}
         dialect.read(settings, contents)
+        if dialect.methods:
+            fine_grained_fp8.read_what_is_left(settings, contents)
     for name, tensor in contents.tensors.items():
         if name.endswith(INPUT_FACTORS) and dialect is not None and dialect.has_input_factors:
             _check_input_factors(name, tensor, contents.tensors.get(f"{name.removesuffix(INPUT_FACTORS)}.weight"))
@@ -130,21 +145,46 @@ def interpret(
     return contents
 
 
+def _writer_of(contents: Contents, settings: Any, folder: Path) -> Dialect | None:
+    """Marks inside the file count for more than a config beside it."""
+    marked = next((each for each in DIALECTS if each.recognises(contents)), None)
+    if marked is not comfyui.DIALECT or not _is_modelopts(settings):
+        return marked or dialect_of(settings, folder)
+    # Both list their layers in the header. Only ModelOpt puts its settings there, and only ComfyUI has marker tensors.
+    is_modelopt = modelopt_images.header_settings(contents.metadata) is not None
+    has_blocks = any(name.endswith(".weight_scale") and t.dtype.itemsize == 1 for name, t in contents.tensors.items())
+    if is_modelopt == comfyui.has_marker_tensors(contents) and has_blocks:
+        raise CheckpointError(
+            f"the checkpoint in {folder} is marked both as ComfyUI's and as ModelOpt's, which order nibbles and scales "
+            "differently under the same names, so its values are unknown"
+        )
+    return modelopt.DIALECT if is_modelopt and not comfyui.has_marker_tensors(contents) else marked
+
+
+def _is_modelopts(settings: Any) -> bool:
+    return isinstance(settings, dict) and modelopt.NAME in _method(settings)
+
+
 def _method(settings: dict[str, Any]) -> str:
-    implied = modelopt.NAME if "quant_algo" in settings or "quantization" in settings else None
-    return word(settings.get("quant_method", implied)).replace("_", "-")
+    """ModelOpt may leave the label out, or keep that of the FP8 model which it requantized."""
+    label = word(settings.get("quant_method")).replace("_", "-")
+    if label in ("none", *fine_grained_fp8.DIALECT.methods) and settings.keys() & {"quantization", *modelopt.MARKS}:
+        return modelopt.NAME
+    return label
 
 
 def dialect_of(settings: Any, folder: Path) -> Dialect | None:
     if not settings:
         return None
     method = _method(table(settings, "a scheme"))
+    stated = f"{folder / files.CONFIG} has quant_method {settings.get('quant_method')!r:.80}"
     if method not in _BY_METHOD:
         kind = ", an integer scheme" if method in _INTEGER_METHODS else ""
         raise CheckpointError(
-            f"{folder / files.CONFIG} has quant_method {settings.get('quant_method')!r:.80}{kind}; "
-            f"those read are {', '.join(method for dialect in DIALECTS for method in dialect.methods)}"
+            f"{stated}{kind}; those read are {', '.join(method for dialect in DIALECTS for method in dialect.methods)}"
         )
+    if scheme := _BY_METHOD[method].integer_scheme(settings):
+        raise CheckpointError(f"{stated} with {scheme}, an integer scheme; only its FP8, MX and NVFP4 are read")
     return _BY_METHOD[method]
 
 

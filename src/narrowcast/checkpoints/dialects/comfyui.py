@@ -17,17 +17,20 @@ from narrowcast.formats.swizzle import swizzled_size, unswizzle_scales
 from narrowcast.tensor import QTensor
 
 LAYER_SETTINGS = ".comfy_quant"
+LAYER_LIST = "_quantization_metadata"  # the same in the header, for all layers
 
 _WEIGHTS_ONLY = "full_precision_matrix_mult"
 _KNOWN = ("format", _WEIGHTS_ONLY, "group_size", "orig_dtype", "orig_shape")
-_METADATA_KEY = "_quantization_metadata"
 _LEGACY_MARKER = "scaled_fp8"
 _FORMATS = {"float8_e4m3fn": "fp8_e4m3:tensor", "float8_e5m2": "fp8_e5m2:tensor", "nvfp4": "nvfp4", "mxfp8": "mxfp8"}
 
 
 def recognises(contents: Contents) -> bool:
-    markers = (LAYER_SETTINGS, _LEGACY_MARKER)
-    return _METADATA_KEY in contents.metadata or any(name.endswith(markers) for name in contents.tensors)
+    return LAYER_LIST in contents.metadata or has_marker_tensors(contents)
+
+
+def has_marker_tensors(contents: Contents) -> bool:
+    return any(name.endswith((LAYER_SETTINGS, _LEGACY_MARKER)) for name in contents.tensors)
 
 
 def read(_: Settings, contents: Contents) -> None:
@@ -55,8 +58,8 @@ def read(_: Settings, contents: Contents) -> None:
 
 def _take_layer_settings(metadata: dict[str, str], tensors: dict[str, Tensor]) -> dict[str, Any]:
     layers = {}
-    if _METADATA_KEY in metadata:
-        layers = table(parse_json(metadata.pop(_METADATA_KEY).encode(), _METADATA_KEY).get("layers"), "layers")
+    if LAYER_LIST in metadata:
+        layers = table(parse_json(metadata.pop(LAYER_LIST).encode(), LAYER_LIST).get("layers"), "layers")
     for name in [name for name in tensors if name.endswith(LAYER_SETTINGS)]:
         if tensors[name].is_meta:
             raise CheckpointError(f"{name} holds its layer's format, which no header shows; download the model first")

@@ -68,11 +68,12 @@ def read(settings: Settings, contents: Contents) -> None:
         name = codes.removesuffix("_packed")
         if name != codes and name in tensors:
             raise CheckpointError(f"{reading.layer_of(name)} has both weight and weight_packed")
+        if name == codes and reading.is_left_in_block_fp8(tensors, name):
+            continue
         scheme = targets[codes.removeprefix(name)].scheme_of(reading.layer_of(name))
         if scheme is None:
             raise CheckpointError(f"{codes} is {tensors[codes].dtype}, but none of config.json's groups describes it")
-        for divisor in tensors.keys() & {f"{name}_global_scale", beside(name, "input_global_scale")}:
-            tensors[divisor] = _multiplier(tensors[divisor], contents.metadata.pop(divisor + _EXACT, ""))
+        invert_divisors(contents, name)
         tensors[name] = reading.take_weight(tensors, scheme.weights, codes, f"{name}_scale", f"{name}_global_scale")
         scale_name = beside(name, "input_global_scale" if scheme.activations == "nvfp4" else "input_scale")
         reading.take_recipe(contents, name, scheme.activations, scale_name if scheme.is_static else None)
@@ -90,6 +91,13 @@ def _take_zero_points(tensors: dict[str, Tensor]) -> None:
         offsets = tensors.pop(name)
         if not offsets.is_meta and offsets.float().any():
             raise CheckpointError(f"{name} is not zero, but only symmetric schemes are read")
+
+
+def invert_divisors(contents: Contents, weight: str) -> None:
+    """Turn the global scales of a weight and of its input into multipliers."""
+    tensors = contents.tensors
+    for name in filter(tensors.__contains__, (f"{weight}_global_scale", beside(weight, "input_global_scale"))):
+        tensors[name] = _multiplier(tensors[name], contents.metadata.pop(name + _EXACT, ""))
 
 
 def _multiplier(divisor: Tensor, exact: str) -> Tensor:
@@ -134,8 +142,7 @@ def _groups(settings: Settings) -> tuple[list[tuple[Scheme, list[str]]], Any]:
             format = _format(inputs, f"{name}'s input_activations")
             is_static = word(inputs.get("dynamic")) != "true" and format in ("fp8_e4m3:tensor", "nvfp4")
             scheme = Scheme(scheme.weights, format, is_static)
-        targets = group.get("targets") or "Linear"
-        groups.append((scheme, [str(each) for each in (targets if isinstance(targets, list) else [targets])]))
+        groups.append((scheme, [str(each) for each in reading.listed(group.get("targets") or "Linear")]))
     return groups, attention
 
 

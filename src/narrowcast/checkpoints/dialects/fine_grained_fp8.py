@@ -20,14 +20,15 @@ _FORMATS_BY_BLOCK = [
     ([32, 32], "mxfp8", "mxfp8"),
 ]
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
-_KNOWN = (
-    *("quant_method", "activation_scheme", "weight_block_size", "fmt", "scale_fmt", "expert_dtype", "dequantize"),
+_OF_LAYOUT = ("activation_scheme", "weight_block_size", "fmt", "scale_fmt", "expert_dtype")
+KNOWN = (
+    *(*_OF_LAYOUT, "quant_method", "dequantize"),
     *("modules_to_not_convert", "modules_to_convert", "ignored_layers", "kv_cache_scheme"),
 )
 
 
 def read(settings: Settings, contents: Contents) -> None:
-    reading.check_settings(settings, _KNOWN)
+    reading.check_settings(settings, KNOWN)
     tensors = contents.tensors
     stacks.untranspose(tensors, *_SCALE_SUFFIXES)
     scales = {
@@ -60,6 +61,13 @@ def read(settings: Settings, contents: Contents) -> None:
     for part in ("activation_scale", "qscale_act"):
         reading.drop_input_scales(contents, part)
     reading.take_kv_scales(contents, "(kv?|v|q|prob)_scale")
+
+
+def read_what_is_left(settings: Settings, contents: Contents) -> None:
+    """The layers that another dialect's writer copied from a model in this one."""
+    tensors = contents.tensors
+    if any(reading.is_left_in_block_fp8(tensors, name) for name in reading.narrow_weights(tensors, "_scale_inv")):
+        read({key: settings[key] for key in ("quant_method", *_OF_LAYOUT) if key in settings}, contents)
 
 
 def _block_size(settings: Settings, has_inverse: bool) -> Any:

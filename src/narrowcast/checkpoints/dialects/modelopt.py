@@ -1,6 +1,7 @@
 """NVIDIA ModelOpt's dialect. One name, quant_algo, stands for both the weights' and the activations' format."""
 
 import re
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from narrowcast.checkpoints import reading, stacks
 from narrowcast.checkpoints.contents import Contents, Scheme
 from narrowcast.checkpoints.dialect import Dialect, Layers, Settings, Stored, Writer
+from narrowcast.checkpoints.dialects import fine_grained_fp8, modelopt_images
 from narrowcast.checkpoints.reading import beside, table, word
 from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS
@@ -37,9 +39,11 @@ _ALGORITHMS = _WRITTEN | {
 }
 _NAMES = {scheme: name for name, scheme in _WRITTEN.items()}
 WEIGHT_FORMATS = tuple(dict.fromkeys(scheme.weights for scheme in _NAMES))
+MARKS = ("quant_algo", "quantized_layers", "moe_quant_algo", modelopt_images.SWIZZLED)  # in no other writer's settings
 _KNOWN = (
-    *("quant_method", "quant_algo", "producer", "config_groups", "group_size", "quantized_layers", "ignore"),
-    *("exclude_modules", "kv_cache_scheme", "kv_cache_quant_algo", "pre_quant_scale", "quant_library", "quant_type"),
+    *(*MARKS, "producer", "config_groups", "group_size", "ignore", "exclude_modules", "kv_cache_quant_algo"),
+    *("pre_quant_scale", "quant_library", "quant_type", "quant_method", "kv_cache_scheme"),
+    *fine_grained_fp8.KNOWN,  # of the model that it requantized
 )
 
 
@@ -52,11 +56,18 @@ def read(settings: Settings, contents: Contents) -> None:
     elif settings.get("quant_algo") is not None:  # None where only the KV cache is quantized
         common = _scheme(settings)
     reading.check_settings(settings, _KNOWN)
+    modelopt_images.undo(settings, contents)
     stacks.untranspose(tensors, "_weight_scale")
     # A model whose inputs were not quantized is exported under the same quant_algo, without their scales.
     has_input_scales = any(name.endswith("input_scale") for name in tensors)
     for name in reading.narrow_weights(tensors, "_weight_scale"):
         scheme = common or _listed_scheme(reading.layer_of(name), listed)
+        if reading.is_left_in_block_fp8(tensors, name, scheme and scheme.weights):
+            continue
+        if scheme is None or (tensors[name].dtype == torch.uint8) != ("fp4" in scheme.weights):
+            scheme = _evident_scheme(tensors, name, listed.values()) or scheme
+        if scheme is None:
+            raise CheckpointError(f"{reading.layer_of(name)} is quantized, but the config gives it no quant_algo")
         scales = reading.spelling(tensors, beside(name, "weight_scale"), beside(name, "weight_scale_inv"))
         tensors[name] = reading.take_weight(tensors, scheme.weights, name, scales, beside(name, "weight_scale_2"))
         if not scheme.is_static:
@@ -89,14 +100,23 @@ def _scheme(settings: Settings) -> Scheme:
     return scheme
 
 
-def _listed_scheme(layer: str, listed: dict[str, Scheme]) -> Scheme:
+def _listed_scheme(layer: str, listed: dict[str, Scheme]) -> Scheme | None:
     """An entry may stand for all the layers inside a module, such as a set of experts."""
-    name = layer
-    while name and name not in listed:
-        name = name.rpartition(".")[0]
-    if not name:
-        raise CheckpointError(f"{layer} is quantized, but the config gives it no quant_algo")
-    return listed[name]
+    while layer and layer not in listed:
+        layer = layer.rpartition(".")[0]
+    return listed.get(layer)
+
+
+def _evident_scheme(tensors: dict[str, Tensor], name: str, in_use: Collection[Scheme]) -> Scheme | None:
+    """For a layer that the settings pass over or misname, the scheme that its tensors leave no doubt of."""
+    scales, is_static = tensors.get(beside(name, "weight_scale")), beside(name, "input_scale") in tensors
+    if beside(name, "weight_scale_2") in tensors:
+        if not is_static:
+            return _WRITTEN["W4A16_NVFP4"]
+        return None if _ALGORITHMS["W4A8_NVFP4_FP8"] in in_use else _WRITTEN["NVFP4"]
+    if tensors[name].dtype == torch.float8_e4m3fn and scales is not None and scales.numel() == 1:
+        return _WRITTEN["FP8"] if is_static else Scheme("fp8_e4m3:tensor")
+    return None
 
 
 def nearest_scheme(scheme: Scheme) -> Scheme:

@@ -27,7 +27,7 @@ _FORMATS = {
     "fp4 per_group 16": "nvfp4",
 }
 _KNOWN = (
-    *("quant_method", "quant_mode", "version", "export", "exclude", "algo_config", "global_quant_config"),
+    *("quant_method", "quant_mode", "version", "export", "exclude", "global_quant_config"),
     *("layer_quant_config", "layer_type_quant_config", "kv_cache_quant_config", "kv_cache_post_rope"),
     *("kv_cache_group", "softmax_quant_spec"),
 )
@@ -35,7 +35,7 @@ _KNOWN = (
 
 def read(settings: Settings, contents: Contents) -> None:
     reading.check_settings(settings, _KNOWN)
-    _check_is_not_rotated(settings, contents)
+    _check_is_not_rotated(contents)
     stored_as = word(table(settings.get("export") or {}, "export").get("weight_format", "real_quantized"))
     if stored_as != "real_quantized":
         raise CheckpointError(f"config.json has weight_format {stored_as!r}; only real_quantized is read")
@@ -49,6 +49,8 @@ def read(settings: Settings, contents: Contents) -> None:
     for name in reading.narrow_weights(tensors):
         layer = reading.layer_of(name)
         scheme = _scheme(by_name.get(layer) or wildcards.get(patterns.first_match(layer) or "", usual), layer)
+        if reading.is_left_in_block_fp8(tensors, name, scheme.weights):
+            continue
         scales = reading.spelling(tensors, f"{name}_scale", f"{name}_scale_inv")
         tensors[name] = reading.take_weight(tensors, scheme.weights, name, scales, f"{name}_scale_2")
         scale_name = beside(name, "input_scale_2" if scheme.activations == "nvfp4" else "input_scale")
@@ -56,16 +58,9 @@ def read(settings: Settings, contents: Contents) -> None:
     reading.take_kv_scales(contents, r"([kvq]|prob)_(?:proj\.)?output_scale")
 
 
-def _check_is_not_rotated(settings: Settings, contents: Contents) -> None:
-    """A rotation that Quark has folded into the weights is harmless; one that it applies to each input is not."""
+def _check_is_not_rotated(contents: Contents) -> None:
     if found := [name for name in contents.tensors if "input_rotation" in name or name.endswith(".input_prescale")]:
         raise CheckpointError(f"{found[0]} transforms a layer's input as the model runs, which is not supported")
-    algorithms = settings.get("algo_config") or []
-    for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
-        for key in ("online_r1_rotation", "online_config", "r3", "r4"):
-            value = table(algorithm, "algo_config").get(key)
-            if value.get("online_rotation_layers") if isinstance(value, dict) else value:
-                raise CheckpointError(f"config.json has {key}, a rotation as the model runs, which is not supported")
 
 
 def _scheme(entry: Any, owner: str) -> Scheme:

@@ -64,7 +64,7 @@ def _downloaded(hub_id: str, revision: str | None, subfolder: str | None) -> Pat
     folder = hub.download(hub_id, [at + files.PIPELINE, at + files.CONFIG], revision=revision) / at
     places = [f"{at}{name}/" for name in files.DENOISERS] if (folder / files.PIPELINE).exists() else [at]
     unwanted = [place + pattern for place in places for pattern in side_files.OTHER_COPIES]
-    return hub.download(hub_id, [f"{at}*"], unwanted, revision=revision)
+    return files.download(hub_id, at, ["*"], unwanted, revision=revision)
 
 
 def read(path: Path) -> Contents:
