@@ -32,7 +32,7 @@ class AddressBackend:
     name = "planted"
 
     def __init__(self):
-        self.runs, self.notes_steps = 0, True
+        self.runs, self.notes_steps, self.then = 0, True, lambda call: None
 
     def version(self):
         return (1, 0)
@@ -56,6 +56,7 @@ class AddressBackend:
         kernel(*used)
         if self.notes_steps:
             note_step(step)
+        self.then(call)
 
 
 @pytest.fixture
@@ -114,6 +115,35 @@ def test_a_back_end_that_notes_no_steps_is_never_replayed(backend):
     for seed in range(4):
         assert_linear_close(nc.linear(rows(seed), W), rows(seed), W)
     assert backend.runs == 4
+
+
+def add_x_through_a_temporary(call):
+    temporary = torch.mul(call.x[:, :8], 2, out=torch.empty_like(call.out))
+    torch.add(call.out, temporary, alpha=0.5, out=call.out)
+
+
+@pytest.mark.parametrize(
+    ("add_x", "runs"),
+    [
+        (add_x_through_a_temporary, 2),
+        (lambda call: torch.add(call.out, call.x[:, :8].clone(), out=call.out), 5),
+        (lambda call: torch.add(call.out, torch.cat([call.x[:, :8]], out=torch.empty(3, 8)), out=call.out), 5),
+    ],
+    ids=["known tensors", "a computed tensor", "tensors in a list"],
+)
+def test_an_op_that_writes_into_known_tensors_is_a_step(add_x, runs, backend):
+    backend.then = add_x
+    for seed in range(5):
+        x = rows(seed)
+        torch.testing.assert_close(nc.linear(x, W), x @ torch.from_numpy(W_VALUES).T + x[:, :8])
+    assert backend.runs == runs
+
+
+def test_an_op_on_a_tensor_from_elsewhere_is_not_replayed(backend):
+    backend.then = lambda call: torch.add(call.out, extra, out=call.out)
+    for value in range(5):
+        extra = torch.full((3, 8), value)
+        torch.testing.assert_close(nc.linear(rows(), W), rows() @ torch.from_numpy(W_VALUES).T + value)
 
 
 def test_a_gradient_is_not_replayed_away(backend):

@@ -16,14 +16,14 @@ from helpers import (
 )
 
 import narrowcast as nc
-from narrowcast.kernels.contract.observation import observing
 from narrowcast.runtime import dispatch
+from narrowcast.runtime.trace import tracing
 
 pytestmark = needs_gpu
 
 
 def without_replay(function, *args, **kwargs):
-    with observing():  # as inside a call that is being recorded
+    with tracing(torch_ops=False):
         return function(*args, **kwargs)
 
 

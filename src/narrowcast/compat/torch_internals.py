@@ -3,9 +3,10 @@
 import functools
 import inspect
 import sys
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,10 +14,9 @@ __all__ = ["TorchDispatchMode", "is_fake"]
 
 Op = torch._ops.OpOverload
 
-is_alias = torch._C._is_alias_of
+is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 scaled_mm = torch._scaled_mm
 unsafe_view = torch.ops.aten._unsafe_view
-SCALED_MM_OUT = torch.ops.aten._scaled_mm.out
 
 # The public ones build Python objects, at a microsecond or more a call. A build without GPUs has only those.
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
@@ -31,13 +31,13 @@ def is_watched() -> bool:
     return bool(core._len_torch_dispatch_stack() or core._are_functorch_transforms_active() or core._is_tracing())
 
 
-def without_importing_dynamo(mode: Any) -> Any:
+def without_importing_dynamo(mode: Callable[..., TorchDispatchMode]) -> Callable[..., TorchDispatchMode]:
     """A mode hides itself from Dynamo by importing it, which takes over a second. Unimported, it sees nothing."""
     return mode if "torch._dynamo" in sys.modules else _unhidden(mode)
 
 
 @functools.cache
-def _unhidden(mode: Any) -> Any:
+def _unhidden(mode: type[TorchDispatchMode]) -> type:
     dispatch = inspect.unwrap(mode.__torch_dispatch__)
     return type(
         mode.__name__, (mode,), {"_should_skip_dynamo": staticmethod(lambda: False), "__torch_dispatch__": dispatch}
@@ -46,10 +46,6 @@ def _unhidden(mode: Any) -> Any:
 
 def is_mutating(op: Op) -> bool:
     return op._schema.is_mutable
-
-
-def argument_names(op: torch._ops.OpOverload) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
 
 
 def may_use_amx() -> bool:

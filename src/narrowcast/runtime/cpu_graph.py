@@ -53,14 +53,15 @@ def _launches(kernel: KernelCall) -> list[Action] | None:
 
 
 def _repeated(op: TorchOp) -> Action | None:
-    results = op.result if isinstance(op.result, list | tuple) else [op.result]
-    if any(type(each) is not Tensor for each in results) or _changes_shape(op):
+    returned = op.result if isinstance(op.result, list | tuple) else [op.result]
+    results = [each for each in returned if type(each) is Tensor]
+    if len(results) < len(returned) or _changes_shape(op):
         return None
     compute = partial(op.func, *op.args, **op.kwargs)
     if is_mutating(op.func):
         return compute
-    if isinstance(result := op.result, Tensor):
-        return lambda: result.copy_(compute())
+    if isinstance(op.result, Tensor):
+        return lambda: results[0].copy_(compute())
     return lambda: [each.copy_(values) for each, values in zip(results, compute(), strict=True)]
 
 

@@ -1,30 +1,24 @@
-"""Watch one call, and make from it a replay that takes new addresses.
+"""Make from the trace of one call a replay that takes new addresses.
 
-That works if all the call did was allocate, take views, run our kernels and perhaps end in torch._scaled_mm.
+That works if all the call did was allocate, take views, and run kernels that consist of steps.
 """
 
-from collections.abc import Callable, Sequence, Sized
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from narrowcast.compat import torch_internals
-from narrowcast.compat.torch_internals import SCALED_MM_OUT, TorchDispatchMode, argument_names, current_raw_stream
+from narrowcast.compat.torch_internals import Op, current_raw_stream
 from narrowcast.kernels.contract.entry import Entry
-from narrowcast.kernels.contract.observation import Launcher, Step, TritonStep, observing
-from narrowcast.runtime import direct
+from narrowcast.kernels.contract.observation import Launcher
 from narrowcast.runtime.dispatch import recorders
-from narrowcast.runtime.trace import IMPLEMENTATIONS
-
-ResultT = TypeVar("ResultT")
+from narrowcast.runtime.trace import TorchOp, Trace
 
 _TEMPORARY_ALIGNMENT = 512  # the GPU allocator's own
-_aten = torch.ops.aten
-ALLOCATING = (
-    *(_aten.new_empty.default, _aten.empty.memory_format, _aten.empty_like.default),
-    *(_aten.new_empty_strided.default, _aten.empty_strided.default),
-)
+
+Returns = Callable[[list[Tensor]], object]
 
 
 class _View(NamedTuple):
@@ -40,27 +34,29 @@ class _View(NamedTuple):
         return (source if source.dtype == self.dtype else source.view(self.dtype)).as_strided(self.shape, self.strides)
 
 
-class _ScaledMm(NamedTuple):
-    """A call of torch._scaled_mm, by the names of its arguments."""
+class _TorchStep(NamedTuple):
+    """An op with `out=`. A view stands for each of its tensors."""
 
-    operands: dict[str, _View]
-    options: dict[str, Any]
+    func: Op
+    args: list[object]
+    kwargs: dict[str, object]
 
     def run(self, tensors: list[Tensor]) -> None:
-        given: dict[str, Any] = {name: view.of(tensors) for name, view in self.operands.items()}
-        torch_internals.scaled_mm(given.pop("self"), **given, **self.options)
+        self.func(
+            *[each.of(tensors) if type(each) is _View else each for each in self.args],
+            **{name: each.of(tensors) if type(each) is _View else each for name, each in self.kwargs.items()},
+        )
 
 
 class Replay(NamedTuple):
     entries: list[Entry]
     results: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
-    returns: Callable[[list[Tensor]], Any] | None  # makes the call's result of them; None if it is the only one
+    returns: Returns | None  # makes the call's result of them; None if it is the only one
     temporaries: list[int]  # offsets into one allocation
     temporary_bytes: int
-    launchers: list[Launcher]
-    scaled_mm: _ScaledMm | None
+    steps: list[Launcher | _TorchStep]
 
-    def run(self, inputs: Sequence[Tensor], addresses: list[int], device: int) -> Any:
+    def run(self, inputs: Sequence[Tensor], addresses: list[int], device: int) -> object:
         like, results = inputs[0], []
         for shape, strides, dtype in self.results:
             results.append(result := like.new_empty_strided(shape, strides, dtype=dtype))
@@ -69,86 +65,66 @@ class Replay(NamedTuple):
             memory = like.new_empty(self.temporary_bytes, dtype=torch.uint8)
             addresses += map(memory.data_ptr().__add__, self.temporaries)
         stream = 0 if device < 0 else current_raw_stream(device)
-        for launcher in self.launchers:
-            launcher(addresses, stream)
-        if self.scaled_mm is not None:
-            self.scaled_mm.run([*inputs, *results, *(memory[offset:] for offset in self.temporaries)])
+        for step in self.steps:
+            if callable(step):
+                step(addresses, stream)
+            else:
+                step.run([*inputs, *results, *(memory[offset:] for offset in self.temporaries)])
         for recorder in recorders:
             recorder.update(self.entries)
         return result if self.returns is None else self.returns(results)
 
 
-class _Watcher(TorchDispatchMode):
-    def __init__(self, steps: Sized) -> None:
-        super().__init__()
-        self.steps = steps
-        self.allocated: list[Tensor] = []  # held, so that no two get one address
-        self.only_allocates = True
-        self.scaled_mm: dict[str, Any] = {}
-        self.steps_before_scaled_mm = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in IMPLEMENTATIONS:
-            with self:
-                return IMPLEMENTATIONS[func](*args, **(kwargs or {}))
-        result = func(*args, **(kwargs or {}))
-        if func in ALLOCATING:
-            self.allocated.append(result)
-        elif func is SCALED_MM_OUT and not self.scaled_mm:
-            self.scaled_mm = dict(zip(argument_names(func), args, strict=False)) | kwargs
-            self.steps_before_scaled_mm = len(self.steps)
-        elif not (func.is_view and type(result) is Tensor and result.data_ptr() == args[0].data_ptr()):
-            self.only_allocates = False
-        return result
-
-
-def record(addresses: list[int], compute: Callable[[], ResultT]) -> tuple[ResultT, Replay | None]:
-    """`addresses` are those of all the tensors that `compute` is given."""
-    with observing() as seen, torch_internals.without_importing_dynamo(_Watcher)(seen.steps) as watcher:
-        result = compute()
-    results, returns = _as_list(result)
-    has_all_work = 0 < len(seen.entries) <= len(seen.steps) + bool(watcher.scaled_mm)
-    sizes = {tensor.data_ptr(): tensor.nbytes for tensor in watcher.allocated if tensor.numel()}
-    if not (has_all_work and watcher.only_allocates and all(_claim(each, sizes) for each in results)):
-        return result, None
+def record(trace: Trace, addresses: list[int], result: object) -> Replay | None:
+    """`addresses` are those of all the tensors that the call was given."""
+    ops = trace.ops + [op for kernel in trace.kernels for op in kernel.memory_ops]
+    if not (trace.kernels and all(kernel.is_only_steps for kernel in trace.kernels) and all(map(_can_skip, ops))):
+        return None
+    allocated = [op.result for op in ops if op.allocates and isinstance(op.result, Tensor)]
+    sizes = {tensor.data_ptr(): tensor.nbytes for tensor in allocated if tensor.numel()}
+    returned, returns = _as_list(result)
+    # Each result must be the whole of an allocation. The others are temporaries.
+    results = [each for each in returned if type(each) is Tensor and sizes.pop(each.data_ptr(), None) == each.nbytes]
     everything = [*addresses, *map(Tensor.data_ptr, results), *sizes]
     index_of = {address: index for index, address in enumerate(everything)}
-    scaled_mm = _recorded_scaled_mm(watcher, index_of)
-    launchers = [launcher for step in seen.steps if (launcher := _bound(step, index_of))]
-    if len(index_of) < len(everything) or len(launchers) < len(seen.steps) or (watcher.scaled_mm and not scaled_mm):
-        return result, None
-    offsets = [0]
-    for size in sizes.values():
-        offsets.append(offsets[-1] + size + -size % _TEMPORARY_ALIGNMENT)
+    if len(results) < len(returned) or len(index_of) < len(everything):
+        return None
+    steps: list[Launcher | _TorchStep] = []
+    for kernel in trace.kernels:
+        for step in kernel.steps:
+            if (bound := _torch_step(step, index_of) if isinstance(step, TorchOp) else step(index_of)) is None:
+                return None
+            steps.append(bound)
+    *offsets, total = accumulate((size + -size % _TEMPORARY_ALIGNMENT for size in sizes.values()), initial=0)
     shapes = [(each.shape, each.stride(), each.dtype) for each in results]
-    return result, Replay(seen.entries, shapes, returns, offsets[:-1], offsets[-1], launchers, scaled_mm)
+    return Replay([kernel.entry for kernel in trace.kernels], shapes, returns, offsets, total, steps)
 
 
-def _as_list(result: Any) -> tuple[list[Any], Callable[[list[Tensor]], Any] | None]:
+def _can_skip(op: TorchOp) -> bool:
+    """A view must start where its source does: further on it could be taken for another of the call's tensors."""
+    match op.args, op.result:
+        case (Tensor() as source, *_), Tensor() as view if op.is_view:
+            return type(view) is Tensor and view.data_ptr() == source.data_ptr()
+    return op.allocates
+
+
+def _as_list(result: object) -> tuple[list[object], Returns | None]:
     if result is None:
         return [], lambda results: None
-    return (list(result), type(result)) if type(result) in (list, tuple) else ([result], None)
+    return (list(result), type(result)) if type(result) is list or type(result) is tuple else ([result], None)
 
 
-def _claim(result: Any, sizes: dict[int, int]) -> bool:
-    """Whether a result is the whole of a new allocation, which then is no temporary."""
-    return type(result) is Tensor and sizes.pop(result.data_ptr(), None) == result.nbytes
+def _torch_step(op: TorchOp, index_of: dict[int, int]) -> _TorchStep | None:
+    """None unless each of its tensors is an argument by itself, and one that a replay will have."""
+
+    def viewed(value: object) -> object:
+        if isinstance(value, Tensor) and value.data_ptr() in index_of:
+            return _View(index_of[value.data_ptr()], value.dtype, value.shape, value.stride())
+        return value
+
+    args, kwargs = list(map(viewed, op.args)), {name: viewed(each) for name, each in op.kwargs.items()}
+    return None if any(map(_holds_tensor, [*args, *kwargs.values()])) else _TorchStep(op.func, args, kwargs)
 
 
-def _bound(step: Step | TritonStep, index_of: dict[int, int]) -> Launcher | None:
-    return direct.launcher(step.launch, step.binary, index_of) if isinstance(step, TritonStep) else step(index_of)
-
-
-def _recorded_scaled_mm(watcher: _Watcher, index_of: dict[int, int]) -> _ScaledMm | None:
-    """None unless it was called last, on tensors that a replay will have."""
-    tensors = {name: each for name, each in watcher.scaled_mm.items() if isinstance(each, Tensor)}
-    is_last = watcher.steps_before_scaled_mm == len(watcher.steps)
-    if not (tensors and is_last and all(each.data_ptr() in index_of for each in tensors.values())):
-        return None
-    return _ScaledMm(
-        {
-            name: _View(index_of[each.data_ptr()], each.dtype, each.shape, each.stride())
-            for name, each in tensors.items()
-        },
-        {name: each for name, each in watcher.scaled_mm.items() if name not in tensors},
-    )
+def _holds_tensor(value: object) -> bool:
+    return any(map(_holds_tensor, value)) if isinstance(value, list | tuple) else isinstance(value, Tensor)

@@ -5,7 +5,7 @@ addresses and values.
 """
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from narrowcast.compat.torch_internals import current_device
-from narrowcast.kernels.contract.observation import observation, observing
+from narrowcast.kernels.contract.observation import observation
 from narrowcast.runtime.recording import Replay, record
+from narrowcast.runtime.trace import tracing
 from narrowcast.stores import store
 from narrowcast.tensor import QTensor, stored_parts
 
@@ -42,7 +43,7 @@ class _Known:
 known = store(_Known())
 
 
-def replayed(function: Callable[..., ResultT], *args: Any) -> ResultT:
+def replayed(function: Callable[..., ResultT], *args: object) -> ResultT:
     """`function(*args)`, which may depend on nothing else. Its tensors stand in `args` or in a list there."""
     key: list[Hashable] = [function]
     inputs: list[Tensor] = []
@@ -60,26 +61,25 @@ def replayed(function: Callable[..., ResultT], *args: Any) -> ResultT:
     except TypeError:  # an argument that cannot be hashed is a wrong one, and the function says how
         found = False
     if type(found) is Replay:
-        return found.run(inputs, addresses, device)  # type: ignore[no-any-return]
+        return found.run(inputs, addresses, device)  # type: ignore[return-value]
     # Inside a capture, a kernel may still await its self-check. The direct launcher is for NVIDIA's driver.
     if found is False or (device >= 0 and (torch.version.hip or torch.cuda.is_current_stream_capturing())):
         return function(*args)
-    if found:
-        result, replay = record(addresses, lambda: function(*args))
-        replays[frozen] = replay or False
-        return result
-    with observing() as seen:
+    with tracing(torch_ops=bool(found)) as trace:
         result = function(*args)
-    if len(replays) >= _KEYS_KEPT:
-        replays.clear()
-    replays[frozen] = not any(entry.is_reference for entry in seen.entries)
+    if found:
+        replays[frozen] = record(trace, addresses, result) or False
+    else:
+        if len(replays) >= _KEYS_KEPT:
+            replays.clear()
+        replays[frozen] = not any(kernel.entry.is_reference for kernel in trace.kernels)
     return result
 
 
-def _describe(args: Any, key: list[Hashable], inputs: list[Tensor]) -> bool:
+def _describe(args: Iterable[Any], key: list[Hashable], inputs: list[Tensor]) -> bool:
     """Add the arguments to the key and their tensors to the inputs. False if one is another subclass of Tensor."""
     for arg in args:
-        kind: Any = type(arg)
+        kind: type = type(arg)
         if arg is None:
             key.append(None)
         elif kind is Tensor or kind is Parameter:

@@ -53,7 +53,7 @@ class KernelCall:
     target: Target
     # What its back end reported, and torch's ops with `out=`, in order.
     steps: list[Step | TorchOp] = field(default_factory=list)
-    allocated: list[Tensor] = field(default_factory=list)
+    memory_ops: list[TorchOp] = field(default_factory=list)  # allocations and views
     # Torch did more than those steps. The two lists then stop short, so as not to hold a reference's temporaries.
     computes: bool = False
 
@@ -62,10 +62,10 @@ class KernelCall:
         return bool(self.steps) and not self.computes
 
     def _note(self, op: TorchOp) -> None:
-        if self.computes or op.is_view:
+        if self.computes:
             return
-        if op.allocates and isinstance(op.result, Tensor):
-            self.allocated.append(op.result)
+        if op.allocates or op.is_view:
+            self.memory_ops.append(op)
         elif "out" in op.kwargs:
             self.steps.append(op)
         else:

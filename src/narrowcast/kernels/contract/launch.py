@@ -1,8 +1,10 @@
 """A Triton launch as a value, so that the same one can be run, compiled ahead or cross-compiled."""
 
+import importlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from narrowcast.kernels.contract.observation import TritonStep, note_step
+from narrowcast.kernels.contract.observation import Launcher, note_step
 from narrowcast.targets import Target
 
 
@@ -11,11 +13,17 @@ class Launch(NamedTuple):
     blocks: int
     args: tuple[Any, ...]
     options: dict[str, Any]
-    # Shared memory to ask for so that no SM takes two of its blocks, or 0. Only a replay can; see runtime/direct.py.
     spreading_bytes: int = 0
+    # The least shared memory to ask for, given whether the launch follows itself. Only a replay can honour it.
+    least_shared_bytes: Callable[[bool], int] | None = None
 
     def run(self) -> None:
-        note_step(TritonStep(self, self._call(warmup=False)))
+        binary = self._call(warmup=False)
+
+        def step(index_of: dict[int, int]) -> Launcher | None:
+            return importlib.import_module("narrowcast.kernels.triton_backend.direct").launcher(self, binary, index_of)  # type: ignore[no-any-return]
+
+        note_step(step)
 
     def compile(self) -> Any:
         return self._call(warmup=True)

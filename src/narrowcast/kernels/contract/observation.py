@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Entry
@@ -15,16 +14,11 @@ Launcher = Callable[[Sequence[int], int], None]
 Step = Callable[[dict[int, int]], Launcher | None]
 
 
-class TritonStep(NamedTuple):
-    launch: Any
-    binary: Any
-
-
 @dataclass(slots=True)
 class Observation:
     entries: list[Entry] = field(default_factory=list)
     variants: list[Variant] = field(default_factory=list)  # of the call that each entry served
-    steps: list[Step | TritonStep] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
 
 
 observation: ContextVar[Observation | None] = ContextVar("observation", default=None)
@@ -51,9 +45,9 @@ def noting_steps(listener: Callable[[Step], None]) -> Iterator[None]:
         _listener.reset(token)
 
 
-def note_step(step: Step | TritonStep) -> None:
+def note_step(step: Step) -> None:
     """A back end says this of every kernel that it runs; or of none, and its calls are never replayed."""
     if (seen := observation.get()) is not None:
         seen.steps.append(step)
     if (listener := _listener.get()) is not None:
-        listener(step)  # type: ignore[arg-type]
+        listener(step)

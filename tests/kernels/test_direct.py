@@ -4,11 +4,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-from narrowcast.runtime import direct
+from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.triton_backend import direct
 
 SCRIPT = r"""
 import re, torch, triton
-from narrowcast.runtime import direct, selection
+from narrowcast.kernels.triton_backend import direct
+from narrowcast.runtime import selection
 from narrowcast.kernels.contract.specs.cast import CastVariant
 from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.contract.specs import sample_call
@@ -44,3 +46,21 @@ def test_a_kernel_with_num_ctas_is_launched_in_clusters():
     attributes = {each.id: each.value[:3] for each in config.attributes[: config.attribute_count]}
     assert (config.grid[:], config.block[:]) == ([10, 1, 1], [128, 1, 1])
     assert attributes == {6: [1, 0, 0], 4: [2, 1, 1], 5: [1, 0, 0]}  # as cuda.h numbers them
+
+
+def test_a_launch_gets_the_shared_memory_that_it_asks_for(monkeypatch):
+    asked, allowed = [], []
+    driver = SimpleNamespace(
+        cuLaunchKernelEx=lambda config, *_: asked.append(config._obj.shared_bytes),
+        cuFuncSetAttribute=lambda function, attribute, size: allowed.append(size),
+    )
+    monkeypatch.setattr(direct, "_driver", lambda: driver)
+    monkeypatch.setattr(direct, "_parameters", lambda *_: [])
+    flags = dict.fromkeys(("launch_pdl", "launch_cooperative_grid", "global_scratch_size"), 0)
+    binary = SimpleNamespace(function=0, metadata=SimpleNamespace(num_ctas=1, num_warps=4, shared=64, **flags))
+    launch = Launch(None, 1, (), {})
+    spread = launch._replace(least_shared_bytes=lambda follows_itself: 0 if follows_itself else 1000)
+    plain, spreading = (direct.launcher(each, binary, {}) for each in (launch, spread))
+    for launcher in (spreading, spreading, plain, spreading):
+        launcher([], 0)
+    assert (asked, allowed) == ([1000, 64, 64, 1000], [1000])

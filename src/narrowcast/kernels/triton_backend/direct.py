@@ -21,10 +21,7 @@ _COOPERATIVE, _CLUSTER_DIMENSION, _CLUSTER_SCHEDULING_POLICY, _PROGRAMMATIC_STRE
 _SPREAD = 1
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
-# A kernel that starts while another ends gets the SMs that are free first, two blocks to each, and leaves the rest
-# idle: a Llama-3.1-8B layer took 77 us, and 65 with the blocks kept apart. A kernel that follows itself, as v_proj
-# does k_proj, finds them evenly placed, and may start beside them. Only speed depends on this guess.
-_last_launched: list[Any] = [None]
+_last_launched: list[object] = [None]  # in any thread and stream: only speed may depend on it
 
 
 class _Attribute(ctypes.Structure):
@@ -145,9 +142,10 @@ def launcher(launch: Launch, binary: Any, index_of: dict[int, int]) -> Launcher 
     described = [(at, index_of[address], maps) for at, address, maps in tensors if maps is not None]
     config = _config(launch.blocks, metadata)
     config_pointer, launch_kernel = byref(config), _driver().cuLaunchKernelEx
-    needed, spreading = metadata.shared, max(metadata.shared, launch.spreading_bytes)
-    if spreading > needed:
-        _check(_driver().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, spreading))
+    least = launch.least_shared_bytes or (lambda follows_itself: 0 if follows_itself else launch.spreading_bytes)
+    shared_bytes = [max(metadata.shared, least(follows_itself)) for follows_itself in (False, True)]
+    if asks_for_more := max(shared_bytes) > metadata.shared:
+        _check(_driver().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, max(shared_bytes)))
 
     def run(addresses: Sequence[int], stream: int) -> None:
         for at, index in pointers:
@@ -155,8 +153,8 @@ def launcher(launch: Launch, binary: Any, index_of: dict[int, int]) -> Launcher 
         for at, index, maps in described:
             table[at] = maps[addresses[index]]
         config.stream = stream
-        if spreading > needed:
-            config.shared_bytes = needed if _last_launched[0] is config else spreading
+        if asks_for_more:
+            config.shared_bytes = shared_bytes[_last_launched[0] is config]
         _last_launched[0] = config
         _check(launch_kernel(config_pointer, function, table, None))
 
