@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 import narrowcast as nc
+from narrowcast.calibration.tokenizing import token_rows
 from narrowcast.checkpoints.files import locate
-from narrowcast.evaluation.text import token_rows
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer
 
 parser = argparse.ArgumentParser()

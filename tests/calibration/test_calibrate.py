@@ -216,8 +216,39 @@ def test_a_diffusion_transformer_with_two_kinds_of_block():
 def test_padded_tokens_change_nothing(smooth):
     mask = (torch.arange(32) < 20).long().expand(16, 32)
     batches = ({"input_ids": ids().where(mask == 1, pad), "attention_mask": mask} for pad in (0, 7))
-    first, second = (nc.calibrate(tiny("llama"), "nvfp4", [batch], smooth=smooth) for batch in batches)
+    first, second = (
+        nc.calibrate(tiny("llama"), "nvfp4", [batch], "nvfp4", smooth=smooth, kv_cache="fp8_e4m3") for batch in batches
+    )
     assert_same(values(first), values(second))
+    assert_same(*(each.model.layers[0].self_attn.kv_scales for each in (first, second)))
+
+
+def test_a_loud_padding_token_sets_no_scale():
+    model, mask = tiny("llama"), (torch.arange(32) < 20).long().expand(16, 32)
+    attention = model.model.layers[0].self_attn
+    model.model.layers[0].input_layernorm = nn.Identity()
+    model.model.embed_tokens.weight.detach()[47] *= 100
+    short = ids()[:, :20].clamp(max=46)
+    padded = {"input_ids": nn.functional.pad(short, (0, 12), value=47), "attention_mask": mask}
+    plain = nc.calibrate(copy.deepcopy(model), "fp8_e4m3", short, "fp8_e4m3", kv_cache="fp8_e4m3").model.layers[0]
+    nc.calibrate(model, "fp8_e4m3", [padded], "fp8_e4m3", kv_cache="fp8_e4m3")
+    torch.testing.assert_close(attention.kv_scales, plain.self_attn.kv_scales, rtol=0.02, atol=0)
+    assert attention.q_proj.activation_scale == plain.self_attn.q_proj.activation_scale
+
+
+def test_samples_take_no_threads_and_a_models_own_autocast_stays_its_own():
+    class Casting(nn.Sequential):
+        def forward(self, x):
+            assert not torch.is_autocast_enabled("cpu")
+            with torch.autocast("cpu", torch.bfloat16):
+                x = self[0](x)
+                assert torch.is_autocast_enabled("cpu")
+            return self[1](x.float())
+
+    model, counts, before = Casting(nn.Linear(32, 32), nn.Linear(32, 32)), [], threading.active_count()
+    samples = [{"x": torch.randn(4, 32)} for _ in range(64)]
+    nc.calibrate(model, "nvfp4", samples, progress=lambda *_: counts.append(threading.active_count()))
+    assert counts == [before] * 2
 
 
 @pytest.mark.parametrize(
@@ -225,7 +256,7 @@ def test_padded_tokens_change_nothing(smooth):
     [("llama", {}, {"bits": 6, "kv_cache": "fp8_e4m3", "smooth": True}), ("qwen3_moe", MOE, {"activations": "nvfp4"})],
 )
 def test_an_interrupted_run_leaves_the_model_alone_and_resumes_to_the_same_bytes(kind, settings, options, tmp_path):
-    model, threads, steps = tiny(kind, **settings), threading.active_count(), []
+    model, steps = tiny(kind, **settings), []
     before = values(model)
 
     def interrupt(done, total):
@@ -235,9 +266,8 @@ def test_an_interrupted_run_leaves_the_model_alone_and_resumes_to_the_same_bytes
     with pytest.raises(KeyboardInterrupt):
         nc.calibrate(model, "nvfp4", ids(), resume=tmp_path, progress=interrupt, **options)
     assert_same(values(model), before)
-    assert threading.active_count() == threads
-    largest = max(tmp_path.iterdir(), key=lambda path: path.stat().st_size)
-    largest.write_bytes(largest.read_bytes()[:-5])
+    layer = min(path for path in tmp_path.iterdir() if b".codes" in path.read_bytes())
+    layer.write_bytes(layer.read_bytes()[:-5])
     nc.calibrate(model, "nvfp4", ids(), resume=tmp_path, progress=lambda *step: steps.append(step), **options)
     assert len(steps) == 3
     assert steps[-1][0] == steps[-1][1]
@@ -249,6 +279,21 @@ def test_work_on_other_weights_or_samples_is_not_resumed(tmp_path):
     for seed, samples in ((1, ids()), (0, ids(2))):
         resumed = nc.calibrate(tiny("llama", seed), "nvfp4", samples, resume=tmp_path)
         assert_same(values(resumed), values(nc.calibrate(tiny("llama", seed), "nvfp4", samples)))
+
+
+@pytest.mark.parametrize("change", ["setting", "buffer", "hook"])
+def test_work_on_a_model_that_now_runs_otherwise_is_not_resumed(change, tmp_path):
+    nc.calibrate(tiny("llama"), "nvfp4", ids(), resume=tmp_path)
+    model = tiny("llama")
+    if change == "setting":
+        model.model.layers[0].self_attn.scaling *= 1.0001
+    elif change == "buffer":
+        model.model.rotary_emb.inv_freq *= 1.0001
+    else:
+        model.model.embed_tokens.register_forward_hook(lambda _, __, output: output.flip(-1))
+    steps = []
+    nc.calibrate(model, "nvfp4", ids(), resume=tmp_path, progress=lambda *step: steps.append(step))
+    assert len(steps) == 7
 
 
 @pytest.mark.parametrize("recipe", calibrating.RECIPES)
@@ -294,7 +339,8 @@ def test_a_failure_at_the_very_end_is_undone(monkeypatch):
         ({"samples": ids().float()}, "integers"),
         ({"samples": ids() + 1}, "token id 48"),
         ({"samples": "some text"}, "not str"),
-        ({"samples": [[1, 2], [3]]}, "rows of one length"),
+        ({"samples": ["some text"]}, "give tokenizer="),
+        ({"samples": [{"input_ids": ids()}, [1, 2]]}, "mixes keyword dictionaries"),
         ({"samples": ids(length=3000)}, "context holds 2048"),
         ({"bits": 4}, "nvfp4 alone takes 4.51 bits"),
         ({"bits": float("nan")}, "positive number"),

@@ -7,10 +7,10 @@ from torch import nn
 
 import narrowcast as nc
 from narrowcast.calibration.folds import DenseModel, exact_folds, rescalings_of
+from narrowcast.calibration.samples import batches_of
 from narrowcast.calibration.smoothing import smoothing_factors
 from narrowcast.evaluation.layer_losses import layer_losses
 from narrowcast.weights.planning import chosen_layers
-from narrowcast.weights.samples import batches_of
 
 IDS, HELD_OUT = torch.randint(48, (2, 16, 32), generator=torch.Generator().manual_seed(0))
 LLAMA = {"input_layernorm": 3, "post_attention_layernorm": 2, "up_proj": 1}

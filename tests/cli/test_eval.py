@@ -56,7 +56,7 @@ def test_a_checkpoint_alone_and_against_a_reference(cli, model, text, tmp_path):
     options = ("--text", text, "--length", 16, "--samples", 2, "--no-speed", "--worst", 0)
     alone, compared = cli("eval", quantized, *options), cli("eval", quantized, "--reference", model, *options)
     assert alone.out.splitlines()[0].split() == ["Model", "Size", "Bits", "Perplexity"]
-    assert compared.out.splitlines()[0].split()[-2:] == ["KL", "Top-1"]
+    assert compared.out.splitlines()[0].split()[-4:] == ["KL", "KL", "p99", "Top-1"]
     assert "30 tokens" in alone.err
 
 
@@ -73,7 +73,7 @@ def test_models_with_different_tokenizers_are_not_compared(cli, model, text, tmp
     [
         (b"", (), "too little text"),
         (b"w1 \xff w2", (), "not UTF-8"),
-        ("w1 w2".encode("utf-16-le"), (), "not UTF-8"),
+        ("w1 w2".encode("utf-16"), (), "not UTF-8"),
         (b"w1 w2", ("--format", "int4"), "unknown format"),
         (b"w1 w2", ("--chart", "chart.gif"), ".svg or .png"),
         (b"w1 w2", ("--json", "text.txt"), "different files"),

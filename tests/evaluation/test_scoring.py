@@ -1,5 +1,4 @@
 import copy
-import itertools
 import math
 import weakref
 
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from checkpoint_helpers import tiny
 
 import narrowcast as nc
-from narrowcast.evaluation import scoring, text
+from narrowcast.evaluation import scoring
 from narrowcast.evaluation.layer_losses import layer_losses
 
 IDS = torch.randint(48, (6, 20), generator=torch.Generator().manual_seed(0))
@@ -22,7 +21,9 @@ def test_the_figures_are_those_of_their_definitions(monkeypatch, device):
     model = nc.quantize_model(copy.deepcopy(dense), "mxfp4").to(device)
     score = nc.evaluate(model, IDS, dense)
     ours, theirs = (m(IDS.to(m.device)).logits[:, :-1].cpu().double().log_softmax(-1) for m in (model, dense))
-    kl = F.kl_div(ours, theirs, log_target=True, reduction="none").sum(-1).mean(1)
+    by_token = F.kl_div(ours, theirs, log_target=True, reduction="none").sum(-1)
+    assert score.kl_p99 == pytest.approx(float(by_token.flatten().sort().values[-2]), rel=1e-3)  # of 114 tokens
+    kl = by_token.mean(1)
     top1 = (ours.argmax(-1) == theirs.argmax(-1)).double().mean(1)
     loss = F.nll_loss(ours.mT, IDS[:, 1:], reduction="none").mean(1)
     assert score.tokens == 6 * 19
@@ -89,21 +90,3 @@ def test_a_layers_estimated_loss_is_the_kl_that_it_causes_alone():
     losses = layer_losses(model, dense, rows)
     assert list(losses) == ["model.layers.0.mlp.down_proj", "model.layers.0.mlp.up_proj"]
     assert sum(losses.values()) == pytest.approx(nc.evaluate(model, rows, dense).kl, rel=0.25)
-
-
-@pytest.mark.parametrize("style", ["ByteLevel", "Metaspace"])
-def test_a_file_read_in_pieces_gives_the_tokens_of_the_whole(style, tmp_path, monkeypatch):
-    from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
-    from transformers import PreTrainedTokenizerFast
-
-    content = "".join(f"Zoë wrote line {at},  and\n\nthen wrote more. " for at in range(40))
-    inner = Tokenizer(models.BPE())
-    inner.pre_tokenizer = getattr(pre_tokenizers, style)()
-    inner.train_from_iterator([content], trainers.BpeTrainer(special_tokens=["<s>"], show_progress=False))
-    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>")
-    (tmp_path / "text").write_text(content, "utf-8-sig", newline="\r\n")
-    monkeypatch.setattr(text, "_PIECE", 50)
-    rows = [row.tolist() for row in text.token_rows(tmp_path / "text", tokenizer, 16)]
-    assert {(row[0], len(row)) for row in rows[:-1]} == {(0, 16)}
-    assert list(itertools.chain(*(row[1:] for row in rows))) == tokenizer(content)["input_ids"][1:]

@@ -1,13 +1,15 @@
 """narrowcast.calibrate"""
 
+from __future__ import annotations
+
 import itertools
 import logging
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +18,10 @@ from narrowcast.calibration import budget, kv_scales, sensitivity
 from narrowcast.calibration.copies import shallow_copy
 from narrowcast.calibration.fitting import Choice, Fit, install
 from narrowcast.calibration.folds import DenseModel, Fold, rescalings_of
-from narrowcast.calibration.journal import Journal
+from narrowcast.calibration.journal import Journal, description_of
+from narrowcast.calibration.samples import batches_of, leaves_of, read_samples
 from narrowcast.calibration.smoothing import smoothing_factors
+from narrowcast.calibration.tokenizing import Samples
 from narrowcast.calibration.walk import Walk
 from narrowcast.checkpoints.fused_groups import fused_groups
 from narrowcast.errors import ArgumentError, ArgumentTypeError
@@ -32,7 +36,9 @@ from narrowcast.weights.finishing import ModuleT, finish
 from narrowcast.weights.packing import can_quantize_inputs, warn_of_plain_inputs
 from narrowcast.weights.planning import DEFAULT_SKIP, chosen_layers
 from narrowcast.weights.progress import Progress, progress_bar
-from narrowcast.weights.samples import batches_of, leaves_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 RECIPES = ("default", "thorough")
 DEFAULT_WIDER = ("fp8_e4m3:row",)  # the one that vLLM serves beside FP4
@@ -52,10 +58,11 @@ class _Job(NamedTuple):
 def calibrate(
     model: ModuleT,
     format: str,
-    samples: Tensor | Iterable[Mapping[str, Any]],
+    samples: Samples,
     activations: str | None = None,
     bits: float | None = None,
     *,
+    tokenizer: Tokenizer | None = None,
     recipe: str = "default",
     smooth: bool | None = None,
     kv_cache: str | None = None,
@@ -67,11 +74,12 @@ def calibrate(
 ) -> ModuleT:
     """Quantize a dense model in place, as `quantize_model` does, but so that its outputs on `samples` change least.
 
-    `samples` is token ids [n, length], or keyword dictionaries for the model's forward. `activations` is a format for
-    the layers' inputs, and `kv_cache` one for attention's keys and values; each gets its static scales. `bits` is a
-    mean size a weight: the layers that gain most take one of the `wider` formats. The "thorough" `recipe` also weighs
-    each layer's outputs by their effect on the model's. `smooth` evens out the channels of the layers' inputs, which
-    also rescales norms; by default it is on for 4-bit activations.
+    `samples` is token ids, or keyword dictionaries for the model's forward. With a `tokenizer` it may be texts,
+    conversations, a `datasets` object or a file's Path. `activations` is a format for the layers' inputs, and
+    `kv_cache` one for attention's keys and values; each gets its static scales. `bits` is a mean size a weight: the
+    layers that gain most take one of the `wider` formats. The "thorough" `recipe` also weighs each layer's outputs by
+    their effect on the model's. `smooth` evens out the channels of the layers' inputs, which also rescales norms; by
+    default it is on for 4-bit activations.
 
     With `device`, the work is done there a layer at a time, and the model stays where it is. Finished layers are kept
     in the folder `resume`, and the same call takes them from there. `progress` gets the steps done and their total, in
@@ -83,7 +91,7 @@ def calibrate(
     device = None if device is None else usable_device(device)
     inner: nn.Module = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     layers = _checked_layers(inner, skip)
-    batches = batches_of(inner, samples)
+    batches = batches_of(inner, read_samples(inner, samples, tokenizer, layers.values()))
     if bits is not None:
         budget.check_budget(layers, formats[0], bits)
     if kv_cache is not None:
@@ -104,8 +112,9 @@ def calibrate(
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(work.type, enabled=False):
         journal = None
         if resume is not None:
-            decisive = (job, list(layers), [*map(list, batches)], batches, inner.state_dict())
-            journal = Journal(Path(resume).expanduser(), [*leaves_of(decisive), repr(getattr(inner, "config", None))])
+            decisive = (job, list(layers), [*map(list, batches)], batches, description_of(inner))
+            dense = DenseModel(inner, layers, device)
+            journal = Journal(Path(resume).expanduser(), leaves_of(decisive), dense.run(dense.hollow({}), batches[0]))
         with progress_bar("Calibrating", progress) as report:
             walk = _planned_walk(inner, layers, batches, job, device, journal, report)
             cache_scales = walk.run(inner, batches, device, kv_cache)

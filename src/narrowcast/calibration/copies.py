@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from narrowcast.calibration.runs import Call
+from narrowcast.calibration.widening import widened_products
 from narrowcast.models.linear import input_dim
 from narrowcast.models.weights import weight_names
-from narrowcast.weights.widening import widened_products
 
 
 def hollow_copy(

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from narrowcast.calibration.copies import matrix_of, output_of
 from narrowcast.calibration.moments import Moments, finite_amax, real_tokens, token_weights
 from narrowcast.calibration.rounding import Problem, round_matrices
+from narrowcast.calibration.samples import on_device
+from narrowcast.calibration.widening import widened_products
 from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.models.experts import expert_weights, stack
@@ -19,8 +21,6 @@ from narrowcast.models.packed import set_origin
 from narrowcast.models.weights import Rounding, quantized_weights, weight_dims
 from narrowcast.tensor import QTensor, wrap
 from narrowcast.weights.packing import pack_weight
-from narrowcast.weights.samples import on_device
-from narrowcast.weights.widening import widened_products
 
 # Each expert also sees this many tokens that were not routed to it, which together count as much as the second number
 # of its own. So an expert that few tokens reached, or none, is calibrated on the text at large.
@@ -89,7 +89,9 @@ def linear_inputs(name: str, calls: list[Seen], activations: str | None) -> Inpu
 def _inputs(name: str, batches: list[tuple[Tensor, Tensor | None, Tensor]], activations: str | None) -> Inputs:
     """Each batch is the input, the dense model's, and each token's weight."""
     width = batches[0][0].shape[-1]
-    peaks = [finite_amax(name, each) for batch in batches for each in batch[:2] if each is not None]
+    peaks = [
+        finite_amax(name, each, weights != 0) for *inputs, weights in batches for each in inputs if each is not None
+    ]
     scale, moments = static_scale(activations, torch.stack(peaks).amax()), Moments(width, batches[0][0])
     for x, dense, weights in batches:
         moments.add(x.reshape(-1, width), None if dense is None else dense.reshape(-1, width), weights)

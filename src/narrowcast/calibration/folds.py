@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from narrowcast.calibration.copies import hollow_copy, matrix_of, moved, output_of
 from narrowcast.calibration.runs import Call
+from narrowcast.calibration.samples import forward_arguments, output_tensors
+from narrowcast.calibration.widening import widened_products
 from narrowcast.models.linear import input_dim
-from narrowcast.weights.samples import forward_arguments, output_tensors
-from narrowcast.weights.widening import widened_products
 
 # Powers of two change no rounding, so an exact fold gives the same bits. But float16's small values lose some.
 _FLOAT16_TOLERANCE = 0.01

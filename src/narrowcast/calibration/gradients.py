@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from narrowcast.calibration.copies import hollow_copy, moved, output_of
 from narrowcast.calibration.moments import finite_amax
 from narrowcast.calibration.runs import Call
+from narrowcast.calibration.samples import on_device, output_tensors
+from narrowcast.calibration.widening import widened_products
 from narrowcast.errors import ArgumentError
-from narrowcast.weights.samples import on_device, output_tensors
-from narrowcast.weights.widening import widened_products
 
 _ROWS_AT_ONCE = 128  # of the logits, in float32
 

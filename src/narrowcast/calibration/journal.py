@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from narrowcast.calibration.fitting import Fit, Fitted
 from narrowcast.formats.catalog import PLAIN_DTYPES, PLAIN_FORMATS
@@ -18,12 +18,32 @@ from narrowcast.tensor import QTensor, canonical_parts
 
 logger = logging.getLogger("narrowcast")
 PATTERN = "calibrated-*"  # all that is ever written to the folder
+_PROBED = 2**16  # values of each output
+
+
+def description_of(model: nn.Module) -> list[object]:
+    """Its tensors, and its modules' classes and plain settings, such as whether an adapter is on."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, dict):
+            return sorted((key, repr(plain(each))) for key, each in value.items() if isinstance(key, str))
+        if isinstance(value, list | tuple):
+            return [plain(each) for each in value]
+        return value if isinstance(value, bool | int | float | str) else None
+
+    settings = [
+        (name, type(each).__name__, plain(vars(each) | {"training": False})) for name, each in model.named_modules()
+    ]
+    return [model.state_dict(), list(model.buffers()), repr(settings), repr(getattr(model, "config", None))]
 
 
 class Journal:
-    """File names start with a hash of all that decides the result, so another job's files are never read."""
+    """File names start with a hash of all that decides the result, so another job's files are never read.
 
-    def __init__(self, folder: Path, job: Iterable[Any]) -> None:
+    No hash shows a hook or a patched function. The dense model's `outputs` on some samples do, and are compared too.
+    """
+
+    def __init__(self, folder: Path, job: Iterable[object], outputs: list[Tensor]) -> None:
         digest = hashlib.sha256()
         for leaf in job:
             for part in canonical_parts(leaf).tensors if isinstance(leaf, QTensor) else [leaf]:
@@ -35,6 +55,14 @@ class Journal:
         folder.mkdir(parents=True, exist_ok=True)
         if any(not path.name.startswith(self._stem) for path in folder.glob(PATTERN)):
             logger.info("%s holds work on other weights, samples or settings, which is not used", folder)
+        self._keep_only_if_same({str(at): each.flatten()[-_PROBED:].cpu() for at, each in enumerate(outputs)})
+
+    def _keep_only_if_same(self, outputs: dict[str, Tensor]) -> None:
+        before, _ = self.read("outputs") or ({}, None)
+        if before.keys() != outputs.keys() or not all(_agree(before[key], each) for key, each in outputs.items()):
+            for path in list(self._folder.glob(f"{self._stem}-*")):
+                path.unlink()
+            self.write("outputs", outputs)
 
     def write(self, key: str, tensors: dict[str, Tensor], notes: Any = None) -> None:
         draft = self._path(key).with_suffix(".partial")
@@ -76,3 +104,12 @@ class Journal:
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{self._stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.safetensors"
+
+
+def _agree(before: Tensor, now: Tensor) -> bool:
+    """Up to the order of sums, which another device or thread count changes."""
+    if before.shape != now.shape:
+        return False
+    tolerance = 0.03 if now.element_size() == 2 else 1e-4
+    before, now = (each.double().nan_to_num(0, 0, 0) for each in (before, now))
+    return bool((before - now).norm() <= tolerance * now.norm())

@@ -1,13 +1,17 @@
 """Static scales for the keys and values that attention caches."""
 
 import inspect
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from narrowcast.calibration.fitting import static_scale
+from narrowcast.calibration.moments import real_tokens
 from narrowcast.errors import ArgumentError, UnsupportedError
+
+PADDING: ContextVar[Tensor | None] = ContextVar("padding", default=None)  # the mask of the pass that is running
 
 
 class _RicherCacheError(UnsupportedError, AttributeError):
@@ -22,7 +26,8 @@ class _Recorder:
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         for name, states in (("k_scale", keys), ("v_scale", values)):
-            amax = states.abs().amax().float()
+            by_token, mask = states.abs().amax(-1).amax(1), PADDING.get()  # states are [batch, heads, tokens, size]
+            amax = by_token.where(real_tokens(by_token.unsqueeze(-1), mask), 0).amax().float()
             self.amax[name] = torch.maximum(self.amax.get(name, amax), amax)
         return keys, values
 

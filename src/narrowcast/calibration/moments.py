@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from narrowcast.calibration.widening import is_slow_to_multiply
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import ceil_div
-from narrowcast.weights.widening import is_slow_to_multiply
 
 # Attention rests on a sequence's first token, so an error in its key or value reaches every later one. On SmolLM2
 # the loss is 400 to 20,000 times as sensitive there, and this share does as well as weights from true gradients.
@@ -72,13 +72,14 @@ def _floor(relative: Tensor, tokens: float) -> Tensor:
     return (0.03 + _PRIOR_TOKENS / tokens) * relative.median() + 1e-4
 
 
-def finite_amax(layer: str, x: Tensor) -> Tensor:
-    """The largest magnitude of a layer's input, which must be finite, and so must its square."""
-    amax = torch.stack(torch.aminmax(x.detach())).abs().amax().float() if x.numel() else x.new_zeros(()).float()
+def finite_amax(layer: str, x: Tensor, real: Tensor | None = None) -> Tensor:
+    """The largest magnitude of a layer's input, among the `real` tokens. All must be finite, and so must its square."""
+    by_token = torch.stack(torch.aminmax(x.detach(), dim=-1)).abs().amax(0).float().flatten()
+    amax = by_token.amax() if x.numel() else by_token.new_zeros(())
     if not (amax.square() * x.shape[-1]).isfinite():
         advice = "; float16 overflows easily, so try bfloat16" if x.dtype == torch.float16 else ""
         raise ArgumentError(f"the input of {layer} holds a NaN or an infinity on these samples{advice}")
-    return amax
+    return amax if real is None or not x.numel() else by_token.where(real, 0).amax()
 
 
 def real_tokens(x: Tensor, mask: Tensor | None) -> Tensor:

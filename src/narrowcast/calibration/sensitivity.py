@@ -32,8 +32,8 @@ class Sensitivity:
 
     def add(self, x: Tensor, y: Tensor, gradient: Tensor) -> None:
         x, y, gradient = (each.reshape(-1, each.shape[-1]).float() for each in (x, y, gradient))
-        self._tokens += len(x)
         lengths = gradient.norm(dim=1, keepdim=True)
+        self._tokens += int(lengths.count_nonzero())  # padding has no gradient
         if not input_dim(self._layer) or x.shape[1] * y.shape[1] != self._layer.get_parameter("weight").numel():
             self._sum("relative", (lengths.square().flatten() * y.square().mean(1)).sum())
             return

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from narrowcast.calibration.copies import matrix_of
 from narrowcast.calibration.folds import DenseModel, Fold, exact_folds, first_argument
 from narrowcast.calibration.moments import finite_amax, real_tokens, shrunk_sizes, token_weights
+from narrowcast.calibration.samples import padding_mask
 from narrowcast.formats.catalog import ceil_div
-from narrowcast.weights.samples import padding_mask
 
 _BATCHES = 4  # a channel's size needs far fewer tokens than a Hessian does
 

@@ -14,14 +14,14 @@ from narrowcast.calibration.copies import hollow_copy, matrix_of, moved, output_
 from narrowcast.calibration.fitting import Choice, Fit, Fitted, Inputs, Seen
 from narrowcast.calibration.folds import Rescaling, rescale_norms
 from narrowcast.calibration.journal import Journal
-from narrowcast.calibration.kv_scales import KVWatcher
+from narrowcast.calibration.kv_scales import PADDING, KVWatcher
 from narrowcast.calibration.runs import Run, pause
+from narrowcast.calibration.samples import Batch, forward_arguments, on_device, padding_mask
 from narrowcast.calibration.sensitivity import Sensitivity
+from narrowcast.calibration.widening import widened_products
 from narrowcast.checkpoints.fused_groups import fused_groups
 from narrowcast.models.experts import expert_weights
 from narrowcast.models.linear import input_dim
-from narrowcast.weights.samples import forward_arguments, on_device, padding_mask
-from narrowcast.weights.widening import widened_products
 
 
 @dataclass
@@ -44,22 +44,23 @@ class Walk:
         watcher = None if kv_cache is None else KVWatcher(hollow)
         rescale_norms(hollow, self.layers, self.rescalings)
 
-        def forward(batch: dict[str, Any]) -> None:
-            with widened_products(hollow):
-                hollow(**forward_arguments(model, batch, start))
+        def forward(batch: Batch) -> None:
+            PADDING.set(padding_mask(batch))
+            hollow(**forward_arguments(model, batch, start))
 
-        dense, quantized = ([Run(functools.partial(forward, batch), start) for batch in batches] for _ in range(2))
+        dense, quantized = ([Run(functools.partial(forward, batch)) for batch in batches] for _ in range(2))
         place = {name: at for at, name in enumerate(self.layers)}
-        try:
-            for run in dense + quantized:
-                run.begin()
-            # Passes part ways only where experts are separate layers. Those that are ahead wait for the others.
-            while waiting := {run.call.layer for run in dense + quantized if run.call is not None}:
-                self._serve(min(waiting, key=place.__getitem__), dense, quantized, batches)
-        finally:
-            for run in dense + quantized:
-                run.abandon()
-            self._last = None
+        with widened_products(hollow):
+            try:
+                for run in dense + quantized:
+                    run.resume()
+                # Passes part ways only where experts are separate layers. Those that are ahead wait for the others.
+                while waiting := {run.call.layer for run in dense + quantized if run.call is not None}:
+                    self._serve(min(waiting, key=place.__getitem__), dense, quantized, batches)
+            finally:
+                for run in dense + quantized:
+                    run.abandon()
+                self._last = None
         self._finish_unreached(device)
         if self._starved:
             name, tokens, width = self._starved[0]

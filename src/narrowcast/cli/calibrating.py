@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from narrowcast.calibration import journal
 from narrowcast.calibration.calibrate import DEFAULT_WIDER, calibrate, checked_settings
+from narrowcast.calibration.samples import enough_tokens, first_rows, row_length
+from narrowcast.calibration.tokenizing import token_rows
 from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
 from narrowcast.checkpoints.writing import Encoder, dialect_to_write, fills_blocks
 from narrowcast.cli.terminal import note, progress_bar, quiet_transformers, show_log
 from narrowcast.errors import ArgumentError, UnsupportedError
-from narrowcast.evaluation.text import row_length, token_rows
-from narrowcast.formats.catalog import ceil_div
 from narrowcast.integrations.transformers import converting
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.tensor_names import ToFiles
@@ -26,9 +26,6 @@ from narrowcast.models.weights import weight_dims
 from narrowcast.targets import usable_device
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats
 from narrowcast.weights.quantize_model import quantize_model
-
-_LEAST_ROWS = 32
-_TOKENS_AN_INPUT = 4  # of the widest layer
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ class Calibration:
     def check(self, scale_rule: str | None) -> None:
         given = [name for name, value in vars(self).items() if value is not None]
         if self.text is None and given:
-            raise ArgumentError(f"--{given[0].replace('_', '-')} needs --calibrate and a text file")
+            raise ArgumentError(f"--{given[0].replace('_', '-')} needs --calibrate and a file of samples")
         if self.text is not None and scale_rule is not None:
             raise ArgumentError("--calibrate chooses the scales itself; leave --scale-rule out")
         if self.text is not None and not self.text.is_file():
@@ -94,10 +91,10 @@ def convert_calibrated(
         encoder.check_format(each, name)
     left_out = [*DEFAULT_SKIP, *skip, *formats]
     left_out += _unstorable(model, chosen_layers(model, left_out), used[0], encoder)
-    samples = _samples(model, chosen_layers(model, left_out), tokenizer, options)
+    samples = rows_of(options.text, tokenizer, model, chosen_layers(model, left_out), options.samples, options.length)
     resolved = destination.expanduser().resolve()
     folder = resolved.with_name(f"{resolved.name}.calibrating")
-    note(f"calibrating on {len(samples)} x {samples.shape[1]} tokens on {where}; if stopped, this command resumes")
+    note(f"calibrating on {sum(map(len, samples))} tokens on {where}; if stopped, this command resumes")
     settings: dict[str, Any] = {"recipe": recipe, "smooth": options.smooth, "kv_cache": options.kv_cache}
     settings |= {"skip": left_out, "device": where, "resume": folder}
     try:
@@ -135,15 +132,14 @@ def _unstorable(model: Any, layers: dict[str, nn.Module], format: str, encoder: 
     return list(obstacles)
 
 
-def _samples(model: Any, layers: dict[str, nn.Module], tokenizer: Any, options: Calibration) -> Tensor:
-    assert options.text is not None
-    length = row_length(model, options.length)
-    widths = [getattr(layer, name).shape[dim] for layer in layers.values() for name, dim in weight_dims(layer).items()]
-    wanted = options.samples or max(_LEAST_ROWS, ceil_div(_TOKENS_AN_INPUT * max(widths, default=0), length))
-    rows = list(itertools.islice(token_rows(options.text, tokenizer, length), wanted))
-    samples = torch.stack([row for row in rows if len(row) == len(rows[0])])
-    if samples.numel() < wanted * length:
-        warnings.warn(
-            f"{options.text} gives only {samples.numel()} of the {wanted * length} tokens wanted", stacklevel=2
-        )
-    return samples
+def rows_of(
+    path: Path, tokenizer: Any, model: nn.Module, layers: dict[str, nn.Module], count: int | None, length: int | None
+) -> list[Tensor]:
+    """The file's first `count` rows, or as many as these layers need."""
+    length = row_length(model, length)
+    rows = token_rows(path, tokenizer, length)
+    if count is None:
+        return first_rows(rows, enough_tokens(layers.values(), length))
+    if len(taken := list(itertools.islice(rows, count))) < count:
+        warnings.warn(f"{path} gives only {len(taken)} of the {count} rows wanted", stacklevel=2)
+    return taken

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from narrowcast.bench.chart import check_destination
 from narrowcast.bench.report import write_whole
+from narrowcast.calibration.samples import row_length
+from narrowcast.calibration.tokenizing import token_rows
 from narrowcast.checkpoints.files import locate
 from narrowcast.cli.terminal import note, one_line, plain_dtype, progress_bar, quiet_transformers, warnings_as_notes
 from narrowcast.errors import ArgumentError, UnsupportedError
@@ -20,7 +22,6 @@ from narrowcast.evaluation.chart import chart
 from narrowcast.evaluation.comparison import Row, sizes, speeds
 from narrowcast.evaluation.layer_losses import layer_losses
 from narrowcast.evaluation.scoring import Score, evaluate
-from narrowcast.evaluation.text import row_length, token_rows
 from narrowcast.formats.catalog import get_format
 from narrowcast.generation.optimize import optimize
 from narrowcast.integrations.transformers.loading import load
@@ -36,7 +37,7 @@ def evaluate_command(
     models: Annotated[
         list[str], typer.Argument(metavar="MODEL...", help="Checkpoint folders or Hugging Face hub ids.")
     ],
-    text: Annotated[Path, typer.Option(metavar="FILE", help="The text to predict.")],
+    text: Annotated[Path, typer.Option(metavar="FILE", help="What to predict: text, JSONL, JSON or Parquet.")],
     reference: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The model to compare with, usually the unquantized one.")
     ] = None,
@@ -134,7 +135,9 @@ def _common_tokenizer(folders: dict[str, Path], first: str) -> Any:
 
 def _of_reference(score: Score) -> Score:
     assert score.reference_perplexity is not None and score.reference_perplexity_error is not None
-    return Score(score.tokens, score.reference_perplexity, score.reference_perplexity_error, 0.0, 0.0, 1.0, 0.0)
+    return Score(
+        score.tokens, score.reference_perplexity, score.reference_perplexity_error, 0.0, 0.0, 1.0, 0.0, kl_p99=0.0
+    )
 
 
 def _name_of(device: torch.device) -> str:
@@ -151,6 +154,7 @@ def _print_table(rows: list[Row]) -> None:
         "Bits": [shown(row.bits, ".2f") for row in rows],
         "Perplexity": [shown(row.score.perplexity, ".2f", row.score.perplexity_error) for row in rows],
         "KL": [shown(row.score.kl, ".4f", row.score.kl_error) for row in rows],
+        "KL p99": [shown(row.score.kl_p99, ".3f") for row in rows],
         "Top-1": [shown(row.score.top1, ".1%", row.score.top1_error) for row in rows],
         "Prompt tok/s": [shown(row.prompt_speed, ".0f") for row in rows],
         "Decode tok/s": [shown(row.decode_speed, ".1f") for row in rows],

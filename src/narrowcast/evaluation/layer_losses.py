@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from narrowcast.calibration.copies import matrix_of, output_of
 from narrowcast.calibration.gradients import backpropagate
 from narrowcast.calibration.runs import Call
+from narrowcast.calibration.samples import batches_of, on_device
 from narrowcast.models.linear import input_dim
 from narrowcast.models.weights import weight_names
 from narrowcast.tensor import QTensor
-from narrowcast.weights.samples import batches_of, on_device
 
 _FITTING_ROUNDS = 4
 _SMOOTHING_LEAVES = 0.75  # of the weights' squared difference, at most. Of rounding's, a fit explains next to nothing.
@@ -39,7 +39,7 @@ def layer_losses(model: nn.Module, reference: nn.Module, rows: Sequence[Tensor])
 
     if layers:
         with torch.no_grad():
-            batches = [batch for row in rows for batch in batches_of(reference, row.unsqueeze(0))]
+            batches = batches_of(reference, rows, tokens=1)
             backpropagate(reference, layers, batches, None, observe)
     tokens = sum(map(len, rows))
     return {name: total / tokens for name, total in sorted(totals.items(), key=lambda item: -item[1])}

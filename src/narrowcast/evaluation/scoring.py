@@ -1,17 +1,25 @@
 """narrowcast.evaluate"""
 
+from __future__ import annotations
+
+import array
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from narrowcast.calibration.samples import checked_ids, row_length, without_cache
+from narrowcast.calibration.tokenizing import Samples, token_rows
+from narrowcast.calibration.widening import widened_products
 from narrowcast.errors import ArgumentError, ArgumentTypeError
-from narrowcast.weights.samples import checked_ids, without_cache
-from narrowcast.weights.widening import widened_products
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
 
 _LOGITS_AT_ONCE = 2**22  # in float32
 
@@ -29,32 +37,35 @@ class Score:
     top1_error: float | None = None
     reference_perplexity: float | None = None
     reference_perplexity_error: float | None = None
+    kl_p99: float | None = None  # not a mean: one token in a hundred has a larger KL
 
 
 def evaluate(
     model: nn.Module,
-    samples: Tensor | Iterable[Tensor],
+    samples: Samples,
     reference: nn.Module | None = None,
     *,
+    tokenizer: Tokenizer | None = None,
     progress: Callable[[int], None] | None = None,
 ) -> Score:
     """A causal language model's perplexity on `samples`; with a `reference`, also how far it is from that model.
 
-    `samples` is token ids [n, length], or any iterable of rows, which is read a row at a time: memory does not grow
-    with their number. The models may be on different devices. `progress` gets the number of rows done.
+    `samples` is rows of token ids. With a `tokenizer` it may be texts, conversations, a `datasets` object or a file's
+    Path. It is read a row at a time. The models may be on different devices. `progress` gets the number of rows done.
     """
     models = {"model": model} | ({} if reference is None else {"reference": reference})
     for role, each in models.items():
         if not isinstance(each, nn.Module):
             raise ArgumentTypeError(f"{role} must be an nn.Module, not {type(each).__name__}")
-    means = _Means()
+    means, divergences = _Means(), array.array("f")
     with torch.no_grad(), _in_eval_mode(models.values()):
-        for done, row in enumerate(_rows(samples, models.values()), 1):
+        for done, row in enumerate(_rows(samples, tokenizer, list(models.values())), 1):
             logits = [_logits(role, each, row) for role, each in models.items()]
             if logits[0].shape != logits[-1].shape:
                 sizes = (each.shape[-1] for each in logits)
                 raise ArgumentError("the model has {} tokens in its vocabulary, and the reference {}".format(*sizes))
-            means.add(_figures(row[1:], *logits))
+            means.add(figures := _figures(row[1:], *logits))
+            divergences.extend(figures[:, 1].tolist() if reference is not None else ())
             del logits
             if progress is not None:
                 progress(done)
@@ -64,7 +75,8 @@ def evaluate(
     if reference is None:
         return Score(means.tokens, *_perplexity(loss, loss_error))
     kl, top1, reference_loss = others
-    return Score(means.tokens, *_perplexity(loss, loss_error), *kl, *top1, *_perplexity(*reference_loss))
+    worst = float(np.quantile(divergences, 0.99, method="inverted_cdf"))
+    return Score(means.tokens, *_perplexity(loss, loss_error), *kl, *top1, *_perplexity(*reference_loss), worst)
 
 
 def _perplexity(loss: float, error: float) -> tuple[float, float]:
@@ -84,15 +96,13 @@ def _in_eval_mode(models: Iterable[nn.Module]) -> Iterator[None]:
             module.training = True
 
 
-def _rows(samples: Any, models: Iterable[nn.Module]) -> Iterator[Tensor]:
-    if isinstance(samples, str | Mapping) or not isinstance(samples, Iterable):
-        raise ArgumentTypeError(f"samples must be token ids [n, length], not {type(samples).__name__}")
+def _rows(samples: Samples, tokenizer: Tokenizer | None, models: list[nn.Module]) -> Iterator[Tensor]:
     if isinstance(samples, Tensor):  # refuse a bad one before any work
         for model in models:
             checked_ids(model, samples)
-    for row in samples:
+    for row in token_rows(samples, tokenizer, min(map(row_length, models))):
         for model in models:
-            ids = checked_ids(model, [row])
+            ids = checked_ids(model, row.unsqueeze(0))
         if ids.shape[1] < 2:
             raise ArgumentError("a sample needs at least 2 tokens: one to read, and one to predict")
         yield ids[0]

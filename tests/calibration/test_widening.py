@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import narrowcast as nc
+from narrowcast.calibration import widening
 from narrowcast.compat.torch_internals import TorchDispatchMode
 from narrowcast.targets import TARGETS
-from narrowcast.weights import widening
 
 IDS = torch.randint(64, (4, 64), generator=torch.Generator().manual_seed(0))
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
