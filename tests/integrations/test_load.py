@@ -167,7 +167,7 @@ def test_an_uncalibrated_activation_scale_becomes_dynamic(folder):
     [
         (lambda c: c["quantization_config"].update(quant_method="gptq"), "quant_method 'gptq'"),
         (lambda c: c["quantization_config"]["config_groups"]["group_0"]["weights"].update(type="int"), "type int"),
-        (lambda c: c["quantization_config"].update(transform_config={"config_groups": {}}), "transform_config"),
+        (lambda c: c["quantization_config"].update(transform_config={"R4": {}}), "transform_config"),
         (lambda c: c.pop("quantization_config"), "belongs to no weight"),
         (lambda c: c.update(model_type="mine", auto_map={"AutoConfig": "code.Config"}), "code is never run"),
         (lambda c: c.update(hidden_size="wide"), "not a valid llama config"),
