@@ -2,9 +2,10 @@ import gc
 
 import pytest
 import torch
-from helpers import assert_equal, needs_gpu, offsets_of, operand, randn
+from helpers import assert_equal, needs_gpu, needs_hopper, offsets_of, operand, randn
 
 import narrowcast as nc
+from narrowcast.kernels.triton_backend import direct
 from narrowcast.runtime.dispatch import record_kernels
 from narrowcast.runtime.graph import Graphs
 
@@ -74,3 +75,21 @@ def test_kernels_are_counted_when_they_are_captured():
         _, replay = Graphs(CPU).capture(lambda: nc.linear(x, w))
         replay()
     assert used.total() == 1
+
+
+@needs_hopper
+def test_a_captured_matmul_keeps_its_blocks_apart_unless_it_follows_itself(fresh_stores, monkeypatch):
+    x, w = randn(1, 64, device="cuda"), nc.prepare(operand("nvfp4", 64, 64, device="cuda"))
+    launch, shared_bytes = direct._driver().cuLaunchKernelEx, []
+    monkeypatch.setattr(
+        direct._driver(),
+        "cuLaunchKernelEx",
+        lambda config, *rest: shared_bytes.append(config._obj.shared_bytes) or launch(config, *rest),
+    )
+
+    def twice():
+        return nc.linear(nc.linear(x, w), w)
+
+    expected = twice()
+    assert_equal(Graphs(x.device).capture(twice)[0], expected)
+    assert [each >= 114 << 10 for each in shared_bytes] == [True, False]
