@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts import fragments
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
 from narrowcast.formats.packing import pack
-from narrowcast.kernels.contract.observation import observing
+from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
 from narrowcast.kernels.contract.specs.unpack import unpack_call
 from narrowcast.runtime.selection import entries_for
@@ -123,9 +124,9 @@ def test_few_rows_split_k(name, chip, x_format, w_format, epilogue):
     bias = randn(70, dtype=torch.float32, device=KERNEL_DEVICE)
     entry = entry_of(name, (x_format, w_format), chip)
     for tile in entry.tiles[: 1 if INTERPRETED else 2]:
-        with observing() as seen:
+        with mock.patch.object(Launch, "run", autospec=True, side_effect=Launch.run) as launched:
             y = run(name, chip, x, w, bias, tile, processors=100, epilogue=epilogue)
-        assert len(seen.steps) == 2
+        assert launched.call_count == 2
         assert_close(y, EPILOGUES[epilogue](exact_linear(x, w, bias)), 3e-3 if name == "fp8_dot" else None)
 
 

@@ -4,6 +4,7 @@ from helpers import operand, randn
 
 import narrowcast as nc
 from narrowcast.ops import step
+from narrowcast.runtime import dispatch
 from narrowcast.runtime.trace import KernelCall, tracing
 
 aten = torch.ops.aten
@@ -56,3 +57,11 @@ def test_an_inner_trace_hides_its_block(torch_ops):
         x.relu()
     assert work_in(outer) == [aten.relu.default]
     assert work_in(inner) == [aten.add.Tensor] * torch_ops + ["linear"]
+
+
+def test_a_self_check_is_no_part_of_the_call_that_waits_for_it(fresh_stores, monkeypatch):
+    x, w = randn(4, 64), nc.prepare(operand("nvfp4", 64, 64))
+    monkeypatch.setattr(dispatch, "has_run", lambda *_: False)
+    with tracing() as trace:
+        nc.linear(x, w)
+    assert work_in(trace) == ["linear"]

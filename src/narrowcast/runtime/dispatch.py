@@ -4,7 +4,6 @@ import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 
 import torch
 
@@ -26,14 +25,13 @@ from narrowcast.runtime.selection import (
     serving_entries,
     set_aside,
 )
+from narrowcast.runtime.trace import current_trace
 from narrowcast.stores import store
 from narrowcast.targets import Target, target_of
 
 _trusted: set[tuple[Entry, str, Variant]] = store(set())
 _warned: set[tuple[str, str]] = store(set())
 recorders: list[Counter[Entry]] = []
-# Runs each call in place of `run_entry`, while a CPU graph is captured.
-interceptor: ContextVar[Callable[[Entry, Call, Target], None] | None] = ContextVar("interceptor", default=None)
 
 
 def run(call: Call, check: Callable[[Call], None] | None = None) -> None:
@@ -59,7 +57,8 @@ def _run_observed(entry: Entry, call: Call, target: Target) -> None:
     if (seen := observation.get()) is not None:
         seen.entries.append(entry)
         seen.variants.append(call.variant)
-    (interceptor.get() or run_entry)(entry, call, target)
+    trace = current_trace.get()
+    (run_entry if trace is None else trace.run_kernel)(entry, call, target)
 
 
 def _canonical_copy(weight: Parts) -> Parts:

@@ -7,10 +7,10 @@ import torch
 from narrowcast.errors import NarrowcastError
 from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Entry
-from narrowcast.kernels.contract.observation import observing
 from narrowcast.kernels.contract.specs import SPEC_OF, sample_call, shrunk
 from narrowcast.runtime.runner import run_entry
 from narrowcast.runtime.selection import entries_for
+from narrowcast.runtime.trace import tracing
 from narrowcast.targets import TARGETS, Target
 
 _LEAST_ROWS = 16
@@ -21,7 +21,7 @@ _NO_MEMORY = re.compile("out of memory|STATUS_ALLOC_FAILED|can't allocate memory
 def find_fault(entry: Entry, variant: Variant, device: torch.device, target: Target) -> str | None:
     """Run every tile on a small problem. Returns what was wrong, if anything."""
     try:
-        with observing():  # apart from the call that waits for it
+        with tracing(torch_ops=False):  # hidden from a trace of the call that waits for it
             return _first_difference(entry, variant, device, target)
     except (NarrowcastError, Warning, MemoryError, torch.OutOfMemoryError):  # these say nothing about the kernel
         raise

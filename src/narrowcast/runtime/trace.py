@@ -140,19 +140,7 @@ def tracing(*, torch_ops: bool = True) -> Iterator[Trace]:
     """
     token = current_trace.set(trace := Trace())
     try:
-        with _intercepted(trace), without_importing_dynamo(_Mode)(trace) if torch_ops else contextlib.nullcontext():
+        with observing(), without_importing_dynamo(_Mode)(trace) if torch_ops else contextlib.nullcontext():
             yield trace
     finally:
         current_trace.reset(token)
-
-
-@contextlib.contextmanager
-def _intercepted(trace: Trace) -> Iterator[None]:
-    from narrowcast.runtime.dispatch import interceptor
-
-    token = interceptor.set(trace.run_kernel)
-    try:
-        with observing():
-            yield
-    finally:
-        interceptor.reset(token)

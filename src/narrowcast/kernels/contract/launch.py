@@ -1,10 +1,8 @@
 """A Triton launch as a value, so that the same one can be run, compiled ahead or cross-compiled."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from narrowcast.kernels.contract.observation import Launcher, note_step
 from narrowcast.targets import Target
 
 
@@ -17,13 +15,9 @@ class Launch(NamedTuple):
     # The least shared memory to ask for, given whether the launch follows itself. Only a replay can honour it.
     least_shared_bytes: Callable[[bool], int] | None = None
 
-    def run(self) -> None:
-        binary = self._call(warmup=False)
-
-        def step(index_of: dict[int, int]) -> Launcher | None:
-            return importlib.import_module("narrowcast.kernels.triton_backend.direct").launcher(self, binary, index_of)  # type: ignore[no-any-return]
-
-        note_step(step)
+    def run(self) -> Any:
+        """Like `compile`, it returns Triton's compiled kernel."""
+        return self._call(warmup=False)
 
     def compile(self) -> Any:
         return self._call(warmup=True)

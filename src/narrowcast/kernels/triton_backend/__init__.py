@@ -16,7 +16,8 @@ import torch
 from narrowcast.kernels.contract.calls import Call
 from narrowcast.kernels.contract.entry import Backend, Entry, MachineCode, Tile, Version, dotted, parse_version
 from narrowcast.kernels.contract.launch import Launch
-from narrowcast.kernels.triton_backend import prebuilt
+from narrowcast.kernels.contract.observation import note_step
+from narrowcast.kernels.triton_backend import direct, prebuilt
 from narrowcast.targets import Target
 
 TRITON_VERSIONS: tuple[Version, ...] = ((3, 6), (3, 7), (3, 8), (3, 9))
@@ -71,7 +72,7 @@ class _Triton:
         module = entry.load()
         with torch.cuda.device(call.device):  # Triton launches on the current device and its current stream
             for launch in module.plan(call, entry, target, tile or module.choose_tile(call, entry, target)):
-                launch.run()
+                note_step(functools.partial(direct.launcher, launch, launch.run()))
 
     def cross_compile(self, entry: Entry, call: Call, target: Target, tile: Tile, cache: Path | None) -> MachineCode:
         from narrowcast.kernels.triton_backend.cross import compile_for
