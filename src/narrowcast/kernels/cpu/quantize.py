@@ -9,6 +9,8 @@ from narrowcast.formats import codec, scale_rules
 from narrowcast.formats.catalog import Format, ceil_div
 from narrowcast.formats.packing import split_blocks
 from narrowcast.formats.parts import Parts
+from narrowcast.formats.surgery import cut
+from narrowcast.formats.windows import CPU_WINDOW
 from narrowcast.kernels.contract.entry import Tile
 from narrowcast.kernels.contract.specs.cast import QuantizeCall
 from narrowcast.kernels.cpu import encode
@@ -39,7 +41,15 @@ def run(call: QuantizeCall, isa: InstructionSet, tile: Tile | None) -> None:
 
 def quantize_into(out: Parts, x: Tensor, scale: Tensor | None, rule: str | None, isa: InstructionSet) -> None:
     """As `codec.quantize_into`, for an `out` whose codes and block scales are contiguous."""
-    format, x = out.format, x.contiguous()
+    format = out.format
+    if x.ndim == 2 and not x.is_contiguous() and len(x) > (step := max(128, CPU_WINDOW // x.shape[1] // 128 * 128)):
+        if format.has_row_scale:
+            out.tensors[-1].copy_(codec.dynamic_scale(x, format) if scale is None else scale)
+        for top in range(0, len(x), step):  # the kernels read rows, and a copy of all of x could be large
+            piece = cut(out, 0, top, min(top + step, len(x)))
+            quantize_into(piece, x[top : top + step], piece.tensors[-1] if format.has_row_scale else None, rule, isa)
+        return
+    x = x.contiguous()
     encoder, *finder = kernels_for(format, rule, isa)
     if scale is not None:
         out.tensors[-1].copy_(scale)
