@@ -78,6 +78,8 @@ def test_mx_decoding(element, device):
 def test_nvfp4(case, levels, device):
     data, scales, values = (NVFP4[f"{case}/{levels}/{part}"] for part in ("data", "scale", "dequant"))
     q = nc.quantize(INPUTS[case].to(device), "nvfp4", scale=1.0 if levels == "single" else None)
+    has_inf = INPUTS[case].unflatten(-1, (-1, 16)).isinf().any(-1)  # which torchao turns into an ordinary number
+    scales, values = scales.masked_fill(has_inf, 0x7F), values.masked_fill(has_inf.repeat_interleave(16, -1), torch.nan)
     assert_equal(q.global_scale, NVFP4.get(f"{case}/{levels}/global", torch.tensor(1.0)))
     assert_equal(q.scales.view(torch.uint8), scales)
     under_a_number = (scales != 0x7F).repeat_interleave(8, -1)

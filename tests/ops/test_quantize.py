@@ -81,12 +81,30 @@ def test_finite_input_of_any_size_gives_no_nan(format, device):
 
 
 @each_format
-def test_nan_is_never_hidden(format, device):
+@pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
+def test_nan_and_infinity_come_back_as_nan(format, special, device):
     x = randn(3, 256, device=device)
-    x[1, 37] = math.nan
-    assert nc.quantize(x, format).dequantize()[1, 37].isnan()
-    if FORMATS[format].has_row_scale:
-        assert nc.quantize(x, format, scale=0.01).dequantize()[1, 37].isnan()
+    x[1, 37] = special
+    described = FORMATS[format]
+    static = [{"scale": 0.01}] if described.has_row_scale else []
+    searched = [] if described.scale_type == "float32" else [{"scale_rule": "mse"}]
+    for options in [{}, *static, *searched]:
+        values = nc.quantize(x, format, **options).dequantize()
+        assert values[1, 37].isnan()
+        if described.scale_type != "float32":
+            assert values.isnan().sum() == described.block_cols
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8_e4m3:tensor", "fp8_e4m3:row"])
+def test_a_matmul_hides_no_infinity(format, device):
+    """Small factors must not bring it back among the ordinary numbers."""
+    x, w = randn(4, 128, device=device) / 64, randn(64, 128, device=device) / 64
+    scale = 0.01 if FORMATS[format].has_row_scale else None
+    good, bad_x, bad_w = nc.prepare(nc.quantize(w, format), format), x.clone(), w.clone()
+    bad_x[1, 3] = bad_w[5, 70] = math.inf
+    assert nc.linear(x, nc.prepare(nc.quantize(bad_w, format, scale=scale)))[:, 5].isnan().all()
+    assert nc.linear(bad_x, good, activations=format, activation_scale=scale)[1].isnan().all()
+    assert nc.linear(bad_x, good, out_format=format, out_scale=scale).dequantize()[1].isnan().all()
 
 
 @each_format
@@ -97,6 +115,12 @@ def test_result_does_not_depend_on_the_window(format, monkeypatch):
     monkeypatch.setattr(windows, "CPU_WINDOW", 300)
     assert_same_parts(nc.quantize(x, format), whole)
     assert_equal(whole.dequantize(), values)
+
+
+@each_format
+def test_a_strided_input_of_several_pieces(format):
+    x = randn(2100, 300).T
+    assert_same_parts(nc.quantize(x, format), nc.quantize(x.contiguous(), format))
 
 
 def test_a_large_weight_needs_little_memory_beyond_itself():
@@ -132,7 +156,7 @@ def test_a_scale_for_each_expert_or_row(format, shape, device):
 
 def test_static_scale_saturates_and_is_copied(device):
     scale = torch.tensor(0.5, device=device)
-    q = nc.quantize(torch.tensor([1000.0, -math.inf, 1.0], device=device), "fp8_e4m3", scale=scale)
+    q = nc.quantize(torch.tensor([1000.0, -3e38, 1.0], device=device), "fp8_e4m3", scale=scale)
     scale.fill_(7)
     assert q.dequantize().tolist() == [224, -224, 1]
 

@@ -27,7 +27,7 @@ def dynamic_scale(x: Tensor, format: Format) -> Tensor:
     for window in windows(x.shape, x.device):
         magnitudes = x[window].abs()
         if format.has_global_scale:
-            magnitudes.nan_to_num_(nan=0.0, posinf=0.0)  # a NaN spoils its own block only
+            magnitudes.nan_to_num_(nan=0.0, posinf=0.0)  # these spoil their own block only
         if format.reach == "row":
             amax[window[:-1]] = torch.maximum(amax[window[:-1]], magnitudes.amax(-1, keepdim=True))
         else:
@@ -41,7 +41,8 @@ def _scale_down(x: Tensor, parts: Parts, window: Window, rule: str | None) -> Te
     """Bring a window's values into the element's range, and store its block scales in `parts`."""
     format = parts.format
     if format.reach != "block":
-        return x / spread_over_rows(parts.scales, parts.shape)[window[:-1]]
+        # Under a static scale, an infinity would saturate to an ordinary number.
+        return x.masked_fill(x.isinf(), torch.nan) / spread_over_rows(parts.scales, parts.shape)[window[:-1]]
     blocks = split_blocks(x, format.block_cols)
     amax = blocks.abs().amax(-1)
     if format.block_rows > 1:

@@ -1,4 +1,4 @@
-"""How a block's largest magnitude becomes its scale."""
+"""How a block's largest magnitude becomes its scale. If it is NaN or infinite, a one-byte scale is NaN."""
 
 import math
 
@@ -49,7 +49,7 @@ def mx_scale(amax: Tensor, element: Element, rule: str | None) -> Tensor:
     """The e8m0 byte of each block."""
     exponent = (amax.view(torch.int32) + mx_carry(rule, element)) >> FLOAT32_MANTISSA_BITS
     codes = (exponent - element.max_exponent).clamp_(min=0)
-    return codes.masked_fill_(amax.isnan(), E8M0_NAN).to(torch.uint8)
+    return codes.masked_fill_(~amax.isfinite(), E8M0_NAN).to(torch.uint8)
 
 
 def fp8_scale(amax: Tensor, element: Element) -> Tensor:
@@ -63,7 +63,8 @@ def nvfp4_global_scale(amax: Tensor) -> Tensor:
 
 def nvfp4_block_scale(amax: Tensor, global_scale: Tensor) -> Tensor:
     """The e4m3 byte of each block."""
-    return encode((_divide(amax, E2M1.max) / global_scale).clamp_(min=MIN_NVFP4_BLOCK_SCALE), E4M3)
+    wanted = (_divide(amax, E2M1.max) / global_scale).clamp_(min=MIN_NVFP4_BLOCK_SCALE)
+    return encode(wanted.masked_fill_(amax.isinf(), math.nan), E4M3)
 
 
 def _divide(x: Tensor, divisor: float) -> Tensor:

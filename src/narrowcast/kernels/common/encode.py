@@ -153,7 +153,7 @@ def _ramps_ptx() -> str:
 
 
 @triton.jit
-def _pairs(x: tl.tensor) -> tl.tuple:
+def pairs(x: tl.tensor) -> tl.tuple:
     return tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
 
 
@@ -161,13 +161,13 @@ def _pairs(x: tl.tensor) -> tl.tuple:
 def to_bytes(x: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
     """Round scaled values: two FP4 codes a byte, or one of any other type."""
     if R.convert == "ramps":
-        low, high = _pairs(x)
+        low, high = pairs(x)
         return tl.inline_asm_elementwise(_ramps_ptx(), "=r,f,f,f,f,f,f,f,f", [low, high], tl.uint8, True, 4)
     elif R.convert == "ptx":
         if E.specials == "none":
             x = tl.where(x != x, 0.0, x)  # the instruction would write the largest code
         if E.bits == 4:
-            low, high = _pairs(x)
+            low, high = pairs(x)
             return tl.inline_asm_elementwise(
                 _convert_ptx(E.element), "=r,f,f,f,f,f,f,f,f", [low, high], tl.uint8, True, 4
             )
@@ -179,7 +179,7 @@ def to_bytes(x: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
     else:
         codes = _round_to_codes(x, E, R)
         if E.bits == 4:
-            low, high = _pairs(codes)
+            low, high = pairs(codes)
             codes = low + high * 16
         return codes.to(tl.uint8)
 
@@ -195,8 +195,8 @@ def store_bytes(
 ) -> None:
     """Store what `to_bytes` made of the columns from `first` on."""
     if E.bits == 6:
-        low, high = _pairs(data.to(tl.int32))
-        low, high = _pairs(low | high << 6)
+        low, high = pairs(data.to(tl.int32))
+        low, high = pairs(low | high << 6)
         word = low | high << 12
         at = first // 4 * 3 + 3 * tl.arange(0, word.shape[1])[None, :]
         for byte in tl.static_range(3):
@@ -236,7 +236,8 @@ def _nvfp4_scales(largest: tl.tensor, global_scales: tl.tensor) -> tl.tensor:
     wanted = divide(divide(amax, 6.0), global_scales)
     # Never subnormal in e4m3, so rounding is a carry out of the 20 bits that it drops.
     bits = tl.minimum(tl.maximum(wanted, MIN_NVFP4_BLOCK_SCALE), 448.0).to(tl.int32, bitcast=True)
-    return tl.where(wanted != wanted, 0x7F, ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3))
+    is_spoilt = (largest >= INF_BITS) | (wanted != wanted)
+    return tl.where(is_spoilt, 0x7F, ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3))
 
 
 @triton.jit
@@ -253,7 +254,7 @@ def scale_blocks(values: tl.tensor, row_scales: tl.tensor, E: tl.constexpr, R: t
         return divide_by_shared(blocks, scales[:, :, None], R).reshape(ROWS, COLS), scales
     else:
         if E.block_scale == "e8m0":
-            scales = tl.where(largest > INF_BITS, 255, tl.maximum(((largest + R.carry) >> 23) - R.max_exponent, 0))
+            scales = tl.where(largest >= INF_BITS, 255, tl.maximum(((largest + R.carry) >> 23) - R.max_exponent, 0))
         else:
             scales = _nvfp4_scales(largest, row_scales)
         if R.first_step < R.last_step:
@@ -264,6 +265,12 @@ def scale_blocks(values: tl.tensor, row_scales: tl.tensor, E: tl.constexpr, R: t
                 error = _squared_error(blocks, tried, default, row_scales, E, R)
                 scales, least = tl.where(error < least, tried, scales), tl.minimum(error, least)
         return (blocks * _multipliers(scales, row_scales, E)[:, :, None]).reshape(ROWS, COLS), scales.to(tl.uint8)
+
+
+@triton.jit
+def inf_to_nan(x: tl.tensor) -> tl.tensor:
+    """Rounding saturates, so under a scale that x did not set an infinity would become an ordinary number."""
+    return x * 0.0 + x
 
 
 @triton.jit

@@ -10,7 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowcast.formats.parts import Parts
-from narrowcast.kernels.common.encode import Rounding, divide_by_shared, rounding_of, scale_blocks, to_bytes, widen
+from narrowcast.kernels.common.encode import (
+    Rounding,
+    divide_by_shared,
+    inf_to_nan,
+    rounding_of,
+    scale_blocks,
+    to_bytes,
+    widen,
+)
 from narrowcast.kernels.common.encoding import Encoding, convert_method, encoding_of, triton_type
 from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.targets import Target
@@ -103,7 +111,7 @@ def quantize_tile(values: tl.tensor, out: Destination, OUT: tl.constexpr, R: tl.
     if OUT.has_row_scale:
         scale = tl.load(out.given_scale)
     if OUT.block_scale == "none":
-        scaled, scales = divide_by_shared(widen(values, R), scale, R), scale
+        scaled, scales = divide_by_shared(inf_to_nan(widen(values, R)), scale, R), scale
     else:
         scaled, scales = scale_blocks(values, scale, OUT, R)
     return to_bytes(scaled, OUT, R), scales

@@ -68,10 +68,17 @@ def quantize(f: Function, coding: Coding, rule: Rule) -> None:
             if has_byte_scales:
                 places = [multipliers + (col + at) // coding.block * 4 for at in range(0, CHUNK, coding.block)]
                 chunk *= concatenate([place.load(F32).broadcast(coding.block) for place in places])
+            elif coding.scale_type is None:
+                chunk = _inf_to_nan(chunk) / outer
             else:
-                chunk /= outer if coding.scale_type is None else (scales + col // coding.block * 4).load(F32)
+                chunk /= (scales + col // coding.block * 4).load(F32)
             at = (left + col) // CHUNK * (CHUNK * element.bits // 8)
             store_up_to(codes + at, _pack(_encode(chunk, element), element.bits), coding.code_bytes(given.k) - at)
+
+
+def _inf_to_nan(values: Value) -> Value:
+    """Or rounding would saturate it to an ordinary number."""
+    return values.fma(0, values)
 
 
 def _choose_scales(values: Value, global_scale: Value, coding: Coding, rule: Rule) -> Value:
@@ -86,9 +93,9 @@ def _choose_scales(values: Value, global_scale: Value, coding: Coding, rule: Rul
                 (columns + (col + at) * vector.nbytes).store(column.abs())
     if coding.scale_type == "e8m0":
         exponent = (((largest.value + rule.carry) >> 23) - coding.element.max_exponent).max(0)
-        default = (largest.value > INFINITY_BITS).choose(E8M0_NAN, exponent)
+        default = (largest.value >= INFINITY_BITS).choose(E8M0_NAN, exponent)
     else:
-        wanted = largest.value.view(F32) / E2M1.max / global_scale
+        wanted = _inf_to_nan(largest.value.view(F32)) / E2M1.max / global_scale
         default = _encode(wanted.max(scale_rules.MIN_NVFP4_BLOCK_SCALE), E4M3)
     return _search(columns, default, global_scale, coding) if rule.searches else default
 

@@ -12,7 +12,9 @@ from narrowcast.kernels.common.encode import (
     INF_BITS,
     divide,
     divide_by_shared,
+    inf_to_nan,
     magnitude_bits,
+    pairs,
     row_amax_bits,
     scale_blocks,
     scale_of,
@@ -49,13 +51,27 @@ def _load(source: Input, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Two [runs, length] as one [runs, 2 * length]. A join is within each thread, and these leave it in order."""
+    if first.shape[1] == 1:
+        return tl.interleave(first, second)
+    else:
+        first_even, first_odd = pairs(first)
+        second_even, second_odd = pairs(second)
+        return tl.interleave(_side_by_side(first_even, second_even), _side_by_side(first_odd, second_odd))
+
+
+# These loads have at most one dimension besides the contiguous one, which leaves the compiler no order to choose.
+# Among more, its versions differ, and 3.7 reduces wrongly over lanes that are then not adjacent.
+@triton.jit
 def _load_rows(source: Input, rows: tl.tensor, left: tl.tensor, BK: tl.constexpr) -> tl.tensor:
-    """A tile in which each thread holds 16 adjacent values, so that few threads repeat a block's scale arithmetic."""
+    """A tile in which each thread holds 32 adjacent bytes, so that few threads repeat a block's scale arithmetic."""
     RUN: tl.constexpr = 128 // source.data.dtype.element_ty.primitive_bitwidth
-    # Triton gives each thread the last dimension, deals threads out from the first, and repeats over what is left.
-    starts = tl.arange(0, BK // (2 * RUN))[:, None, None, None] * (2 * RUN) + tl.arange(0, 2)[None, None, :, None] * RUN
-    cols = left + starts + tl.arange(0, RUN)[None, None, None, :]
-    return _load(source, rows[None, :, None, None], cols).permute(1, 0, 2, 3).reshape(rows.shape[0], BK)
+    RUNS: tl.constexpr = rows.shape[0] * BK // (2 * RUN)
+    at = tl.arange(0, BK // 2)[None, :]
+    cols = left + at // RUN * (2 * RUN) + at % RUN
+    first, second = _load(source, rows[:, None], cols), _load(source, rows[:, None], cols + RUN)
+    return _side_by_side(first.reshape(RUNS, RUN), second.reshape(RUNS, RUN)).reshape(rows.shape[0], BK)
 
 
 @triton.jit
@@ -63,9 +79,11 @@ def _load_columns(
     source: Input, top: tl.tensor, left: tl.tensor, BM: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
     """The tile transposed, with 32 adjacent values of RUN columns in each thread, so that blocks need no shuffles."""
-    rows = top + 32 * tl.arange(0, BM // 32)[:, None, None] + tl.arange(0, 32)[None, :, None]
-    cols = tl.max_contiguous(left + tl.arange(0, BK), RUN)[None, None, :]
-    return _load(source, rows, cols).permute(2, 0, 1).reshape(BK, BM)
+    BLOCKS: tl.constexpr = BM // 32
+    at = tl.arange(0, BM * BK)
+    turn = at // BK  # threads take the rows in turn, so a thread's own come BLOCKS turns apart
+    values = _load(source, top + turn % BLOCKS * 32 + turn // BLOCKS, tl.max_contiguous(left + at % BK, RUN))
+    return values.reshape(32, BLOCKS, BK).permute(2, 1, 0).reshape(BK, BM)
 
 
 @triton.jit
@@ -109,7 +127,7 @@ def _measure(
 ) -> None:
     bits = magnitude_bits(values.to(tl.float32))
     if E.block_scale == "e4m3":
-        bits = tl.where(bits < INF_BITS, bits, 0)  # in NVFP4 a NaN spoils its own block only
+        bits = tl.where(bits < INF_BITS, bits, 0)  # in NVFP4 these spoil their own block only
     if PER_ROW:
         rows = top + tl.arange(0, values.shape[0])
         tl.atomic_max(result.given + matrix * result.height + rows, tl.max(bits, 1), rows < result.height, "relaxed")
@@ -192,7 +210,8 @@ def _quantize(
         if E.has_row_scale:
             row_scales = _row_scales(values, result, flat_rows, inside, left, E, R, SCALE, PER_ROW)
         if E.block_scale == "none":
-            values = divide_by_shared(widen(values, R), row_scales, R)
+            values = widen(values, R)
+            values = divide_by_shared(inf_to_nan(values) if SCALE == "static" else values, row_scales, R)
         else:
             values, scales = scale_blocks(values, row_scales, E, R)
             _store_block_scales(scales, result, matrix, rows, left, E, SWIZZLE)
