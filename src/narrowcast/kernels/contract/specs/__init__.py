@@ -15,6 +15,7 @@ from narrowcast.kernels.contract.specs import (
     linear,
     plain_linear,
     routing,
+    sample,
     unpack,
     write_cache,
 )
@@ -31,6 +32,7 @@ SPECS = (
     plain_linear.SPEC,
     routing.SPEC,
     gated.SPEC,
+    sample.SPEC,
 )
 SPEC_OF = {op: spec for spec in SPECS for op in spec.ops}
 COVERING = tuple(variant for spec in SPECS for variant in spec.covering)
