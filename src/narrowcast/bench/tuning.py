@@ -13,13 +13,13 @@ from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES
 from narrowcast.formats.layouts import to_canonical
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.entry import Entry, Tile
-from narrowcast.kernels.contract.observation import observing
 from narrowcast.kernels.contract.specs.linear import SPEC, LinearCall, LinearVariant
 from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize
 from narrowcast.runtime import tuned
 from narrowcast.runtime.runner import compile_entry, run_entry
 from narrowcast.runtime.selection import first_fitting, serving_entries
+from narrowcast.runtime.trace import tracing
 from narrowcast.targets import target_of
 from narrowcast.tensor import stored_parts
 
@@ -43,11 +43,10 @@ class Trial(NamedTuple):
 
 def variants_called_by(model: nn.Module, device: torch.device) -> list[LinearVariant]:
     """From a pass over a few tokens, so that joined layers and epilogues are seen as they run."""
-    with torch.no_grad(), observing() as seen:
+    with torch.no_grad(), tracing(torch_ops=False) as trace:
         model(torch.zeros(1, 4, dtype=torch.long, device=device))
-    return list(
-        dict.fromkeys(each for each in seen.variants if isinstance(each, LinearVariant) and each.op in SPEC.ops)
-    )
+    variants = dict.fromkeys(kernel.call.variant for kernel in trace.kernels)
+    return [each for each in variants if isinstance(each, LinearVariant) and each.op in SPEC.ops]
 
 
 def trials(variant: LinearVariant, row_counts: Iterable[int], device: torch.device) -> Iterator[Trial]:

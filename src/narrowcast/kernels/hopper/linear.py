@@ -140,7 +140,18 @@ def _launch(
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
     # After a cast, the cost model has counted on blocks that double up.
     spreads = schedule.blocks <= target.processors and isinstance(call.x, Tensor) and not is_stub
-    return Launch(hopper_linear, schedule.blocks, (), arguments | options, _OVER_HALF_AN_SM * spreads)
+    launch = Launch(hopper_linear, schedule.blocks, (), arguments | options)
+    return launch._replace(least_shared_bytes=_one_block_an_sm) if spreads else launch
+
+
+def _one_block_an_sm(follows_itself: bool) -> int:
+    """The shared memory that keeps a launch's blocks apart.
+
+    A kernel that starts while another ends gets the SMs that are free first, two blocks to each, and leaves the rest
+    idle: a Llama-3.1-8B layer took 77 us, and 65 with the blocks kept apart. A kernel that follows itself, as v_proj
+    does k_proj, finds them evenly placed, and may start beside them.
+    """
+    return 0 if follows_itself else _OVER_HALF_AN_SM
 
 
 def _pacing(spec: Spec, bits: int, schedule: Schedule, target: Target) -> dict[str, Any]:
