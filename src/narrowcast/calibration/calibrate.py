@@ -26,9 +26,11 @@ from narrowcast.calibration.walk import Walk
 from narrowcast.checkpoints.fused_groups import fused_groups
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import FORMATS, get_format
+from narrowcast.models.adapter_guards import note_erasing_formats
 from narrowcast.models.experts import expert_weights
 from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import attach_kv_scale
+from narrowcast.models.smoothed import record_smoothing
 from narrowcast.models.weights import weight_names
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype
@@ -105,6 +107,10 @@ def calibrate(
             stacklevel=2,
         )
 
+    if any(hasattr(module, "base_layer") for module in inner.modules()):  # which would be taken for a fold's part
+        if smooth:
+            raise ArgumentError("a model with adapters cannot be smoothed; merge them first, or add them afterwards")
+        smooth = False
     if smooth is None:
         is_narrow = activations is not None and FORMATS[activations].element.bits == 4
         smooth = is_narrow and any(map(can_quantize_inputs, layers.values()))
@@ -122,6 +128,7 @@ def calibrate(
         _commit(inner, walk)
     for key, scale in cache_scales.items():
         attach_kv_scale(inner, key, scale)
+    note_erasing_formats(inner, [])
     return finish(model)
 
 
@@ -240,7 +247,7 @@ def _commit(model: nn.Module, walk: Walk) -> None:
     try:
         for name, module in modules.items():
             if name in walk.rescalings:
-                walk.rescalings[name].apply(module)
+                record_smoothing(walk.rescalings[name].apply(module), *walk.rescalings[name])
             if name in walk.layers:
                 install(module, walk.fits.pop(name), walk.choices[name], next(module.parameters()).device)
     except BaseException:  # such as running out of memory

@@ -15,12 +15,17 @@ from narrowcast.models.linear import input_dim
 from narrowcast.models.weights import weight_names
 
 
+def sharing_copy(model: nn.Module) -> nn.Module:
+    """In eval mode, with modules of its own and the model's tensors, frozen."""
+    shared: dict[int, Any] = {id(each): nn.Parameter(each.detach(), False) for each in model.parameters()}
+    return copy.deepcopy(model, shared | {id(each): each.detach() for each in model.buffers()}).eval()
+
+
 def hollow_copy(
     model: nn.Module, layers: dict[str, nn.Module], device: torch.device | None, handle: Callable[[Call], Any]
 ) -> nn.Module:
     """The model with `handle` in place of each of these layers. All but those layers moves to `device`."""
-    shared: dict[int, Any] = {id(each): nn.Parameter(each.detach(), False) for each in model.parameters()}
-    hollow = copy.deepcopy(model, shared | {id(each): each.detach() for each in model.buffers()}).eval()
+    hollow = sharing_copy(model)
     for name, layer in layers.items():
         stand_in = hollow.get_submodule(name)
         stand_in._parameters.update(dict.fromkeys(weight_names(layer)))

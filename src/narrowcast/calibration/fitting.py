@@ -33,6 +33,10 @@ class Choice(NamedTuple):
 
     weights: str
     activations: str | None
+    kept: dict[str, list[Tensor]] | None = None  # float32 scales that stay, by the weight's name and then by expert
+
+    def kept_scales(self, weight_name: str, expert: int = 0) -> Tensor | None:
+        return None if self.kept is None else self.kept[weight_name][expert]
 
 
 class Fitted(NamedTuple):
@@ -57,10 +61,10 @@ class Inputs(NamedTuple):
     activation_scale: Tensor | None
     tokens: int
 
-    def problem(self, weight: Tensor, importance: Tensor | None = None, shared_amax: Tensor | None = None) -> Problem:
+    def problem(self, weight: Tensor, kept_scales: Tensor | None) -> Problem:
         weight = weight.detach().to(self.hessian.device).float()
         pull = None if self.drift is None else weight @ self.drift
-        return Problem(weight, self.hessian, pull, importance, shared_amax)
+        return Problem(weight, self.hessian, pull, kept_scales=kept_scales)
 
 
 def install(layer: nn.Module, fit: Fit, choice: Choice, device: torch.device) -> None:
@@ -113,8 +117,13 @@ def no_inputs(width: int, device: torch.device) -> Inputs:
     return Inputs(torch.eye(width, device=device), None, None, 0)
 
 
-def fit_linear(layer: Any, inputs: Inputs, format: str, importance: Tensor | None, shared_amax: Tensor | None) -> Fit:
-    (parts,) = round_matrices([inputs.problem(matrix_of(layer), importance, shared_amax)], FORMATS[format])
+def fit_linear(
+    layer: Any, inputs: Inputs, choice: Choice, importance: Tensor | None, shared_amax: Tensor | None
+) -> Fit:
+    problem = inputs.problem(matrix_of(layer), choice.kept_scales("weight"))
+    (parts,) = round_matrices(
+        [problem._replace(importance=importance, shared_amax=shared_amax)], FORMATS[choice.weights]
+    )
     return {"weight": Fitted(wrap(parts, input_dim(layer) or -1, layer.weight.dtype), inputs.activation_scale)}
 
 
@@ -187,7 +196,9 @@ def _fit_stack(module: Any, weight_name: str, choice: Choice, inputs_of: Callabl
             for expert in experts.tolist():
                 inputs = inputs_of(expert)
                 scales.append(inputs.activation_scale)
-                problems.append(inputs.problem(_matrix(module, weight_name, expert)))
+                problems.append(
+                    inputs.problem(_matrix(module, weight_name, expert), choice.kept_scales(weight_name, expert))
+                )
             for parts in round_matrices(problems, FORMATS[choice.weights]):
                 yield wrap(parts, -2 if module.is_transposed else -1, weight.dtype)
 

@@ -11,6 +11,7 @@ from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import Format, ceil_div
 from narrowcast.formats.elements import E4M3, FLOAT32_BIAS, FLOAT32_MANTISSA_BITS, Element, decode, decode_e8m0
 from narrowcast.formats.packing import split_blocks
+from narrowcast.formats.parts import spread_over_rows
 
 _FP8_BLOCK = 16  # any divisor of 128 gives the same result
 # Steps from the scale code that plain rounding takes. On SmolLM2, -4 to 11 gained under 0.1% for NVFP4.
@@ -48,12 +49,17 @@ def candidates(format: Format, amax: Tensor, units: Tensor) -> tuple[Tensor, Ten
     return codes, decode(codes, E4M3) * units if format.has_global_scale else decode_e8m0(codes)
 
 
-def fixed_scales(format: Format, weight: Tensor, energy: Tensor, shared_amax: Tensor | None) -> tuple[Tensor, Tensor]:
+def fixed_scales(
+    format: Format, weight: Tensor, energy: Tensor, shared_amax: Tensor | None, kept: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The float32 scales as the format stores them, and as a unit for each block of each row.
 
     `energy` is each column's mean squared input. `shared_amax` is the largest weight of the layers fused with this one.
+    `kept` is the scales, if they are not to be chosen.
     """
     blocks = split_blocks(weight, block_size(format))
+    if kept is not None and format.has_row_scale:
+        return kept, spread_over_rows(kept, tuple(weight.shape)).expand(blocks.shape[:2])
     if format.reach == "tensor" or format.scale_type != "float32":
         amax = weight.abs().amax() if shared_amax is None else shared_amax.to(weight)
         if format.has_global_scale:
@@ -77,6 +83,8 @@ def fixed_scales(format: Format, weight: Tensor, energy: Tensor, shared_amax: Te
         errors = round_(blocks / units, format.element).mul_(units).sub_(blocks).square_()
         return tiles(errors.mul_(split_blocks(energy, _FP8_BLOCK)).sum(-1)).sum((2, 3))
 
+    if kept is not None:
+        return kept, spread(kept)
     usual = scale_rules.fp8_scale(tiles(blocks.abs().amax(-1)).amax((2, 3)), format.element).view(shape)
     best = torch.stack([error_of(usual * stretch) for stretch in _FP8_STRETCHES]).argmin(0)
     scales = usual * usual.new_tensor(_FP8_STRETCHES)[best]

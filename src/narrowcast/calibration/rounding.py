@@ -33,13 +33,17 @@ class Problem(NamedTuple):
     pull: Tensor | None = None  # [N, K]: the error that the inputs bring to the output, times those inputs
     importance: Tensor | None = None  # G, [N, N], positive definite
     shared_amax: Tensor | None = None
+    kept_scales: Tensor | None = None
 
 
 def round_matrices(problems: list[Problem], format: Format) -> list[Parts]:
     """The problems have one shape, and all or none of them have each optional field."""
     (rows, columns), size, first = problems[0].weight.shape, grids.block_size(format), problems[0]
     height = rows if first.importance is None else ceil_div(rows, _STRIPS)
-    fixed = [grids.fixed_scales(format, each.weight, each.hessian.diagonal(), each.shared_amax) for each in problems]
+    fixed = [
+        grids.fixed_scales(format, each.weight, each.hessian.diagonal(), each.shared_amax, each.kept_scales)
+        for each in problems
+    ]
     ordered = [_Ordered.of(each, units, size, height) for each, (_, units) in zip(problems, fixed, strict=True)]
     values, codes = _sweep(ordered, format)
     results = []

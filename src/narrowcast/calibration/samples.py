@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from narrowcast.calibration.tokenizing import Samples, is_corpus, token_rows
+from narrowcast.calibration.widening import widened_products
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.models.weights import weight_dims
 
@@ -24,6 +25,7 @@ Batch = dict[str, Any]  # keyword arguments for a model's forward
 _TOKENS_A_BATCH = 2048
 _USUAL_LENGTH = 512
 _LEAST_ROWS = 32
+_ROWS_WRITTEN_AT_ONCE = 64
 _TOKENS_AN_INPUT = 4  # of the widest layer
 
 
@@ -118,6 +120,31 @@ def batches_of(model: nn.Module, samples: Iterable[Tensor | Batch], tokens: int 
             batch["attention_mask"] = pad_sequence([torch.ones_like(row) for row in alike], batch_first=True)
         batches.append(batch)
     return [without_cache(model) | batch for batch in batches]
+
+
+def can_write(model: Any) -> bool:
+    is_causal = hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
+    return is_causal and model.main_input_name == "input_ids"
+
+
+def written_rows(model: Any, tokens: int, length: int) -> list[Tensor]:
+    """Text that a language model samples by itself, the same each time. Half the rows begin with its start token, and
+    half with any token. `model` is a copy, whose settings for generation are dropped.
+    """
+    length, vocabulary = min(length, row_length(model)), text_setting(model, "vocab_size") or 1
+    start = text_setting(model, "bos_token_id") or model.generation_config.bos_token_id
+    model.generation_config = type(model.generation_config)(do_sample=True, top_k=0, max_length=length, pad_token_id=0)
+    model.generation_config.eos_token_id = vocabulary  # no token, so that a row goes on into the next text
+    with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+        torch.random.default_generator.manual_seed(0)
+        if model.device.type == "cuda":
+            torch.cuda.default_generators[model.device.index].manual_seed(0)
+        firsts = torch.randint(vocabulary, (-(-tokens // length), 1))
+        if start is not None and 0 <= start < vocabulary:
+            firsts[::2] = start
+        prompts = firsts.to(model.device).split(_ROWS_WRITTEN_AT_ONCE)
+        with widened_products(model):
+            return [row for each in prompts for row in model.generate(each, attention_mask=torch.ones_like(each)).cpu()]
 
 
 def without_cache(model: nn.Module) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from narrowcast.calibration.folds import DenseModel, Fold, exact_folds, first_ar
 from narrowcast.calibration.moments import finite_amax, real_tokens, shrunk_sizes, token_weights
 from narrowcast.calibration.samples import padding_mask
 from narrowcast.formats.catalog import ceil_div
+from narrowcast.models.smoothed import FACTOR_DTYPE
 
 _BATCHES = 4  # a channel's size needs far fewer tokens than a Hessian does
 
@@ -40,7 +41,8 @@ class _Channels:
         columns = torch.stack([matrix_of(layers[name]).float().square().sum(0).cpu() for name in self._fold.readers])
         factors = (shrunk_sizes(self._energy, self._tokens) / shrunk_sizes(columns.sum(0))) ** 0.25
         # No channel may outgrow the largest: that would coarsen a static scale, and could overflow float16.
-        return torch.maximum(factors / factors.median(), self._peaks / self._peaks.amax().clamp(min=1e-30))
+        factors = torch.maximum(factors / factors.median(), self._peaks / self._peaks.amax().clamp(min=1e-30))
+        return factors.to(FACTOR_DTYPE).float()
 
 
 def smoothing_factors(dense: DenseModel, batches: list[dict[str, Any]]) -> dict[Fold, Tensor]:

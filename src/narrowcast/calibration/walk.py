@@ -33,6 +33,7 @@ class Walk:
     sensitivities: dict[str, Sensitivity]
     journal: Journal | None
     advance: Callable[[], None]
+    make_dense: Callable[[str], nn.Module] | None = None  # for `layers` that are packed: what each is to come near
     _starved: list[tuple[str, int, int]] = field(default_factory=list)
     _last: tuple[list[Tensor], str | None, Inputs] | None = None  # q, k and v share their input, and so its moments
 
@@ -61,7 +62,7 @@ class Walk:
                 for run in dense + quantized:
                     run.abandon()
                 self._last = None
-        self._finish_unreached(device)
+        self._finish_unreached(device, warns=bool(batches))
         if self._starved:
             name, tokens, width = self._starved[0]
             warnings.warn(
@@ -101,11 +102,11 @@ class Walk:
                 self._starved.append((name, inputs.tokens, width))
             found, divisors = self.sensitivities.get(name), self.rescalings.get(name, Rescaling()).outputs
             importance = None if found is None else found.importance(device, divisors)
-            shared_amax = self._shared_amax(name, device)
-            fit = fitting.fit_linear(self._fetched(name, device), inputs, choice.weights, importance, shared_amax)
+            shared_amax = None if choice.kept else self._shared_amax(name, device)
+            fit = fitting.fit_linear(self._fetched(name, device), inputs, choice, importance, shared_amax)
         elif expert_weights(layer):
             self._last = None
-            fit = fitting.fit_experts(name, layer, seen, choice, device)
+            fit = fitting.fit_experts(name, self._dense(name), seen, choice, device)
         else:
             fit = fitting.fit_plainly(layer, choice.weights, device)
         home = next(layer.parameters()).device
@@ -121,9 +122,12 @@ class Walk:
             self._last = (tensors, activations, fitting.linear_inputs(name, seen, activations))
         return self._last[2]
 
+    def _dense(self, name: str) -> nn.Module:
+        return self.layers[name] if self.make_dense is None else self.make_dense(name)
+
     def _fetched(self, name: str, device: torch.device) -> nn.Module:
         """A copy of the dense layer, smoothed."""
-        layer = moved(self.layers[name], device)
+        layer = moved(self._dense(name), device)
         return self.rescalings[name].apply(layer) if name in self.rescalings else layer
 
     def _shared_amax(self, name: str, device: torch.device) -> Tensor | None:
@@ -136,8 +140,8 @@ class Walk:
         groups = fused_groups(name for name, layer in self.layers.items() if input_dim(layer))
         return {name: group for group in groups for name in group}
 
-    def _finish_unreached(self, device: torch.device | None) -> None:
-        if unreached := [name for name in self.layers if name not in self.fits]:
+    def _finish_unreached(self, device: torch.device | None, warns: bool) -> None:
+        if (unreached := [name for name in self.layers if name not in self.fits]) and warns:
             warnings.warn(
                 f"the samples never reached {len(unreached)} layers, such as {unreached[0]}; they are rounded by their "
                 "weights alone, and get no static activation scale",

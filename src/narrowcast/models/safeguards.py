@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from narrowcast.errors import ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import PLAIN_FORMATS
+from narrowcast.models.adapter_guards import guard_adapters
 from narrowcast.models.packed import Origin, PackedModule
 from narrowcast.models.weights import Rounding, quantized_weights
 from narrowcast.tensor import QTensor
@@ -25,6 +26,7 @@ def safeguard(module: nn.Module) -> None:
         module.register_load_state_dict_pre_hook(quantize_dense_weights)
     if any(_packed_anywhere(child) for child in module.children()):
         vars(module)["_apply"] = WholeApply(module)
+    guard_adapters(module, _packed_anywhere(module))
 
 
 def _packed_anywhere(module: nn.Module) -> bool:
