@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from narrowcast.runtime.trace import IMPLEMENTATIONS
 
 # Not torch.library.custom_op: its wrappers cost 10 us a call, more than a small matmul.
 _LIBRARY = torch.library.Library("narrowcast", "DEF")
-_SCHEMA_TYPES: dict[Any, str] = {
+_SCHEMA_TYPES: dict[object, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     str: "str",
@@ -23,14 +23,14 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
-def schema_of(arguments: Any) -> str:
+def schema_of(arguments: type[NamedTuple]) -> str:
     """The arguments of an op, from a NamedTuple of them."""
     defaults = {name: f"={value}" for name, value in arguments._field_defaults.items()}
     fields = arguments.__annotations__.items()
     return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}{defaults.get(name, '')}" for name, kind in fields)
 
 
-def register(name: str, real: Callable[..., Any], fake: Callable[..., Any], schema: str | None = None) -> Any:
+def register(name: str, real: Callable[..., object], fake: Callable[..., object], schema: str | None = None) -> Any:
     """Define an op, by default from `real`'s annotations. `fake` gives its empty outputs, for tracing and meta.
 
     Eager calls that repeat are replayed, so `real` may depend on its arguments only.

@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from narrowcast.compat.torch_internals import current_device
-from narrowcast.kernels.contract.observation import observation
 from narrowcast.runtime.recording import Replay, record
-from narrowcast.runtime.trace import tracing
+from narrowcast.runtime.trace import current_trace, tracing
 from narrowcast.stores import store
 from narrowcast.tensor import QTensor, stored_parts
 
@@ -47,7 +46,7 @@ def replayed(function: Callable[..., ResultT], *args: object) -> ResultT:
     """`function(*args)`, which may depend on nothing else. Its tensors stand in `args` or in a list there."""
     key: list[Hashable] = [function]
     inputs: list[Tensor] = []
-    if not _describe(args, key, inputs) or observation.get() is not None:  # only the outermost call is recorded
+    if not _describe(args, key, inputs) or current_trace.get() is not None:  # only the outermost call is recorded
         return function(*args)
     addresses, like = list(map(Tensor.data_ptr, inputs)), inputs[0]
     device = like.get_device()

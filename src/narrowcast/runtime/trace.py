@@ -12,7 +12,7 @@ from torch import Tensor
 from narrowcast.compat.torch_internals import Op, TorchDispatchMode, is_alias, without_importing_dynamo
 from narrowcast.kernels.contract.calls import Call
 from narrowcast.kernels.contract.entry import Entry
-from narrowcast.kernels.contract.observation import Step, noting_steps, observing
+from narrowcast.kernels.contract.observation import Step, noting_steps
 from narrowcast.runtime.runner import run_entry
 from narrowcast.targets import Target
 
@@ -140,7 +140,7 @@ def tracing(*, torch_ops: bool = True) -> Iterator[Trace]:
     """
     token = current_trace.set(trace := Trace())
     try:
-        with observing(), without_importing_dynamo(_Mode)(trace) if torch_ops else contextlib.nullcontext():
+        with without_importing_dynamo(_Mode)(trace) if torch_ops else contextlib.nullcontext():
             yield trace
     finally:
         current_trace.reset(token)

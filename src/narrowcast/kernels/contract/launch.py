@@ -11,7 +11,6 @@ class Launch(NamedTuple):
     blocks: int
     args: tuple[Any, ...]
     options: dict[str, Any]
-    spreading_bytes: int = 0
     # The least shared memory to ask for, given whether the launch follows itself. Only a replay can honour it.
     least_shared_bytes: Callable[[bool], int] | None = None
 

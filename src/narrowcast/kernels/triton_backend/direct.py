@@ -142,7 +142,7 @@ def launcher(launch: Launch, binary: Any, index_of: dict[int, int]) -> Launcher 
     described = [(at, index_of[address], maps) for at, address, maps in tensors if maps is not None]
     config = _config(launch.blocks, metadata)
     config_pointer, launch_kernel = byref(config), _driver().cuLaunchKernelEx
-    least = launch.least_shared_bytes or (lambda follows_itself: 0 if follows_itself else launch.spreading_bytes)
+    least = launch.least_shared_bytes or (lambda follows_itself: 0)
     shared_bytes = [max(metadata.shared, least(follows_itself)) for follows_itself in (False, True)]
     if asks_for_more := max(shared_bytes) > metadata.shared:
         _check(_driver().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, max(shared_bytes)))
