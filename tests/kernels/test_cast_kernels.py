@@ -9,8 +9,10 @@ from helpers import ALL_FORMATS, INTERPRETED, KERNEL_DEVICE, assert_equal, needs
 import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.elements import decode
+from narrowcast.formats.hadamard import rotated
 from narrowcast.kernels.contract.specs.cast import MAX_ROW_IN_REGISTERS, quantize_call
 from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
+from narrowcast.kernels.contract.specs.hadamard import HadamardCall
 from narrowcast.kernels.reference import quantize as reference
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
@@ -125,6 +127,21 @@ def test_columns_and_both(format, shape):
     x = hard_values(format, shape[0] * shape[1], shape[2], HALF, special=FORMATS[format].reach != "tensor").view(shape)
     assert_same_bytes("quantize", x.mT, format)
     assert_same_bytes("quantize_both", x, format)
+
+
+@pytest.mark.parametrize(("format", "size"), [("mxfp4", 32), ("fp8_e4m3:row", 128)])
+def test_a_rotation_before_the_cast(format, size):
+    x = hard_values(format, 32, 128, HALF)
+    assert_same_bytes("quantize", x[:11], format, hadamard=size)
+    assert_same_bytes("quantize", x.T, format, hadamard=32)
+
+
+def test_a_rotation_by_itself():
+    x = randn(70, 32, dtype=HALF)
+    call = HadamardCall(x.to(KERNEL_DEVICE), torch.empty_like(x, device=KERNEL_DEVICE))
+    ((launch,),) = launches_of(call)
+    launch.run()
+    assert_equal(call.out, rotated(x, 32))
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])

@@ -31,11 +31,13 @@ def linear(
     activation_scale: Tensor | float | None = None,
     batch_invariant: bool = False,
     fast_accumulation: bool = False,
+    hadamard: int | None = None,
 ) -> Tensor:
     """x @ w.T + bias: the product of the dequantized operands, summed in float32.
 
     `x` is a plain tensor or a QTensor [..., K]; `w` is a QTensor [N, K]. With `activations`, x is
     first quantized to that format, with `activation_scale` as its static or global scale.
+    With `hadamard`, x's blocks of that size are rotated before all else, for a `w` whose blocks were.
 
     `epilogue` is "relu", "gelu", "silu" or "silu_mul", for which w's first N/2 rows are the gate. It
     works on the float32 sums. With `out_format`, the result is `quantize(y, out_format, scale=out_scale)`.
@@ -43,7 +45,7 @@ def linear(
     `require="native"` raises rather than emulate. With `batch_invariant`, a row's bits do not depend
     on the other rows. `fast_accumulation` lets FP8 tensor cores keep their short running sum.
     """
-    settings = (out_dtype, activations, epilogue, out_format, require, batch_invariant, fast_accumulation)
+    settings = (out_dtype, activations, epilogue, out_format, require, batch_invariant, fast_accumulation, hadamard)
     return _linear(x, w, bias, None, activation_scale, out_scale, settings)
 
 
@@ -62,6 +64,7 @@ def grouped_linear(
     activation_scale: Tensor | float | None = None,
     batch_invariant: bool = False,
     fast_accumulation: bool = False,
+    hadamard: int | None = None,
 ) -> Tensor:
     """`linear` with a weight for each group of rows: x is [M, K], w is [E, N, K] and bias is [E, N].
 
@@ -72,7 +75,7 @@ def grouped_linear(
     if not isinstance(offsets, Tensor) or offsets.dtype != torch.int32:
         found = offsets.dtype if isinstance(offsets, Tensor) else type(offsets).__name__
         raise ArgumentTypeError(f"offsets must be an int32 tensor, not {found}")
-    settings = (out_dtype, activations, epilogue, out_format, require, batch_invariant, fast_accumulation)
+    settings = (out_dtype, activations, epilogue, out_format, require, batch_invariant, fast_accumulation, hadamard)
     return _linear(x, w, bias, offsets, activation_scale, out_scale, settings)
 
 
@@ -160,6 +163,8 @@ def _check_operands(x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor 
 def _check_options(x: Tensor, w: QTensor, options: Options) -> None:
     if options.activations is not None and isinstance(x, QTensor):
         raise ArgumentError(f"x is already {x.format}, so `activations` does not apply")
+    if options.hadamard is not None and isinstance(x, QTensor):
+        raise ArgumentError(f"x is already {x.format}, so `hadamard` does not apply; give it to `quantize`")
     if not isinstance(options.epilogue, str | None) or options.epilogue not in EPILOGUES:
         raise ArgumentError(f"epilogue must be one of {', '.join(filter(None, EPILOGUES))}, not {options.epilogue!r}")
     if options.epilogue == "silu_mul" and w.shape[-2] % 2:

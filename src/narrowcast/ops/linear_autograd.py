@@ -10,6 +10,7 @@ from narrowcast.kernels.contract.calls import aligned
 from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
 from narrowcast.kernels.reference.groups import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
+from narrowcast.ops.hadamard import hadamard
 from narrowcast.ops.library import register
 from narrowcast.ops.linear_op import Options, product, weight_parts
 from narrowcast.ops.quantize import quantize
@@ -21,7 +22,8 @@ def differentiable_product(
     x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype, options: Options
 ) -> Tensor:
     """The epilogue runs after the kernel, on the same float32 sums, since its gradient needs them."""
-    bare = options._replace(epilogue=None, out_format=None, out_scale=None)
+    bare = options._replace(epilogue=None, out_format=None, out_scale=None, hadamard=None)
+    x = x if options.hadamard is None else hadamard(x, options.hadamard)
     sums = _ThroughFrozenWeight.apply(x, w, bias, offsets, torch.float32 if options.epilogue else dtype, *bare)
     y = EPILOGUES[options.epilogue](sums).to(dtype)
     return y if options.out_format is None else _StraightThrough.apply(y, options.out_format, options.out_scale)

@@ -13,6 +13,7 @@ from narrowcast.formats.parts import Parts, empty_parts
 from narrowcast.kernels.contract.calls import aligned
 from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.reference import linear as reference
+from narrowcast.ops.hadamard import hadamard
 from narrowcast.ops.library import register, schema_of
 from narrowcast.ops.quantize import as_qtensor, checked_settings, quantize, quantized_rows
 from narrowcast.ops.supports import supports
@@ -31,6 +32,7 @@ class Options(NamedTuple):
     require: str | None = None
     batch_invariant: bool = False
     fast_accumulation: bool = False
+    hadamard: int | None = None
 
 
 def product(
@@ -41,7 +43,9 @@ def product(
     if options.activations is not None:
         if offsets is not None and options.activation_scale is None:
             x = _without_unused_rows(x, offsets, options.activations)
-        x_parts = quantized_rows(x, options.activations, options.activation_scale)
+        x_parts = quantized_rows(x, options.activations, options.activation_scale, options.hadamard)
+    elif options.hadamard is not None:
+        x_parts = (hadamard(x, options.hadamard), None, None, None)
     elif isinstance(x, QTensor):
         parts = canonical_parts(x)
         x_parts = (parts.codes, parts.scales, parts.global_scale, x._format)

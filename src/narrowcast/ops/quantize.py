@@ -9,10 +9,12 @@ from torch import Tensor
 
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import FORMATS, get_format
+from narrowcast.formats.hadamard import check_size
 from narrowcast.formats.parts import CANONICAL, SWIZZLED
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.validation import checked_row_scale
-from narrowcast.kernels.contract.specs.cast import QuantizeCall, quantize_call
+from narrowcast.kernels.contract.specs.cast import MAX_FUSED_HADAMARD, QuantizeCall, quantize_call
+from narrowcast.ops.hadamard import hadamard as rotate
 from narrowcast.ops.library import register
 from narrowcast.runtime import dispatch
 from narrowcast.tensor import QTensor, block_dim_of, check_plain_dtype
@@ -29,25 +31,40 @@ def quantize(
     scale_rule: str | None = None,
     *,
     swizzle: bool = False,
+    hadamard: int | None = None,
 ) -> QTensor:
     """Round `x` to a narrow format, with blocks along `dim`.
 
     `scale` is the static scale of an FP8 tensor or row format, or NVFP4's global scale: a number,
     or a tensor with one value a tensor, an expert or a row. `scale_rule` is "floor", "ceil", "even"
     or "rceil" for MX, or "mse" for MX and NVFP4. With `swizzle`, scales are written in the 128x4 order.
+    With `hadamard`, each block of that many values along `dim` is rotated first, and stays so.
     """
     check_plain("x", x)
     block_dim = block_dim_of(dim, x.ndim)
     rows = x.detach() if block_dim == -1 else x.detach().movedim(block_dim, -1)
     settings = checked_settings(rows, format, scale, scale_rule, swizzle)
-    return as_qtensor(_quantize(rows, *settings), settings, x, block_dim)
+    return as_qtensor(_cast(rows, hadamard, settings), settings, x, block_dim)
 
 
-def quantized_rows(x: Tensor, format: str, scale: Tensor | float | None) -> tuple[Tensor, Tensor, Tensor | None, str]:
+def quantized_rows(
+    x: Tensor, format: str, scale: Tensor | float | None, hadamard: int | None = None
+) -> tuple[Tensor, Tensor, Tensor | None, str]:
     """`quantize`'s codes, scales, global scale and format. torch.export cannot trace the making of a QTensor."""
     settings = checked_settings(x, format, scale, None, False)
-    codes, scales, *rest = _quantize(x.detach(), *settings)
+    codes, scales, *rest = _cast(x.detach(), hadamard, settings)
     return codes, scales, rest[0] if rest else None, settings[0]
+
+
+def _cast(x: Tensor, size: int | None, settings: Settings) -> list[Tensor]:
+    tensors: list[Tensor]
+    if size is None:
+        tensors = _quantize(x, *settings)
+    else:
+        check_size(size, x.shape[-1])
+        is_fused = size <= MAX_FUSED_HADAMARD
+        tensors = _hadamard_quantize(x, size, *settings) if is_fused else _quantize(rotate(x, size), *settings)
+    return tensors
 
 
 def quantize_both(
@@ -122,4 +139,9 @@ def _run(call: QuantizeCall) -> list[Tensor]:
 
 
 _quantize = register_cast("quantize", "Tensor x", partial(quantize_call, "quantize"))
+_hadamard_quantize = register_cast(
+    "hadamard_quantize",
+    "Tensor x, int size",
+    lambda x, size, *settings: quantize_call("quantize", x, *settings, hadamard=size),
+)
 _quantize_both = register_cast("quantize_both", "Tensor x", partial(quantize_call, "quantize_both"))

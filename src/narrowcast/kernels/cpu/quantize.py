@@ -1,5 +1,6 @@
 """The casts. A fused op's intermediate is made by torch, as in the reference; the kernels quantize it."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,6 +16,7 @@ from narrowcast.kernels.contract.entry import Tile
 from narrowcast.kernels.contract.specs.cast import QuantizeCall
 from narrowcast.kernels.cpu import encode
 from narrowcast.kernels.cpu.codegen.function import Function
+from narrowcast.kernels.cpu.hadamard import rotate, rotate_into
 from narrowcast.kernels.cpu.instruction_sets import InstructionSet
 from narrowcast.kernels.cpu.launch import launch
 from narrowcast.kernels.cpu.operands import NO_OPERANDS, VALUES_A_THREAD, Coding, matrix_operands
@@ -32,10 +34,13 @@ def kernels_for(format: Format, rule: str | None, isa: InstructionSet) -> list[F
 
 
 def kernels(call: QuantizeCall, isa: InstructionSet) -> list[Function]:
-    return kernels_for(call.out.format, call.rule, isa)
+    return kernels_for(call.out.format, call.rule, isa) + ([rotate(isa, call.hadamard)] if call.hadamard else [])
 
 
 def run(call: QuantizeCall, isa: InstructionSet, tile: Tile | None) -> None:
+    if call.hadamard:
+        x = rotate_into(call.x.new_empty(call.x.shape), call.x.contiguous(), call.hadamard, isa)
+        call = replace(call, x=x, hadamard=0)
     reference.run(call, partial(quantize_into, isa=isa))
 
 

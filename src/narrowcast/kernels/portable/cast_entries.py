@@ -7,6 +7,7 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.entry import Entry, Tile, any_formats
 from narrowcast.kernels.contract.families import NO_SM_110
 from narrowcast.kernels.contract.specs.cast import MAX_ROW_IN_REGISTERS
+from narrowcast.kernels.contract.specs.hadamard import has_kernels
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.targets import any_gpu, having
 
@@ -76,4 +77,10 @@ CASTS = (
     _dequantize(accepts=_elements(0, "e4m3fnuz", "e5m2fnuz"), chips=_AMD_FNUZ, instruction="v_cvt_pk_f32_{x}"),
     _dequantize(accepts=_elements(0, "e4m3", "e5m2"), chips=_AMD_OCP, instruction="v_cvt_scalef32_pk_f32_{x}"),
     _dequantize(accepts=any_formats, chips=any_gpu, how="our kernel decodes the bytes itself", defects=(NO_SM_110,)),
+    Entry(
+        *("hadamard", "hadamard", "portable.hadamard", any_formats, "our kernel adds in float32", TRITON, any_gpu),
+        tiles=(Tile(64, 1, 2048, 4, 1),),
+        fits=has_kernels,
+        defects=(NO_SM_110,),
+    ),
 )

@@ -59,6 +59,7 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
         "PER_ROW": per_row,
         "SWIZZLE": variant.swizzle,
         "ROUNDS_FIRST": call.rounds_first,
+        "HADAMARD": call.hadamard,
         "BM": tile.m,
         "BK": tile.k,
         # With runs of one, Triton would no longer lay threads along the row.

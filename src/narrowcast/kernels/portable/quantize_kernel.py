@@ -22,6 +22,7 @@ from narrowcast.kernels.common.encode import (
     to_bytes,
     widen,
 )
+from narrowcast.kernels.common.hadamard import rotated
 from narrowcast.kernels.common.indices import block_and_sizes
 
 
@@ -254,6 +255,7 @@ def quantize(
     PER_ROW: tl.constexpr,
     SWIZZLE: tl.constexpr,
     ROUNDS_FIRST: tl.constexpr,
+    HADAMARD: tl.constexpr,
     BM: tl.constexpr,
     BK: tl.constexpr,
     COLUMN_RUN: tl.constexpr,
@@ -274,12 +276,12 @@ def quantize(
     if OVERLAPS:
         tl.extra.cuda.gdc_wait()
     if t_codes is not None:
-        columns = _load_columns(source, top, left, BM, BK, COLUMN_RUN)
+        columns = rotated(_load_columns(source, top, left, BM, BK, COLUMN_RUN), HADAMARD)
         transposed = Result(t_codes, t_scales, t_row_scales, t_given, t_width, t_blocks, k)
         _quantize(columns, transposed, matrix, left, top, E, R, SCALE, PER_ROW, SWIZZLE)
     if codes is not None:  # for both directions, this second load of the tile comes from the cache
         rows = top + tl.arange(0, BM)
-        values = _load_rows(source, rows, left, BK)
+        values = rotated(_load_rows(source, rows, left, BK), HADAMARD)
         if other is not None:
             second = _load_rows(Input(other + matrix * other_matrix_stride, other_row_stride, m, k), rows, left, BK)
             if weight is None:

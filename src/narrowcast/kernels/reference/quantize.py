@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from narrowcast.formats import codec
+from narrowcast.formats.hadamard import rotated
 from narrowcast.formats.parts import CANONICAL, Parts, empty_parts
 from narrowcast.formats.swizzle import swizzle_scales
 from narrowcast.kernels.contract.specs.cast import QuantizeCall
@@ -23,6 +24,8 @@ def run(call: QuantizeCall, quantize_into: Quantizer = codec.quantize_into) -> N
 
 def intermediate(call: QuantizeCall) -> Tensor:
     x = call.x
+    if call.hadamard:
+        return rotated(x, call.hadamard)
     if call.weight is None:
         return x if call.other is None else F.silu(x).mul_(call.other)
     if call.other is not None and call.summed is not None:

@@ -14,6 +14,8 @@ from narrowcast.targets import Target
 
 FUSED_OPS = ("silu_mul_quantize", "rms_norm_quantize")
 MAX_ROW_IN_REGISTERS = 32768
+# Every tile holds whole blocks of these sizes.
+MAX_FUSED_HADAMARD, _MAX_HADAMARD_BY_COLUMNS = 128, 32
 
 
 class Norm(NamedTuple):
@@ -31,6 +33,7 @@ class CastVariant(NamedTuple):
     swizzle: bool = False
     by_columns: bool = False  # blocks run down x's columns in memory; always so for quantize_both's second result
     norm: Norm | None = None
+    hadamard: int = 0
 
     @property
     def role(self) -> str:
@@ -62,6 +65,7 @@ class QuantizeCall:
     eps: float = 0.0
     rounds_first: bool = True  # round to x's type before the norm's weight, as transformers does; else after
     summed: Tensor | None = None  # receives x + residual; contiguous, in any shape
+    hadamard: int = 0  # the size of the blocks that a plain `quantize` rotates first
 
     @property
     def device(self) -> torch.device:
@@ -78,7 +82,8 @@ class QuantizeCall:
     @property
     def is_column_major(self) -> bool:
         x = self.x
-        return self.op == "quantize" and x.ndim > 1 and x.stride(-2) == 1 and x.stride(-1) != 1
+        may_be = self.op == "quantize" and self.hadamard <= _MAX_HADAMARD_BY_COLUMNS
+        return may_be and x.ndim > 1 and x.stride(-2) == 1 and x.stride(-1) != 1
 
     @property
     def variant(self) -> CastVariant:
@@ -92,6 +97,7 @@ class QuantizeCall:
             swizzle=self.out.layout == SWIZZLED,
             by_columns=self.is_column_major or self.out_transposed is not None,
             norm=norm,
+            hadamard=self.hadamard,
         )
 
     @property
@@ -119,8 +125,10 @@ def _sample(variant: CastVariant, rows: int, device: torch.device) -> QuantizeCa
     def values(rows: int, dtype: torch.dtype, seed: int) -> Tensor:
         return sample_values(rows, variant.k, device, seed).to(device, dtype)
 
+    if variant.hadamard and variant.by_columns:
+        rows += -rows % variant.hadamard
     dtype, norm = PLAIN_DTYPES[variant.formats[0]], variant.norm
-    fused: dict[str, Any] = {}
+    fused: dict[str, Any] = {"hadamard": variant.hadamard}
     x = values(rows, dtype, seed=0)
     if norm is not None:
         fused = {"weight": values(1, norm.weight_dtype, seed=2)[0], "eps": 1e-6, "rounds_first": norm.rounds_first}
@@ -172,7 +180,7 @@ SPEC = Spec(
     narrow_work="convert",
     covering=(
         CastVariant("quantize", ("bf16", "nvfp4"), swizzle=True),
-        CastVariant("quantize", ("fp32", "mxfp6_e3m2"), rule="mse"),
+        CastVariant("quantize", ("fp32", "mxfp6_e3m2"), rule="mse", hadamard=32),
         CastVariant("quantize", ("fp16", "fp8_e5m2fnuz:128x128"), by_columns=True),
         CastVariant("quantize_both", ("bf16", "mxfp8"), by_columns=True),
         CastVariant("silu_mul_quantize", ("bf16", "fp8_e5m2:tensor"), is_static=True),
