@@ -147,8 +147,9 @@ def written_rows(model: Any, tokens: int, length: int) -> list[Tensor]:
             return [row for each in prompts for row in model.generate(each, attention_mask=torch.ones_like(each)).cpu()]
 
 
-def without_cache(model: nn.Module) -> dict[str, Any]:
+def without_cache(model: Any) -> dict[str, Any]:
     """transformers would otherwise keep every layer's keys and values."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's
     return {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
 
 

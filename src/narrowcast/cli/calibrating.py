@@ -22,6 +22,7 @@ from narrowcast.integrations.transformers import converting
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.tensor_names import ToFiles
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer
+from narrowcast.models.adapter_guards import note_erasing_formats
 from narrowcast.models.weights import weight_dims
 from narrowcast.targets import usable_device
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats
@@ -86,6 +87,7 @@ def convert_calibrated(
     if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
         raise UnsupportedError(f"a {type(model).__name__} needs more than text; give nc.calibrate its inputs")
 
+    note_erasing_formats(model, [])  # calibration keeps a merged adapter
     named = planned_formats(model, None, (), formats)
     for name, each in named.items():
         encoder.check_format(each, name)

@@ -15,7 +15,6 @@ from narrowcast.bench.chart import check_destination
 from narrowcast.bench.report import write_whole
 from narrowcast.calibration.samples import row_length
 from narrowcast.calibration.tokenizing import token_rows
-from narrowcast.checkpoints.files import locate
 from narrowcast.cli.terminal import note, one_line, plain_dtype, progress_bar, quiet_transformers, warnings_as_notes
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.evaluation.chart import chart
@@ -24,6 +23,7 @@ from narrowcast.evaluation.layer_losses import layer_losses
 from narrowcast.evaluation.scoring import Score, evaluate
 from narrowcast.formats.catalog import get_format
 from narrowcast.generation.optimize import optimize
+from narrowcast.integrations import adapters
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer, vocabulary_files
 from narrowcast.targets import usable_device
@@ -45,6 +45,9 @@ def evaluate_command(
         list[str] | None,
         typer.Option(help="Quantize MODEL to this, and compare with MODEL itself. Repeatable, or a list with commas."),
     ] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="A PEFT adapter for each MODEL, but not for --reference.")
+    ] = None,
     samples: Annotated[int | None, typer.Option(min=1, help="Stop after this many rows. By default, all.")] = None,
     length: Annotated[int | None, typer.Option(min=2, help="Tokens a row: 512, or the model's context.")] = None,
     worst: Annotated[int, typer.Option(min=0, help="List this many of the layers that lose most.")] = 5,
@@ -63,17 +66,20 @@ def evaluate_command(
     where, precision = usable_device(device), None if dtype is None else plain_dtype(dtype)
     _check_files(text, json_path, chart_path)
     quiet_transformers()
-    reference = reference or (models[0] if formats else None)
-    candidates = [(name, models[0], name) if formats else (name, name, None) for name in formats or models]
-    folders = {each: locate(each) for each in [*models, *([reference] if reference else [])]}
-    tokenizer = _common_tokenizer(folders, reference or models[0])
+    folders = {each: adapters.locate(each, adapter) for each in models}
+    candidates = [
+        (name, folders[models[0]], name) if formats else (name, folders[name], None) for name in formats or models
+    ]
+    compared = adapters.locate(reference) if reference else folders[models[0]] if formats else None
+    reference = reference or models[0]
+    tokenizer = _common_tokenizer([*([compared] if compared else []), *folders.values()])
 
-    def loaded(source: str, format: str | None = None) -> Any:
+    def loaded(source: adapters.Folders, format: str | None = None) -> Any:
         with progress_bar("loading") as progress:  # quantized inputs as calibrated, even on a chip that emulates them
-            model = load(folders[source], where, precision, "checkpoint", format=format, progress=progress)
+            model = load(source.model, where, precision, "checkpoint", format=format, progress=progress)
         if not model.can_generate():
-            raise UnsupportedError(f"{source} is a {type(model).__name__}, not a causal language model")
-        return model
+            raise UnsupportedError(f"{source.name} is a {type(model).__name__}, not a causal language model")
+        return adapters.attach(model, source.adapters)
 
     def rows_for(model: Any) -> Iterator[Tensor]:
         return itertools.islice(token_rows(text, tokenizer, row_length(model, length)), samples)
@@ -85,7 +91,7 @@ def evaluate_command(
 
     with warnings_as_notes():
         next(token_rows(text, tokenizer, 2))  # a bad file is refused before the weights are read
-        original, rows = None if reference is None else loaded(reference), []
+        original, rows = None if compared is None else loaded(compared), []
         for name, source, its_format in candidates:
             model = loaded(source, its_format)
             count = sum(1 for _ in rows_for(model))
@@ -122,14 +128,16 @@ def _check_files(text: Path, json_path: Path | None, chart_path: Path | None) ->
         check_destination(chart_path)
 
 
-def _common_tokenizer(folders: dict[str, Path], first: str) -> Any:
-    """Scores are by token, so they compare only where every id means the same."""
-    tokenizer = load_tokenizer(folders[first])
+def _common_tokenizer(models: list[adapters.Folders]) -> Any:
+    """The first one's. Scores are by token, so they compare only where every id means the same."""
+    first, *others = models
+    tokenizer = load_tokenizer(first.tokenizer)
     ids = tokenizer.get_vocab()
-    for name, folder in folders.items():
-        theirs = load_tokenizer(folder).get_vocab() if name != first and vocabulary_files(folder) else ids
+    for other in others:
+        is_own = other.tokenizer != first.tokenizer and vocabulary_files(other.tokenizer)
+        theirs = load_tokenizer(other.tokenizer).get_vocab() if is_own else ids
         if sum(theirs.get(token) == at for token, at in ids.items()) < _SHARED_TOKENS * len(ids):
-            raise ArgumentError(f"{name} and {first} have different tokenizers, so their scores do not compare")
+            raise ArgumentError(f"{other.name} and {first.name} have different tokenizers, so scores do not compare")
     return tokenizer
 
 
