@@ -35,6 +35,19 @@ class Folders(NamedTuple):
         return own[0] if own else self.model
 
 
+def by_name(entries: list[str] | None) -> Adapters:
+    """From a command's options, each FOLDER or NAME=FOLDER."""
+    named: dict[str, str] = {}
+    for entry in entries or ():
+        name, _, place = entry.partition("=")
+        if not place or Path(entry).exists():
+            name, place = "default", entry
+        if name in named:
+            raise ArgumentError(f"two adapters are called {name}; give each as NAME=FOLDER")
+        named[name] = place
+    return named or None
+
+
 def locate(source: Place, adapter: Adapters = None, **hub_options: Any) -> Folders:
     """`source` is a model, or an adapter that names one. Hub ids are downloaded."""
     folder, name = files.locate(source, **hub_options), str(source)
