@@ -9,8 +9,7 @@ from narrowcast.evaluation.scoring import evaluate
 from narrowcast.formats.swizzle import swizzle_scales, unswizzle_scales
 from narrowcast.fusion import fusion_options
 from narrowcast.generation.optimize import optimize
-from narrowcast.integrations.config import QuantizationConfig
-from narrowcast.integrations.registering import register
+from narrowcast.integrations.config import QuantizationConfig, register
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.saving import save
 from narrowcast.ops.attention import attention

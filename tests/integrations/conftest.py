@@ -1,11 +1,11 @@
 import pytest
 
 import narrowcast as nc
-from narrowcast.integrations import registering
+from narrowcast.integrations import config
 
 
 @pytest.fixture
 def registered(monkeypatch):
     """nc.register(), for one test: others compare with what transformers does alone."""
-    monkeypatch.setattr(registering, "is_registered", False)
+    monkeypatch.setattr(config, "is_registered", False)
     nc.register()

@@ -12,7 +12,7 @@ from narrowcast.checkpoints import dialects
 from narrowcast.integrations.transformers import fitting
 from narrowcast.integrations.transformers.converting import convert
 from narrowcast.integrations.transformers.tensor_names import FromFiles
-from narrowcast.weights.parameters import as_parameter
+from narrowcast.weights.sources import unused_names
 
 MOE = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LOCAL = {"num_local_experts": 3, "num_experts_per_tok": 2}
@@ -49,15 +49,10 @@ MODELS = {
 
 def values_for(model, folder):
     """Each quantized weight in the folder, dequantized, as the model's parameter."""
-    contents, names, values = dialects.read(folder), FromFiles(model), {}
-    assert not fitting.fit(model, contents).tensors
-    dense = {name: weight.dequantize(torch.float32) for name, weight in contents.packed.items()}
-    for key, group in names.groups(dense).items():
-        if group.merges_experts:
-            values |= names.converted(key, group, dense)
-        else:
-            values[key] = as_parameter(model, key, contents.tensors[min(group.patterns)]).dequantize(torch.float32)
-    return values
+    contents = dialects.read(folder)
+    sources = fitting.fit(FromFiles(model), contents)
+    assert not unused_names(contents, sources)
+    return {key: source.packed().dequantize(torch.float32) for key, source in sources.items() if source.format}
 
 
 @pytest.mark.filterwarnings("ignore:(vLLM|modelopt cannot say)")

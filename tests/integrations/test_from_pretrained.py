@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import narrowcast as nc
-from narrowcast.integrations import registering
+from narrowcast.integrations import config as registry
 
 pytestmark = pytest.mark.usefixtures("registered")
 ENDS = {"lm_head": "fp8_e4m3:row", "embed_tokens": "fp8_e4m3:row"}
@@ -30,12 +30,26 @@ def assert_same_model(model, expected):
     assert_equal(logits(model), logits(expected))
 
 
-def test_importing_changes_nothing_in_transformers():
-    code = (
-        "from transformers import modeling_utils as m; from transformers.quantizers import auto\n"
-        "state = lambda: (dict(auto.AUTO_QUANTIZER_MAPPING), m.get_hf_quantizer); before = state()\n"
-        "import narrowcast, sys; assert state() == before and 'diffusers' not in sys.modules"
-    )
+def test_importing_and_making_a_config_change_nothing_and_using_it_needs_no_register():
+    code = f"""
+import logging, sys
+from transformers import AutoModelForCausalLM, LlamaForCausalLM, modeling_utils
+from transformers.quantizers import auto
+state = lambda: (dict(auto.AUTO_QUANTIZER_MAPPING), modeling_utils.get_hf_quantizer, logging.getLogRecordFactory())
+before = state()
+import narrowcast as nc
+config = nc.QuantizationConfig("nvfp4")
+assert "diffusers" not in sys.modules
+from diffusers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+repr(nc.QuantizationConfig("mxfp4").to_dict())
+assert state() == before and "narrowcast" not in AUTO_QUANTIZER_MAPPING
+for kind, name in ((LlamaForCausalLM, "base_bf16"), (AutoModelForCausalLM, "ct_nvfp4")):
+    model = kind.from_pretrained({str(CHECKPOINTS)!r} + "/" + name, quantization_config=config)
+    assert model.get_submodule({LAYER!r}).weight.format == "nvfp4"
+    auto.AUTO_QUANTIZER_MAPPING.pop("narrowcast")  # as in a new process
+    modeling_utils.get_hf_quantizer = before[1]
+    sys.modules["narrowcast.integrations.transformers.hf_quantizer"].introduce.cache_clear()
+"""
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -55,7 +69,7 @@ def test_every_dialect_opens_packed(name):
     ],
 )
 def test_integer_schemes_stay_with_their_own_quantizers(settings):
-    assert not registering.are_ours(settings)
+    assert not registry.are_ours(settings)
 
 
 def test_settings_only_in_modelopts_own_file(tmp_path):
@@ -65,7 +79,7 @@ def test_settings_only_in_modelopts_own_file(tmp_path):
 
 
 def test_a_config_chooses_the_recipe_and_needs_no_register(monkeypatch):
-    monkeypatch.setattr(registering, "is_registered", False)
+    monkeypatch.setattr(registry, "is_registered", False)
     assert opened(CHECKPOINTS / "ct_nvfp4", None, "checkpoint").get_submodule(LAYER).activations == "nvfp4"
     with pytest.raises(ValueError, match="round it twice"):
         opened(CHECKPOINTS / "ct_nvfp4", "mxfp4")
@@ -156,14 +170,13 @@ def test_a_packed_weight_that_transformers_splits(format, operations):
     from transformers import core_model_loading as loading
 
     from narrowcast.checkpoints.contents import Contents
-    from narrowcast.integrations.checkpoint import Checkpoint
     from narrowcast.integrations.transformers.tensor_names import FromFiles
 
     steps = [getattr(loading, name)(dim=0) for name in operations.split()]
     converter = loading.WeightConverter("mlp.both.weight", ["mlp.gate_proj.weight", "mlp.up_proj.weight"], steps)
     both = nc.quantize(torch.randn(320, 64, generator=torch.manual_seed(0)), format)
     names = FromFiles(tiny("llama", intermediate_size=160), [converter])
-    sources = Checkpoint(names, Contents({"model.layers.0.mlp.both.weight": both}), []).sources()
+    sources = names.sources(Contents({"model.layers.0.mlp.both.weight": both}))
     rows = slice(1, None, 2) if "Interleave" in operations else slice(160, None)
     assert_equal(sources[f"{LAYER}.weight"].packed().dequantize(), both.dequantize()[rows])
 

@@ -11,6 +11,12 @@ from types import ModuleType
 
 # The name in a release's pickles, and today's. tests/test_releases.py fails where a line is missing.
 MOVED = {
+    "narrowcast.integrations.diffusers.quantizer:Quantizer": (
+        "narrowcast.integrations.diffusers.hf_quantizer:NarrowcastDiffusersQuantizer"
+    ),
+    "narrowcast.integrations.transformers.quantizer:Quantizer": (
+        "narrowcast.integrations.transformers.hf_quantizer:NarrowcastHfQuantizer"
+    ),
     "narrowcast.models.load_into:scale_input": "narrowcast.models.linear:scale_input",
 }
 

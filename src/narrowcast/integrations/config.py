@@ -1,23 +1,31 @@
-"""narrowcast.QuantizationConfig"""
+"""narrowcast.QuantizationConfig and narrowcast.register: how transformers and diffusers are told to load through us."""
 
 import enum
-import importlib
+import importlib.util
+import json
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, Self
+from pathlib import Path
+from typing import Self
 
 import torch
 
+from narrowcast.checkpoints import dialects
 from narrowcast.checkpoints.contents import Contents
-from narrowcast.errors import ArgumentError
+from narrowcast.errors import ArgumentError, CheckpointError, MissingExtraError
 from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats, checked_formats
 from narrowcast.weights.progress import Progress
+from narrowcast.weights.recipes import RECIPE_MODES
 
 LIBRARIES = ("transformers", "diffusers")
-RECIPE_MODES = (None, "checkpoint", "auto")
+# How compressed-tensors, Quark and ModelOpt name integer elements.
+_INTEGERS = re.compile(r'"(type|dtype|quant_algo|quant_type)": "(u?int\d*|w4a8_awq|w8a8_sq)', re.IGNORECASE)
+
+is_registered = False
 
 
 class Method(enum.StrEnum):
@@ -57,19 +65,20 @@ class QuantizationConfig:
             own["activations"] = get_format(self.activations).name
         if self.format and not self.formats:
             check_rule(get_format(self.format), self.scale_rule)
-        _introduce()
 
     @property
     def quant_method(self) -> Method:
         """Both libraries read this to find the quantizer, which they must know by then."""
-        _introduce()
+        _introduce(filter(sys.modules.__contains__, LIBRARIES))
         return Method.NARROWCAST
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         settings = {field.name: getattr(self, field.name) for field in fields(QuantizationConfig)}
         return {"quant_method": Method.NARROWCAST.value, **settings, "skip": list(self.skip or ())}
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
+        """transformers' Auto classes copy their arguments first, and let a quantized checkpoint choose soon after."""
+        _introduce(filter(sys.modules.__contains__, LIBRARIES))
         return self
 
 
@@ -78,13 +87,35 @@ class Request(QuantizationConfig):
     """What `load` knows and `from_pretrained` has no argument for."""
 
     contents: Contents
-    files: list[Any]
+    files: list[Path]
     device: torch.device | None = None  # for the whole model, where there is no device map
     has_offload_folder: bool = False
     progress: Progress | None = None
 
 
-def _introduce() -> None:
-    for library in LIBRARIES:
-        if library in sys.modules:
-            importlib.import_module(f"narrowcast.integrations.{library}.hooks").introduce()
+def register() -> None:
+    """From here on, transformers' and diffusers' own loaders open every dialect that narrowcast reads, packed.
+
+    Checkpoints in other schemes, such as the integer ones, go to the quantizers that they went to before.
+    """
+    global is_registered
+    installed = [library for library in LIBRARIES if importlib.util.find_spec(library)]
+    if not installed:
+        raise MissingExtraError("this needs transformers or diffusers: install one, or narrowcast with that extra")
+    _introduce(installed)
+    is_registered = True
+
+
+def are_ours(settings: object) -> bool:
+    """Whether a checkpoint with these quantization settings is for us to open, or to refuse with a reason."""
+    if not is_registered or not isinstance(settings, dict) or _INTEGERS.search(json.dumps(settings, default=str)):
+        return False
+    try:
+        return dialects.dialect_of(settings, Path()) is not None
+    except CheckpointError:
+        return False
+
+
+def _introduce(libraries: Iterable[str]) -> None:
+    for library in libraries:
+        importlib.import_module(f"narrowcast.integrations.{library}.hf_quantizer").introduce()

@@ -3,8 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from types import MethodType
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -13,16 +11,14 @@ from torch import Tensor, nn
 from narrowcast import extras
 from narrowcast.checkpoints.files import read_file
 from narrowcast.errors import ArgumentError
-from narrowcast.models.experts import QuantizedExperts
-from narrowcast.models.linear import QuantizedLinear
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, canonical_parts, wrap
 
-Places = dict[str, Any]  # a device, a GPU's number or "disk", by module
+Places = dict[str, str | int | torch.device]  # a device, a GPU's number or "disk", by module
 DeviceMap = str | int | torch.device | Places
 
 
-def _place_of(key: str, places: Places) -> Any:
+def _place_of(key: str, places: Places) -> str | int | torch.device:
     name = key
     while name and name not in places:
         name = name.rpartition(".")[0]
@@ -32,7 +28,7 @@ def _place_of(key: str, places: Places) -> Any:
 
 
 def is_on_disk(key: str, places: Places) -> bool:
-    return bool(_place_of(key, places) == "disk")
+    return _place_of(key, places) == "disk"
 
 
 def is_spread(places: Places) -> bool:
@@ -49,14 +45,6 @@ def running_device(key: str, places: Places) -> torch.device:
     """What stays on the CPU is streamed to the first GPU, if the map has one."""
     devices = (device_of(name, places) for name in (key, *places))
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-
-def follow_class(module: nn.Module) -> None:
-    """accelerate's hook calls the forward that a module had when it was hooked, though its class may have changed."""
-    hooked = vars(module).get("_old_forward")
-    kinds = (*type(module).__mro__, QuantizedLinear, QuantizedExperts)
-    if isinstance(hooked, MethodType) and any(hooked.__func__ is vars(kind).get("forward") for kind in kinds):
-        vars(module)["_old_forward"] = MethodType(type(module).forward, module)
 
 
 class Offload:

@@ -14,10 +14,8 @@ from narrowcast.checkpoints import files
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import CheckpointError
 from narrowcast.integrations.transformers.fitting import bounded_build
-from narrowcast.printable import printable_logs
 
 
-@printable_logs()
 def meta_model(folder: Path, contents: Contents) -> nn.Module:
     """Of transformers or of diffusers."""
     path, settings = folder / files.CONFIG, contents.config

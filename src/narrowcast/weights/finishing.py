@@ -1,20 +1,54 @@
 """The last step of whatever gives a model quantized weights, or takes them away."""
 
-from collections.abc import Callable
+import pkgutil
+from types import MethodType
 from typing import TypeVar
 
 from torch import nn
 
+from narrowcast.models.experts import QuantizedExperts
+from narrowcast.models.linear import QuantizedLinear
 from narrowcast.models.safeguards import safeguard
+from narrowcast.tensor import QTensor
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
-# Each is called with every module of the model. narrowcast.integrations adds what other libraries' models need.
-STEPS: list[Callable[[nn.Module], None]] = [safeguard]
+# A model of transformers or diffusers saves through its `hf_quantizer`. Ours are named, since each imports its library.
+_HF_QUANTIZERS = {
+    "PreTrainedModel": "narrowcast.integrations.transformers.hf_quantizer:NarrowcastHfQuantizer",
+    "ModelMixin": "narrowcast.integrations.diffusers.hf_quantizer:NarrowcastDiffusersQuantizer",
+}
 
 
 def finish(model: ModuleT) -> ModuleT:
     for module in model.modules():
-        for step in STEPS:
-            step(module)
+        safeguard(module)
+        _update_hf_quantizer(module)
+        _update_hooked_forward(module)
     return model
+
+
+def is_packed(model: nn.Module) -> bool:
+    return any(isinstance(getattr(weight, "_local_tensor", weight), QTensor) for weight in model.parameters())
+
+
+def needs_hf_quantizer(model: nn.Module) -> bool:
+    """Also for a dense model that carries tensors of its checkpoint which it does not use."""
+    return is_packed(model) or bool(getattr(vars(model).get("carried_tensors"), "tensors", None))
+
+
+def _update_hf_quantizer(model: nn.Module) -> None:
+    """Give it ours, or let ours withdraw if the model is dense again. Another library's is left alone."""
+    for kind in [kind.__name__ for kind in type(model).__mro__ if kind.__name__ in _HF_QUANTIZERS][:1]:
+        if getattr(model, "hf_quantizer", None) is None and needs_hf_quantizer(model):
+            model.hf_quantizer = pkgutil.resolve_name(_HF_QUANTIZERS[kind])()
+        if follow := getattr(getattr(model, "hf_quantizer", None), "follow_weights", None):
+            follow(model)
+
+
+def _update_hooked_forward(module: nn.Module) -> None:
+    """accelerate's hook calls the forward that a module had when it was hooked, though its class may have changed."""
+    hooked = vars(module).get("_old_forward")
+    kinds = (*type(module).__mro__, QuantizedLinear, QuantizedExperts)
+    if isinstance(hooked, MethodType) and any(hooked.__func__ is vars(kind).get("forward") for kind in kinds):
+        vars(module)["_old_forward"] = MethodType(type(module).forward, module)

@@ -1,6 +1,7 @@
 """Give a module a quantized weight in place, so that its hooks and other references to it stay good. And undo that."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from narrowcast.compat.torch_internals import is_fake
 from narrowcast.kernels.contract.calls import aligned
 from narrowcast.models.experts import QuantizedExperts, expert_weights, pack_experts, scale_buffer
-from narrowcast.models.linear import QuantizedLinear, input_dim
+from narrowcast.models.linear import QuantizedLinear, input_dim, scale_input
 from narrowcast.models.packed import QuantizedWeights, mix_in, mix_out, set_origin, set_weight
 from narrowcast.models.training_linear import TrainingLinear
 from narrowcast.models.weights import weight_dims
@@ -38,11 +39,21 @@ def pack_weight(
         module.hold(name, weight)
 
 
+def attach_transforms(layer: nn.Module, transforms: Mapping[str, Tensor]) -> None:
+    """Make a linear layer apply what its checkpoint has beside its weight: factors that multiply its input."""
+    for name, tensor in transforms.items():
+        weight = layer.get_parameter("weight")
+        if not hasattr(layer, name):
+            layer.register_forward_pre_hook(scale_input)
+        device = tensor.device if weight.is_meta else weight.device
+        layer.register_buffer(name, tensor[: weight.shape[input_dim(layer) or -1]].to(device, copy=True))
+
+
 def _aligned(weight: QTensor) -> QTensor:
     """A mapped file's codes lie where its header's length puts them. Off their boundary, each call would copy them."""
     parts = stored_parts(weight)
-    is_stand_in = is_fake(parts.codes) or not parts.codes.is_contiguous()  # a loader's is one byte, expanded
-    if is_stand_in or (codes := aligned(parts.codes)) is parts.codes:
+    is_placeholder = is_fake(parts.codes) or not parts.codes.is_contiguous()  # a loader's is one byte, expanded
+    if is_placeholder or (codes := aligned(parts.codes)) is parts.codes:
         return weight
     return wrap(parts._replace(codes=codes), weight.block_dim, weight.dtype)
 

@@ -1,10 +1,10 @@
-"""Find a model's parameter by its name in a state dict."""
+"""A model's parameters by their keys, which are their names in its state dict."""
+
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
 from narrowcast.models.packed import PackedModule
-from narrowcast.models.weights import weight_dims
-from narrowcast.tensor import QTensor
 
 
 def owner_of(model: nn.Module, key: str) -> tuple[nn.Module, str]:
@@ -20,9 +20,11 @@ def is_input_scale(model: nn.Module, key: str) -> bool:
     return isinstance(module, PackedModule) and name in module._buffers
 
 
-def as_parameter(model: nn.Module, key: str, tensor: Tensor) -> Tensor:
-    """A quantized weight is [N, K] or [E, N, K] in a checkpoint; GPT-2's and gpt-oss's parameters are transposed."""
-    if not isinstance(tensor, QTensor) or tensor.block_dim != -1:
-        return tensor
-    module, name = owner_of(model, key)
-    return tensor.transpose(-1, -2) if weight_dims(module).get(name) == -2 else tensor
+def tie_roots(state: Mapping[str, Tensor], declared: Mapping[str, str] | None = None) -> dict[str, str]:
+    """For each key, the one that stands for all the keys of its tensor.
+
+    `declared` gives the key that each is to be tied to, for a model that ties them only once it is loaded.
+    """
+    declared = {key: root for key, root in (declared or {}).items() if root in state}
+    first = {id(state[root]): root for root in declared.values()}
+    return {key: first.setdefault(id(state[declared.get(key, key)]), key) for key in state}

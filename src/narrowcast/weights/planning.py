@@ -10,6 +10,7 @@ from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.models.weights import Rounding, is_from_transformers, weight_dims
+from narrowcast.weights.parameters import tie_roots
 
 DEFAULT_SKIP = ("lm_head",)
 Formats = Mapping[str, str | None]
@@ -44,10 +45,9 @@ def planned_formats(
             raise ArgumentError(f"formats entry {pattern!r} matches no linear layer, embedding or set of experts")
         planned |= dict.fromkeys(matches, own)
     # An encoder and a decoder each have a module for their one embedding.
+    roots = tie_roots(dict(model.named_parameters(remove_duplicate=False)), ties)
     tables = {
-        layer: id(model.get_parameter(ties[key]) if ties and (key := f"{name}.weight") in ties else layer.weight)
-        for name, layer in layers.items()
-        if isinstance(layer, nn.Embedding)
+        layer: roots.get(f"{name}.weight", name) for name, layer in layers.items() if isinstance(layer, nn.Embedding)
     }
     chosen = {table: planned[layer] for layer, table in tables.items() if layer in planned}
     planned |= {layer: chosen[table] for layer, table in tables.items() if table in chosen and layer not in planned}
@@ -72,10 +72,12 @@ def planned_roundings(model: nn.Module, formats: dict[str, str], rule: str | Non
     refusals = {format: _refusal(format, rule) for format in formats.values()}
     if refusals and all(refusals.values()):
         raise next(filter(None, refusals.values()))
+    by_layer = {model.get_submodule(path): format for path, format in formats.items()}
     return {
         f"{path}.{name}".lstrip("."): Rounding(format, dim, None if refusals[format] else rule)
-        for path, format in formats.items()
-        for name, dim in weight_dims(model.get_submodule(path)).items()
+        for path, layer in model.named_modules(remove_duplicate=False)
+        if (format := by_layer.get(layer))
+        for name, dim in weight_dims(layer).items()
     }
 
 

@@ -1,28 +1,30 @@
 """narrowcast.quantize_model"""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.surgery import by_row_format
 from narrowcast.models.fusing import fuse_layers
 from narrowcast.models.linear import input_dim
-from narrowcast.models.packed import set_origin
-from narrowcast.models.weights import Rounding, quantized_weights, weight_names
+from narrowcast.models.weights import Rounding
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype
 from narrowcast.weights.finishing import ModuleT, finish
-from narrowcast.weights.packing import pack_weight, warn_of_plain_inputs
-from narrowcast.weights.parameters import owner_of
+from narrowcast.weights.packing import warn_of_plain_inputs
+from narrowcast.weights.parameters import owner_of, tie_roots
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats, planned_roundings
-from narrowcast.weights.progress import progress_bar
+from narrowcast.weights.progress import Progress, progress_bar
+from narrowcast.weights.recipes import RecipeChooser
+from narrowcast.weights.sources import Source, with_ties
+from narrowcast.weights.stream import Place, Weight, install, stream
 
-__all__ = ["DEFAULT_SKIP", "ModuleT", "chosen_layers", "input_dim", "quantize_model", "weight_names"]
+__all__ = ["DEFAULT_SKIP", "chosen_layers", "input_dim", "quantize_model"]
 
 
 def quantize_model(
@@ -35,7 +37,7 @@ def quantize_model(
     scale_rule: str | None = None,
     device: torch.device | str | None = None,
     fuse: bool = False,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> ModuleT:
     """Quantize every linear layer and every set of transformers' experts, in place, and return the model.
 
@@ -53,7 +55,7 @@ def quantize_model(
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
     if not formats:
         check_rule(get_format(format), scale_rule)  # type: ignore[arg-type]
-    activations = None if activations is None else get_format(activations).name
+    chooser = RecipeChooser(None if activations is None else get_format(activations).name, may_be_format=True)
     planned = planned_formats(model, format, skip, formats)
     roundings = planned_roundings(model, planned, scale_rule)
     for key, rounding in roundings.items():
@@ -63,19 +65,11 @@ def quantize_model(
     if activations is not None:
         warn_of_plain_inputs({name: model.get_submodule(name) for name in planned})
 
-    sources = _first_holders(model, roundings)
     with progress_bar("Quantizing", progress) as report:
-        staged = _staged(model, {key: roundings[key] for key in sources.values()}, device, report)
-    held: dict[str, Any] = {}
-    for key, (own_format, _, rule) in roundings.items():
-        (layer, name), source = owner_of(model, key), sources[key]
-        if source not in held:
-            weight, home = staged.pop(source)
-            held[source] = weight.to(home)
-        pack_weight(layer, name, held[source], activations)
-        set_origin(layer, name, own_format, rule=rule)
-        held[source] = getattr(layer, name)
-    del held
+        staged = _staged(model, roundings, None if device is None else torch.device(device), report)
+    while staged:
+        weight, home = staged.pop()
+        install(model, weight._replace(tensor=weight.tensor.to(home)), chooser)
     finish(model)
     if device is not None:
         model.to(device)
@@ -84,34 +78,21 @@ def quantize_model(
     return model
 
 
-def _first_holders(model: nn.Module, roundings: dict[str, Rounding]) -> dict[str, str]:
-    """For each weight's key, the first key with the same weight and rounding, as a tied head has its embedding's."""
-    first: dict[tuple[int, Rounding], str] = {}
-    return {key: first.setdefault((id(model.get_parameter(key)), each), key) for key, each in roundings.items()}
-
-
 def _staged(
-    model: nn.Module, roundings: dict[str, Rounding], device: Any, report: Callable[[int, int], None]
-) -> dict[str, tuple[Tensor, torch.device]]:
+    model: nn.Module, roundings: dict[str, Rounding], device: torch.device | None, report: Progress
+) -> list[tuple[Weight, torch.device]]:
     """Every quantized weight and the device that it is for, made before the model changes."""
-    weights = {key: model.get_parameter(key) for key in roundings}
-    staged: dict[str, tuple[Tensor, torch.device]] = {
-        key: (weight, weight.device) for key, weight in weights.items() if isinstance(weight, QTensor)
-    }
-
-    def read(key: str) -> Tensor | Iterable[Tensor]:
-        weight = weights[key].detach()
-        return weight.to(device) if weight.ndim == 2 else (matrix.to(device) for matrix in weight)
-
-    layers = {key: key.rpartition(".")[0] for key in roundings if key not in staged}
-    last_keys = list({layer: key for key, layer in layers.items()}.values())
-    counts = {key: done for done, key in enumerate(last_keys, 1)}
-    for key, packed in quantized_weights({key: roundings[key] for key in layers}, read):
+    own = Contents({key: model.get_parameter(key) for key in roundings})
+    sources = with_ties({key: Source(model, key, own, [key]) for key in roundings}, tie_roots(own.tensors))
+    last_keys = set({key.rpartition(".")[0]: key for key in roundings}.values())  # of each layer
+    staged, done = [], 0
+    for weight in stream(sources, roundings, lambda key: Place(device)):
+        old, new = own.tensors[weight.keys[0]], weight.tensor
         # A GPU that holds the dense model may have no room for the packed one beside it.
-        shares_a_gpu = packed.device == weights[key].device and not packed.is_meta
-        staged[key] = (packed.cpu() if shares_a_gpu else packed, packed.device)
-        if key in counts:
-            report(counts[key], len(counts))
+        shares_a_gpu = new is not old and new.device == old.device and not new.is_meta
+        staged.append((weight._replace(tensor=new.cpu()) if shares_a_gpu else weight, new.device))
+        if count := len(last_keys.intersection(weight.keys)):
+            report(done := done + count, len(last_keys))
     return staged
 
 

@@ -7,31 +7,35 @@ import torch
 
 from narrowcast.checkpoints.contents import Recipe
 from narrowcast.errors import ArgumentError, UnsupportedError
+from narrowcast.formats.catalog import get_format
 from narrowcast.ops.supports import supports
+
+RECIPE_MODES = (None, "checkpoint", "auto")
 
 logger = logging.getLogger("narrowcast")
 
 
 class RecipeChooser:
-    """Applies `load`'s `activations`, and logs each choice once."""
+    """Applies `load`'s `activations`, and logs each choice once. A format is for all layers, with dynamic scales."""
 
-    def __init__(self, activations: str | None) -> None:
-        if activations not in (None, "checkpoint", "auto"):
+    def __init__(self, activations: str | None, may_be_format: bool = False) -> None:
+        if activations not in RECIPE_MODES and not may_be_format:
             raise ArgumentError(f"activations must be None, 'checkpoint' or 'auto', not {activations!r}")
-        self._mode, self.wants_recipes = activations, activations is not None
+        self._own_format = None if activations in RECIPE_MODES else get_format(str(activations)).name
+        self._mode, self.wants_recipes = activations, activations in ("checkpoint", "auto")
         self._is_native: dict[tuple[str, str, str, torch.device], bool] = {}
 
     def running(
         self, recipe: Recipe | None, op: str, w_format: str, device: torch.device
     ) -> tuple[str | None, torch.Tensor | None]:
-        if recipe is None or self._mode is None:
-            return None, None
+        if recipe is None or not self.wants_recipes:
+            return self._own_format, None
         key = (op, recipe.format, w_format, device)
         if self._mode == "auto" and key not in self._is_native:
             self._is_native[key] = is_native = supports(*key[:3], target=device).level == "native"
             choice = "is native: activations are quantized" if is_native else "is not native: running weights only"
             logger.info("%s of %s x %s on %s %s", *key, choice)
-        return recipe if self._mode == "checkpoint" or self._is_native[key] else (None, None)
+        return (recipe.format, recipe.scale) if self._mode == "checkpoint" or self._is_native[key] else (None, None)
 
 
 def joined_recipe(key: str, by_expert: list[list[Recipe | None]]) -> Recipe | None:
@@ -41,7 +45,7 @@ def joined_recipe(key: str, by_expert: list[list[Recipe | None]]) -> Recipe | No
         raise UnsupportedError(f"the experts of {key} quantize their inputs in different ways; use activations=None")
     if recipes[0] is None or recipes[0].scale is None:
         return recipes[0]
-    scales = torch.stack([recipe.scale for recipe in recipes]).view(len(by_expert), -1)  # type: ignore[union-attr, misc]
+    scales = torch.stack([each.scale for each in recipes if each and each.scale is not None]).view(len(by_expert), -1)
     if (scales != scales[:, :1]).any():
         warnings.warn(f"gate and up of {key} share an input but not its scale; the larger is used", stacklevel=2)
-    return Recipe(recipes[0].format, scales.amax(1))
+    return recipes[0]._replace(scale=scales.amax(1))

@@ -14,17 +14,17 @@ from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
 from narrowcast.checkpoints.writing import Encoder, ModelFacts, dialect_to_write
 from narrowcast.errors import ArgumentError
-from narrowcast.formats.catalog import FORMATS, get_format
-from narrowcast.formats.scale_rules import check_rule
+from narrowcast.formats.catalog import get_format
+from narrowcast.integrations.config import QuantizationConfig
 from narrowcast.integrations.transformers import sources
-from narrowcast.integrations.transformers.quantizing_files import Quantizer, Request
+from narrowcast.integrations.transformers.quantizing_files import QuantizedFiles
 from narrowcast.integrations.transformers.saving import ModelTensors
-from narrowcast.integrations.transformers.sources import Source
-from narrowcast.integrations.transformers.tensor_names import FromFiles, ToFiles, in_layer_order
+from narrowcast.integrations.transformers.sources import SourceFiles
+from narrowcast.integrations.transformers.tensor_names import ToFiles, in_layer_order
 from narrowcast.integrations.vllm.obstacles import vllm_obstacles
 from narrowcast.printable import warn
 from narrowcast.targets import usable_device
-from narrowcast.weights.planning import Formats, checked_formats, format_to_apply
+from narrowcast.weights.planning import DEFAULT_SKIP, Formats, checked_formats, format_to_apply
 
 Place = str | os.PathLike[str]
 Advance = Callable[[int], None]
@@ -65,16 +65,17 @@ def convert(
     """`progress` is called with the bytes of the source done and their total."""
     encoder, chosen_device = _encoder(dialect, destination), usable_device(device)
     format, activations = (None if name is None else get_format(name).name for name in (format, activations))
-    request = Request(format, checked_formats(formats), skip, activations, scale_rule)
-    for option, each in [("--format", format), *request.formats.items()]:
+    for option, each in [("--format", format), *checked_formats(formats).items()]:
         if each is not None:
             encoder.check_format(each, option)
-    if format is not None and not formats:
-        check_rule(FORMATS[format], request.scale_rule)
+    config = None
+    if format or formats:
+        config = QuantizationConfig(format, activations, [*DEFAULT_SKIP, *skip], formats=formats, scale_rule=scale_rule)
     if activations == "nvfp4":
         raise ArgumentError("nvfp4 activations need calibration; add --calibrate, or leave --activations out")
     found = check_destination(source, destination, dialect, revision=revision, subfolder=subfolder, overwrite=overwrite)
-    jobs = {path: _job(path, request, encoder, chosen_device) for path in found.models}
+    has_options = bool(activations or skip or scale_rule or formats)
+    jobs = {path: _job(path, config, has_options, encoder, chosen_device) for path in found.models}
     done, total = 0, sum(tensor.nbytes for job in jobs.values() for tensor in job.contents.tensors.values())
 
     def advance(count: int) -> None:
@@ -93,12 +94,12 @@ def check_destination(
     revision: str | None = None,
     subfolder: str | None = None,
     overwrite: bool = False,
-) -> Source:
+) -> SourceFiles:
     """Find the source, and refuse a destination that cannot be written or that the source depends on."""
     is_file = _encoder(dialect, destination).writes_one_file(destination)
     if files.is_hub_id(source):
         output.checked_destination(destination, overwrite, is_file=is_file)  # before a download that may be long
-    found = Source.at(source, revision, subfolder)
+    found = SourceFiles.at(source, revision, subfolder)
     output.checked_destination(destination, overwrite, [found.root, *found.own_files()], is_file=is_file)
     if is_file and len(found.models) > 1:
         raise ArgumentError(f"{source} has several models, and one file holds one; name a --subfolder")
@@ -119,7 +120,7 @@ def write_model(
     found = check_destination(source, destination, dialect, revision=revision, subfolder=subfolder, overwrite=overwrite)
     tensors = ModelTensors(model)
     jobs = {found.models[0]: _Job(tensors.contents, lambda _: tensors, tensors.facts)}
-    return _write(Source(found.root, list(jobs)), jobs, destination, dialect, overwrite, lambda _: None)
+    return _write(SourceFiles(found.root, list(jobs)), jobs, destination, dialect, overwrite, lambda _: None)
 
 
 def _encoder(dialect: str | None, destination: Place) -> Encoder:
@@ -127,37 +128,42 @@ def _encoder(dialect: str | None, destination: Place) -> Encoder:
     return Encoder(dialect_to_write(dialect or usual))
 
 
-def _job(path: Path, request: Request, encoder: Encoder, device: torch.device) -> _Job:
+def _job(
+    path: Path, config: QuantizationConfig | None, has_options: bool, encoder: Encoder, device: torch.device
+) -> _Job:
     """Everything that can be checked without reading a weight's values is checked here."""
     contents = sources.read(path)
-    format_to_apply({weight.format for weight in contents.packed.values()}, request.format, path)
-    if contents.packed and (request.activations or request.skip or request.scale_rule or request.formats):
+    format_to_apply({weight.format for weight in contents.packed.values()}, config.format if config else None, path)
+    if contents.packed and has_options:
         raise ArgumentError("--activations, --skip, --formats and --scale-rule apply only to an unquantized source")
-    if not contents.packed and request.format is None and not request.formats:
+    if not contents.packed and config is None:
         raise ArgumentError(f"{path} is not quantized; name a --format, such as nvfp4")
     if (only := encoder.writer.model_type) not in (None, found := contents.config.get("model_type")):
         raise ArgumentError(f"the {encoder.dialect.name} dialect is for {only} models, not {found}")
     for name, weight in contents.packed.items():
         encoder.check_format(weight.format, name)
-    model = sources.fitting_model(path, contents, is_needed=not contents.packed)
-    if model is not None and not contents.packed:
-        quantizer = Quantizer(model, contents, request, encoder, device)
-        return _Job(contents, quantizer.tensors, quantizer.facts, quantizer.errors)
+    fitted = sources.fitting_model(path, contents, is_needed=not contents.packed)
+    if fitted and config and not contents.packed:
+        quantized = QuantizedFiles(*fitted, contents, config, encoder, device)
+        return _Job(contents, quantized.tensors, quantized.facts, quantized.errors)
 
     def unchanged(advance: Advance) -> Iterator[tuple[str, Tensor]]:
         for name in sorted(contents.tensors, key=in_layer_order):
             yield name, contents.tensors[name]
             advance(contents.tensors[name].nbytes)
 
-    if model is None:
+    if fitted is None:
         return _Job(contents, unchanged, ModelFacts())
-    names = FromFiles(model)
-    facts = ToFiles(model, ()).facts(names.filled(contents.packed), names.kept_names(contents.tensors))
-    return _Job(contents, unchanged, facts)
+    return _Job(contents, unchanged, ToFiles(fitted[0].model, ()).facts(fitted[1]))
 
 
 def _write(
-    source: Source, jobs: dict[Path, _Job], destination: Place, dialect: str | None, overwrite: bool, advance: Advance
+    source: SourceFiles,
+    jobs: dict[Path, _Job],
+    destination: Place,
+    dialect: str | None,
+    overwrite: bool,
+    advance: Advance,
 ) -> list[Converted]:
     is_file = _encoder(dialect, destination).writes_one_file(destination)
     carried = source.side_files(Path(destination).expanduser().resolve(), is_file)

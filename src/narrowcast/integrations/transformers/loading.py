@@ -12,7 +12,6 @@ from narrowcast.errors import ArgumentError, CheckpointError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.integrations.config import QuantizationConfig, Request
 from narrowcast.integrations.placement import DeviceMap
-from narrowcast.printable import printable_logs
 from narrowcast.targets import usable_device
 from narrowcast.tensor import check_plain_dtype
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats
@@ -80,23 +79,22 @@ def load(
     options |= {"dtype": dtype or _own_dtype(request), "device_map": device_map, "max_memory": max_memory}
     if "_class_name" in contents.config:
         extras.require("diffusers", "diffusers")
-        from narrowcast.integrations.diffusers.opening import open_model
+        from narrowcast.integrations.diffusers.hf_quantizer import open_model
     else:
         extras.require("transformers", "transformers")
         from narrowcast.integrations.transformers.opening import open_model
-    with printable_logs():
-        model, report = open_model(folder, str(path_or_hub_id), request, options)
+    model, report = open_model(folder, str(path_or_hub_id), request, options)
     # With these, both libraries refuse .half() and .float(), which our layers take.
     for name in ("is_quantized", "quantization_method"):
         vars(model).pop(name, None)
     return (model, report) if wants_report else model
 
 
-def _dtype_named(dtype: Any) -> torch.dtype | None:
+def _dtype_named(dtype: torch.dtype | str | None) -> torch.dtype | None:
     """As in transformers, it may be a name, or "auto" for the checkpoint's."""
     if dtype in (None, "auto"):
         return None
-    named: torch.dtype = vars(torch).get(dtype, dtype)
+    named: torch.dtype = vars(torch).get(str(dtype), dtype)
     check_plain_dtype("dtype", named)
     return named
 

@@ -4,18 +4,20 @@ import copy
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from narrowcast.checkpoints.files import CONFIG, GENERATION_CONFIG, read_json
 from narrowcast.errors import ArgumentError, CheckpointError
 from narrowcast.integrations.config import Request
 from narrowcast.integrations.skeleton import architecture, meta_model
-from narrowcast.integrations.transformers.quantizer import MARK
+from narrowcast.integrations.transformers.hf_quantizer import introduce
 
 
-def open_model(folder: Path, name: str, request: Request, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def open_model(
+    folder: Path, name: str, request: Request, options: dict[str, Any]
+) -> tuple[PreTrainedModel, dict[str, object]]:
     """transformers gets the tensors that we have read and checked, and reads no file itself."""
+    introduce()
     contents = request.contents
     meta_model(folder, contents)  # refuses a config that from_pretrained would take too long to build
     config, model_class = architecture(folder / CONFIG, contents.config)
@@ -34,7 +36,7 @@ def open_model(folder: Path, name: str, request: Request, options: dict[str, Any
     model, report = model_class.from_pretrained(
         None,
         config=config,
-        state_dict={each: contents.tensors[each] for each in plain} | {MARK: torch.empty(0)},
+        state_dict={each: contents.tensors[each] for each in plain},
         quantization_config=request,
         output_loading_info=True,
         **defaults | options,
@@ -46,7 +48,7 @@ def open_model(folder: Path, name: str, request: Request, options: dict[str, Any
     return model, report
 
 
-def _generation_config(path: Path) -> Any:
+def _generation_config(path: Path) -> GenerationConfig | None:
     if not path.exists():
         return None
     settings = read_json(path)

@@ -5,7 +5,6 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -14,18 +13,20 @@ from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.dialects.modelopt import SETTINGS_FILE
 from narrowcast.integrations.skeleton import meta_model
 from narrowcast.integrations.transformers import fitting
+from narrowcast.integrations.transformers.tensor_names import FromFiles
 from narrowcast.printable import warn
+from narrowcast.weights.sources import Source
 
 _EMBEDDING = re.compile(r"(emb(ed(ding)?s?)?(_table)?|embed_(tokens|positions)|shared|wte|wpe|attention_bias)$")
 
 
 @dataclass
-class Source:
+class SourceFiles:
     root: Path
     models: list[Path]  # itself, or a pipeline's denoisers
 
     @classmethod
-    def at(cls, source: str | os.PathLike[str], revision: str | None, subfolder: str | None) -> "Source":
+    def at(cls, source: str | os.PathLike[str], revision: str | None, subfolder: str | None) -> "SourceFiles":
         if files.is_hub_id(source):
             source, revision = _downloaded(str(source), revision, subfolder), None
         root = files.locate(source, may_be_file=True, revision=revision, subfolder=subfolder)
@@ -75,21 +76,22 @@ def read(path: Path) -> Contents:
     return contents
 
 
-def fitting_model(path: Path, contents: Contents, is_needed: bool) -> nn.Module | None:
-    """The checkpoint's model on the meta device, checked against its tensors. None if neither known nor needed."""
+def fitting_model(path: Path, contents: Contents, is_needed: bool) -> tuple[FromFiles, dict[str, Source]] | None:
+    """The checkpoint's model on the meta device, and its parameters' sources. None if neither known nor needed."""
     folder, config = path if path.is_dir() else path.parent, contents.config
     if "_class_name" not in config and "model_type" not in config:
-        return _guessed_model(contents) if is_needed else None
-    library, names = ("diffusers", [config["_class_name"]]) if "_class_name" in config else ("transformers", None)
-    if not is_needed and not _has_class(library, names or config.get("architectures")):
+        if not is_needed:
+            return None
+        names = FromFiles(_guessed_model(contents))
+        return names, names.sources(contents)
+    library, classes = ("diffusers", [config["_class_name"]]) if "_class_name" in config else ("transformers", None)
+    if not is_needed and not _has_class(library, classes or config.get("architectures")):
         return None
-    model = meta_model(folder, contents)
-    tensors = {name: tensor.to("meta") for name, tensor in contents.tensors.items()}
-    fitting.fit(model, Contents(tensors, dict(contents.recipes), dict(contents.kv_scales)))
-    return model
+    names = FromFiles(meta_model(folder, contents))
+    return names, fitting.fit(names, contents)
 
 
-def _has_class(library: str, names: Any) -> bool:
+def _has_class(library: str, names: object) -> bool:
     if not isinstance(names, list) or importlib.util.find_spec(library) is None:
         return False
     return any(hasattr(importlib.import_module(library), str(name)) for name in names)
@@ -101,12 +103,12 @@ def _guessed_model(contents: Contents) -> nn.Module:
     for name, tensor in contents.tensors.items():
         if name.endswith(".weight") and tensor.ndim == 2:
             *path, leaf = name.removesuffix(".weight").split(".")
-            owner: Any = model
+            owner = model
             for part in path:
                 owner = _with_child(owner, part, owner._modules.get(part) or nn.Module())
             layer = nn.Embedding(1, 1) if _EMBEDDING.search(leaf) else nn.Linear(1, 1, bias=False, device="meta")
             layer.weight = nn.Parameter(tensor.to("meta"))
-            layer._modules.update(owner._modules[leaf]._modules if leaf in owner._modules else {})
+            layer._modules.update(getattr(owner._modules.get(leaf), "_modules", {}))
             _with_child(owner, leaf, layer)
     return model
 

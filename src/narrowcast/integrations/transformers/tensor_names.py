@@ -1,20 +1,25 @@
 """transformers renames, splits and joins tensors between a file and its model. Follow that both ways."""
 
 import copy
-import re
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from narrowcast import extras
 from narrowcast.checkpoints import stacks
+from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.writing import ModelFacts
-from narrowcast.errors import UnsupportedError
+from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.models.weights import weight_dims
+from narrowcast.tensor import QTensor
 from narrowcast.weights.parameters import owner_of
+from narrowcast.weights.sources import Source, add_source, on_meta, sources_of
+
+if TYPE_CHECKING:
+    from transformers.core_model_loading import WeightConverter, WeightTransform
 
 # What transformers does to make one parameter of separate experts: stack each projection, then join gate and up.
 _EXPERT_MERGES = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
@@ -37,54 +42,31 @@ def _loading() -> Any:
     return extras.require("transformers.core_model_loading", "transformers")
 
 
-def _conversions(model: nn.Module, **options: Any) -> list[Any]:
+def _conversions(model: nn.Module, add_legacy: bool = True) -> "list[WeightTransform]":
     if not is_transformers(model):
         return []
     mapping = extras.require("transformers.conversion_mapping", "transformers")
-    return list(mapping.get_model_conversion_mapping(model, **options))
+    return list(mapping.get_model_conversion_mapping(model, add_legacy=add_legacy))
 
 
-def _steps(conversion: Any) -> list[tuple[str, int | None]]:
+def _steps(conversion: "WeightTransform | None") -> list[tuple[str, int | None]]:
     """Empty for a renaming."""
     return [(type(step).__name__, getattr(step, "dim", None)) for step in getattr(conversion, "operations", ())]
 
 
-def _only_transposes(conversion: Any) -> bool:
+def _only_transposes(conversion: "WeightTransform | None") -> bool:
     return all(name == "Transpose" for name, _ in _steps(conversion))
-
-
-@dataclass
-class Group:
-    """The tensors of a file that make one parameter; or several, if a converter splits them."""
-
-    converter: Any = None
-    patterns: dict[str, str | None] = field(default_factory=dict)  # by name, the converter's pattern that takes it
-
-    @property
-    def merges_experts(self) -> bool:
-        return _steps(self.converter) in _EXPERT_MERGES
-
-    @property
-    def only_transposes(self) -> bool:
-        """True also if it has no converter."""
-        return _only_transposes(self.converter)
-
-    def by_expert(self) -> dict[int, list[str]]:
-        """For merged experts: each one's matrices, from its first row on."""
-        experts: dict[int, list[str]] = {}
-        for name in sorted(self.patterns, key=lambda name: self.converter.source_patterns.index(self.patterns[name])):
-            experts.setdefault(int(re.findall(r"\.(\d+)(?=\.|$)", name)[-1]), []).append(name)
-        return dict(sorted(experts.items()))
 
 
 class FromFiles:
     """Where a file's tensors go in a model, which may be on the meta device."""
 
-    def __init__(self, model: nn.Module, conversions: list[Any] | None = None) -> None:
+    def __init__(self, model: nn.Module, conversions: "list[WeightTransform] | None" = None) -> None:
         self.model, self.state = model, model.state_dict(keep_vars=True)
+        self.ties: dict[str, str] = dict(getattr(model, "all_tied_weights_keys", {}))
         conversions = _conversions(model) if conversions is None else conversions
         self._renamings = [each for each in conversions if not _steps(each)]
-        self._converters = [each for each in conversions if _steps(each)]
+        self._converters = [cast("WeightConverter", each) for each in conversions if _steps(each)]
         self._by_pattern = {pattern: each for each in self._converters for pattern in each.source_patterns}
         self._rename = _loading().rename_source_key if is_transformers(model) else None
 
@@ -95,40 +77,51 @@ class FromFiles:
         key, pattern = self._rename(name, self._renamings, self._converters, self.model.base_model_prefix, self.state)
         return (name, None) if key not in self.state and name in self.state else (key, pattern)
 
-    def groups(self, names: Iterable[str]) -> dict[str, Group]:
-        groups: dict[str, Group] = {}
-        for name in sorted(names, key=in_layer_order):
+    def reorders(self, name: str) -> bool:
+        return not _only_transposes(self._by_pattern.get(self.rename(name)[1] or ""))
+
+    def sources(self, contents: Contents) -> dict[str, Source]:
+        """By the parameter's key, for all the tensors that the model has a place for."""
+        renamed, converted = [], dict[str, dict[str, str]]()
+        for name in sorted(contents.tensors, key=in_layer_order):
             key, pattern = self.rename(name)
-            groups.setdefault(key, Group(self._by_pattern.get(pattern))).patterns[name] = pattern
-        return groups
+            if pattern is None or key not in self.state:
+                renamed.append(name)
+            else:
+                converted.setdefault(key, {})[name] = pattern
+        sources = sources_of(self.model, contents, renamed, lambda name: self.rename(name)[0])
+        for key, patterns in converted.items():
+            for source in self._converted_sources(key, patterns, contents):
+                add_source(sources, source)
+        return sources
 
-    def origins(self, groups: dict[str, Group], tensors: Mapping[str, Tensor]) -> dict[str, str]:
-        """For each parameter that the groups fill, its group's key. They differ where a converter splits a tensor."""
-        found = {key: key for key in groups if key in self.state}
-        for key in [key for key in found if not (groups[key].merges_experts or groups[key].only_transposes)]:
-            found |= dict.fromkeys(self.converted_shapes(key, groups[key], tensors), key)
-        return found
+    def _converted_sources(self, key: str, patterns: dict[str, str], contents: Contents) -> Iterator[Source]:
+        """Several if the converter splits a tensor. `patterns` has, for each tensor, the one that takes it."""
+        names, converter = list(patterns), self._by_pattern[next(iter(patterns.values()))]
+        if _steps(converter) in _EXPERT_MERGES:
+            names.sort(key=lambda name: converter.source_patterns.index(patterns[name]))
+            yield Source(self.model, key, contents, names, are_experts=True)
+            return
+        if _only_transposes(converter) and isinstance(contents.tensors[names[0]], QTensor):
+            yield from (Source(self.model, key, contents, [name]) for name in names)  # it is read as [N, K] anyway
+            return
 
-    def kept_names(self, names: Iterable[str]) -> dict[str, str]:
-        """The names of the tensors that are only renamed, by the model's."""
-        return {key: min(group.patterns) for key, group in self.groups(names).items() if group.converter is None}
+        def convert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            fresh = copy.deepcopy(converter)
+            for name, pattern in patterns.items():
+                fresh.add_tensor(key, name, pattern, tensors[name])  # type: ignore[arg-type]
+            made = fresh.convert(key, model=self.model, config=self.model.config)
+            return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
-    def filled(self, tensors: Mapping[str, Tensor]) -> set[str]:
-        return set(self.origins(self.groups(tensors), tensors))
+        def make(own_key: str, tensors: Mapping[str, Tensor]) -> Tensor:
+            return convert(tensors)[own_key]
 
-    def converted_shapes(self, key: str, group: Group, tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-        empty = {name: torch.empty(tensors[name].shape, device="meta") for name in group.patterns}
-        return {name: tensor.shape for name, tensor in self.converted(key, group, empty).items()}
-
-    def converted(self, key: str, group: Group, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The group's plain tensors as the model has them."""
-        if group.converter is None:
-            return {key: tensors[next(iter(group.patterns))]}
-        converter = copy.deepcopy(group.converter)
-        for name, pattern in group.patterns.items():
-            converter.add_tensor(key, name, pattern, tensors[name])
-        made = converter.convert(key, model=self.model, config=self.model.config)
-        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+        try:
+            keys = convert(on_meta({name: contents.tensors[name] for name in names}))
+        except (RuntimeError, ValueError, IndexError, KeyError) as error:
+            raise CheckpointError(f"{names[0]} does not make {key}: {error}") from error
+        for each in filter(self.state.__contains__, keys):
+            yield Source(self.model, each, contents, names, convert=functools.partial(make, each))
 
 
 class Withheld(list[Any]):
@@ -185,18 +178,16 @@ class ToFiles:
             return []
         return list(stacks.cuts((stacks.matrices_of(name, expert) for expert in range(shape[0])), shape[1]))
 
-    def facts(self, packed_keys: Collection[str] = (), kept_names: Mapping[str, str] | None = None) -> ModelFacts:
-        """When a file is rewritten: `packed_keys` are packed in it already, and `kept_names` are its names by key."""
+    def facts(self, sources: Mapping[str, Source] | None = None) -> ModelFacts:
+        """`sources` are those of a file that is being rewritten, whose names and packed weights stay."""
         model: Any = self._model
-        packed = {*self._packed, *packed_keys}
+        packed = {*self._packed, *(key for key, source in (sources or {}).items() if source.format)}
         layers = {
             f"{path}.weight".replace("._orig_mod.", "."): module
             for path, module in model.named_modules(remove_duplicate=False)
             if "weight" in weight_dims(module) and module.weight.ndim == 2
         }
-        names = {
-            key: name.removesuffix(".weight") for key, name in {**self.names(layers), **(kept_names or {})}.items()
-        }
+        names = {key: name.removesuffix(".weight") for key, name in self.names(layers, sources).items()}
         head = model.get_output_embeddings() if is_transformers(model) else None
         return ModelFacts(
             # transformers looks a layer up under the model's name for it, vLLM under the file's.
@@ -210,10 +201,12 @@ class ToFiles:
             and bool(getattr(model, "all_tied_weights_keys", None)),
         )
 
-    def names(self, keys: Iterable[str]) -> dict[str, str]:
+    def names(self, keys: Iterable[str], sources: Mapping[str, Source] | None = None) -> dict[str, str]:
         keys = list(keys)
         renamed = self._reverted({key: torch.tensor(at) for at, key in enumerate(keys)}, self._renamings)
-        return {key: key for key in keys} | {keys[int(at)]: name for name, at in renamed.items()}
+        kept = {key: source.names[0] for key, source in (sources or {}).items() if source.is_one_tensor}
+        names = {key: key for key in keys} | {keys[int(at)]: name for name, at in renamed.items()}
+        return {key: kept.get(key, name) for key, name in names.items()}
 
     def _reverted(self, tensors: dict[str, Tensor], conversions: list[Any]) -> dict[str, Tensor]:
         if not conversions or not tensors:
@@ -225,6 +218,5 @@ class ToFiles:
 
 def _check_keeps_its_name(model: nn.Module, key: str) -> None:
     """A few converters take the model's own names too, and would reorder such a weight a second time."""
-    names = FromFiles(model)
-    if not all(group.only_transposes for group in names.groups([key]).values()):
+    if FromFiles(model).reorders(key):
         raise UnsupportedError(f"transformers reorders {key} in its files, so it cannot be saved quantized; skip it")
