@@ -10,7 +10,6 @@ import torch
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.calls import Call, Variant
 from narrowcast.kernels.contract.entry import Entry
-from narrowcast.kernels.contract.observation import observation
 from narrowcast.kernels.contract.specs import shrunk
 from narrowcast.kernels.contract.specs.unpack import unpack_call
 from narrowcast.kernels.runs import has_run
@@ -54,9 +53,6 @@ def run(call: Call, check: Callable[[Call], None] | None = None) -> None:
 def _run_observed(entry: Entry, call: Call, target: Target) -> None:
     for recorder in recorders:
         recorder[entry] += 1
-    if (seen := observation.get()) is not None:
-        seen.entries.append(entry)
-        seen.variants.append(call.variant)
     trace = current_trace.get()
     (run_entry if trace is None else trace.run_kernel)(entry, call, target)
 
