@@ -29,6 +29,10 @@ CASES = [
     ("sm_89", "fp8_e5m2:row", ROW, 48),
     ("gfx942", "fp8_e4m3fnuz:tensor", "fp8_e5m2fnuz:tensor", 48),
     ("gfx942", "fp8_e4m3fnuz:row", "fp8_e4m3fnuz:row", 48),
+    ("sm_100", "fp8_e5m2:tensor", TENSOR, 48),
+    ("sm_120", ROW, ROW, 48),
+    ("gfx950", TENSOR, "fp8_e5m2:tensor", 48),
+    ("gfx1201", ROW, ROW, 48),
     ("sm_100", "nvfp4", "nvfp4", 96),
     ("sm_120", "mxfp8", "mxfp8", 96),
     ("gfx950", "mxfp4", "mxfp4", 128),
@@ -119,6 +123,9 @@ def test_nvfp4_with_a_global_scale_for_each_row(scaled_mm):
         ("sm_100", ("nvfp4", "nvfp4"), {"k": 4112}),
         ("sm_100", ("mxfp8", "mxfp8"), {"out_dtype": torch.float32}),
         ("sm_100", ("mxfp8", "mxfp8"), {"batch_invariant": True}),
+        ("sm_100", (ROW, "fp8_e5m2:row"), {}),
+        ("gfx1201", (ROW, "fp8_e5m2:row"), {}),
+        ("gfx1100", (TENSOR, TENSOR), {}),
         ("gfx942", (ROW, ROW), {}),
         ("gfx950", ("nvfp4", "nvfp4"), {}),
     ],
@@ -131,6 +138,12 @@ def test_what_torch_refuses_stays_with_our_kernels(chip, formats, options):
 def test_mx_on_gfx950_goes_by_the_version_of_rocm(rocm, serves, monkeypatch, fresh_stores):
     monkeypatch.setattr(torch.version, "hip", rocm)
     assert (entry_for("gfx950", LinearVariant("linear", ("mxfp4", "mxfp4"), has_bias=False)) in VENDOR) == serves
+
+
+@pytest.mark.parametrize("format", [TENSOR, ROW])
+def test_every_chip_with_fp8_sends_large_products_to_its_vendor(format):
+    variant = LinearVariant("linear", (format, format), has_bias=False)
+    assert all(entry_for(name, variant) in VENDOR for name, chip in TARGETS.items() if chip.has("fp8"))
 
 
 @needs_hopper

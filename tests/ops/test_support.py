@@ -148,7 +148,7 @@ def test_an_unlisted_chip_takes_its_familys_kernels_on_trial(name, alike, preten
     assert f"takes {alike}'s kernels" in found.reason
 
 
-@pytest.mark.parametrize("name", ["sm_70", "gfx906", "gfx1030"])
+@pytest.mark.parametrize("name", ["sm_70", "gfx906", "gfx90c"])
 def test_a_chip_without_a_family_still_works_and_warns_once(name, pretend_gpus, monkeypatch):
     (chip,) = pretend_gpus(name)
     x, w = randn(3, 64), nc.quantize(randn(8, 64), "nvfp4")

@@ -11,16 +11,17 @@ from narrowcast.errors import ArgumentError
 from narrowcast.stores import remembered
 from narrowcast.targets import proxy
 from narrowcast.targets.architectures import listed_or_alike
-from narrowcast.targets.chips import GPU_TARGETS, TARGETS, Feature, Target, any_gpu, having
+from narrowcast.targets.chips import GPU_TARGETS, OTHER_DEVICES, TARGETS, Feature, Target, any_gpu, having
 
-__all__ = ["GPU_TARGETS", "TARGETS", "Feature", "Target", "any_gpu", "get_target", "having", "target_of"]
+__all__ = ["GPU_TARGETS", "OTHER_DEVICES", "TARGETS", "Feature", "Target", "any_gpu", "get_target", "having", "target_of"]
 
 
 def get_target(name: str) -> Target:
-    """A listed chip. "cpu" is this machine's."""
-    if name.lower() not in TARGETS:
+    """A listed chip, an AMD one that takes a listed one's kernels, or "mps" or "xpu". "cpu" is this machine's."""
+    chip = listed_or_alike(name.lower())
+    if chip.name not in (*TARGETS, *OTHER_DEVICES) and not chip.has("hip"):
         raise ArgumentError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
-    return _cpu_target() if name.lower() == "cpu" else TARGETS[name.lower()]
+    return _cpu_target() if chip.name == "cpu" else chip
 
 
 def usable_device(device: torch.device | str | None) -> torch.device:

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from narrowcast.errors import ArgumentError
-from narrowcast.targets.chips import GPU_TARGETS, NVIDIA_BASELINE, TARGETS, Target
+from narrowcast.targets.chips import AMD_RELATIVES, GPU_TARGETS, NVIDIA_BASELINE, TARGETS, Target
 
 # As torch.utils.cpp_extension expands them.
 _FAMILIES = {
@@ -67,8 +67,11 @@ def listed_or_alike(name: str) -> Target:
         return TARGETS[name]
     vendor, generation = _generation(name)
     older = [each for each in GPU_TARGETS if _generation(each)[0] == vendor and _generation(each)[1] < generation]
-    family = [each for each in GPU_TARGETS if each[:-1] == name[:-1]]
-    if older and family:
+    # gfx90a's name is among those of Vega, such as gfx90c, which have no matrix instructions.
+    family = [each for each in GPU_TARGETS if each[:-1] == name[:-1] != "gfx90"]
+    if relative := AMD_RELATIVES.get(name) or AMD_RELATIVES.get(name[:-1]):
+        alike = relative
+    elif older and family:
         alike = TARGETS[older[-1] if older[-1] in family else family[0]]
     elif older and vendor == "nvidia":
         alike = NVIDIA_BASELINE

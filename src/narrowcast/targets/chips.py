@@ -118,5 +118,13 @@ TARGETS = {
     ]
 }
 GPU_TARGETS = tuple(name for name, target in TARGETS.items() if target.is_gpu)
+OTHER_DEVICES = ("mps", "xpu")  # Apple's and Intel's GPUs, which have no features and run the reference
 # What an NVIDIA chip that is newer than every listed family is taken for: each since Ampere has had this much.
 NVIDIA_BASELINE = TARGETS["sm_86"]
+# AMD's chips that Triton compiles for and that no listed name resembles, by the start of their names. Each takes a
+# listed chip's kernels, as far as it has that one's features.
+AMD_RELATIVES = {
+    "gfx908": TARGETS["gfx90a"],
+    "gfx103": TARGETS["gfx1100"].without("wmma"),
+    "gfx125": TARGETS["gfx1201"],
+}
