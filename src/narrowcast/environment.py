@@ -5,7 +5,8 @@ import platform
 
 import torch
 
-_PACKAGES = ("narrowcast", "triton", "triton-rocm", "pytorch-triton-rocm", "transformers", "humming-kernels")
+_TRITONS = ("triton", "triton-rocm", "pytorch-triton-rocm", "triton-windows")
+_PACKAGES = ("narrowcast", *_TRITONS, "transformers", "humming-kernels")
 
 
 def describe_environment() -> dict[str, str]:

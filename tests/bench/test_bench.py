@@ -54,14 +54,12 @@ def test_every_case_is_checked_and_timed(name, device):
         assert name.startswith("host") or each.share_of_limit > 0
 
 
-def test_the_default_run_has_every_case_and_keeps_its_old_keys(cli, tmp_path):
+def test_the_default_run_has_every_case(cli, tmp_path):
     result = cli("bench", *TINY, "--device", "cpu", "--json", "--out", tmp_path / "run.json")
     document = json.loads(result.out)
     assert document == json.loads((tmp_path / "run.json").read_text())
     assert document["finished"]
     assert list(dict.fromkeys(each["case"] for each in document["results"])) == list(CASES)
-    assert [each["format"] for each in document["cells"]] == ["nvfp4", "nvfp4", "mxfp4", "mxfp4", "mxfp8", "mxfp8"]
-    assert all(list(each) == ["format", "n", "k", "m", "microseconds"] for each in document["cells"])
     assert result.err.count(" us; ratio ") == len(document["results"])
 
 

@@ -1,8 +1,9 @@
 """Cross-compile many kernels in parallel."""
 
+import faulthandler
 import multiprocessing
 import os
-import signal
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
@@ -22,6 +23,7 @@ from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.runtime.selection import INSTALLED, Assumed, reachable, usable_entries
 from narrowcast.targets import Target, having
 
+_START_METHOD = "spawn" if sys.platform == "win32" else "forkserver"
 _BATCH = 6
 _SECONDS_A_JOB = 300
 _ROWS = 2048  # it matters only to casts down columns, whose results have rows this long
@@ -72,9 +74,11 @@ def compile_jobs(
     """With `cache`, binaries go to that folder in place of Triton's own, without their assembly."""
     by_target = [[job for job in jobs if job.target == target] for target in dict.fromkeys(job.target for job in jobs)]
     batches = [group[start : start + _BATCH] for group in by_target for start in range(0, len(group), _BATCH)]
-    multiprocessing.set_forkserver_preload([__name__, "narrowcast.kernels.triton_backend.cross"])
+    if sys.platform != "win32":
+        multiprocessing.set_forkserver_preload([__name__, "narrowcast.kernels.triton_backend.cross"])
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     outcomes: dict[Job, MachineCode] = {}
-    pool = ThreadPoolExecutor(processes or len(os.sched_getaffinity(0)))
+    pool = ThreadPoolExecutor(processes or cores)
     try:
         for done in as_completed(pool.submit(_in_own_process, batch, cache) for batch in batches):
             outcomes |= done.result()
@@ -90,7 +94,7 @@ def _in_own_process(batch: list[Job], cache: Path | None) -> dict[Job, MachineCo
     # An entry's predicates cannot be pickled, and compiling does not need them.
     stripped: dict[str, Any] = {"accepts": any_formats, "fits": any_variant, "fit_tile": as_listed, "defects": ()}
     portable = [job._replace(entry=replace(job.entry, chips=having(), **stripped)) for job in batch]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(_START_METHOD)) as process:
         try:
             return dict(zip(batch, process.submit(_compile_batch, portable, cache).result(), strict=True))
         except BrokenProcessPool:
@@ -102,7 +106,7 @@ def _in_own_process(batch: list[Job], cache: Path | None) -> dict[Job, MachineCo
 def _compile_batch(jobs: list[Job], cache: Path | None) -> list[MachineCode]:
     outcomes = []
     for target, entry, variant, tile in jobs:
-        signal.alarm(_SECONDS_A_JOB)
+        faulthandler.dump_traceback_later(_SECONDS_A_JOB, exit=True)  # even from inside the compiler's C++
         call = sample_call(variant, _ROWS, torch.device("meta"), entry.layout)
         outcomes.append(entry.backend.cross_compile(entry, call, target, tile, cache))
     return outcomes

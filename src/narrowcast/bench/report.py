@@ -12,8 +12,6 @@ from narrowcast.bench.cell import OURS, Cell, at_m, by_case, mean_speedup, rival
 from narrowcast.bench.limits import Limits
 from narrowcast.errors import ArgumentError
 
-_WEIGHT_ONLY_KEYS = ("format", "n", "k", "m", "microseconds")
-
 
 class Report(NamedTuple):
     environment: dict[str, str]
@@ -22,7 +20,6 @@ class Report(NamedTuple):
     finished: bool = True
 
     def as_json(self) -> dict[str, Any]:
-        """`results` has every cell. `cells` has the weight-only ones, for readers that key them by format."""
         return {
             "environment": self.environment,
             "finished": self.finished,
@@ -30,11 +27,6 @@ class Report(NamedTuple):
             "means": [_mean(at_m(group, m)) for group in by_case(self.cells).values() for m in values_of_m(group)],
             "losses": {cell.label: cell.speedup() for cell in self.cells if cell.loses},
             "results": [asdict(cell) | {"speedup": cell.speedup()} for cell in self.cells],
-            "cells": [
-                {key: getattr(cell, key) for key in _WEIGHT_ONLY_KEYS}
-                for cell in self.cells
-                if cell.case == cell.format
-            ],
         }
 
 

@@ -1,11 +1,13 @@
 """The `narrowcast` command."""
 
+import io
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import torch
 import typer
 
+from narrowcast import __version__
 from narrowcast.cli.bench import bench
 from narrowcast.cli.build import build
 from narrowcast.cli.chat import chat
@@ -32,7 +34,24 @@ for command in (generate, chat, serve, convert, inspect, support, doctor, build,
 app.command("eval")(evaluate_command)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"narrowcast {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
+    if sys.platform == "win32":  # where a pipe or a file would get a code page that lacks most of what models write
+        for stream in (sys.stdin, sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
         with printable_logs(), warnings_as_notes():
             code = app(sys.argv[1:] or ["--help"], prog_name="narrowcast", standalone_mode=False)

@@ -13,7 +13,17 @@ from narrowcast.targets import proxy
 from narrowcast.targets.architectures import listed_or_alike
 from narrowcast.targets.chips import GPU_TARGETS, OTHER_DEVICES, TARGETS, Feature, Target, any_gpu, having
 
-__all__ = ["GPU_TARGETS", "OTHER_DEVICES", "TARGETS", "Feature", "Target", "any_gpu", "get_target", "having", "target_of"]
+__all__ = [
+    "GPU_TARGETS",
+    "OTHER_DEVICES",
+    "TARGETS",
+    "Feature",
+    "Target",
+    "any_gpu",
+    "get_target",
+    "having",
+    "target_of",
+]
 
 
 def get_target(name: str) -> Target:
