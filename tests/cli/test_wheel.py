@@ -27,6 +27,7 @@ RUNS = [
     (["inspect", PACKED], None),
     (["convert", PACKED, "converted", "--dialect", "modelopt"], None),
     (["convert", MODEL, "rounded", "--format", "nvfp4"], "transformers"),
+    (["merge", MODEL, "adapter", "merged"], "transformers"),
     (["doctor"], None),
     (["bench", "--format", "nvfp4", "--shapes", "64x64", "--rows", "1", "--device", "cpu"], None),
     (["bench", "--chart", "chart.svg"], "matplotlib"),

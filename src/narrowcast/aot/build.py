@@ -20,11 +20,12 @@ from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.contract.specs.unpack import UnpackCall
 from narrowcast.kernels.triton_backend import prebuilt
 from narrowcast.models.experts import expert_weights, scale_buffer
+from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import PackedModule
 from narrowcast.ops.supports import answer
 from narrowcast.targets import Target
 from narrowcast.tensor import QTensor
-from narrowcast.weights.quantize_model import DEFAULT_SKIP, chosen_layers, input_dim
+from narrowcast.weights.planning import DEFAULT_SKIP, chosen_layers
 
 
 class Plan(NamedTuple):

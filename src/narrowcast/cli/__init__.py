@@ -16,6 +16,7 @@ from narrowcast.cli.doctor import doctor
 from narrowcast.cli.eval import evaluate_command
 from narrowcast.cli.generate import generate
 from narrowcast.cli.inspect import inspect
+from narrowcast.cli.merge import merge
 from narrowcast.cli.serve import serve
 from narrowcast.cli.support import support
 from narrowcast.cli.terminal import note, warnings_as_notes
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, chat, serve, convert, inspect, support, doctor, build, tune, bench):
+for command in (generate, chat, serve, convert, merge, inspect, support, doctor, build, tune, bench):
     app.command()(command)
 app.command("eval")(evaluate_command)
 

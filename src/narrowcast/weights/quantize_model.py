@@ -11,20 +11,17 @@ from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.surgery import by_row_format
 from narrowcast.models.fusing import fuse_layers
-from narrowcast.models.linear import input_dim
 from narrowcast.models.weights import Rounding
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype
 from narrowcast.weights.finishing import ModuleT, finish
 from narrowcast.weights.packing import warn_of_plain_inputs
 from narrowcast.weights.parameters import owner_of, tie_roots
-from narrowcast.weights.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats, planned_roundings
+from narrowcast.weights.planning import DEFAULT_SKIP, Formats, planned_formats, planned_roundings
 from narrowcast.weights.progress import Progress, progress_bar
 from narrowcast.weights.recipes import RecipeChooser
 from narrowcast.weights.sources import Source, with_ties
 from narrowcast.weights.stream import Place, Weight, install, stream
-
-__all__ = ["DEFAULT_SKIP", "chosen_layers", "input_dim", "quantize_model"]
 
 
 def quantize_model(

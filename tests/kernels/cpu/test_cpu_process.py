@@ -44,15 +44,11 @@ def test_a_repeated_call_skips_the_dispatch_and_a_grouped_one_follows_its_offset
     assert torch.equal(nc.linear(x.clone(), w.clone()), expected)
 
 
-@pytest.mark.parametrize(
-    ("change", "why"),
-    [((backend, "_installed", lambda: None), "it is not installed"), ((sys, "platform", "win32"), "Linux")],
-)
-def test_without_a_compiler_the_reference_runs_and_supports_says_why(monkeypatch, fresh_stores, change, why):
-    monkeypatch.setattr(*change)
+def test_without_a_compiler_the_reference_runs_and_supports_says_why(monkeypatch, fresh_stores):
+    monkeypatch.setattr(backend, "_installed", lambda: None)
     answer, x, w = nc.supports("linear", "nvfp4", target="cpu"), randn(2, 64), operand("nvfp4", 8, 64)
     assert answer.level == "reference"
-    assert why in answer.reason
+    assert "it is not installed" in answer.reason
     assert_linear_close(nc.linear(x, w), x, w)
 
 
@@ -71,6 +67,7 @@ def test_python_threads_do_not_disturb_each_other():
         assert all(pool.map(lambda x, y: all(torch.equal(nc.linear(x, w), y) for _ in range(20)), xs, expected))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not fork")
 def test_a_forked_child_runs_old_kernels_and_compiles_new_ones():
     script = """
 import os, signal, sys, torch, narrowcast as nc
@@ -129,7 +126,11 @@ def before_a_guard_page(tensor):
     """A copy whose next byte can be neither read nor written."""
     size = tensor.nbytes + -tensor.nbytes % mmap.PAGESIZE
     memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    page = ctypes.c_void_p(memory.data_ptr() + size)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(page, mmap.PAGESIZE, 1, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, 0) == 0
     return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 

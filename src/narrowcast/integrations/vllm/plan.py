@@ -7,7 +7,7 @@ from typing import Any
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
-from narrowcast.weights.planning import DEFAULT_SKIP, ROUTERS, checked_formats, is_inside
+from narrowcast.weights.planning import DEFAULT_SKIP, ROUTERS, checked_formats, format_to_apply, is_inside
 from narrowcast.weights.recipes import RecipeChooser
 
 DEFAULT_FORMAT = "nvfp4"
@@ -30,17 +30,14 @@ class Plan:
         self._may_be_packed = contents is None or bool(contents.packed)
         contents = contents or Contents({})
         packed = contents.packed
-        activations = options.get("activations", "auto")
-        is_format = activations not in (None, "auto", "checkpoint") and not packed
-        self.chooser = _OneFormat(activations) if is_format else RecipeChooser(activations)
+        self.chooser = RecipeChooser(options.get("activations", "auto"), may_be_format=not packed)
         self.has_kv_scales = bool(contents.kv_scales)
         self._packed, self._plain = set(packed), contents.tensors.keys() - packed.keys()
         self.rename(lambda names: [])
 
         asked = options.get("format")
         format = get_format(DEFAULT_FORMAT if asked is None else asked).name
-        if asked is not None and (other := {weight.format for weight in packed.values()} - {format}):
-            raise ArgumentError(f"the checkpoint is already {min(other)}; going on to {format} would round it twice")
+        format_to_apply({weight.format for weight in packed.values()}, asked and format, "the checkpoint")
         self._format = None if self._may_be_packed else format
         self._formats, self._skip = checked_formats(options.get("formats")), _patterns("skip", options.get("skip"))
         self._decode = _patterns("decode", options.get("decode"))
@@ -97,17 +94,6 @@ class Plan:
 
     def _named_format(self, layer: str, default: str | None) -> str | None:
         return next((own for pattern, own in reversed(self._formats.items()) if is_inside(layer, pattern)), default)
-
-
-class _OneFormat(RecipeChooser):
-    """Every layer quantizes its input to the user's format, with dynamic scales."""
-
-    def __init__(self, format: str) -> None:
-        super().__init__(None)
-        self._format = get_format(format).name
-
-    def running(self, *layer: Any, **named: Any) -> tuple[str, None]:
-        return self._format, None
 
 
 def _patterns(option: str, given: object) -> tuple[str, ...]:

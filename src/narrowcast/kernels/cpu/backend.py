@@ -47,8 +47,6 @@ class _Llvm:
         return _installed()
 
     def why_unavailable(self, version: Version | None) -> str | None:
-        if sys.platform == "win32":
-            return "CPU kernels are linked for Linux and macOS only"
         if version is not None and version >= LEAST_LLVMLITE:
             return None
         found = "it is not installed" if version is None else f"this is {dotted(version)}"

@@ -7,6 +7,7 @@ split between threads, so their number never changes a result.
 import ctypes
 import operator
 import struct
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -20,8 +21,9 @@ from narrowcast.kernels.cpu.codegen.compiler import address_of
 from narrowcast.kernels.cpu.codegen.function import Function
 from narrowcast.kernels.cpu.operands import Operands
 
-# The symbol is in one of this library's dependencies. ctypes releases the GIL around the call.
-_parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+# Windows finds the symbol only in its own library, which torch has loaded; other systems search a library's
+# dependencies too. ctypes releases the GIL around the call.
+_parallel_for = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__).torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
 
 _KEPT_BYTES = 32 << 20
