@@ -17,6 +17,7 @@ from narrowcast.integrations.transformers.tensor_names import FromFiles
 from narrowcast.models.experts import expert_weights
 from narrowcast.models.fusing import fuse_layers
 from narrowcast.models.packed import attach_kv_scale
+from narrowcast.models.smoothed import attach_smoothing
 from narrowcast.models.weights import Rounding
 from narrowcast.ops.quantize import quantize
 from narrowcast.printable import warn
@@ -157,6 +158,7 @@ class Loader:
                 is_mapped = rounding is None and self.sources[keys[0]].is_one_tensor and tensor.ndim != 3
                 for key in keys:
                     offload.add(key, tensor, is_mapped)
+        attach_smoothing(self._model, self._contents.metadata)
         finish(self._model)
         if device is not None:
             self._model.to(device)

@@ -14,6 +14,7 @@ from narrowcast.checkpoints.reading import beside
 from narrowcast.errors import ArgumentTypeError, CheckpointError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS
 from narrowcast.models.packed import attach_kv_scale
+from narrowcast.models.smoothed import attach_smoothing
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, wrap
 from narrowcast.weights.finishing import ModuleT, finish
@@ -80,6 +81,7 @@ def load_into(
         attach_transforms(owner_of(model, key)[0], unheld)
     for name in kv_scales:
         attach_kv_scale(model, name, spare[name])
+    attach_smoothing(model, contents.metadata)
     return finish(model)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.scale_rules import check_rule
+from narrowcast.models.adapter_guards import check_keeps_adapter
 from narrowcast.models.weights import Rounding, is_from_transformers, weight_dims
 from narrowcast.weights.parameters import tie_roots
 
@@ -51,6 +52,7 @@ def planned_formats(
     }
     chosen = {table: planned[layer] for layer, table in tables.items() if layer in planned}
     planned |= {layer: chosen[table] for layer, table in tables.items() if table in chosen and layer not in planned}
+    check_keeps_adapter(model, filter(None, planned.values()))
     return {name: own for name, layer in model.named_modules() if (own := planned.get(layer))}
 
 

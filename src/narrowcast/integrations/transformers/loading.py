@@ -10,6 +10,7 @@ from narrowcast import extras
 from narrowcast.checkpoints import dialects, files
 from narrowcast.errors import ArgumentError, CheckpointError
 from narrowcast.formats.catalog import PLAIN_FORMATS
+from narrowcast.integrations import adapters
 from narrowcast.integrations.config import QuantizationConfig, Request
 from narrowcast.integrations.placement import DeviceMap
 from narrowcast.targets import usable_device
@@ -31,6 +32,7 @@ def load(
     skip: Iterable[str] | None = DEFAULT_SKIP,
     scale_rule: str | None = None,
     fuse: bool = False,
+    adapter: adapters.Adapters = None,
     device_map: DeviceMap | None = None,
     max_memory: dict[int | str, int | str] | None = None,
     progress: Progress | None = None,
@@ -44,6 +46,9 @@ def load(
     these, `skip`, `scale_rule`, `fuse` and a format as `activations` are as in `quantize_model`. `progress`
     gets the weights done and their total. Other keywords are those of `from_pretrained`, such as `revision`,
     `subfolder` and `attn_implementation`. A checkpoint's own code is never run.
+
+    `adapter` is a PEFT adapter's folder or hub id, or several by name; `path_or_hub_id` may itself be one.
+    The result is then a PeftModel.
     """
     config = QuantizationConfig(format, activations, skip, formats=formats, scale_rule=scale_rule, fuse=fuse)
     if (given := options.pop("quantization_config", None)) is not None:
@@ -61,7 +66,8 @@ def load(
     options.pop("trust_remote_code", None)
     wants_report = options.pop("output_loading_info", False)
 
-    folder = files.locate(path_or_hub_id, **{name: options.pop(name) for name in _HUB_OPTIONS if name in options})
+    hub_options = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+    name, folder, adapter_folders = adapters.locate(path_or_hub_id, adapter, **hub_options)
     if (folder / files.PIPELINE).exists():
         raise CheckpointError(
             f"{path_or_hub_id} is a diffusers pipeline; give subfolder='transformer' for its main model, "
@@ -83,10 +89,11 @@ def load(
     else:
         extras.require("transformers", "transformers")
         from narrowcast.integrations.transformers.opening import open_model
-    model, report = open_model(folder, str(path_or_hub_id), request, options)
+    model, report = open_model(folder, name, request, options)
     # With these, both libraries refuse .half() and .float(), which our layers take.
-    for name in ("is_quantized", "quantization_method"):
-        vars(model).pop(name, None)
+    for mark in ("is_quantized", "quantization_method"):
+        vars(model).pop(mark, None)
+    model = adapters.attach(model, adapter_folders)
     return (model, report) if wants_report else model
 
 
