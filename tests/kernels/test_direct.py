@@ -1,8 +1,11 @@
 """The direct launcher's idea of a kernel's parameters, against the machine code of the installed Triton."""
 
+import ctypes
 import subprocess
 import sys
 from types import SimpleNamespace
+
+import pytest
 
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.triton_backend import direct
@@ -64,3 +67,15 @@ def test_a_launch_gets_the_shared_memory_that_it_asks_for(monkeypatch):
     for launcher in (spreading, spreading, plain, spreading):
         launcher([], 0)
     assert (asked, allowed) == ([1000, 64, 64, 1000], [1000])
+
+
+@pytest.mark.parametrize(("version", "rows", "is_set"), [(13010, 255, False), (13010, 256, True), (13020, 255, True)])
+def test_an_old_drivers_descriptor_of_a_small_tensor_is_mended(version, rows, is_set, monkeypatch):
+    def encode(address, *arguments):
+        ctypes.memset(address, 255, 128)
+
+    monkeypatch.setattr(direct, "_driver", lambda: SimpleNamespace(cuTensorMapEncodeTiled=encode))
+    monkeypatch.setattr(direct, "_driver_version", lambda: version)
+    lowered = {"elem_size": 1, "block_size": [64, 64], "swizzle": 0}
+    maps = direct._TensorMaps(SimpleNamespace(shape=[rows, 512], strides=[512, 1]), lowered)
+    assert int.from_bytes(ctypes.string_at(maps[0], 128), "little") == 2**1024 - 1 - (not is_set) * 2**85

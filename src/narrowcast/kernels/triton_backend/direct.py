@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
@@ -41,7 +42,14 @@ class _Config(ctypes.Structure):
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@functools.cache
+def _driver_version() -> int:
+    version = ctypes.c_int()
+    _check(_driver().cuDriverGetVersion(byref(version)))
+    return version.value
 
 
 def _check(result: int) -> None:
@@ -65,6 +73,8 @@ class _TensorMaps(dict[int, int]):
             (c_uint32 * rank)(*[1] * rank),
             *(0, lowered["swizzle"], _L2_PROMOTION_128B, 0),
         )
+        last = sum((length - 1) * stride for length, stride in zip(descriptor.shape, descriptor.strides, strict=True))
+        self.is_small = last * size + 1 < 128 << 10
 
     def __missing__(self, address: int) -> int:
         if len(self) == _MAPS_KEPT:  # the driver has copied those that it was given
@@ -73,6 +83,8 @@ class _TensorMaps(dict[int, int]):
         self.kept.append(ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT))
         start = -(-ctypes.addressof(self.kept[-1]) // _MAP_ALIGNMENT) * _MAP_ALIGNMENT
         _check(_driver().cuTensorMapEncodeTiled(c_void_p(start), *self.kind, c_void_p(address), *self.layout))
+        if self.is_small and _driver_version() <= 13010:  # those set this bit wrongly, as CUTLASS and Triton note
+            c_uint64.from_address(start + 8).value &= ~(1 << 21)
         self[address] = start
         return start
 
