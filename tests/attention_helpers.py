@@ -6,6 +6,8 @@ import torch
 from helpers import exact_values, randn
 
 import narrowcast as nc
+from narrowcast.kernels.contract.specs.attention import AttentionCall
+from narrowcast.kernels.contract.step_operands import Paging
 from narrowcast.tensor import stored_parts
 
 # Relative L2 error: the softmax's weights are rounded to 16 bits as well as the result.
@@ -43,6 +45,31 @@ def exact_attention(q, k, v, lengths, scale=None, window=None, sinks=None, softc
                 weights = scores.softmax(-1)[:, None, : end - first]
                 out[row, :, token] = (weights @ v[row, :, first:end])[:, 0]
     return out
+
+
+def paged_problem(lengths, counts, format, dtype, page, device="cpu", **options):
+    """A call over shuffled pages in which row i brings `counts[i]` tokens, and its answer from the unpaged caches."""
+    rows, width = len(lengths), max(lengths) // page + 1
+    caches = [filled_cache((rows, 1, width * page, 32), format, dtype, lengths, seed=seed) for seed in (1, 2)]
+    queries = [randn(1, 4, count, 32, dtype=dtype, seed=row) for row, count in enumerate(counts)]
+    expected = [
+        exact_attention(q, *(exact_values(each)[row, None] for each in caches), int32([lengths[row]]), **options)
+        for row, q in enumerate(queries)
+    ]
+    order = torch.randperm(rows * width, generator=torch.Generator().manual_seed(0))
+
+    def in_pages(x):
+        return (x.reshape(rows * width, 1, page, -1)[order.argsort()] if x.ndim == 4 else x).to(device)
+
+    shape = (rows * width, 1, page, 32)
+    caches = [
+        in_pages(each) if format is None else stored_parts(each).map(in_pages)._replace(shape=shape) for each in caches
+    ]
+    paging = Paging(order.view(rows, width).int().to(device), int32(counts, device).cumsum(0).int(), max(counts))
+    q = torch.cat(queries, 2).to(device)
+    out = q.new_full((1, sum(counts), 4, 32), torch.nan)
+    call = AttentionCall(q, *caches, int32(lengths, device), out, 32**-0.5, paging=paging, **options)
+    return call, torch.cat(expected, 2).transpose(1, 2)
 
 
 def random_problem(seed, dtypes, formats, device="cpu", most=80):

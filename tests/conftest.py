@@ -76,3 +76,13 @@ def cli(capsys, monkeypatch):
         return Result(stopped.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def drafts_are_free(monkeypatch):
+    """So that an engine checks every draft that it can get, whatever the clock says."""
+    from narrowcast.engine import drafts
+
+    monkeypatch.setattr(drafts, "_TIMES_NEEDED", 0)
+    monkeypatch.setattr(drafts.Pace, "_ratios_of", lambda *_: [1.0])
+    monkeypatch.setattr(drafts, "_LEAST_GAIN", 1.0)

@@ -1,12 +1,20 @@
 import contextlib
 import copy
+import dataclasses
 import warnings
 
+import model_sweep
 import torch
+import transformers
 from checkpoint_helpers import tiny
 from helpers import relative_error
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_IMAGES
 
 import narrowcast as nc
+from narrowcast.engine.loop import Engine
+from narrowcast.integrations.transformers.generation import fast_path
+from narrowcast.integrations.transformers.generation import prompt as prompts
+from narrowcast.integrations.transformers.generation.optimize import fast_path_of
 
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
@@ -58,6 +66,41 @@ def on_the_fast_path():
         yield
 
 
+def like_a_gpu(monkeypatch, budget=8, page_size=16):
+    """Small passes and pages. A CPU also pads, captures and runs ahead, and so shows whether a GPU would go wrong."""
+    make_plan = fast_path.make_plan
+
+    def capturing(*args):
+        plan = make_plan(*args)
+        return plan._replace(model=dataclasses.replace(plan.model, can_capture=not plan.why_no_graph))
+
+    def engine(model):
+        made = Engine(model, budget=budget, page_size=page_size)
+        made.runs_ahead = model.can_capture
+        made.runner.pads = model.can_capture and model.rows == "ragged" and not model.mixes_tokens
+        return made
+
+    monkeypatch.setattr(fast_path, "make_plan", capturing)
+    monkeypatch.setattr(fast_path, "Engine", engine)
+
+
+def watch_sequences(monkeypatch):
+    """Those of every call of `generate` from now on."""
+    seen, make = [], prompts.Prompt.sequences
+    monkeypatch.setattr(prompts.Prompt, "sequences", lambda *args: seen.extend(made := make(*args)) or made)
+    return seen
+
+
+def plan_of(model):
+    return fast_path_of(model).plan(model)
+
+
+def graphs_of(model):
+    """The sizes of pass that it has captured."""
+    idle = fast_path_of(model).idle
+    return [] if idle is None else [size for size, graph in idle.runner._graphs.items() if graph.captured]
+
+
 def generated(model, **arguments):
     torch.manual_seed(0)
     return model.generate(**{"max_new_tokens": 6} | EVERYTHING | arguments)
@@ -89,3 +132,30 @@ def save_byte_model(folder):
     template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}a:"
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)
     return folder
+
+
+MOST_PARAMETERS = 3e7
+QWEN3_5 = {"text_config": model_sweep.MULTIMODAL_ROPE | model_sweep.LINEAR_THEN_FULL}
+SETTINGS = {
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5,
+    "qwen3_5_text": model_sweep.LINEAR_THEN_FULL,
+    "gemma3n_text": {"layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0},
+}
+
+
+def build(model_type):
+    kind = model_sweep.KIND_OF.get(model_type, "Vision and language" if model_type in WITH_IMAGES else "Dense")
+    auto, known = model_sweep.KINDS[kind]
+    own = (known | SETTINGS).get(model_type, {})
+    settings = model_sweep.small_settings(transformers.AutoConfig.for_model(model_type), own)
+    settings |= {"is_decoder": True} if auto == "AutoModelForCausalLM" else {}  # for BERT and its like
+    config, auto = transformers.AutoConfig.for_model(model_type, **settings), getattr(transformers, auto)
+    with torch.device("meta"):
+        size = auto.from_config(config).num_parameters()
+    assert size < MOST_PARAMETERS, f"{size} parameters"
+    torch.manual_seed(0)
+    model = auto.from_config(config, dtype=torch.float32).eval()
+    for parameter in model.parameters():  # large enough for attention to matter
+        parameter.detach().add_(torch.randn_like(parameter), alpha=0.1)
+    return nc.quantize_model(model, "nvfp4")

@@ -8,8 +8,8 @@ from narrowcast.errors import CheckpointError, NarrowcastError, UnsupportedError
 from narrowcast.evaluation.scoring import evaluate
 from narrowcast.formats.swizzle import swizzle_scales, unswizzle_scales
 from narrowcast.fusion import fusion_options
-from narrowcast.generation.optimize import optimize
 from narrowcast.integrations.config import QuantizationConfig, register
+from narrowcast.integrations.transformers.generation.optimize import optimize
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.saving import save
 from narrowcast.ops.attention import attention

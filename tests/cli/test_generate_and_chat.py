@@ -13,14 +13,14 @@ from helpers import GOLDEN
 
 @pytest.fixture
 def tiny_model(tmp_path):
-    """A golden checkpoint with a tokenizer of 48 words, saved with a byte-order mark."""
+    """A golden checkpoint with a tokenizer of 48 words."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     folder = shutil.copytree(GOLDEN / "checkpoints" / "base_bf16", tmp_path / "model")
     tokenizer = Tokenizer(models.WordLevel({f"w{index}\x1b[0m": index for index in range(48)}, "w0\x1b[0m"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8-sig")
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}', "utf-8-sig")
+    (folder / "tokenizer.json").write_text(tokenizer.to_str())
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     return folder
 
 

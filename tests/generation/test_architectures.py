@@ -11,15 +11,21 @@ import warnings
 import model_sweep
 import pytest
 import torch
-import transformers
-from generation_helpers import assert_generates_alike, assert_same_output, generated, on_the_fast_path, prompt
+from generation_helpers import (
+    assert_generates_alike,
+    assert_same_output,
+    build,
+    generated,
+    like_a_gpu,
+    on_the_fast_path,
+    plan_of,
+    prompt,
+)
 from helpers import relative_error
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_IMAGES
 
 import narrowcast as nc
-from narrowcast.generation import session
-from narrowcast.generation.optimize import engine_of
 
 FAST = ["gemma3", "gemma4_unified", "gpt2", "gpt_neox", "granitemoe", "llama4_text", "olmo2", "phi3"]
 FAST += ["deepseek_v3", "falcon_h1", "qwen3_5"]
@@ -29,42 +35,6 @@ GENERATING_KINDS = ("Dense", "Mixture of experts", "Hybrid and state-space", "Vi
 EVERY = sorted({*CAUSAL, *WITH_IMAGES, *(name for kind in GENERATING_KINDS for name in model_sweep.KINDS[kind][1])})
 # Besides the sweep's own sizes. The window is shorter than the prompts.
 SMALLER = {"sliding_window": 5, "vocab_size_per_layer_input": 80, "global_head_dim": 32}
-MOST_PARAMETERS = 3e7
-QWEN3_5 = {"text_config": model_sweep.MULTIMODAL_ROPE | model_sweep.LINEAR_THEN_FULL}
-SETTINGS = {
-    "qwen3_5": QWEN3_5,
-    "qwen3_5_moe": QWEN3_5,
-    "qwen3_5_text": model_sweep.LINEAR_THEN_FULL,
-    "gemma3n_text": {"layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0},
-}
-
-
-def build(model_type):
-    kind = model_sweep.KIND_OF.get(model_type, "Vision and language" if model_type in WITH_IMAGES else "Dense")
-    auto, known = model_sweep.KINDS[kind]
-    own = (known | SETTINGS).get(model_type, {})
-    settings = model_sweep.small_settings(transformers.AutoConfig.for_model(model_type), own)
-    settings |= {"is_decoder": True} if auto == "AutoModelForCausalLM" else {}  # for BERT and its like
-    config, auto = transformers.AutoConfig.for_model(model_type, **settings), getattr(transformers, auto)
-    with torch.device("meta"):
-        size = auto.from_config(config).num_parameters()
-    assert size < MOST_PARAMETERS, f"{size} parameters"
-    torch.manual_seed(0)
-    model = auto.from_config(config, dtype=torch.float32).eval()
-    for parameter in model.parameters():  # large enough for attention to matter
-        parameter.detach().add_(torch.randn_like(parameter), alpha=0.1)
-    return nc.quantize_model(model, "nvfp4")
-
-
-def capture_on_a_cpu_too(monkeypatch):
-    """So that a CPU shows whether a GPU's graph would go wrong."""
-    start = session.Session.start
-
-    def capturing(self, *args):
-        self._can_capture = not self.plan.why_no_graph
-        return start(self, *args)
-
-    monkeypatch.setattr(session.Session, "start", capturing)
 
 
 def assert_either_path_continues(ordinary, fast, call, ours, theirs):
@@ -77,13 +47,12 @@ def assert_either_path_continues(ordinary, fast, call, ours, theirs):
         assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
 
 
+@pytest.mark.usefixtures("drafts_are_free")
 @pytest.mark.parametrize("model_type", EVERY if ALL else FAST + ORDINARY)
 def test_it_generates_what_it_did_before(model_type, device, monkeypatch):
-    monkeypatch.setattr(session, "_CHUNK_TOKENS", 6)
-    monkeypatch.setattr(session, "_LEAST_SPARE", 6)
-    capture_on_a_cpu_too(monkeypatch)
+    like_a_gpu(monkeypatch)
     monkeypatch.setattr(model_sweep, "SMALL", model_sweep.SMALL | SMALLER)
-    calls = [each | {"eos_token_id": None} for each in (prompt(9, device=device), prompt(8, 3, device=device))]
+    calls = [each | {"eos_token_id": None} for each in (prompt(19, device=device), prompt(8, 3, device=device))]
     try:
         ordinary = build(model_type).to(device)
         expected = [generated(ordinary, **each) for each in calls]
@@ -101,7 +70,7 @@ def test_it_generates_what_it_did_before(model_type, device, monkeypatch):
     if not reasons:
         with on_the_fast_path():
             assert_either_path_continues(ordinary, fast, call, actual, wanted)
-    print(model_type, reasons[0] if reasons else f"fast; {engine_of(fast).plan(fast).why_no_graph or 'graph'}")
+    print(model_type, reasons[0] if reasons else f"fast; {plan_of(fast).why_no_graph or 'graph'}")
     if model_type in FAST + ORDINARY:
         assert len(reasons) == (model_type in ORDINARY)
 
@@ -111,12 +80,12 @@ def test_a_model_that_leaves_generating_to_its_text_model(monkeypatch):
     ordinary, image = build("blip-2"), torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     fast = nc.optimize(copy.deepcopy(ordinary))
     assert_generates_alike(ordinary, fast, pixel_values=image, eos_token_id=None)
-    assert engine_of(fast.language_model)._snapshot is not None
+    assert fast.language_model._fast_path._snapshot is not None
 
 
 @pytest.mark.parametrize("model_type", model_sweep.KINDS["Vision and language"][1] if ALL else ["gemma3", "qwen3_vl"])
 def test_after_a_prompt_with_an_image_the_answer_takes_the_fast_path(model_type, device, monkeypatch):
-    capture_on_a_cpu_too(monkeypatch)
+    like_a_gpu(monkeypatch)
     ordinary = build(model_type).to(device)
     inputs = {name: each.to(device) for name, each in model_sweep.inputs(ordinary).items()}
     if model_type == "gemma3":

@@ -1,6 +1,7 @@
 """The fast path against transformers' own. The steps after the first are replays of a graph, on a CPU too."""
 
 import copy
+import functools
 import gc
 import io
 import warnings
@@ -15,17 +16,21 @@ from generation_helpers import (
     assert_generates_alike,
     assert_same_output,
     generated,
+    graphs_of,
+    like_a_gpu,
     on_the_fast_path,
     pair,
+    plan_of,
     prompt,
     small,
+    watch_sequences,
 )
 from helpers import needs_gpu, relative_error
+from transformers.models.llama import modeling_llama as llama
 
 import narrowcast as nc
-from narrowcast.generation import session
-from narrowcast.generation.loop import likeliest
-from narrowcast.generation.optimize import engine_of
+from narrowcast.integrations.transformers.generation import client
+from narrowcast.integrations.transformers.generation.optimize import fast_path_of
 from narrowcast.runtime.dispatch import record_kernels
 from narrowcast.targets import target_of
 
@@ -34,9 +39,9 @@ from narrowcast.targets import target_of
 def test_each_family_has_fused_layers_and_the_same_logits(family, device):
     ordinary, fast = pair(family, device)
     assert_generates_alike(ordinary, fast, **prompt(9, 3, device=device))
-    plan = engine_of(fast).plan(fast)
+    plan = plan_of(fast)
     assert (plan.has_fused_layers, plan.why_no_graph) == (True, None)
-    assert engine_of(fast)._idle.has_graph
+    assert graphs_of(fast)
 
 
 def test_a_bf16_head_runs_on_our_kernel_on_a_cpu():
@@ -44,23 +49,22 @@ def test_a_bf16_head_runs_on_our_kernel_on_a_cpu():
     with record_kernels() as kernels:
         result = generated(fast, **prompt(9, device="cpu"))
     assert [entry.is_reference for entry in kernels if entry.op == "plain_linear"] == [False]
-    assert engine_of(fast)._idle.has_graph
+    assert graphs_of(fast)
     with torch.no_grad():
         assert relative_error(torch.stack(result.logits, 1), ordinary(result.sequences[:, :-1]).logits[:, 8:]) < 0.03
 
 
 @needs_gpu
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_bf16_steps_are_replayed_from_one_graph(family, monkeypatch):
+def test_bf16_steps_and_short_prompts_are_replayed_from_graphs(family):
     ordinary, fast = (model.bfloat16() for model in pair(family, "cuda"))
-    captures, capture = [], session.Session._capture
-    monkeypatch.setattr(session.Session, "_capture", lambda self: captures.append(1) or capture(self))
-    for length in (9, 33, 2):
+    nc.optimize(fast, speculate=False)
+    for length in (9, 33, 2, 12):
         result = generated(fast, **prompt(length, device="cuda"))
         with torch.no_grad():
             expected = ordinary(result.sequences[:, :-1]).logits[:, length - 1 :]
         assert relative_error(torch.stack(result.logits, 1), expected) < 0.03
-    assert len(captures) == 1
+    assert sorted(size.tokens for size in graphs_of(fast)) == [1, 16]
 
 
 @needs_gpu
@@ -70,7 +74,7 @@ def test_unquantized_bf16_experts_are_replayed_where_torch_keeps_their_offsets_o
     result = generated(fast, **prompt(9, device="cuda"))
     with torch.no_grad():
         assert relative_error(torch.stack(result.logits, 1), ordinary(result.sequences[:, :-1]).logits[:, 8:]) < 0.03
-    assert (engine_of(fast)._idle is not None) == target_of(fast.device).has("wgmma")
+    assert bool(graphs_of(fast)) == target_of(fast.device).has("wgmma")
 
 
 @pytest.mark.parametrize(
@@ -128,11 +132,42 @@ def test_callbacks_see_what_they_would_have_seen(device):
         assert events_of(fast) == events_of(ordinary)
 
 
-@pytest.mark.parametrize("size", [128256, 50257, 96])
-def test_the_likeliest_token_is_argmaxs_with_ties_and_nan(size, device):
-    scores = torch.randint(-50, 50, (4, size), generator=torch.Generator().manual_seed(0)).bfloat16()
-    scores[1], scores[2, [size // 2, size - 1]], scores[3, -1] = -torch.inf, torch.nan, 99
-    assert likeliest(scores.to(device)).tolist() == scores.argmax(-1, keepdim=True).tolist()
+def test_finished_rows_leave_unless_the_caller_could_tell(monkeypatch):
+    (ordinary, fast), sequences = pair(), watch_sequences(monkeypatch)
+    call = prompt(7, 2) | {"max_new_tokens": 6}
+    call["eos_token_id"] = int(ordinary.generate(**call)[0, 7])
+    cases = [({}, 1), ({"min_new_tokens": 0, "bad_words_ids": [[1]]}, 1), ({"logits_processor": [lambda _, x: x]}, 6)]
+    for more, tokens in cases:
+        assert fast.generate(**call, **more).tolist() == ordinary.generate(**call, **more).tolist()
+        assert [len(each.answer) for each in sequences[-2:]] == [tokens, 6]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_k": 7, "top_p": 0.8, "repetition_penalty": 1.3, "temperature": 0.3},
+        {"top_k": 0, "top_p": 0.3, "eos_token_id": [4, 9, 30]},
+        {"top_k": 0, "min_p": 0.8, "min_new_tokens": 3, "eos_token_id": list(range(3, 20))},
+        {"typical_p": 0.5, "num_return_sequences": 2},
+        {"do_sample": False, "repetition_penalty": 1.3},
+    ],
+    ids=str,
+)
+def test_our_sampler_draws_what_transformers_does(settings, device):
+    results = []
+    for model in pair(device=device):
+        torch.manual_seed(1)
+        with on_the_fast_path():
+            ids = model.generate(**prompt(7, 2, 5, device=device), **{"do_sample": True} | settings, max_new_tokens=24)
+        results.append((ids.tolist(), torch.rand(1, device=device).item()))
+    assert results[0] == results[1]
+
+
+def test_nan_is_not_drawn_from(device):
+    fast = pair(device=device)[1]
+    fast.lm_head.weight.detach()[5] = torch.nan
+    with pytest.raises(RuntimeError, match="contains either `inf` or `nan`"):
+        fast.generate(**prompt(5, device=device), do_sample=True, max_new_tokens=3)
 
 
 def test_embeddings_as_the_prompt(device):
@@ -144,12 +179,11 @@ def test_embeddings_as_the_prompt(device):
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_a_long_prompt_goes_in_chunks_and_the_cache_grows(family, device, monkeypatch):
-    for name, value in {"_CHUNK_TOKENS": 8, "_TOKENS_RESERVED": 3, "_CAPACITY_STEP": 16}.items():
-        monkeypatch.setattr(session, name, value)
-    capacities, resize = [], session.Session._resize
-    monkeypatch.setattr(session.Session, "_resize", lambda self, size: capacities.append(size) or resize(self, size))
-    assert_generates_alike(*pair(family, device), **prompt(11, 2, device=device), max_new_tokens=24)
-    assert capacities == [16, 32, 48]
+    like_a_gpu(monkeypatch)
+    monkeypatch.setattr(client, "_TOKENS_RESERVED", 3)
+    ordinary, fast = pair(family, device)
+    assert_generates_alike(ordinary, fast, **prompt(27, 2, device=device), max_new_tokens=24)
+    assert fast_path_of(fast).idle.cache.pools[None].size == 6  # from 3
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
@@ -174,7 +208,7 @@ def test_a_conversation_goes_on_from_either_paths_cache(family, device):
 
 def test_a_batch_padded_on_the_right_and_then_in_the_middle(device):
     ordinary, fast = pair("qwen3", device)
-    first = {name: each.flip(1) for name, each in prompt(7, 3, 0, device=device).items()}
+    first = {name: each.flip(1) for name, each in prompt(7, 3, 1, device=device).items()}
     ours, theirs = assert_generates_alike(ordinary, fast, **first)
     second = prompt(1, 4, 2, device=device, seed=1)
     mask = torch.cat([first["attention_mask"], torch.ones_like(ours.sequences[:, 7:]), second["attention_mask"]], 1)
@@ -231,11 +265,11 @@ def test_a_change_between_calls_is_seen(change, device):
 
 def test_an_unchanged_model_is_planned_once(device):
     fast = pair("qwen3_moe", device)[1]
-    plan = engine_of(fast).plan(fast)
+    plan = plan_of(fast)
     with torch.inference_mode():
         first = generated(fast, **prompt(5, device=device))
     assert_same_output(generated(fast, **prompt(5, device=device)), first)
-    assert engine_of(fast).plan(fast) is plan
+    assert plan_of(fast) is plan
 
 
 @pytest.mark.parametrize("wrap_first", [True, False])
@@ -255,11 +289,10 @@ def test_lora_on_and_off(wrap_first, device):
         without, _ = assert_generates_alike(ordinary, fast, **inputs)
     assert relative_error(with_it.logits[0], without.logits[0]) > 0.01
     assert_generates_alike(ordinary, fast, **inputs)
-    engine = engine_of(fast.get_base_model())
-    idle = engine._idle
+    idle = fast_path_of(fast.get_base_model()).idle
     generated(fast, **inputs)
-    assert idle.has_graph
-    assert engine._idle is idle
+    assert graphs_of(fast.get_base_model())
+    assert fast_path_of(fast.get_base_model()).idle is idle
 
 
 def test_copies_pickles_and_files_of_an_optimized_model(device, tmp_path):
@@ -270,7 +303,7 @@ def test_copies_pickles_and_files_of_an_optimized_model(device, tmp_path):
     nc.save(fast, tmp_path / "model")
     for other in (copy.deepcopy(fast), torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)):
         assert_generates_alike(ordinary, other, **inputs)
-        assert engine_of(other).plan(other) is not engine_of(fast).plan(fast)
+        assert plan_of(other) is not plan_of(fast)
     assert_generates_alike(ordinary, nc.load(tmp_path / "model", device), **inputs)
     assert_generates_alike(ordinary.cpu(), fast.cpu(), **prompt(5))
 
@@ -314,7 +347,7 @@ def test_a_pipeline_takes_the_fast_path(device):
             for model in (ordinary, fast)
         ]
     assert texts[0] == texts[1]
-    assert fast._engine is not None
+    assert graphs_of(fast)
 
 
 def with_hook(model):
@@ -332,7 +365,6 @@ def with_dropout(model):
         (None, {"output_hidden_states": True}, "output_hidden_states"),
         (None, {"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
         (None, {"attention_mask": torch.tensor([[1, 0, 1, 1, 1]]), "use_cache": False}, "keeps no cache"),
-        (None, {"position_ids": torch.arange(5000, 5005)[None]}, "positions lie outside"),
         (with_hook, {}, "layers.0 has a hook"),
         (with_dropout, {}, "dropout"),
     ],
@@ -349,12 +381,92 @@ def test_what_it_cannot_serve_takes_the_ordinary_path_and_says_so_once(change, a
     assert [reason in str(each.message) for each in said if "ordinary path" in str(each.message)] == [True]
 
 
-def test_rotary_tables_that_change_are_followed_only_up_to_there():
-    models = pair(rope_parameters={"rope_type": "dynamic", "factor": 4.0}, max_position_embeddings=12)
-    assert_generates_alike(*models, **prompt(5))
-    assert "may wait for the GPU" in engine_of(models[1]).plan(models[1]).why_no_graph
-    with pytest.warns(UserWarning, match="change after 12 tokens"):
-        assert_same_output(*(generated(model, **prompt(10)) for model in models))
+LONGROPE = {"rope_type": "longrope", "factor": 4.0, "short_factor": [1.0] * 16, "long_factor": [3.0] * 16}
+
+
+@pytest.mark.usefixtures("drafts_are_free")
+@pytest.mark.parametrize("lengths", [(5,), (9, 3), (30, 4)], ids=str)
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 12}),
+        ("llama", {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 12}}),
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 12, "hidden_size": 128}),
+    ],
+    ids=["dynamic", "longrope", "phi3"],
+)
+def test_rotary_frequencies_follow_the_texts_length(family, settings, lengths, monkeypatch):
+    like_a_gpu(monkeypatch)
+    ordinary, fast = pair(family, **copy.deepcopy(settings), initializer_range=0.2)
+    call = prompt(*lengths) | {"max_new_tokens": 12}
+    with on_the_fast_path():
+        actual = generated(fast, **call)
+    # Phi-3 reads its text again at the limit, which transformers 5.17 gets wrong with a cache.
+    assert_same_output(actual, generated(ordinary, **call, use_cache=family != "phi3"))
+
+
+def halved(forward):
+    return functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs) / 2)
+
+
+@pytest.mark.parametrize(
+    ("place", "name", "patch"),
+    [
+        (llama.LlamaMLP, "forward", halved),
+        (llama.LlamaDecoderLayer, "forward", halved),
+        (llama.LlamaRMSNorm, "forward", halved),
+        (transformers.activations.SiLUActivation, "forward", halved),
+        (llama, "rotate_half", halved),
+        (llama, "apply_rotary_pos_emb", lambda _: lambda q, k, *args, **kwargs: (q, k)),
+    ],
+)
+def test_a_patch_is_followed_from_the_next_call_on(place, name, patch, monkeypatch):
+    (ordinary, fast), inputs = pair(), prompt(5)
+    before, _ = assert_generates_alike(ordinary, fast, **inputs)
+    monkeypatch.setattr(place, name, patch(getattr(place, name)))
+    after, _ = assert_generates_alike(ordinary, fast, **inputs)
+    assert relative_error(after.logits[0], before.logits[0]) > 5e-4
+    assert relative_error(fast(**inputs).logits, ordinary(**inputs).logits) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["sdpa", "mine", "eager"])
+def test_the_users_own_attention_is_not_replaced(name, monkeypatch):
+    def sharper(*args, scaling, original=llama.eager_attention_forward, **kwargs):
+        return original(*args, scaling=50 * scaling, **kwargs)
+
+    models = pair()
+    generated(models[1], **prompt(5))
+    if name == "eager":
+        monkeypatch.setattr(llama, "eager_attention_forward", sharper)
+    else:
+        monkeypatch.setitem(transformers.AttentionInterface._global_mapping, name, sharper)
+    for model in models:
+        model.config._attn_implementation = name
+    with pytest.warns(UserWarning, match="attention function or mask is not transformers' own"):
+        assert_same_output(*(generated(model, **prompt(5)) for model in models))
+
+
+def test_lora_on_quantized_experts(device):
+    import peft
+
+    config = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+    model, inputs = peft.get_peft_model(small("qwen3_moe", device), config).eval(), prompt(5, device=device)
+    expected, logits = generated(model, **inputs), model(**inputs).logits.detach()
+    nc.optimize(model)
+    with on_the_fast_path():
+        assert_same_output(generated(model, **inputs), expected)
+        plan = plan_of(model.get_base_model())
+        assert_same_output(generated(model, **inputs), expected)
+    assert plan_of(model.get_base_model()) is plan
+    again = model(**inputs).logits
+    assert relative_error(again.detach(), logits) < 1e-5
+    again.sum().backward()
+
+
+@pytest.mark.parametrize("positions", [range(5000, 5005), (0, 1, 7, 3, 4)], ids=str)
+def test_positions_of_the_callers_choosing(positions, device):
+    inputs = prompt(5, device=device) | {"position_ids": torch.tensor([positions], device=device)}
+    assert_generates_alike(*pair(device=device), **inputs)
 
 
 def test_a_users_own_module_is_never_put_in_a_graph(device):
@@ -369,7 +481,7 @@ def test_a_users_own_module_is_never_put_in_a_graph(device):
     counter = fast.model.layers[0].mlp = Counting()
     generated(fast, **prompt(5, device=device))
     assert counter.count >= 6
-    assert "Counting" in engine_of(fast).plan(fast).why_no_graph
+    assert "Counting" in plan_of(fast).why_no_graph
 
 
 def test_bad_arguments():

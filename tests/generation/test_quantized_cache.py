@@ -4,12 +4,18 @@ import pytest
 import torch
 import transformers
 from checkpoint_helpers import CHECKPOINTS
-from generation_helpers import generated, on_the_fast_path, pair, prompt, small
+from generation_helpers import (
+    generated,
+    on_the_fast_path,
+    pair,
+    prompt,
+    small,
+)
 from helpers import relative_error
 
 import narrowcast as nc
 from narrowcast.bench.cache_quality import cache_costs
-from narrowcast.generation.conversation import CachedText
+from narrowcast.integrations.transformers.generation.conversation import CachedText
 
 
 class RoundingCache(transformers.DynamicCache):
@@ -56,6 +62,21 @@ def test_a_checkpoints_scales_are_used_but_only_on_request():
     expected = generated(ordinary, **inputs, past_key_values=RoundingCache(rounded))
     assert logits_error(generated(nc.optimize(copy.deepcopy(ordinary), "fp8_e4m3"), **inputs), expected) < 1e-4
     assert logits_error(generated(nc.optimize(copy.deepcopy(ordinary)), **inputs), generated(ordinary, **inputs)) < 1e-4
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3", "nvfp4"])
+def test_each_head_keeps_its_own_scale(format, device):
+    ordinary, scales = small(device=device, num_key_value_heads=2), torch.tensor([1e-4, 0.5])
+    for layer in ordinary.model.layers:
+        layer.self_attn.kv_scales = {"k_scale": scales, "v_scale": scales.flip(0)}
+
+    def rounded(x, _, kind):
+        own = zip(x.unbind(1), (scales if kind == "k" else scales.flip(0)).tolist(), strict=True)
+        return torch.stack([nc.quantize(head, format, scale=scale).dequantize() for head, scale in own], 1)
+
+    inputs = prompt(5, 2, device=device) | {"max_new_tokens": 3}
+    expected = generated(ordinary, **inputs, past_key_values=RoundingCache(rounded))
+    assert logits_error(generated(nc.optimize(ordinary, format), **inputs), expected) < 1e-3
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", "nvfp4"])

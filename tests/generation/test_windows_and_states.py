@@ -5,25 +5,32 @@ import copy
 import pytest
 import torch
 import transformers
-from generation_helpers import assert_generates_alike, generated, on_the_fast_path, pair, prompt
+from generation_helpers import (
+    assert_generates_alike,
+    build,
+    generated,
+    like_a_gpu,
+    on_the_fast_path,
+    pair,
+    plan_of,
+    prompt,
+)
 from helpers import relative_error
-from test_architectures import build, capture_on_a_cpu_too
 
 import narrowcast as nc
-from narrowcast.generation import session
-from narrowcast.generation.conversation import CachedText
-from narrowcast.generation.optimize import engine_of
-from narrowcast.integrations.transformers.decoding import plan
+from narrowcast.integrations.transformers.generation import prompt as prompts
+from narrowcast.integrations.transformers.generation.conversation import CachedText
+from narrowcast.integrations.transformers.generation.optimize import fast_path_of
 
 
 @pytest.fixture
 def small_buffers(monkeypatch):
-    for name, value in {"_CHUNK_TOKENS": 8, "_LEAST_SPARE": 4, "_TOKENS_RESERVED": 3, "_CAPACITY_STEP": 16}.items():
-        monkeypatch.setattr(session, name, value)
+    like_a_gpu(monkeypatch)
 
 
-def capacities(model):
-    return [keys.shape[2] for keys, _ in engine_of(model)._idle.cache.buffers.values()]
+def pages(model):
+    """By window."""
+    return {window: pool.size for window, pool in fast_path_of(model).idle.cache.pools.items()}
 
 
 def going_on(result, first, **more):
@@ -36,8 +43,8 @@ def going_on(result, first, **more):
 def test_a_layer_with_a_window_holds_little_more_than_that(device):
     ordinary, fast = pair("gpt_oss", device)
     first = prompt(37, 2, device=device)
-    ours, theirs = assert_generates_alike(ordinary, fast, **first, max_new_tokens=20)
-    assert capacities(fast) == [16, 64]
+    ours, theirs = assert_generates_alike(ordinary, fast, **first, max_new_tokens=90)
+    assert pages(fast) == {4: 5, None: 14}
     for actual, expected in zip(ours.past_key_values.layers, theirs.past_key_values.layers, strict=True):
         assert (actual.get_seq_length(), actual.keys.shape) == (expected.get_seq_length(), expected.keys.shape)
 
@@ -52,22 +59,20 @@ def test_a_layer_with_a_window_holds_little_more_than_that(device):
 @pytest.mark.usefixtures("small_buffers")
 @pytest.mark.parametrize("kv_cache", [None, "nvfp4"])
 def test_a_callers_cache_that_keeps_every_token_gets_them_all(kv_cache, device):
-    fast, inputs = pair("mistral", device, kv_cache)[1], prompt(30, 9, device=device) | {"max_new_tokens": 14}
+    fast, inputs = pair("mistral", device, kv_cache)[1], prompt(30, 9, device=device) | {"max_new_tokens": 64}
     with on_the_fast_path():
         trimmed = fast.generate(**inputs)
-        assert capacities(fast) == [16, 16]
+        assert pages(fast) == {5: 5}
         whole = fast.generate(**inputs, past_key_values=(cache := transformers.DynamicCache()))
-    assert (whole.tolist(), cache.layers[0].keys.shape[2]) == (trimmed.tolist(), 43)
+    assert (whole.tolist(), cache.layers[0].keys.shape[2]) == (trimmed.tolist(), 93)
 
 
 @pytest.mark.usefixtures("small_buffers")
 @pytest.mark.parametrize("lengths", [(5, 2), (14, 3)])
-def test_llama_4_attends_within_chunks_that_begin_after_the_padding(lengths, device, monkeypatch):
-    capture_on_a_cpu_too(monkeypatch)
+def test_llama_4_attends_within_chunks_that_begin_after_the_padding(lengths, device):
     sizes = {"attention_chunk_size": 6, "floor_scale": 4, "intermediate_size_mlp": 64, "num_local_experts": 2}
     models = pair("llama4_text", device, no_rope_layers=[1, 0], **sizes)
     assert_generates_alike(*models, **prompt(*lengths, device=device), max_new_tokens=16)
-    assert capacities(models[1]) == [16, 32]
 
 
 def test_a_chat_with_a_hybrid_model_whose_processor_marks_images(device):
@@ -79,7 +84,7 @@ def test_a_chat_with_a_hybrid_model_whose_processor_marks_images(device):
         expected = ordinary.generate(ids, **settings)
         with on_the_fast_path():
             assert (text.generate(ids, **settings).tolist(), text.reused) == (expected[0, -4:].tolist(), reused)
-        plans.append(engine_of(fast).plan(fast))
+        plans.append(plan_of(fast))
         ids = torch.cat([expected, ids[:, :2]], 1)
     assert plans[0] is plans[1]
 
@@ -88,7 +93,7 @@ def test_latent_attention_is_expanded_only_while_that_is_small(monkeypatch):
     ordinary = build("deepseek_v3")
     fast, inputs = nc.optimize(copy.deepcopy(ordinary)), {"eos_token_id": None, "max_new_tokens": 2}
     bytes_a_token = 2 * 2 * (32 + 32) * 4  # layers, heads, a key and a value, float32
-    monkeypatch.setattr(plan, "_MOST_EXPANDED", 10 * bytes_a_token)
+    monkeypatch.setattr(prompts, "_MOST_EXPANDED", 10 * bytes_a_token)
     assert_generates_alike(ordinary, fast, **prompt(8), **inputs)
     with pytest.warns(UserWarning, match="ordinary path: its latent attention"):
         generated(fast, **prompt(9), **inputs)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from attention_helpers import ATTENTION_TOLERANCE, exact_attention, filled_cache, int32, random_problem
+from attention_helpers import ATTENTION_TOLERANCE, exact_attention, filled_cache, int32, paged_problem, random_problem
 from helpers import INTERPRETED, KERNEL_DEVICE, assert_close, assert_equal, needs_gpu, randn, runs_kernels
 
 import narrowcast as nc
@@ -16,6 +16,7 @@ from narrowcast.kernels.contract.specs.attention import AttentionCall, Attention
 from narrowcast.kernels.contract.specs.gated import GateVariant
 from narrowcast.kernels.contract.specs.plain_linear import PlainVariant
 from narrowcast.kernels.contract.specs.routing import RouterVariant, route_call
+from narrowcast.kernels.contract.specs.sample import Rule, SampleVariant
 from narrowcast.kernels.contract.specs.write_cache import Steps, Stored, WriteVariant
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
@@ -92,6 +93,44 @@ def test_on_hopper_a_long_prompt_widens_a_packed_cache_and_a_short_one_does_not(
     assert_attends(problem, tiles_of=TARGETS["sm_90"] if INTERPRETED else None)
 
 
+@pytest.mark.parametrize(
+    ("lengths", "counts", "format", "options"),
+    [
+        ([600], [1], None, {}),
+        ([33, 0, 290], [1, 1, 1], "fp8_e4m3:row", {"window": 40}),
+        ([300, 9, 70, 0], [3, 1, 2, 0], None, {}),
+        ([70, 5, 41], [1, 5, 20], "nvfp4", {"window": 19}),
+        pytest.param([3] * 140 + [40], [1] * 140 + [18], "fp8_e4m3", {}, marks=needs_gpu),
+    ],
+)
+def test_rows_of_any_lengths_follow_their_pages(lengths, counts, format, options):
+    page = 32 if INTERPRETED else 256
+    if not INTERPRETED:
+        lengths = [9 * each for each in lengths]
+    call, expected = paged_problem(lengths, counts, format, HALF, page, KERNEL_DEVICE, **options)
+    out = run(call, tiles_of=TARGETS["sm_90"] if INTERPRETED else None).out
+    assert_close(out.cpu(), expected, ATTENTION_TOLERANCE[HALF])
+
+
+@pytest.mark.parametrize("size", [50, 4133] if INTERPRETED else [50, 4133, 128256, 262144])
+@pytest.mark.parametrize("has_rules", [True, False])
+def test_sampling_chooses_the_twins_tokens(size, has_rules):
+    rules = [Rule(1.0), Rule(0.7, 1), Rule(0.7, 50, 0.9, 0.0, 1.3), Rule(2.0, 10**6, 0.0), Rule(9.0, 700, 0.4, 0.2)]
+    rules += [Rule(0.0, 0, 1.0, 0.0, 1.0, 0.5, 0.5), Rule(1.0, 40), Rule(1.0, 5), Rule(1.0), Rule(0.0), Rule(1.0)]
+    variant = SampleVariant("sample", (NAME,), has_rules, size)
+    call, expected = (sample_call(variant, len(rules), torch.device(device)) for device in (KERNEL_DEVICE, CPU))
+    for each in (call, expected):
+        each.rules = torch.tensor(rules, device=each.device) if has_rules else None
+        each.logits[6, :-3], each.logits[7], each.logits[8:10, [31, 40]], each.logits[10] = (
+            -torch.inf,
+            1,
+            torch.nan,
+            -torch.inf,
+        )
+    assert run(call).out.tolist() == run_twin(expected).out.tolist()
+    assert expected.out[8:].tolist() == ([-1, 31, -1] if has_rules else [31, 31, 0])
+
+
 def test_a_group_larger_than_a_tile():
     assert_attends(problem_of([30], heads=(19, 1)))
 
@@ -166,6 +205,9 @@ FP4, STATIC_FP4 = Stored("nvfp4", 72, True), Stored("nvfp4", 64)
         writing(AttentionVariant, BY_TOKEN, STATIC, Steps(48, "llama", "llama"), has_sinks=True),
         writing(AttentionVariant, FP4, PLAIN, Steps(32), batch=32, has_softcap=True),
         writing(AttentionVariant, PLAIN, PLAIN, Steps(48, "gemma", "gemma"), role="prompt"),
+        writing(AttentionVariant, PLAIN, PLAIN, Steps(48, "llama"), page=64),
+        writing(AttentionVariant, FP4, BY_TOKEN, Steps(32), batch=32, page=256),
+        writing(AttentionVariant, STATIC, FP4, Steps(48), role="prompt", has_sinks=True, page=64),
         NormVariant("add_rms_norm", (NAME,), 360),
         NormVariant("add_rms_norm", ("fp32",), 64, "gpt_oss", has_residual=False),
         NormVariant("add_rms_norm", (NAME,), 200, "gemma", first="gemma", top_k=3),
@@ -185,8 +227,9 @@ def test_against_the_twin(variant):
 
 
 @pytest.mark.parametrize("caches", [(PLAIN, BY_TOKEN), (STATIC, FP4), (STATIC_FP4, Stored("fp8_e5m2:row", 16, True))])
-def test_writes_the_twins_bytes(caches):
-    variant = writing(WriteVariant, *caches, Steps(16))
+@pytest.mark.parametrize("page", [0, 16])
+def test_writes_the_twins_bytes(caches, page):
+    variant = writing(WriteVariant, *caches, Steps(16), page=page)
     call, expected = (sample_call(variant, 11, torch.device(device)) for device in (KERNEL_DEVICE, CPU))
     for each in (call, expected):
         each.lengths[1] = 4  # the rest is padding

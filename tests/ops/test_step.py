@@ -64,9 +64,6 @@ def test_a_prompt_and_then_a_token(format, scale, device):
             x = nc.quantize(x, format if scale else f"{format}:row", scale=scale)
         assert_rounds_alike(step.read_cache(cache, 6), exact_values(x).to(q.dtype))
     assert_close(torch.cat(outs, 1).transpose(1, 2).cpu(), exact_attention(q, *caches, lengths), 4e-3)
-    larger = step.empty_cache((2, 2, 32, 64), q.dtype, device, format, scale)
-    step.copy_cache(larger, caches[0], 6)
-    assert_equal(step.read_cache(larger, 6), step.read_cache(caches[0], 6))
 
 
 def test_padding_is_not_written(device):

@@ -8,7 +8,10 @@ import typer
 from torch import Tensor
 
 from narrowcast.checkpoints.files import locate
-from narrowcast.generation.optimize import CACHE_FORMATS
+from narrowcast.engine.cache import Cache
+from narrowcast.engine.runner import Runner
+from narrowcast.engine.sequence import Chunk, Sequence
+from narrowcast.integrations.transformers.generation.optimize import CACHE_FORMATS
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer
 
@@ -16,17 +19,18 @@ from narrowcast.integrations.transformers.tokenizer import load_tokenizer
 @torch.no_grad()
 def cache_costs(model: Any, samples: Tensor) -> dict[str, tuple[float, float]]:
     """By format: the mean KL divergence from the model's own forward, and how often the likeliest token agrees."""
-    from narrowcast.integrations.transformers.decoding.plan import make_plan
+    from narrowcast.integrations.transformers.generation.plan import make_plan
 
-    plans = {format: make_plan(model, format)._replace(fixed_inputs={}) for format in CACHE_FORMATS}
-    sums = {format: torch.zeros(2, device=model.device) for format in plans}
-    positions = torch.arange(samples.shape[1], device=model.device)[None]
-    for ids in samples.to(model.device).split(1):
-        expected = model(ids).logits.float().log_softmax(-1)
-        for format, plan in plans.items():
-            cache = plan.empty_cache(1)
-            cache.resize(ids.shape[1])
-            actual = plan.forward(cache, ids, positions).float().log_softmax(-1)
+    caches = {format: Cache(make_plan(model, format).model) for format in CACHE_FORMATS}
+    sums = {format: torch.zeros(2, device=model.device) for format in caches}
+    for ids in samples.tolist():
+        expected = model(torch.tensor([ids], device=model.device)).logits[0].float().log_softmax(-1)
+        for format, cache in caches.items():
+            sequence = Sequence(ids, 0)
+            sequence.text = cache.new_text()
+            cache.append(sequence.text, len(ids))
+            actual = Runner(cache).run([Chunk(sequence, 0, ids, 0, len(ids))]).logits.float().log_softmax(-1)
+            cache.trim(sequence.text, 0)
             sums[format][0] += (expected.exp() * (expected - actual)).sum()
             sums[format][1] += (expected.argmax(-1) == actual.argmax(-1)).sum()
     return {format: tuple((each / samples.numel()).tolist()) for format, each in sums.items()}

@@ -1,6 +1,6 @@
 """Every case, in the order of the report. A new suite is a function that yields cells, and its entries here."""
 
-from narrowcast.bench import attention, cpu, experts, host, linear, llama_cpp, whole
+from narrowcast.bench import attention, cpu, drafts, experts, host, linear, llama_cpp, whole
 from narrowcast.bench.case import Case
 from narrowcast.bench.humming import HUMMING
 from narrowcast.bench.model import RUNS
@@ -57,6 +57,7 @@ WHOLE_CASES = {
     case.name: case
     for case in [
         *(_model_case(name) for name, run in RUNS.items() if not run.fits_a_cpu),
+        *drafts.LARGE_CASES,
         Case("attention", "One token's attention, {x} cache", attention.measure_token, attention.PLAIN),
         Case("attention-fp8", "The same, FP8 cache", attention.measure_token, _TENSOR),
         Case("attention-fp8-row", "The same, FP8 by rows", attention.measure_token, _ROW),
@@ -72,7 +73,10 @@ WHOLE_CASES = {
     ]
 }
 # Likewise, and these keep their full size on a CPU.
-FULL_SIZE_CASES = {name: _model_case(name) for name, run in RUNS.items() if run.fits_a_cpu}
+FULL_SIZE_CASES = {
+    case.name: case
+    for case in [*(_model_case(name) for name, run in RUNS.items() if run.fits_a_cpu), *drafts.REAL_CASES]
+}
 DENSE_CASES = [case for case in CASES.values() if case.measure is linear.measure]
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from narrowcast import extras
 from narrowcast.bench import llama_cpp
-from narrowcast.generation.optimize import optimize
+from narrowcast.integrations.transformers.generation.optimize import optimize
 from narrowcast.weights.quantize_model import quantize_model
 
 BF16, ORDINARY = "bf16", "ordinary"  # the unquantized model, optimized too; the quantized one, not optimized
@@ -85,7 +85,10 @@ def measure(run: Run, format: str, device: torch.device) -> dict[int, dict[str, 
     peer = random_model(run, None, device) if run.peer == BF16 else copy.deepcopy(quantized)
     models = {format: quantized, run.peer: peer}
     if run.is_optimized:
-        models = {format: optimize(quantized, run.kv_cache), run.peer: optimize(peer) if run.peer == BF16 else peer}
+        # Random weights repeat themselves, so drafts would flatter them.
+        optimize(quantized, run.kv_cache, speculate=False)
+        if run.peer == BF16:
+            optimize(peer, speculate=False)
     counts = {format: run.new_tokens, BF16: run.new_tokens, ORDINARY: min(run.new_tokens, _ORDINARY_TOKENS)}
     ids = torch.randint(run.shape["vocab_size"], (run.batch, run.context), device=device)
     timers: dict[str, Callable[[], float]] = {
@@ -95,11 +98,11 @@ def measure(run: Run, format: str, device: torch.device) -> dict[int, dict[str, 
         if run.fits_a_cpu and device.type == "cpu" and llama_cpp.is_installed():
             for name, kind in llama_cpp.PEERS.items():
                 timers[name] = stack.enter_context(llama_cpp.step_timer(run.shape, kind, run.context, run.new_tokens))
-        times = {run.batch: _medians(timers)}
+        times = {run.batch: medians(timers)}
     if run.long_prompt:
         long = torch.randint(run.shape["vocab_size"], (1, run.long_prompt), device=device)
         timers = {name: functools.partial(prompt_milliseconds, each, long) for name, each in models.items()}
-        times[run.long_prompt] = _medians(timers)
+        times[run.long_prompt] = medians(timers)
     return times
 
 
@@ -145,11 +148,11 @@ class _Clock:
         pass
 
 
-def step_milliseconds(model: Any, ids: Tensor, new_tokens: int) -> float:
-    """Greedy, from the first new token to the last."""
+def step_milliseconds(model: Any, ids: Tensor, new_tokens: int, **settings: object) -> float:
+    """Greedy unless `settings` say otherwise, from the first new token to the last."""
     clock = _Clock()
-    model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, streamer=clock)
-    return 1e3 * (clock.arrivals[-1] - clock.arrivals[1]) / (new_tokens - 1)
+    model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, streamer=clock, **settings)
+    return 1e3 * (clock.arrivals[-1] - clock.arrivals[1]) / (len(clock.arrivals) - 2)
 
 
 def prompt_milliseconds(model: Any, ids: Tensor) -> float:
@@ -160,7 +163,7 @@ def prompt_milliseconds(model: Any, ids: Tensor) -> float:
     return 1e3 * (time.perf_counter() - started)
 
 
-def _medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+def medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     """The first round compiles and captures, and does not count."""
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(1 + _SAMPLES)]
     return {name: statistics.median(each[name] for each in rounds[1:]) for name in timers}

@@ -36,7 +36,7 @@ def chat(
         raise UnsupportedError(f"{model} has no chat template; `narrowcast generate` can continue a text with it")
     encode_chat(tokenizer, [*opening, {"role": "user", "content": "Hello"}])  # fails now, not after loading
     loaded = source.load()
-    from narrowcast.generation.conversation import CachedText  # it imports transformers
+    from narrowcast.integrations.transformers.generation.conversation import CachedText  # it imports transformers
 
     text = CachedText(loaded)
     turns: Messages = []

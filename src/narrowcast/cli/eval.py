@@ -22,8 +22,8 @@ from narrowcast.evaluation.comparison import Row, sizes, speeds
 from narrowcast.evaluation.layer_losses import layer_losses
 from narrowcast.evaluation.scoring import Score, evaluate
 from narrowcast.formats.catalog import get_format
-from narrowcast.generation.optimize import optimize
 from narrowcast.integrations import adapters
+from narrowcast.integrations.transformers.generation.optimize import optimize
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer, vocabulary_files
 from narrowcast.targets import usable_device

@@ -10,6 +10,7 @@ import typer
 from narrowcast.cli import text_model
 from narrowcast.cli.terminal import Revision, note
 from narrowcast.errors import ArgumentError
+from narrowcast.integrations.transformers.generation.optimize import fast_path_of
 from narrowcast.integrations.transformers.tokenizer import encode_prompt
 from narrowcast.kernels.contract.entry import Entry
 from narrowcast.runtime.dispatch import record_kernels
@@ -30,6 +31,8 @@ def generate(
     kv_cache: text_model.KVCache = None,
     formats: text_model.Formats = None,
     revision: Revision = None,
+    adapter: text_model.Adapter = None,
+    draft: text_model.Draft = None,
     fast: Annotated[
         bool, typer.Option("--compile/--no-compile", help="Take nc.optimize's fast path, or transformers' own.")
     ] = True,
@@ -39,10 +42,13 @@ def generate(
         raise ArgumentError("--prompt is empty")
     if kv_cache is not None and not fast:
         raise ArgumentError("--kv-cache needs the fast path, which --no-compile turns off")
+    if adapter is not None and len(adapter) > 1:
+        raise ArgumentError("give one --adapter")
     settings = text_model.sampling(max_new_tokens, temperature)
-    source = text_model.Source(model, revision, format, formats, kv_cache, device)
+    source = text_model.Source(model, revision, format, formats, kv_cache, device, adapter, draft)
     encoded = [encode_prompt(source.tokenizer, prompt) for prompt in prompts]
     loaded = source.load(fast)
+    settings |= source.load_drafter(loaded)
     budgets = [text_model.token_budget(loaded, ids, max_new_tokens) for ids in encoded]
     with record_kernels() as kernels, text_model.settings_errors():
         for ids, budget in zip(encoded, budgets, strict=True):
@@ -52,7 +58,7 @@ def generate(
                 _warm_up(loaded, arguments)
             streamer = text_model.timed_streamer(source.tokenizer)
             loaded.generate(**arguments, streamer=streamer)
-            note(streamer.speed())
+            note(streamer.speed(fast_path_of(loaded).tokens_a_pass if fast else None))
     note(_describe_kernels(kernels))
 
 

@@ -6,7 +6,6 @@ import math
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -18,7 +17,8 @@ from narrowcast.checkpoints.files import locate
 from narrowcast.cli.terminal import formats_by_layer, note, progress_bar, quiet_transformers, show_log
 from narrowcast.errors import ArgumentError, CheckpointError, NarrowcastError, UnsupportedError
 from narrowcast.formats.catalog import get_format
-from narrowcast.generation.optimize import cache_format, optimize
+from narrowcast.integrations import adapters
+from narrowcast.integrations.transformers.generation.optimize import cache_format, optimize
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer
 from narrowcast.printable import printable
@@ -34,6 +34,10 @@ KVCache = Annotated[str | None, typer.Option(help="Quantize the cache to fp8_e4m
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default a GPU if there is one.")]
 MaxNewTokens = Annotated[int, typer.Option(help="End an answer after this many tokens.")]
 Temperature = Annotated[float, typer.Option(help="Sample at this temperature; 0 is greedy.")]
+Adapter = Annotated[list[str] | None, typer.Option(metavar="[NAME=]FOLDER", help="A PEFT adapter's folder or hub id.")]
+Draft = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A smaller model that drafts tokens, in place of the text itself.")
+]
 
 _COLDEST = 1e-5  # below it, sampling is greedy in effect, and the scaled logits may overflow
 
@@ -49,6 +53,8 @@ class Source:
         formats: list[str] | None,
         kv_cache: str | None,
         device: str | None,
+        adapter: list[str] | None = None,
+        draft: str | None = None,
     ) -> None:
         self._formats = formats_by_layer(formats)
         for each in (format, *self._formats.values()):
@@ -58,19 +64,38 @@ class Source:
         self.device = usable_device(device)
         quiet_transformers()
         show_log()
-        self._folder: Path = locate(name, revision=revision)
-        self.tokenizer = load_tokenizer(self._folder)
+        self.folders = adapters.locate(name, adapters.by_name(adapter), revision=revision)
+        self.tokenizer = load_tokenizer(self.folders.tokenizer)
+        self._draft = None if draft is None else locate(draft)
+        if self._draft is not None and load_tokenizer(self._draft).get_vocab() != self.tokenizer.get_vocab():
+            raise ArgumentError(f"{draft} cannot draft for {name}: their tokenizers differ")
 
     def load(self, fast: bool = True) -> Any:
         note(f"loading {self.name} on {self.device} ({target_of(self.device).name})")
         with progress_bar("loading") as progress:
             model = load(
-                self._folder, self.device, format=self._format, formats=self._formats or None, progress=progress
+                self.folders.model, self.device, format=self._format, formats=self._formats or None, progress=progress
             )
         if not model.can_generate():
             raise UnsupportedError(f"{self.name} is a {type(model).__name__}, which does not generate text")
         note(describe_weights(model))
+        model = adapters.attach(model, self.folders.adapters)
         return optimize(model, self._kv_cache) if fast else model
+
+    def load_drafter(self, model: Any) -> dict[str, Any]:
+        """As arguments for `generate`."""
+        if self._draft is None:
+            return {}
+        config = extras.require("transformers", "transformers").AutoConfig.from_pretrained(
+            self._draft, trust_remote_code=False
+        )
+        is_quantized = hasattr(config, "quantization_config")
+        with progress_bar("loading the drafter") as progress:
+            assistant = load(self._draft, self.device, format=None if is_quantized else self._format, progress=progress)
+        sizes = [each.config.get_text_config().vocab_size for each in (assistant, model)]
+        if sizes[0] != sizes[1]:
+            raise ArgumentError(f"the drafter gives logits for {sizes[0]} tokens, but {self.name} for {sizes[1]}")
+        return {"assistant_model": optimize(assistant)}
 
 
 def sampling(max_new_tokens: int, temperature: float) -> dict[str, Any]:
@@ -127,10 +152,11 @@ def timed_streamer(tokenizer: Any) -> Any:
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             print(printable(text), end="\n" if stream_end else "", flush=True)
 
-        def speed(self) -> str:
+        def speed(self, tokens_a_pass: float | None = None) -> str:
             prompt, first, *more = self.arrivals
             rate = f", then {len(more)} more at {len(more) / (more[-1] - first):.1f} tokens/s" if more else ""
-            return f"speed: first token after {first - prompt:.2f} s{rate}"
+            drafts = "" if tokens_a_pass is None else f", {tokens_a_pass:.2f} tokens a pass"
+            return f"speed: first token after {first - prompt:.2f} s{rate}{drafts}"
 
     return Streamer()
 

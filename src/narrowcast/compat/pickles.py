@@ -17,6 +17,7 @@ MOVED = {
     "narrowcast.integrations.transformers.quantizer:Quantizer": (
         "narrowcast.integrations.transformers.hf_quantizer:NarrowcastHfQuantizer"
     ),
+    "narrowcast.generation.optimize:Optimized": "narrowcast.integrations.transformers.generation.optimize:Optimized",
     "narrowcast.models.load_into:scale_input": "narrowcast.models.linear:scale_input",
 }
 

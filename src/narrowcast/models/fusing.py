@@ -16,6 +16,7 @@ from narrowcast.formats.surgery import by_row_format, scaled_by_row
 from narrowcast.models.experts import is_silu
 from narrowcast.models.linear import QuantizedLinear, ahead
 from narrowcast.models.packed import mix_in, mix_out
+from narrowcast.models.patches import is_shipped
 from narrowcast.ops.linear import linear
 from narrowcast.ops.prepare import prepare
 from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
@@ -130,9 +131,15 @@ class FusedMLP(FusedParent):
         children: Any = self
         is_watched = any(map(_is_watched, (*self.members, children.act_fn)))
         is_wrapped = children.gate_proj is not self.members[0] or children.up_proj is not self.members[1]
-        if is_watched or is_wrapped or not is_silu(children.act_fn) or not self.is_joined():
+        if is_watched or is_wrapped or not is_silu(children.act_fn) or not self.is_joined() or _is_patched(self):
             return super().forward(x)
         return children.down_proj(self.multiply(x, "silu_mul"))
+
+
+@torch.compiler.assume_constant_result
+def _is_patched(mlp: nn.Module) -> bool:
+    kinds = (type(mlp).__bases__[-1], type(mlp.act_fn), QuantizedLinear)
+    return not all(is_shipped(kind.forward) for kind in kinds)  # type: ignore[attr-defined]
 
 
 def _is_watched(module: nn.Module) -> bool:

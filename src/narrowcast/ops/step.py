@@ -11,33 +11,19 @@ from torch import Tensor
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.parts import Parts, empty_parts
-from narrowcast.formats.validation import checked_row_scale
 from narrowcast.kernels.contract.specs.add_rms_norm import NormCall
 from narrowcast.kernels.contract.specs.attention import AttentionCall
 from narrowcast.kernels.contract.specs.gated import GateCall
 from narrowcast.kernels.contract.specs.routing import route_call
+from narrowcast.kernels.contract.specs.sample import NO_TOKEN, Rule, SampleCall
 from narrowcast.kernels.contract.specs.write_cache import WriteCall
-from narrowcast.kernels.contract.step_operands import GateKind, NewTokens, Norm, Rotary, Routing, token_tensors
+from narrowcast.kernels.contract.step_operands import GateKind, NewTokens, Norm, Paging, Rotary, Routing, token_tensors
 from narrowcast.kernels.reference.attention import read
 from narrowcast.runtime import dispatch
 from narrowcast.runtime.replay import replayed
 from narrowcast.tensor import QTensor, stored_parts, wrap
 
-__all__ = [
-    "Norm",
-    "Rotary",
-    "Routing",
-    "add_rms_norm",
-    "attend",
-    "combine",
-    "copy_cache",
-    "empty_cache",
-    "gated",
-    "read_cache",
-    "route",
-    "shift_cache",
-    "write_cache",
-]
+__all__ = ["NO_TOKEN", "Norm", "Paging", "Rotary", "Routing", "Rule"]
 
 
 def empty_cache(
@@ -47,9 +33,10 @@ def empty_cache(
     format: str | None = None,
     scale: Tensor | float | None = None,
 ) -> Tensor:
-    """Room for keys or values, [batch, KV heads, capacity, size].
+    """Room for keys or values: [batch, KV heads, capacity, size], or [pages, KV heads, page size, size].
 
-    Without a static `scale`, each token of each head gets its own float32 scale as it is written.
+    A static `scale` is one in all, or one for each head. Without it, each token of each head gets its own float32
+    scale as it is written.
     """
     if format is None:
         return torch.empty(shape, dtype=dtype, device=device)
@@ -61,20 +48,14 @@ def empty_cache(
     like = torch.empty((), device=device).expand(shape)
     if scale is None:
         return wrap(empty_parts(described, like, like[..., :1]), -1, dtype)
-    scale = checked_row_scale("scale", scale.to(device) if isinstance(scale, Tensor) else scale, (1,), like.device)
-    return wrap(empty_parts(described, like).with_row_scales(scale.reshape(()).clone()), -1, dtype)
+    scale = torch.as_tensor(scale, dtype=torch.float32, device=device)
+    scale = scale.reshape(() if scale.numel() == 1 else (1, shape[1], 1, 1)).clone()
+    return wrap(empty_parts(described, like).with_row_scales(scale), -1, dtype)
 
 
-def copy_cache(target: Tensor, source: Tensor, length: int) -> None:
-    """The first `length` positions, as they are stored. Both come from `empty_cache` with one format and scale."""
-    for into, tensor in zip(token_tensors(_stored(target)), token_tensors(_stored(source)), strict=True):
-        into[:, :, :length] = tensor[:, :, :length]
-
-
-def shift_cache(cache: Tensor, first: int, end: int) -> None:
-    """Move the positions from `first` to `end` to the start."""
-    for tensor in token_tensors(_stored(cache)):
-        tensor[:, :, : end - first] = tensor[:, :, first:end].clone()
+def cache_tensors(cache: Tensor) -> list[Tensor]:
+    """What a cache stores for each position, as plain tensors with its first three dimensions."""
+    return token_tensors(_stored(cache))
 
 
 def read_cache(cache: Tensor, length: int) -> Tensor:
@@ -82,9 +63,11 @@ def read_cache(cache: Tensor, length: int) -> Tensor:
     return read(_stored(cache), slice(None), 0, length).to(cache.dtype)
 
 
-def write_cache(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, lengths: Tensor) -> None:
+def write_cache(
+    k: Tensor, v: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, paging: Paging | None = None
+) -> None:
     """Make k and v the last tokens of the caches. Where a length is less than their count, the first are padding."""
-    dispatch.run(WriteCall(_stored(keys), _stored(values), lengths, NewTokens(k, v)))
+    dispatch.run(WriteCall(_stored(keys), _stored(values), lengths, NewTokens(k, v), paging))
 
 
 def _stored(cache: Tensor) -> Tensor | Parts:
@@ -98,6 +81,7 @@ def attend(
     keys: Tensor,
     values: Tensor,
     lengths: Tensor,
+    paging: Paging | None = None,
     *,
     rotary: Rotary | None = None,
     q_norm: Norm | None = None,
@@ -112,7 +96,7 @@ def attend(
 
     q, k and v are [batch, heads, tokens, size], with any strides. The result is [batch, tokens, heads, size].
     """
-    steps = [each and list(each) for each in (rotary, q_norm, k_norm)]  # a replay finds tensors in lists
+    steps = [each and list(each) for each in (rotary, q_norm, k_norm, paging)]  # a replay finds tensors in lists
     return replayed(_attend, q, k, v, keys, values, lengths, steps, scale, starts, window, sinks, softcap)
 
 
@@ -124,15 +108,19 @@ def _attend(
     values: Tensor,
     lengths: Tensor,
     steps: Any,
-    scale: Any,
-    *options: Any,
+    scale: float | None,
+    starts: Tensor | None,
+    window: int | None,
+    sinks: Tensor | None,
+    softcap: float | None,
 ) -> Tensor:
     batch, heads, tokens, size = q.shape
     out = q.new_empty((batch, tokens, heads, v.shape[3]))
-    rotary, q_norm, k_norm = steps
+    rotary, q_norm, k_norm, paging = steps
     new = NewTokens(k, v, rotary and Rotary(*rotary), q_norm and Norm(*q_norm), k_norm and Norm(*k_norm))
     scale = size**-0.5 if scale is None else scale
-    dispatch.run(AttentionCall(q, _stored(keys), _stored(values), lengths, out, scale, *options, new=new))  # type: ignore[misc]
+    operands = (q, _stored(keys), _stored(values), lengths, out, scale)
+    dispatch.run(AttentionCall(*operands, starts, window, sinks, softcap, new, paging and Paging(*paging)))
     return out
 
 
@@ -175,4 +163,17 @@ def gated(gate_up: Tensor, kind: GateKind, alpha: float = 1.702, limit: float = 
     """The activated gate times up. `alpha` and `limit` are for "clamped", which is gpt-oss's."""
     out = gate_up.new_empty((*gate_up.shape[:-1], gate_up.shape[-1] // 2))
     dispatch.run(GateCall(gate_up.contiguous(), kind, alpha, limit, out))
+    return out
+
+
+def sample(
+    logits: Tensor, rules: Tensor | None = None, noise: Tensor | None = None, counts: Tensor | None = None
+) -> Tensor:
+    """A token for each row of `logits`: the likeliest, or as `SampleCall` describes."""
+    return replayed(_sample, logits.contiguous(), rules, noise, counts)
+
+
+def _sample(logits: Tensor, rules: Tensor | None, noise: Tensor | None, counts: Tensor | None) -> Tensor:
+    out = logits.new_empty(len(logits), dtype=torch.int64)
+    dispatch.run(SampleCall(logits, out, rules, noise, counts))
     return out

@@ -4,8 +4,7 @@ A matmul that streams its weight empties the processor's caches, so Python betwe
 slower than it would alone.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from narrowcast.compat.torch_internals import is_mutating
 from narrowcast.runtime.runner import run_entry
-from narrowcast.runtime.trace import KernelCall, TorchOp, Trace, tracing
+from narrowcast.runtime.trace import KernelCall, TorchOp, Trace
 
 Action = Callable[[], object]
 
@@ -80,14 +79,3 @@ class _Places(dict[int, int]):
 
     def __missing__(self, address: int) -> int:
         return self.setdefault(address, len(self))
-
-
-class CpuGraph:
-    """For generation/session.py."""
-
-    @contextlib.contextmanager
-    def capturing(self) -> Iterator[None]:
-        with tracing() as trace:
-            yield
-        replay = replay_of(trace)
-        self.is_whole, self.replay = replay is not None, replay or (lambda: None)

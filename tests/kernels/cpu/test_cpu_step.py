@@ -1,8 +1,8 @@
-"""One token's attention and the norm, on each instruction set that this machine has."""
+"""A few tokens' attention and the norm, on each instruction set that this machine has."""
 
 import pytest
 import torch
-from attention_helpers import ATTENTION_TOLERANCE, exact_attention, int32, random_problem
+from attention_helpers import ATTENTION_TOLERANCE, exact_attention, int32, paged_problem, random_problem
 from cpu_sets import PLAIN_SETS, run_on
 from helpers import PLAIN_DTYPES, assert_close, assert_equal, randn
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.parametrize("name", PLAIN_SETS)
 
 
 def attend(name, q, k, v, lengths, scale=None, **options):
-    out = q.new_full((q.shape[0], 1, q.shape[1], v.shape[3]), torch.nan)
+    out = q.new_full((q.shape[0], q.shape[2], q.shape[1], v.shape[3]), torch.nan)
     k, v = (stored_parts(each) if isinstance(each, QTensor) else each for each in (k, v))
     return run_on(name, AttentionCall(q, k, v, lengths, out, scale or q.shape[3] ** -0.5, **options)).out.transpose(
         1, 2
@@ -26,8 +26,15 @@ def attend(name, q, k, v, lengths, scale=None, **options):
 def test_random_problems_against_float64(name):
     for seed in range(40):
         problem = random_problem(seed, PLAIN_DTYPES, [None, None, "nvfp4", "fp8_e4m3:row"], "cpu")
-        problem["q"] = problem["q"][:, :, -1:]
+        problem["q"] = problem["q"][:, :, -16:]
         assert_close(attend(name, **problem), exact_attention(**problem), ATTENTION_TOLERANCE[problem["q"].dtype])
+
+
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+def test_rows_of_any_lengths_follow_their_pages(name, format):
+    for each in (name, "reference"):
+        call, expected = paged_problem([70, 5, 0, 41], [1, 5, 0, 16], format, torch.bfloat16, 16, window=19)
+        assert_close(run_on(each, call).out, expected, ATTENTION_TOLERANCE[torch.bfloat16])
 
 
 def test_wild_lengths_read_nothing_outside_and_nan_is_not_hidden(name):
@@ -51,6 +58,7 @@ def writing(format, size, steps, **options):
         writing("bf16", 128, Steps(128, "llama", "llama"), has_sinks=True),
         writing("fp16", 72, Steps(20, "gemma", "gemma"), batch=32, has_softcap=True),
         writing("fp32", 6, Steps(), group=1),
+        writing("bf16", 64, Steps(64, "llama"), role="prompt", page=16),
         AttentionVariant(
             "attention", ("bf16", "nvfp4"), Stored("nvfp4", 48, True), Stored("bf16", 24), steps=Steps(48)
         ),

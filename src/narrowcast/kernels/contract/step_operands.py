@@ -38,6 +38,17 @@ class NewTokens(NamedTuple):
     k_norm: Norm | None = None
 
 
+class Paging(NamedTuple):
+    """Makes caches [pages, KV heads, page size, size], and the tokens of all rows one batch of 1.
+
+    A page's size is a power of two, from 16. The tensors are contiguous, and come from the host by a copy.
+    """
+
+    table: Tensor  # int32 [rows, most pages]: each row's pages, in the order of its positions
+    ends: Tensor  # int32 [rows]: where each row's tokens end. The last is the number of tokens
+    longest: int  # no row has more tokens. If it is 1, every row has just one
+
+
 class Routing(NamedTuple):
     """Tokens dealt out to their experts."""
 

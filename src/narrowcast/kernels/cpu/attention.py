@@ -1,7 +1,7 @@
-"""One token's attention over a plain or packed cache, after the norms, the rotation and the cache write.
+"""A few tokens' attention over a plain or packed cache, after the norms, the rotation and the cache write.
 
-A task is one KV head of one row, with all the query heads that share it. It widens a block of positions, as many as
-a vector has lanes, to float32, and keeps a running softmax for each query head.
+A task is one KV head of one row. Its members are the query heads that share it, for each of the row's tokens. It widens
+a block of positions, as many as a vector has lanes, to float32, and keeps a running softmax for each member.
 """
 
 import collections
@@ -40,11 +40,11 @@ _LOWEST = -3e38  # the running maximum before any score; minus infinity would ma
 # These are read through a table in the operands: a type, then steps in bytes along batch, head and position.
 # A packed cache comes as the address of its Operands as a matrix, and its steps count that matrix's rows.
 _STRIDED = ("q", "k", "v", "keys", "values", "cos", "sin")
-_ADDRESSES = (*_STRIDED, "q_norm", "k_norm", "sinks", "lengths", "starts", "out")
+_ADDRESSES = (*_STRIDED, "q_norm", "k_norm", "sinks", "lengths", "starts", "table", "ends", "out")
 _SETTINGS = (
     *("workspace", "threads", "shared_bytes", "scratch_bytes", "row_bytes"),
     *("batch", "kv_heads", "group", "capacity", "key_size", "value_size", "half", "window", "scale", "softcap"),
-    *("q_norm_settings", "k_norm_settings", "sinks_type"),
+    *("tokens", "page_size", "q_norm_settings", "k_norm_settings", "sinks_type"),
     *(f"{name}_{part}" for name in _STRIDED for part in ("type", "batch", "head", "position")),
 )
 _Operands = collections.namedtuple("_Operands", _ADDRESSES + _SETTINGS)  # type: ignore[misc]
@@ -56,34 +56,54 @@ class _Task:
     def __init__(self, f: Function, given: Any, scratch: Value, index: Value) -> None:
         self.f, self.given, self.vector = f, given, F32[f.isa.lanes]
         self.row, self.head = index // given.kv_heads, index % given.kv_heads
+        self.first_token = self.entry(given.ends, self.row - 1, 0, self.row > 0)
+        self.tokens = self.entry(given.ends, self.row, given.tokens) - self.first_token
+        self.length = self.entry(given.lengths, self.row, 0).min(given.capacity)
+        self.members, member_bytes = self.tokens * given.group, given.row_bytes * given.group * given.tokens
         self.block = scratch  # a row for each position
-        self.queries = scratch + given.row_bytes * _MOST_LANES  # and these have one for each query head
-        self.sums = self.queries + given.row_bytes * given.group
-        self.softmax = self.sums + given.row_bytes * given.group  # the maximum, the weights' sums, a block's weights
+        self.queries = scratch + given.row_bytes * _MOST_LANES  # and these have one for each member
+        self.sums = self.queries + member_bytes
+        self.softmax = self.sums + member_bytes  # the maximum, the weights' sums, a block's weights
+
+    def entry(self, table: Value, index: Value, otherwise: Value | int, exists: Value | None = None) -> Value:
+        """Of an int32 tensor, which the call may lack."""
+        found = self.f.variable(index.like(otherwise))
+        with self.f.when(table.differs(0) if exists is None else table.differs(0) & exists):
+            found.value = (table + index * 4).load(I32).extend_sign(I64)
+        return found.value
 
     def of(self, rows: Value, index: Value | int) -> Value:
         row_bytes: Value = self.given.row_bytes
         return rows + row_bytes * index
 
-    def place(self, name: str, head: Value | int, position: Value | int = 0) -> tuple[Value, Value]:
+    def new(self, name: str, head: Value | int, token: Value) -> tuple[Value, Value]:
+        return self.place(name, self.row, head, self.first_token + token)
+
+    def cached(self, name: str, position: Value) -> tuple[Value, Value]:
+        """A cache without pages counts as one page for each row."""
+        given = self.given
+        index = (self.row * given.capacity + position) // given.page_size
+        return self.place(name, self.entry(given.table, index, self.row), self.head, position % given.page_size)
+
+    def place(self, name: str, row: Value, head: Value | int, position: Value) -> tuple[Value, Value]:
         """A head's address and its type."""
         start, type, *steps = (
             getattr(self.given, name + part) for part in ("", "_type", "_batch", "_head", "_position")
         )
-        return start + steps[0] * self.row + steps[1] * head + steps[2] * position, type
+        return start + steps[0] * row + steps[1] * head + steps[2] * position, type
 
     def read(self, target: Value, place: tuple[Value, Value], size: Value) -> None:
         self.f.call(read_row(self.f.isa), target, *place, size, size)
 
-    def read_positioned(self, target: Value, name: str, head: Value) -> None:
+    def read_positioned(self, target: Value, name: str, head: Value, token: Value) -> None:
         """A query or a key, normed and rotated."""
         f, given, vector = self.f, self.given, self.vector
         spare, cos, sin, type = *(self.of(self.block, at) for at in (1, 2, 3)), getattr(given, f"{name}_type")
-        self.read(target, self.place(name, head), given.key_size)
+        self.read(target, self.new(name, head, token), given.key_size)
         norm = (getattr(given, f"{name}_norm"), getattr(given, f"{name}_norm_settings"))
         f.call(norm_row(f.isa), target, spare, given.key_size, type, *norm)
-        self.read(cos, self.place("cos", 0), given.half)
-        self.read(sin, self.place("sin", 0), given.half)
+        self.read(cos, self.new("cos", 0, token), given.half)
+        self.read(sin, self.new("sin", 0, token), given.half)
         for at in f.range(0, given.half * 4, vector.nbytes):
             places = (target + at, target + given.half * 4 + at)
             first, second, c, s = (each.load(vector) for each in (*places, cos + at, sin + at))
@@ -94,17 +114,17 @@ class _Task:
             for place, values in zip(places, turned, strict=True):
                 store_up_to(place, rounded(values, type), given.half * 4 - at)
 
-    def write_new_token(self, position: Value) -> None:
-        f, given = self.f, self.given
-        self.read_positioned(self.block, "k", self.head)
-        f.call(write_row(f.isa), *self.place("keys", self.head, position), self.block, given.key_size)
-        self.read(self.block, self.place("v", self.head), given.value_size)
-        f.call(write_row(f.isa), *self.place("values", self.head, position), self.block, given.value_size)
+    def write_new_token(self, token: Value) -> None:
+        f, given, position = self.f, self.given, self.length - self.tokens + token
+        self.read_positioned(self.block, "k", self.head, token)
+        f.call(write_row(f.isa), *self.cached("keys", position), self.block, given.key_size)
+        self.read(self.block, self.new("v", self.head, token), given.value_size)
+        f.call(write_row(f.isa), *self.cached("values", position), self.block, given.value_size)
 
     def begin(self, member: Value) -> None:
         """A sink is a score with no value."""
-        f, given, head = self.f, self.given, self.head * self.given.group + member
-        self.read_positioned(self.of(self.queries, member), "q", head)
+        f, given, head = self.f, self.given, self.head * self.given.group + member % self.given.group
+        self.read_positioned(self.of(self.queries, member), "q", head, member // given.group)
         f.call(read_row(f.isa), self.of(self.sums, member), given.q, given.q_type, 0, given.value_size)
         state, has_sink = self.of(self.softmax, member), given.sinks.differs(0)
         sink = given.sinks + head * size_of(given.sinks_type)
@@ -115,18 +135,18 @@ class _Task:
 
     def widen(self, name: str, first: Value, end: Value, size: Value, coding: Coding | None) -> None:
         """Positions past the end become zeros, unread."""
-        f, used = self.f, (end - first).min(self.f.isa.lanes)
+        f, used, (start, type) = self.f, end - first, self.cached(name, first)
         if coding is not None:
             matrix, factors = getattr(self.given, name), f.buffer(4 * f.isa.lanes)
-            top = self.place(name, self.head, first)[0] - matrix
+            top = start - matrix
             for lane in f.range(0, used):
                 (factors + lane * 4).store(row_scale(read_operands(matrix), top + lane))
             f.call(widen(f.isa, coding, False), self.block, self.given.row_bytes, matrix, top, used, 0, size, factors)
         for lane in f.range(0 if coding is None else used, f.isa.lanes):
-            source, count = self.place(name, self.head, first + lane), (lane < used).choose(size, 0)
-            f.call(read_row(f.isa), self.of(self.block, lane), *source, count, size)
+            source, count = start + getattr(self.given, f"{name}_position") * lane, (lane < used).choose(size, 0)
+            f.call(read_row(f.isa), self.of(self.block, lane), source, type, count, size)
 
-    def weigh(self, member: Value, count: Value) -> None:
+    def weigh(self, member: Value, first: Value, end: Value) -> None:
         """From the block's keys to its weights. The factor for all that came before goes after the maximum."""
         f, given, vector, state = self.f, self.given, self.vector, self.of(self.softmax, member)
         dots = [f.variable(f.constant(vector, 0)) for _ in range(f.isa.lanes)]
@@ -138,7 +158,8 @@ class _Task:
         with f.when(given.softcap.differs(0)):
             cap, one = as_float(given.softcap), f.constant(vector, 1)
             scores.value = (one - one * 2 / (exp(scores.value * 2 / cap) + 1)) * cap  # tanh
-        is_used = f.constant(I32, range(f.isa.lanes)) < count.min(f.isa.lanes).to(I32)
+        lanes, own = f.constant(I32, range(f.isa.lanes)), self.length - self.tokens + member // given.group - first
+        is_used = (lanes < (own + 1).min(end - first).to(I32)) & (lanes > (own - given.window).max(-1).to(I32))
         masked, before = is_used.choose(scores.value, -math.inf), state.load(F32)
         largest = before.max(f.intrinsic("vector.reduce.fmax", F32, masked))
         weights, factor = exp(masked - largest), exp((before - largest).broadcast(f.isa.lanes))
@@ -162,34 +183,36 @@ class _Task:
         total = sum_of((self.of(self.softmax, member) + 64).load(vector))
         for at in f.range(0, given.value_size * 4, vector.nbytes):
             (sums + at).store((sums + at).load(vector) / total.equals(0).choose(1, total))
-        head = (self.row * given.kv_heads + self.head) * given.group + member
+        token = given.ends.differs(0).choose(self.first_token, self.row * given.tokens) + member // given.group
+        head = (token * given.kv_heads + self.head) * given.group + member % given.group
         target = given.out + head * given.value_size * size_of(given.q_type)
         f.call(write_row(f.isa), target, given.q_type, sums, given.value_size)
 
 
 @routine
 def attend(f: Function, key_coding: Coding | None, value_coding: Coding | None) -> None:
-    """A plain cache has no coding. Only plain caches take the new token here."""
+    """A plain cache has no coding. Only plain caches take the new tokens here."""
     begin, end, arguments = f.parameters(3)
     given = read_words(_Operands, arguments)
     for index in f.range(*share(begin, end, given.threads, given.batch * given.kv_heads)):
         task = _Task(f, given, scratch_of(given, begin), index)
-        length = (given.lengths + task.row * 4).load(I32).extend_sign(I64).min(given.capacity)
-        start = f.variable((length - given.window).max(0))
-        with f.when(given.starts.differs(0)):
-            start.value = start.value.max((given.starts + task.row * 4).load(I32).extend_sign(I64))
-        with f.when(given.k.differs(0) & (length > 0)):
-            task.write_new_token(length - 1)
-        for member in f.range(0, given.group):
+        earlier, lanes = task.length - task.tokens, f.isa.lanes
+        start = (earlier + 1 - given.window).max(0).max(task.entry(given.starts, task.row, 0))
+        with f.when(given.k.differs(0)):
+            for token in f.range((task.tokens - task.length).max(0), task.tokens):
+                task.write_new_token(token)
+        for member in f.range(0, task.members):
             task.begin(member)
-        for first in f.range(start.value, length, f.isa.lanes):
-            task.widen("keys", first, length, given.key_size, key_coding)
-            for member in f.range(0, given.group):
-                task.weigh(member, length - first)
-            task.widen("values", first, length, given.value_size, value_coding)
-            for member in f.range(0, given.group):
-                task.add_values(member)
-        for member in f.range(0, given.group):
+        with f.when((start < task.length) & (task.tokens > 0)):
+            for block in f.range(start // lanes * lanes, task.length, lanes):  # so that none spans two pages
+                first, last = block.max(start), (block + lanes).min(task.length)
+                task.widen("keys", first, last, given.key_size, key_coding)
+                for member in f.range(0, task.members):
+                    task.weigh(member, first, last)
+                task.widen("values", first, last, given.value_size, value_coding)
+                for member in f.range(0, task.members):
+                    task.add_values(member)
+        for member in f.range(0, task.members):
             task.finish(member)
 
 
@@ -209,7 +232,7 @@ def _strided(tensor: Tensor | Parts | None, held: list[object]) -> list[int]:
         return [operands.buffer_info()[0], 0, heads * capacity, capacity, 1]
     if tensor.stride(-1) != 1:
         held.append(tensor := tensor.contiguous())
-    pairs = [*zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True), (1, 0)][:3]
+    pairs = zip(tensor.shape[:3], tensor.stride()[:3], strict=True)
     return [address(tensor), type_code(tensor), *(0 if size == 1 else step * tensor.itemsize for size, step in pairs)]
 
 
@@ -220,19 +243,22 @@ def run(call: AttentionCall, isa: InstructionSet, tile: Tile | None) -> None:
         q, new = write_cache.positioned(q, write.new.q_norm, write.new.rotary).to(q.dtype), None
     k, v, rotary, q_norm, k_norm = new or (None,) * 5
     held: list[object] = []
-    strided = [_strided(each, held) for each in (q, k, v, *caches, *(rotary or (None, None)))]
+    tables_by_head = (None, None) if rotary is None else [each.unsqueeze(1) for each in rotary]
+    strided = [_strided(each, held) for each in (q, k, v, *caches, *tables_by_head)]
     (q_weight, q_settings), (k_weight, k_settings) = norm_operands(q_norm), norm_operands(k_norm)
-    vectors = [each if each is None else each.contiguous() for each in (call.sinks, call.lengths, call.starts)]
-    (batch, kv_heads, capacity, key_size), value_size = call.keys.shape, call.values.shape[3]
+    tables = (None, None) if call.paging is None else call.paging[:2]
+    vectors = [each if each is None else each.contiguous() for each in (call.sinks, call.lengths, call.starts, *tables)]
+    (_, kv_heads, page_size, key_size), value_size = call.keys.shape, call.values.shape[3]
+    batch, capacity = len(call.lengths), call.capacity
     group = call.q.shape[1] // kv_heads
     row_bytes = 64 * max(max(key_size, value_size) // _MOST_LANES + 2, 4)  # a vector to spare, and the softmax's four
     words = (
         *(each[0] for each in strided),
         *map(address, (q_weight, k_weight, *vectors, call.out)),
-        *(0, 0, 0, row_bytes * (_MOST_LANES + 3 * group), row_bytes),
+        *(0, 0, 0, row_bytes * (_MOST_LANES + 3 * group * call.rows), row_bytes),
         *(batch, kv_heads, group, capacity, key_size, value_size, 0 if rotary is None else rotary.cos.shape[2]),
         *(call.window or capacity, float_bits(call.scale), float_bits(call.softcap or 0)),
-        *(q_settings, k_settings, type_code(call.sinks)),
+        *(call.rows, page_size, q_settings, k_settings, type_code(call.sinks)),
         *(word for each in strided for word in each[1:]),
     )
     launch(kernels(call, isa), _Operands._make(words), batch * kv_heads)

@@ -12,7 +12,7 @@ from narrowcast.targets import Feature, having
 # Rows of x at a time: one, as many as the kernel for few rows takes, and a panel of the kernel for many.
 ONE_ROW, FEW_ROWS, MANY_ROWS = Tile(1, 4, 128), Tile(8, 2, 128), Tile(32, 12, 256)
 _ROW_SEGMENT = Tile(16, 1, 1024)
-_TOKEN = Tile(1, 16, 16, role="token")
+_TOKENS = Tile(1, 16, 16)
 
 # For each plain set: its name in prose, and the registers that the proof must find it working on.
 _SETS: dict[Feature, tuple[str, str]] = {
@@ -59,8 +59,8 @@ _gradient = partial(_entry, "grouped_input_gradient", "input_gradient", (MANY_RO
 _quantize = partial(_entry, "quantize", "quantize", (_ROW_SEGMENT,))
 _dequantize = partial(_entry, "dequantize", "dequantize", (_ROW_SEGMENT,))
 _norm = partial(_entry, "add_rms_norm", "norm", (_ROW_SEGMENT,))
-# A prompt is left to the twin, which calls torch's own kernel.
-_attention = partial(_entry, "attention", "attention", (_TOKEN,), fits=lambda variant: variant.role == "token")
+# A longer prompt is left to the twin, which calls torch's own kernel.
+_attention = partial(_entry, "attention", "attention", (_TOKENS,), max_rows=16)
 _OF_EVERY_SET: list[tuple[Callable[..., Entry], str, str]] = [
     (_linear, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
     (_gradient, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),

@@ -11,12 +11,13 @@ from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.attention import AttentionCall
 from narrowcast.kernels.contract.specs.write_cache import WriteCall
-from narrowcast.kernels.contract.step_operands import NewTokens
+from narrowcast.kernels.contract.step_operands import NewTokens, Rotary
 from narrowcast.kernels.portable import widen_cache, write_cache
 from narrowcast.kernels.portable.attention_kernel import Shape, attention
 from narrowcast.kernels.portable.attention_split import UNSPLIT
 from narrowcast.kernels.portable.heads import heads_of, norm_args, positioning_of
 from narrowcast.kernels.portable.kv_cache import cache_args
+from narrowcast.kernels.portable.pages import ragged_tiles
 from narrowcast.targets import Target
 
 # A token with room for more positions than this takes the larger of its tiles, if it has two.
@@ -36,12 +37,12 @@ def choose_tile(call: AttentionCall, entry: Entry, target: Target) -> Tile:
 
 def _fills_its_waves(call: AttentionCall, target: Target) -> bool:
     """With one block to a processor. That reads memory 1% faster than two do (H100), but not if some stand idle."""
-    blocks, processors = len(call.q) * call.variant.kv_heads, max(target.processors, 1)
+    blocks, processors = len(call.lengths) * call.variant.kv_heads, max(target.processors, 1)
     return blocks > processors and -blocks % processors <= processors // 16
 
 
 def _reach(call: AttentionCall) -> int:
-    return call.window or call.keys.shape[2]
+    return call.window or call.capacity
 
 
 def _blocks_a_processor(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> int:
@@ -50,9 +51,9 @@ def _blocks_a_processor(call: AttentionCall, entry: Entry, target: Target, tile:
     return 1 if call.variant.batch == 1 and len(entry.tiles_for(call.variant, target)) > 1 else 2
 
 
-def _spare_blocks(call: AttentionCall, blocks_a_column: int, least: int) -> int:
+def _spare_blocks(call: AttentionCall, batch: int, blocks_a_column: int, least: int) -> int:
     """As attention_split.py counts them: for the whole batch if it shares them by length, else for each row."""
-    batch, wanted = len(call.q), 1 << max(blocks_a_column, 1).bit_length() - 1
+    wanted = 1 << max(blocks_a_column, 1).bit_length() - 1
     useful = 0 if _reach(call) <= UNSPLIT.value else ceil_div(_reach(call), least) - 1
     if call.variant.batch > 1:  # even a batch that fills the chip may be one long row and many short ones
         return min(max(wanted - batch, wanted // 2), useful * batch)
@@ -76,7 +77,7 @@ def _shape(call: AttentionCall, target: Target, tile: Tile, resident: int, value
         group=variant.group,
         queries=tile.m,
         kept=kept,
-        step=tile.n,
+        step=min(tile.n, variant.page or tile.n),
         stages=tile.stages,
         least=tile.n if one_token else UNSPLIT.value,
         batch=variant.batch if variant.batch > 1 else 0,
@@ -92,7 +93,8 @@ def _shape(call: AttentionCall, target: Target, tile: Tile, resident: int, value
 def plan(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
     launches = [write_cache.launch(call.write, target)] if call.write and call.rows > 1 else []
     resident = _blocks_a_processor(call, entry, target, tile)
-    if call.rows == 1 or tile not in entry.tiles_for(call.variant, target)[1:]:
+    is_packed = not (isinstance(call.keys, Tensor) and isinstance(call.values, Tensor))
+    if call.rows == 1 or not is_packed or tile not in entry.tiles_for(call.variant, target)[1:]:
         return [*launches, _launch(call, target, tile, resident)]
     widening, (keys, values) = widen_cache.launch(call, target)
     attending = _launch(dataclasses.replace(call, keys=keys, values=values), target, tile, resident)
@@ -104,15 +106,24 @@ def plan(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> list[
     return [*launches, widening, attending]
 
 
+def _by_row(q: Tensor, new: NewTokens) -> tuple[Tensor, NewTokens]:
+    """One token for each row, as a batch."""
+    rotary = new.rotary and Rotary(*(table.transpose(0, 1) for table in new.rotary))
+    return q.transpose(0, 2), new._replace(k=new.k.transpose(0, 2), v=new.v.transpose(0, 2), rotary=rotary)
+
+
 def _launch(call: AttentionCall, target: Target, tile: Tile, resident: int) -> Launch:
-    q, (batch, _, tokens, size) = call.q, call.q.shape
-    write = call.write or WriteCall(call.keys, call.values, call.lengths, NewTokens(q, q))  # a stand-in is not read
+    q, new = call.q, call.new or NewTokens(call.q, call.q)  # a stand-in is not read
+    if call.paging is not None and call.rows == 1:
+        q, new = _by_row(q, new)
+    rows, (batch, _, tokens, size) = len(call.lengths), q.shape
+    write = WriteCall(call.keys, call.values, call.lengths, new, call.paging)
     args, options = write_cache.write_args(write, target)
     value_size = options["V"].padded
     shape = _shape(call, target, tile, resident, value_size)
 
-    columns = shape.kv_heads * ceil_div(tokens * shape.group, tile.m)
-    spare = _spare_blocks(call, target.processors * resident // columns, shape.least)
+    columns = shape.kv_heads * ragged_tiles(tokens * shape.group, rows if options["P"].is_ragged else 1, tile.m)
+    spare = _spare_blocks(call, batch, target.processors * resident // columns, shape.least)
     blocks = columns * (batch + spare * (1 if shape.batch else batch))
     partials = q.new_empty(blocks * shape.kept * (value_size + 4) if spare else 1, dtype=torch.float32)
     counters = q.new_empty(blocks if spare else 1, dtype=torch.int64)
@@ -120,7 +131,7 @@ def _launch(call: AttentionCall, target: Target, tile: Tile, resident: int) -> L
     starts = call.lengths if call.starts is None else call.starts.contiguous()
     sinks = call.out if call.sinks is None else call.sinks.contiguous()
     args += (heads_of(q), norm_args(write.new.q_norm, q), starts, sinks, call.out, partials, counters)
-    args += (int(call.starts is not None), batch, tokens, call.keys.shape[2], _reach(call), spare)
+    args += (int(call.starts is not None), rows, tokens, call.capacity, _reach(call), spare)
     args += (float(call.scale), float(call.softcap or 0))
     options |= {"A": shape, "QP": positioning_of(size, options["K"].padded, write.new.rotary, write.new.q_norm)}
     return Launch(attention, blocks, args, options | {"num_warps": tile.warps, "num_stages": tile.stages})

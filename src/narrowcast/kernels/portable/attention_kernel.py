@@ -22,6 +22,7 @@ from narrowcast.kernels.portable.kv_cache import (
     to_planes,
 )
 from narrowcast.kernels.portable.overlap import let_next_kernel_start, prefetch, wait_for_previous_kernel
+from narrowcast.kernels.portable.pages import Pages, Places, find_tile, place_of, places_from
 from narrowcast.kernels.portable.write_cache import load_values
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -71,6 +72,7 @@ def _weighted_sums(
     queries: Queries,
     keys: Cache,
     values: Cache,
+    pages: Pages,
     row: tl.tensor,
     head: tl.tensor,
     stretch: split.Stretch,
@@ -81,6 +83,7 @@ def _weighted_sums(
     KE: tl.constexpr,
     V: tl.constexpr,
     VE: tl.constexpr,
+    P: tl.constexpr,
 ) -> tl.tuple:
     """The values' weighted sums, the score that has weight 1, and the weights' total."""
     QUERIES: tl.constexpr = A.queries
@@ -91,16 +94,15 @@ def _weighted_sums(
     # One token's warps share its positions, so they add up their totals only at the end.
     totals = tl.zeros([QUERIES, STEP if A.one_token else 1], tl.float32)
     for first in tl.range(stretch.first, stretch.end, A.step, num_stages=A.stages):
-        at = first + tl.arange(0, A.step)
-        inside = at < stretch.end
-        key_planes = load_planes(keys, row, head, first, inside, K, KE)
-        value_planes = load_planes(values, row, head, first, inside, V, VE)
+        places, inside = places_from(pages, row, first, STEP, P), first + tl.arange(0, STEP) < stretch.end
+        key_planes = load_planes(keys, places, head, inside, K, KE)
+        value_planes = load_planes(values, places, head, inside, V, VE)
         scores = tl.zeros([QUERIES, STEP], tl.float32)
         for plane in tl.static_range(len(key_planes)):
             scores = tl.dot(queries.planes[plane], key_planes[plane].T, scores, input_precision="ieee")
         scores *= queries.factors
         if K.by_token:
-            scores *= tl.load(head_start(keys.token_scales, row, head, at), inside, 0.0)[None, :]
+            scores *= tl.load(head_start(keys.token_scales, places.page, head, places.at), inside, 0.0)[None, :]
         if A.has_softcap:
             scores = softcap * LOG2_E * (1.0 - 2.0 / (tl.exp2(scores * (2.0 / softcap)) + 1.0))
         if A.one_token:
@@ -111,7 +113,7 @@ def _weighted_sums(
             scores = tl.where(is_seen, scores, float("-inf"))
         heights = scores
         if V.by_token:  # a weight is multiplied by its token's scale, and it is that product which must fit 16 bits
-            scales = tl.load(head_start(values.token_scales, row, head, at), inside, 0.0)[None, :]
+            scales = tl.load(head_start(values.token_scales, places.page, head, places.at), inside, 0.0)[None, :]
             heights += tl.maximum((magnitude_bits(scales) >> 23) - 127, -60).to(tl.float32)
         new_largest = tl.maximum(largest, tl.max(heights, 1))
         weights, decay = tl.exp2(scores - new_largest[:, None]), tl.exp2(largest - new_largest)[:, None]
@@ -138,7 +140,7 @@ def _finish(
     largest: tl.tensor,
     total: tl.tensor,
     sinks: tl.tensor,
-    row: tl.tensor,
+    first_token: tl.tensor,
     head: tl.tensor,
     first_query: tl.tensor,
     tokens: tl.tensor,
@@ -149,7 +151,7 @@ def _finish(
     token, heads = query // A.group, head * A.group + query % A.group
     if A.has_sinks:
         total += tl.exp2(tl.load(sinks + heads).to(tl.float32) * LOG2_E - largest)
-    starts = out + ((tl.cast(row, tl.int64) * tokens + token) * (A.kv_heads * A.group) + heads) * SIZE
+    starts = out + ((tl.cast(first_token, tl.int64) + token) * (A.kv_heads * A.group) + heads) * SIZE
     tl.store(starts + at, _means(sums, total), (token < tokens) & (at < SIZE))
 
 
@@ -167,7 +169,7 @@ def _locate(
 
 @triton.jit(
     do_not_specialize=["has_starts", "rows", "tokens", "capacity", "window", "spare"],
-    do_not_specialize_on_alignment=["lengths", "starts", "sinks"],
+    do_not_specialize_on_alignment=["lengths", "table", "ends", "starts", "sinks"],
 )
 def attention(
     keys: Cache,
@@ -178,6 +180,8 @@ def attention(
     sin: Heads,
     k_norm: NormArgs,
     lengths: tl.tensor,
+    table: tl.tensor,
+    ends: tl.tensor,
     q: Heads,
     q_norm: NormArgs,
     starts: tl.tensor,
@@ -202,22 +206,29 @@ def attention(
     V: tl.constexpr,
     VE: tl.constexpr,
     VR: tl.constexpr,
+    P: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     let_next_kernel_start(OVERLAPS and not A.writes)
     if A.one_token:
         tokens = 1
     tiles = (tokens * A.group + A.queries - 1) // A.queries
+    if P.is_ragged:  # a column has the blocks of one row only
+        tiles += rows - 1
     columns, block = A.kv_heads * tiles, tl.program_id(0)
     head, place = block % A.kv_heads, block // columns
-    first_query = (tiles - 1 - block // A.kv_heads % tiles) * A.queries  # the last see most, so they start first
-    batch = split.Batch(lengths, starts, has_starts, rows, capacity, window, spare)
+    tile = tiles - 1 - block // A.kv_heads % tiles  # the last see most, so they start first
+    begin, first_query = 0, tile * A.queries
+    if P.is_ragged:
+        row, begin, tokens, first_query = find_tile(ends, rows, tile, A.group, A.queries)
+        place += row * (1 + spare)
+    batch, pages = split.Batch(lengths, starts, has_starts, rows, capacity, window, spare), Pages(table, capacity)
     row = split.even_row(batch, place)
     if OVERLAPS and A.ahead > 0:  # lengths that are still to be written only waste the prefetch
         share, stretch, _, _ = _locate(batch, place, first_query, tokens, A)
         count = tl.where(share.index < stretch.parts, tl.minimum(stretch.end - stretch.first, A.ahead), 0)
-        prefetch_tokens(keys, share.row, head, stretch.first, count, K)
-        prefetch_tokens(values, share.row, head, stretch.first, count, V)
+        prefetch_tokens(keys, pages, share.row, head, stretch.first, count, K, P)
+        prefetch_tokens(values, pages, share.row, head, stretch.first, count, V, P)
     if QP.norm != "":
         prefetch(q_norm.weight, QP.size, OVERLAPS)
     if KP.norm != "":
@@ -232,7 +243,7 @@ def attention(
         row = share.row
     query = first_query + tl.arange(0, A.queries)[:, None]
     token, heads = query // A.group, head * A.group + query % A.group
-    loaded = load_heads(q, cos, sin, q_norm, row, heads, token, token < tokens, QP, A.one_token)
+    loaded = load_heads(q, cos, sin, q_norm, row, heads, begin + token, token < tokens, QP, A.one_token)
     if A.writes:
         only = tl.zeros([1, 1], tl.int32)
         new_key = load_heads(k, cos, sin, k_norm, row, head, only, only == 0, KP, True)
@@ -243,28 +254,33 @@ def attention(
         value_scale = tl.load(head_start(values.token_scales, row, head, 0), volatile=True)
     if A.batch == 0:  # the row did not depend on the lengths, so all these loads are in flight together
         share, stretch, earliest, latest = _locate(batch, place, first_query, tokens, A)
-    if share.index >= stretch.parts:
+    if (share.index >= stretch.parts) | (first_query >= tokens * A.group):
         return
     first_block = block - share.index * columns
     old_count = tl.load(counters + first_block, stretch.parts > 1, 0, volatile=True)
     if A.writes:  # noqa: SIM102 (the first test is made by the compiler)
         if share.index == stretch.parts - 1:  # no other block reads that position
-            position = only + latest
-            store_tokens(keys, row, head, position, position >= 0, positioned(new_key, k_norm, KP), K, KE, KR)
-            store_tokens(values, row, head, position, position >= 0, new_value, V, VE, VR)
+            page, at = place_of(pages, row, latest, P)
+            own, exists = Places(page, only + at), only + latest >= 0
+            store_tokens(keys, own, head, exists, positioned(new_key, k_norm, KP), K, KE, KR)
+            store_tokens(values, own, head, exists, new_value, V, VE, VR)
     in_range, units = _in_range(positioned(loaded, q_norm, QP), K)
     if A.writes:
         tl.debug_barrier()
     positions = share.length - tokens + token
     queries = Queries(to_planes(in_range, K.planes), units * (scale * LOG2_E), positions, earliest, latest)
-    sums, largest, total = _weighted_sums(queries, keys, values, row, head, stretch, window, softcap, A, K, KE, V, VE)
+    sums, largest, total = _weighted_sums(
+        queries, keys, values, pages, row, head, stretch, window, softcap, A, K, KE, V, VE, P
+    )
     if V.planes > 1 and not V.by_token:
         sums *= value_scale
+    if not P.is_ragged:
+        begin = tl.cast(row, tl.int64) * tokens
     if stretch.parts == 1:
-        _finish(out, sums, largest, total, sinks, row, head, first_query, tokens, A, V.size)
+        _finish(out, sums, largest, total, sinks, begin, head, first_query, tokens, A, V.size)
     else:
         split.claim(counters + first_block, old_count)
         split.publish(partials, _means(sums, total), largest + tl.log2(total), A.kept)
         if split.arrives_last(counters + first_block, stretch.parts):
             whole = split.merged(partials, first_block, columns, stretch.parts, A.kept, V.padded, A.parts_at_once)
-            _finish(out, whole[0], whole[1], whole[2], sinks, row, head, first_query, tokens, A, V.size)
+            _finish(out, whole[0], whole[1], whole[2], sinks, begin, head, first_query, tokens, A, V.size)

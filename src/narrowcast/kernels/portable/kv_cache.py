@@ -18,6 +18,7 @@ from narrowcast.kernels.common.encode import (
     INF_BITS,
     Rounding,
     divide,
+    inf_to_nan,
     magnitude_bits,
     rounding_of,
     scale_blocks,
@@ -28,6 +29,7 @@ from narrowcast.kernels.common.encoding import Encoding, encoding_of, triton_typ
 from narrowcast.kernels.contract.step_operands import is_scaled_by_token
 from narrowcast.kernels.portable.heads import Heads, head_start, heads_of
 from narrowcast.kernels.portable.overlap import prefetch
+from narrowcast.kernels.portable.pages import Pages, Places, place_of
 from narrowcast.targets import Target
 
 
@@ -133,25 +135,25 @@ def _block_factors(codes: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_planes(
-    cache: Cache, row: tl.tensor, head: tl.tensor, first: tl.tensor, inside: tl.tensor, S: tl.constexpr, E: tl.constexpr
+    cache: Cache, places: Places, head: tl.tensor, inside: tl.tensor, S: tl.constexpr, E: tl.constexpr
 ) -> tl.tuple:
-    """The planes [tokens, padded / planes] of the tokens from `first` on; zero where they are not `inside`."""
+    """The planes [tokens, padded / planes] of the tokens at `places`; zero where they are not `inside`."""
     COUNT: tl.constexpr = inside.shape[0]
     WORDS: tl.constexpr = S.padded // S.planes
-    tokens, at, first = tl.arange(0, COUNT)[:, None], tl.arange(0, WORDS)[None, :], tl.cast(first, tl.int64)
-    start = head_start(cache.data, row, head, 0) + first * S.stride
+    page, token, at = places.page[:, None], places.at[:, None].to(tl.int64), tl.arange(0, WORDS)[None, :]
+    starts = head_start(cache.data, page, head, 0) + token * S.stride
     wanted = inside[:, None] & (at < S.size // S.planes)
     if S.planes == 1:
-        return (tl.load(start + (tokens * S.stride + at), wanted, 0.0),)
+        return (tl.load(starts + at, wanted, 0.0),)
     else:
-        words = tl.load(start.to(tl.pointer_type(tl.int16)) + (tokens * (S.stride // 2) + at), wanted, 0)
+        words = tl.load(starts.to(tl.pointer_type(tl.int16)) + at, wanted, 0)
         codes = _decode(words, S, E)
         if E.block_scale != "none":
             BLOCKS: tl.constexpr = S.padded // E.block_cols
             block = tl.arange(0, BLOCKS)[None, :]
-            scales = head_start(cache.block_scales, row, head, 0) + first * S.scale_stride
+            scales = head_start(cache.block_scales, page, head, 0) + token * S.scale_stride
             exists = inside[:, None] & (block < (S.size + E.block_cols - 1) // E.block_cols)
-            factors = _block_factors(tl.load(scales + (tokens * S.scale_stride + block), exists, 0), S)
+            factors = _block_factors(tl.load(scales + block, exists, 0), S)
             factors = tl.broadcast_to(factors[:, :, None], (COUNT, BLOCKS, WORDS // BLOCKS)).reshape(COUNT, WORDS)
         planes: tl.tuple = ()
         for plane in tl.static_range(len(codes)):
@@ -164,13 +166,26 @@ def load_planes(
 
 @triton.jit
 def prefetch_tokens(
-    cache: Cache, row: tl.tensor, head: tl.tensor, first: tl.tensor, count: tl.tensor, S: tl.constexpr
+    cache: Cache,
+    pages: Pages,
+    row: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    S: tl.constexpr,
+    P: tl.constexpr,
 ) -> None:
-    """Only of parts in which a head's tokens lie side by side."""
-    prefetch(head_start(cache.data, row, head, first), count * S.stride, S.stride <= S.size)
-    if S.by_token:
-        scales = cache.token_scales
-        prefetch(head_start(scales, row, head, first), tl.where(scales.token_stride == 1, count, 0), True)
+    """From two pages at most, and only of parts in which a head's tokens lie side by side."""
+    for _ in tl.static_range(2 if P.size > 0 else 1):
+        page, at = place_of(pages, row, first, P)
+        taken = count
+        if P.size > 0:
+            taken = tl.minimum(count, P.size - at)
+        prefetch(head_start(cache.data, page, head, at), taken * S.stride, S.stride <= S.size)
+        if S.by_token:
+            scales = cache.token_scales
+            prefetch(head_start(scales, page, head, at), tl.where(scales.token_stride == 1, taken, 0), True)
+        first, count = first + taken, count - taken
 
 
 @triton.jit
@@ -204,9 +219,8 @@ def from_planes(planes: tl.tuple) -> tl.tensor:
 @triton.jit
 def store_tokens(
     cache: Cache,
-    row: tl.tensor,
+    places: Places,
     head: tl.tensor,
-    positions: tl.tensor,
     exists: tl.tensor,
     x: tl.tensor,
     S: tl.constexpr,
@@ -215,7 +229,7 @@ def store_tokens(
 ) -> None:
     """Write `x`, [tokens, padded] and zero past the head's size, with the bytes that `quantize` gives it."""
     if S.planes > 1:
-        x, token_scales = x.to(tl.float32), head_start(cache.token_scales, row, head, positions)
+        x, token_scales = x.to(tl.float32), head_start(cache.token_scales, places.page, head, places.at)
         if S.by_token:
             magnitudes = magnitude_bits(x)
             if E.block_scale != "none":  # a NaN spoils its own block only
@@ -225,12 +239,13 @@ def store_tokens(
         else:
             scale = tl.load(token_scales, exists, 1.0)
         if E.block_scale == "none":
-            x = divide(x, scale)
+            x = divide(inf_to_nan(x), scale)
         else:
             x, scales = scale_blocks(x, scale, E, R)
             block = tl.arange(0, scales.shape[1])[None, :]
             is_used = exists & (block * E.block_cols < S.size)
-            tl.store(head_start(cache.block_scales, row, head, positions) + block, scales, is_used)
+            tl.store(head_start(cache.block_scales, places.page, head, places.at) + block, scales, is_used)
         x = to_bytes(x, E, R)
     at = tl.arange(0, x.shape[1])[None, :]
-    tl.store(head_start(cache.data, row, head, positions) + at, x, exists & (at < S.size * x.shape[1] // S.padded))
+    starts = head_start(cache.data, places.page, head, places.at)
+    tl.store(starts + at, x, exists & (at < S.size * x.shape[1] // S.padded))

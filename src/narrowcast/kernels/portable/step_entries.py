@@ -21,7 +21,7 @@ _prompt = partial(Tile, k=128, role="prompt")
 # Blocks that overlap another kernel's end pile up wherever there is room. So on Hopper, a token's usual tile takes
 # half of a processor's shared memory, and this one, for long contexts, more than half.
 _LONG_TOKEN = _token(n=128, warps=4, stages=6)
-# For a few tokens over a packed cache. Where it is listed, the other tile for prompts reads a widened copy.
+# For a few tokens over a packed or paged cache. Where it is listed, the other tile for prompts widens a packed one.
 _SHORT_PROMPT = _prompt(16, 64, warps=4, stages=3)
 
 
@@ -54,7 +54,7 @@ def _fitted(tile: Tile, variant: AttentionVariant, target: Target) -> Tile | Non
         if bits > 8:
             tile = tile._replace(n=2 * tile.n, warps=8, stages=3)
     is_plain = {variant.keys.format, variant.values.format} <= set(PLAIN_DTYPES)
-    if tile == _SHORT_PROMPT and (is_plain or variant.formats[0] == "fp32"):
+    if tile == _SHORT_PROMPT and ((is_plain and not variant.page) or variant.formats[0] == "fp32"):
         return None
     if variant.formats[0] == "fp32":  # without matrix units, every product is an instruction of its own
         return tile._replace(m=16, n=max(16, 32 // larger), warps=4, stages=1)
@@ -136,5 +136,6 @@ STEP = (
         Tile(4, _MOST_EXPERTS, _LONGEST_ROW, 4),
         fits=lambda variant: variant.size <= _LONGEST_ROW and variant.experts <= _MOST_EXPERTS,
     ),
+    _entry("sample", "our kernels narrow the vocabulary down and draw from it", Tile(1, 32, 4096, 16)),
     _entry("gated", "our kernel applies the gate", Tile(1, 1, 1024, 4)),
 )

@@ -14,38 +14,44 @@ from narrowcast.kernels.portable import attention_split as split
 from narrowcast.kernels.portable.heads import Heads, head_start, heads_of
 from narrowcast.kernels.portable.kv_cache import Cache, cache_args, from_planes, load_planes
 from narrowcast.kernels.portable.overlap import let_next_kernel_start, wait_for_previous_kernel
+from narrowcast.kernels.portable.pages import Pages, Places, page_kind, places_from
 from narrowcast.targets import Target
 
 _VALUES_A_STEP = 4096
 _BLOCKS_A_PROCESSOR = 8
+_LEAST_PARTS = 16  # of a row: all others may be short
 
 
 def launch(call: AttentionCall, target: Target) -> tuple[Launch, list[Tensor]]:
     """With the keys and values that it fills. A plain cache stands for itself."""
-    rows, heads, capacity, _ = call.keys.shape
+    rows, heads, capacity = len(call.lengths), call.keys.shape[1], call.capacity
     stored = (call.keys, call.values)
     wide = [cache if isinstance(cache, Tensor) else call.q.new_empty(cache.shape) for cache in stored]
     (keys, K, KE, _), (values, V, VE, _) = (cache_args(cache, call.q.dtype, target) for cache in stored)
     starts = call.lengths if call.starts is None else call.starts
+    table, pages = (
+        starts if call.paging is None else call.paging.table,
+        page_kind(call.paging, call.keys.shape[2], target),
+    )
+    step = min(_VALUES_A_STEP // max(K.padded, V.padded), pages.size or _VALUES_A_STEP)
     reach = min((call.window or capacity) + call.rows - 1, capacity)
-    args = (keys, values, *map(heads_of, wide), call.lengths.contiguous(), starts.contiguous())
+    args = (keys, values, *map(heads_of, wide), call.lengths.contiguous(), starts.contiguous(), table)
     sizes = (int(call.starts is not None), rows, capacity, reach)
-    options = {"K": K, "KE": KE, "V": V, "VE": VE, "HEADS": heads, "STEP": _VALUES_A_STEP // max(K.padded, V.padded)}
+    options = {"K": K, "KE": KE, "V": V, "VE": VE, "P": pages, "HEADS": heads, "STEP": step}
     options |= {"OVERLAPS": target.overlaps_launches, "num_warps": 4} | overlap_options(target)
-    parts = ceil_div(max(target.processors, 1) * _BLOCKS_A_PROCESSOR, rows * heads)
+    parts = max(ceil_div(target.processors * _BLOCKS_A_PROCESSOR, rows * heads), _LEAST_PARTS)
     return Launch(widen_cache, rows * heads * parts, args + sizes, options), wide
 
 
 @triton.jit
-def _store(
-    wide: Heads, row: tl.tensor, head: tl.tensor, at: tl.tensor, end: tl.tensor, x: tl.tensor, S: tl.constexpr
-) -> None:
-    places = tl.arange(0, S.padded)[None, :]
-    tl.store(head_start(wide, row, head, at[:, None]) + places, x, (at[:, None] < end) & (places < S.size))
+def _store(wide: Heads, places: Places, head: tl.tensor, inside: tl.tensor, x: tl.tensor, S: tl.constexpr) -> None:
+    starts, at = head_start(wide, places.page[:, None], head, places.at[:, None]), tl.arange(0, S.padded)[None, :]
+    tl.store(starts + at, x, inside[:, None] & (at < S.size))
 
 
 @triton.jit(
-    do_not_specialize=["has_starts", "rows", "capacity", "reach"], do_not_specialize_on_alignment=["lengths", "starts"]
+    do_not_specialize=["has_starts", "rows", "capacity", "reach"],
+    do_not_specialize_on_alignment=["lengths", "starts", "table"],
 )
 def widen_cache(
     keys: Cache,
@@ -54,6 +60,7 @@ def widen_cache(
     wide_values: Heads,
     lengths: tl.tensor,
     starts: tl.tensor,
+    table: tl.tensor,
     has_starts: tl.tensor,
     rows: tl.tensor,
     capacity: tl.tensor,
@@ -62,6 +69,7 @@ def widen_cache(
     KE: tl.constexpr,
     V: tl.constexpr,
     VE: tl.constexpr,
+    P: tl.constexpr,
     HEADS: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -73,11 +81,11 @@ def widen_cache(
     share = split.share_of(batch, tl.program_id(0) // HEADS, 0)
     row, end = share.row, share.length
     for first in tl.range(tl.maximum(share.start, end - reach) + share.index * STEP, end, parts * STEP, num_stages=1):
-        at = first + tl.arange(0, STEP)
+        places, inside = places_from(Pages(table, capacity), row, first, STEP, P), first + tl.arange(0, STEP) < end
         if K.planes > 1:
-            codes = from_planes(load_planes(keys, row, head, first, at < end, K, KE))
-            _store(wide_keys, row, head, at, end, codes.to(tl.float32), K)
+            codes = from_planes(load_planes(keys, places, head, inside, K, KE))
+            _store(wide_keys, places, head, inside, codes.to(tl.float32), K)
         if V.planes > 1:
-            codes = from_planes(load_planes(values, row, head, first, at < end, V, VE))
-            scales = tl.load(head_start(values.token_scales, row, head, at), at < end, 0.0)
-            _store(wide_values, row, head, at, end, codes.to(tl.float32) * scales[:, None], V)
+            codes = from_planes(load_planes(values, places, head, inside, V, VE))
+            scales = tl.load(head_start(values.token_scales, places.page, head, places.at), inside, 0.0)
+            _store(wide_values, places, head, inside, codes.to(tl.float32) * scales[:, None], V)

@@ -8,7 +8,7 @@ import triton.language as tl
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.kernels.contract.entry import Entry, Tile, only_tile
 from narrowcast.kernels.contract.launch import Launch, overlap_options
-from narrowcast.kernels.contract.specs.write_cache import WriteCall
+from narrowcast.kernels.contract.specs.write_cache import WriteCall, capacity_of
 from narrowcast.kernels.portable.heads import (
     Heads,
     NormArgs,
@@ -22,6 +22,7 @@ from narrowcast.kernels.portable.heads import (
 )
 from narrowcast.kernels.portable.kv_cache import Cache, cache_args, store_tokens
 from narrowcast.kernels.portable.overlap import let_next_kernel_start, wait_for_previous_kernel
+from narrowcast.kernels.portable.pages import Pages, Places, find_tile, page_kind, places_from, ragged_tiles
 from narrowcast.targets import Target
 
 choose_tile = only_tile
@@ -39,8 +40,11 @@ def write_args(call: WriteCall, target: Target) -> tuple[tuple[Any, ...], dict[s
         zip(("K", "KE", "KR", "V", "VE", "VR"), keys[1:] + values[1:], strict=True)
     ) | overlap_options(target)
     options["KP"] = positioning_of(keys[1].size, keys[1].padded, new.rotary, new.k_norm)
+    options["P"] = page_kind(call.paging, call.keys.shape[2], target)
+    lengths = call.lengths.contiguous()
+    table, ends = (lengths, lengths) if call.paging is None else call.paging[:2]
     # A fused multiply-add would skip one of the rotation's roundings.
-    return (*args, call.lengths.contiguous()), options | {
+    return (*args, lengths, table, ends), options | {
         "OVERLAPS": target.overlaps_launches,
         "enable_fp_fusion": False,
     }
@@ -54,8 +58,10 @@ def launch(call: WriteCall, target: Target) -> Launch:
     batch, heads, tokens, _ = call.new.k.shape
     args, options = write_args(call, target)
     options |= {"HEADS": heads, "COUNT": _TOKENS_A_BLOCK, "num_warps": 4}
-    blocks = batch * heads * ceil_div(tokens, _TOKENS_A_BLOCK)
-    return Launch(write_cache, blocks, (*args, tokens, call.keys.shape[2]), options)
+    rows, tiles = len(call.lengths), batch * ceil_div(tokens, _TOKENS_A_BLOCK)
+    if call.paging is not None:
+        options["P"], tiles = options["P"]._replace(is_ragged=True), ragged_tiles(tokens, rows, _TOKENS_A_BLOCK)
+    return Launch(write_cache, heads * tiles, (*args, rows, tokens, capacity_of(call.keys, call.paging)), options)
 
 
 @triton.jit
@@ -66,7 +72,9 @@ def load_values(
     return tl.load(head_start(v, row, head, tokens) + at, exists & (at < V.size), 0.0, volatile=tokens.shape[0] == 1)
 
 
-@triton.jit(do_not_specialize=["tokens", "capacity"], do_not_specialize_on_alignment=["lengths"])
+@triton.jit(
+    do_not_specialize=["rows", "tokens", "capacity"], do_not_specialize_on_alignment=["lengths", "table", "ends"]
+)
 def write_cache(
     keys: Cache,
     values: Cache,
@@ -76,6 +84,9 @@ def write_cache(
     sin: Heads,
     k_norm: NormArgs,
     lengths: tl.tensor,
+    table: tl.tensor,
+    ends: tl.tensor,
+    rows: tl.tensor,
     tokens: tl.tensor,
     capacity: tl.tensor,
     K: tl.constexpr,
@@ -85,17 +96,25 @@ def write_cache(
     V: tl.constexpr,
     VE: tl.constexpr,
     VR: tl.constexpr,
+    P: tl.constexpr,
     HEADS: tl.constexpr,
     COUNT: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     let_next_kernel_start(OVERLAPS)
+    head, tile = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS
+    if P.is_ragged:
+        row, begin, tokens, first = find_tile(ends, rows, tile, 1, COUNT)
+    else:
+        tiles = tl.cdiv(tokens, COUNT)
+        row, begin, first = tile // tiles, 0, tile % tiles * COUNT
     wait_for_previous_kernel(OVERLAPS)
-    head, tile, tiles = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS, tl.cdiv(tokens, COUNT)
-    row, token = tile // tiles, tile % tiles * COUNT + tl.arange(0, COUNT)[:, None]
-    loaded = load_heads(k, cos, sin, k_norm, row, head, token, token < tokens, KP, False)
-    new_values = load_values(v, row, head, token, token < tokens, V)
-    positions = tl.minimum(tl.maximum(tl.load(lengths + row), 0), capacity) - tokens + token
-    exists = (token < tokens) & (positions >= 0)
-    store_tokens(keys, row, head, positions, exists, positioned(loaded, k_norm, KP), K, KE, KR)
-    store_tokens(values, row, head, positions, exists, new_values, V, VE, VR)
+    token = first + tl.arange(0, COUNT)[:, None]
+    loaded = load_heads(k, cos, sin, k_norm, row, head, begin + token, token < tokens, KP, False)
+    new_values = load_values(v, row, head, begin + token, token < tokens, V)
+    earlier = tl.minimum(tl.maximum(tl.load(lengths + row), 0), capacity) - tokens
+    exists = (token < tokens) & (earlier + token >= 0)
+    page, at = places_from(Pages(table, capacity), row, earlier + first, COUNT, P)
+    places = Places(page[:, None], at[:, None])
+    store_tokens(keys, places, head, exists, positioned(loaded, k_norm, KP), K, KE, KR)
+    store_tokens(values, places, head, exists, new_values, V, VE, VR)

@@ -1,4 +1,7 @@
-"""Attention in plain PyTorch. A CPU reads the lengths and takes the used part of the cache; a GPU masks the whole."""
+"""Attention in plain PyTorch. It reads the lengths and takes the used part of the cache.
+
+On a GPU that would be a wait, so a cache without pages is masked whole there.
+"""
 
 import itertools
 
@@ -9,6 +12,7 @@ from torch import Tensor
 from narrowcast.formats import codec
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.specs.attention import AttentionCall
+from narrowcast.kernels.contract.step_operands import Paging
 from narrowcast.kernels.reference import write_cache
 
 _SCORES_AT_ONCE = 1 << 24
@@ -19,17 +23,27 @@ def run(call: AttentionCall) -> None:
     if (write := call.write) is not None:
         q = write_cache.positioned(q, write.new.q_norm, write.new.rotary)
         write_cache.run(write)
-    if not q.is_cpu:
+    if not q.is_cpu and call.paging is None:
         _attend_masked(call, q, out)
         return
-    starts, row = [0] * len(q) if call.starts is None else call.starts.tolist(), 0
+    starts, row = [0] * len(call.lengths) if call.starts is None else call.starts.tolist(), 0
+    if call.paging is not None:
+        for row, (begin, end) in enumerate(itertools.pairwise([0, *call.paging.ends.tolist()])):
+            own, length = (slice(None), slice(None), slice(begin, end)), int(call.lengths[row])
+            _attend_used(call, q[own], out[own], slice(row, row + 1), max(starts[row], 0), length)
+        return
     for (start, length), alike in itertools.groupby(zip(starts, call.lengths.tolist(), strict=True)):
         rows = slice(row, row := row + len(list(alike)))
         _attend_used(call, q[rows], out[rows], rows, max(start, 0), length)
 
 
-def read(cache: Tensor | Parts, rows: slice, first: int, end: int) -> Tensor:
+def read(cache: Tensor | Parts, rows: slice | Tensor, first: int, end: int, paging: Paging | None = None) -> Tensor:
     """Positions `first` to `end` of some rows of the batch. Packed values come as float32."""
+    if paging is not None:
+        size = cache.shape[2]
+        table = paging.table[rows, first // size : -(-end // size)]
+        pages: Tensor = read(cache, table.flatten(), 0, size).unflatten(0, table.shape)
+        return pages.transpose(1, 2).flatten(2, 3)[:, :, first % size :][:, :, : end - first]
     if isinstance(cache, Tensor):
         return cache[rows, :, first:end]
     codes = cache.codes[rows, :, first:end]
@@ -50,7 +64,7 @@ def _attend_used(call: AttentionCall, q: Tensor, out: Tensor, rows: slice, start
     if tokens == 0:
         return
     first = max(start, length - tokens + 1 - window)
-    k, v = read(call.keys, rows, first, length), read(call.values, rows, first, length)
+    k, v = (read(cache, rows, first, length, call.paging) for cache in (call.keys, call.values))
     if call.sinks is not None or call.softcap is not None or not q.dtype == k.dtype == v.dtype:
         q, k, v = q.float(), k.float(), v.float()
     if tokens == 1:

@@ -6,7 +6,7 @@ from torch import Tensor
 from narrowcast.formats import codec, scale_rules
 from narrowcast.formats.parts import Parts, empty_parts
 from narrowcast.kernels.contract.specs.write_cache import WriteCall
-from narrowcast.kernels.contract.step_operands import Norm, Rotary, is_scaled_by_token, token_tensors
+from narrowcast.kernels.contract.step_operands import Norm, Paging, Rotary, is_scaled_by_token, token_tensors
 from narrowcast.kernels.reference.add_rms_norm import rms_norm
 
 
@@ -22,15 +22,28 @@ def positioned(x: Tensor, norm: Norm | None, rotary: Rotary | None) -> Tensor:
 
 
 def run(call: WriteCall) -> None:
-    new, lengths = call.new, call.lengths.unsqueeze(1)
-    batch, _, tokens, _ = new.k.shape
+    new = call.new
+    rows, tokens, pages, places = _in_rows(call) if call.paging is None else _in_pages(call, call.paging)
+    for cache, x in ((call.keys, positioned(new.k, new.k_norm, new.rotary)), (call.values, new.v)):
+        for target, source in [(cache, x)] if isinstance(cache, Tensor) else _packed_pairs(cache, x):
+            target[pages, :, places] = source[rows, :, tokens]
+
+
+def _in_rows(call: WriteCall) -> tuple[Tensor, ...]:
+    """The new tokens' two indices, and then those of their places."""
+    (batch, _, tokens, _), lengths = call.new.k.shape, call.lengths.unsqueeze(1)
     rows = torch.arange(batch, device=lengths.device).unsqueeze(1)
     # Padding writes its row's first token once more, which needs no look at the lengths.
     positions = (lengths + torch.arange(-tokens, 0, device=lengths.device)).clamp_(min=0)
-    taken = None if tokens == 1 else (positions - lengths + tokens).clamp_(max=tokens - 1)
-    for cache, x in ((call.keys, positioned(new.k, new.k_norm, new.rotary)), (call.values, new.v)):
-        for target, source in [(cache, x)] if isinstance(cache, Tensor) else _packed_pairs(cache, x):
-            target[rows, :, positions] = source.transpose(1, 2) if taken is None else source[rows, :, taken]
+    return rows, (positions - lengths + tokens).clamp_(max=tokens - 1), rows, positions
+
+
+def _in_pages(call: WriteCall, paging: Paging) -> tuple[Tensor, ...]:
+    tokens, size = torch.arange(call.new.k.shape[2], device=call.device), call.keys.shape[2]
+    rows = torch.searchsorted(paging.ends, tokens, right=True)
+    positions = tokens + (call.lengths - paging.ends)[rows]
+    tokens, rows, positions = torch.stack([tokens, rows, positions])[:, positions >= 0]
+    return torch.zeros_like(tokens), tokens, paging.table[rows, positions // size], positions % size
 
 
 def _packed_pairs(cache: Parts, x: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -12,7 +12,7 @@ from narrowcast.kernels.contract.calls import CanonicalCall, Operand, Spec, desc
 from narrowcast.kernels.contract.samples import sums_difference
 from narrowcast.kernels.contract.specs import write_cache
 from narrowcast.kernels.contract.specs.write_cache import Steps, Stored, WriteCall, WriteVariant, sample_heads
-from narrowcast.kernels.contract.step_operands import NewTokens
+from narrowcast.kernels.contract.step_operands import NewTokens, Paging
 
 # A batch counts as the first of these sizes that holds it. A thread block holds that many lengths in registers.
 BATCH_SIZES = (1, 32, 1024)
@@ -32,6 +32,7 @@ class AttentionVariant(NamedTuple):
     has_sinks: bool = False
     has_softcap: bool = False
     is_square: bool = False  # a prompt that fills its cache, with no window and no padding
+    page: int = 0  # its size; 0 without pages
 
     def __str__(self) -> str:
         return f"{describe(self)} for a {self.role}"
@@ -53,10 +54,15 @@ class AttentionCall(CanonicalCall):
     sinks: Tensor | None = None  # [heads]
     softcap: float | None = None
     new: NewTokens | None = None
+    paging: Paging | None = None
 
     def __post_init__(self) -> None:
-        if self.window is not None and self.window >= self.keys.shape[2]:
+        if self.window is not None and self.window >= self.capacity:
             self.window = None
+
+    @property
+    def capacity(self) -> int:
+        return write_cache.capacity_of(self.keys, self.paging)
 
     @property
     def device(self) -> torch.device:
@@ -68,15 +74,16 @@ class AttentionCall(CanonicalCall):
 
     @property
     def rows(self) -> int:
-        return self.q.shape[2]
+        """The most tokens that a row brings."""
+        return self.q.shape[2] if self.paging is None else self.paging.longest
 
     @property
     def write(self) -> WriteCall | None:
-        return self.new and WriteCall(self.keys, self.values, self.lengths, self.new)
+        return self.new and WriteCall(self.keys, self.values, self.lengths, self.new, self.paging)
 
     @property
     def variant(self) -> AttentionVariant:
-        (batch, heads, tokens, _), (_, kv_heads, capacity, _) = self.q.shape, self.keys.shape
+        batch, heads, kv_heads, tokens = len(self.lengths), self.q.shape[1], self.keys.shape[1], self.rows
         return AttentionVariant(
             self.op,
             self.formats,
@@ -89,7 +96,8 @@ class AttentionCall(CanonicalCall):
             self.new and write_cache.steps_of(self.new),
             self.sinks is not None,
             self.softcap is not None,
-            1 < tokens == capacity and self.window is None and self.starts is None,
+            1 < tokens == self.capacity and self.window is None and self.starts is None and self.paging is None,
+            write_cache.page_size(self.keys, self.paging),
         )
 
     @property
@@ -105,14 +113,18 @@ def typical(op: str, formats: tuple[str, ...], size: int = 128) -> AttentionVari
 def _sample(variant: AttentionVariant, rows: int, device: torch.device) -> AttentionCall:
     tokens = 1 if variant.role == "token" else (rows // variant.group // 16 + 1) * 16
     batch = 1 + max((size for size in BATCH_SIZES if size < variant.batch), default=0)
+    batch += bool(variant.page and tokens > 1)
     lengths = [tokens] if variant.is_square else [_SAMPLE_CONTEXT + tokens, *range(tokens + 6, tokens + 5 + batch)]
     written = WriteVariant(
-        "", variant.formats, variant.keys, variant.values, variant.kv_heads, variant.steps or Steps()
+        "", variant.formats, variant.keys, variant.values, variant.kv_heads, variant.steps or Steps(), variant.page
     )
     write, heads = write_cache.sample(written, tokens, device, lengths), variant.kv_heads * variant.group
+    batch, _, tokens, _ = write.new.k.shape
     q = sample_heads((batch, heads, tokens, variant.keys.size), PLAIN_DTYPES[variant.formats[0]], device, seed=8)
     out = q.new_full((batch, tokens, heads, variant.values.size), torch.nan)
-    call = AttentionCall(q, write.keys, write.values, write.lengths, out, 2 * variant.keys.size**-0.5)
+    call = AttentionCall(
+        q, write.keys, write.values, write.lengths, out, 2 * variant.keys.size**-0.5, paging=write.paging
+    )
     if variant.is_square:
         call.keys, call.values = write.new.k, write.new.v
     else:
@@ -144,7 +156,8 @@ SPEC = Spec(
     covering=(
         typical(AttentionCall.op, ("bf16", "bf16"))._replace(role="prompt"),
         typical(AttentionCall.op, ("bf16", "fp8_e4m3:row"), 64)._replace(role="prompt"),
-        typical(AttentionCall.op, ("bf16", "bf16"))._replace(steps=Steps(128, "llama", "llama")),
+        typical(AttentionCall.op, ("bf16", "fp8_e4m3:row"), 64)._replace(role="prompt", steps=Steps(64), page=256),
+        typical(AttentionCall.op, ("bf16", "bf16"))._replace(steps=Steps(128, "llama", "llama"), page=256),
         typical(AttentionCall.op, ("bf16", "fp8_e4m3:row"), 64)._replace(steps=Steps(64), has_sinks=True),
         typical(AttentionCall.op, ("fp16", "nvfp4"), 64)._replace(batch=32, has_softcap=True),
     ),

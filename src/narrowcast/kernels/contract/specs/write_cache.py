@@ -14,6 +14,7 @@ from narrowcast.kernels.contract.samples import quantized, sample_values
 from narrowcast.kernels.contract.step_operands import (
     NewTokens,
     NormStyle,
+    Paging,
     Rotary,
     is_scaled_by_token,
     sample_norm,
@@ -44,6 +45,7 @@ class WriteVariant(NamedTuple):
     values: Stored
     kv_heads: int = 2
     steps: Steps = Steps()
+    page: int = 0  # its size; 0 without pages
     role: str = ""
 
     def __str__(self) -> str:
@@ -59,6 +61,7 @@ class WriteCall(CanonicalCall):
     values: Tensor | Parts
     lengths: Tensor  # int32 [batch]
     new: NewTokens
+    paging: Paging | None = None
 
     @property
     def device(self) -> torch.device:
@@ -75,7 +78,8 @@ class WriteCall(CanonicalCall):
     @property
     def variant(self) -> WriteVariant:
         caches = (stored(self.keys), stored(self.values))
-        return WriteVariant(self.op, self.formats, *caches, self.keys.shape[1], steps_of(self.new))
+        page = page_size(self.keys, self.paging)
+        return WriteVariant(self.op, self.formats, *caches, self.keys.shape[1], steps_of(self.new), page)
 
     @property
     def results(self) -> list[Tensor]:
@@ -84,6 +88,15 @@ class WriteCall(CanonicalCall):
 
 def stored(cache: Tensor | Parts) -> Stored:
     return Stored(format_name(cache), cache.shape[3], isinstance(cache, Parts) and is_scaled_by_token(cache))
+
+
+def page_size(cache: Tensor | Parts, paging: Paging | None) -> int:
+    return 0 if paging is None else cache.shape[2]
+
+
+def capacity_of(cache: Tensor | Parts, paging: Paging | None) -> int:
+    """The most positions that a row can have."""
+    return cache.shape[2] * (1 if paging is None else paging.table.shape[1])
 
 
 def steps_of(new: NewTokens) -> Steps:
@@ -107,19 +120,30 @@ def sample_cache(kind: Stored, shape: tuple[int, int, int], device: torch.device
     return cache.with_row_scales(scales.contiguous() if kind.by_token else scales.amax())
 
 
+def _sample_paging(lengths: list[int], tokens: int, page: int, device: torch.device) -> tuple[Paging, int]:
+    """With the number of tokens. Pages are out of order, and later rows bring fewer tokens."""
+    counts = [max(tokens - 3 * row, 1) for row in range(len(lengths))]
+    table = torch.arange(len(lengths) * (max(lengths) // page + 1), dtype=torch.int32).flip(0).view(-1, len(lengths))
+    ends = torch.tensor(counts).cumsum(0, dtype=torch.int32)
+    return Paging(table.T.contiguous().to(device), ends.to(device), tokens), sum(counts)
+
+
 def sample(variant: WriteVariant, tokens: int, device: torch.device, lengths: list[int] | None = None) -> WriteCall:
     lengths = lengths or [tokens + 9, tokens]
-    dtype, steps, batch = PLAIN_DTYPES[variant.formats[0]], variant.steps, len(lengths)
-    shape, kinds = (batch, variant.kv_heads, max(lengths) // 16 * 16 + 16), (variant.keys, variant.values)
+    dtype, steps, batch, heads = PLAIN_DTYPES[variant.formats[0]], variant.steps, len(lengths), variant.kv_heads
+    shape, kinds, paging = (batch, heads, max(lengths) // 16 * 16 + 16), (variant.keys, variant.values), None
+    if variant.page:
+        paging, tokens = _sample_paging(lengths, tokens, variant.page, device)
+        shape, batch = (paging.table.numel(), heads, variant.page), 1
     keys, values = (sample_cache(kind, shape, device, seed) for seed, kind in enumerate(kinds))
-    k, v = (sample_heads((*shape[:2], tokens, kind.size), dtype, device, seed) for seed, kind in enumerate(kinds, 2))
+    k, v = (sample_heads((batch, heads, tokens, kind.size), dtype, device, seed) for seed, kind in enumerate(kinds, 2))
     cos, sin = (sample_heads((batch, 1, tokens, steps.rotated // 2), dtype, device, seed)[:, 0] for seed in (4, 5))
     norms = (
         sample_norm(steps.q_norm, k.shape[3], dtype, device, 6),
         sample_norm(steps.k_norm, k.shape[3], dtype, device, 7),
     )
     new = NewTokens(k, v, Rotary(cos, sin) if steps.rotated else None, *norms)
-    return WriteCall(keys, values, torch.tensor(lengths, dtype=torch.int32).to(device), new)
+    return WriteCall(keys, values, torch.tensor(lengths, dtype=torch.int32).to(device), new, paging)
 
 
 def difference(call: WriteCall, expected: WriteCall) -> str | None:
@@ -146,5 +170,9 @@ SPEC = Spec(
     shrunk=lambda variant: variant,
     difference=difference,
     why_emulated=lambda formats, target: "it rounds by float32 arithmetic",
-    covering=(WriteVariant(WriteCall.op, ("bf16", "nvfp4"), Stored("nvfp4", 64, True), Stored("fp8_e4m3:tensor", 64)),),
+    covering=(
+        WriteVariant(
+            WriteCall.op, ("bf16", "nvfp4"), Stored("nvfp4", 64, True), Stored("fp8_e4m3:tensor", 64), page=256
+        ),
+    ),
 )

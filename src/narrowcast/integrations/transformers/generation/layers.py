@@ -10,10 +10,9 @@ from typing import Any
 
 from torch import Tensor, float32, nn
 
-from narrowcast.integrations.transformers.decoding.attention import current_pass
-from narrowcast.integrations.transformers.decoding.rotary import tabulated
-from narrowcast.integrations.transformers.decoding.shadow import own_class, shallow_copy
-from narrowcast.integrations.transformers.decoding.trial import Attended
+from narrowcast.integrations.transformers.generation.attention import current_pass
+from narrowcast.integrations.transformers.generation.shadow import own_class, shallow_copy
+from narrowcast.integrations.transformers.generation.trial import Attended
 from narrowcast.models.experts import QuantizedExperts, is_silu
 from narrowcast.models.fusing import FusedParent
 from narrowcast.ops.plain_linear import plain_linear
@@ -29,7 +28,7 @@ _NORM_STYLES = (
 FeedForward = Callable[[Tensor], tuple[Tensor, Routing | None]]
 
 
-def fuse_decoder_layers(shadow: nn.Module, calls: list[Attended], has_fixed_rotary: bool) -> bool:
+def fuse_decoder_layers(shadow: nn.Module, calls: list[Attended]) -> bool:
     """Changes the shadow in place. Returns whether it had layers that we know."""
     by_module = {call.module: call for call in calls}
     base: Any
@@ -37,8 +36,6 @@ def fuse_decoder_layers(shadow: nn.Module, calls: list[Attended], has_fixed_rota
         family = type(base).__name__.removesuffix("Model").removesuffix("Text")
         if family in _NORM_STYLES and hasattr(base, "layers") and _is_known(base, family, by_module):
             _replace_layers(base, family, by_module)
-            if has_fixed_rotary and _is(base.rotary_emb, f"{family}RotaryEmbedding"):
-                base.rotary_emb = tabulated(base.rotary_emb)
             return True
     return False
 
@@ -105,7 +102,7 @@ class FusedLayer:
         q, k, v = self._project(_normed(self.attention_norm, hidden))
         cos, sin = position_embeddings
         rotary = Rotary(cos[..., :half], sin[..., :half])
-        y = this_pass.attend_in_layer(self.index, q, k, v, rotary=rotary, **self.options)
+        y = this_pass.batch.layers[self.index].attend(q, k, v, rotary=rotary, **self.options)
         x, hidden = add_rms_norm(self.o_proj(y.flatten(2)), hidden, self.mlp_norm, first=self.after_attention)
         y, routing = self.feed_forward(x)
         x, hidden = add_rms_norm(y, hidden, self.following, first=self.after_mlp, routing=routing)

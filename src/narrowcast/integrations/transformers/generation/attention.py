@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from narrowcast.integrations.transformers.decoding.kv_cache import KVCache
-from narrowcast.ops.step import Norm, attend, write_cache
+from narrowcast.engine.model import Batch
+from narrowcast.ops.step import Norm, write_cache
 
 IMPLEMENTATION = "narrowcast"
 # transformers renamed this argument between the versions that we support.
@@ -25,6 +25,9 @@ class Mask(NamedTuple):
 
 class Pass(Cache):
     """One forward pass. The model takes it for its cache."""
+
+    wanted: Tensor | None = None  # the tokens for which the head has yet to give logits; None for all
+    horizon = 0
 
     def __init__(self, states: list[Any]) -> None:
         super().__init__(layers=states)
@@ -69,30 +72,31 @@ class Pass(Cache):
 
 
 class CachedPass(Pass):
-    """Of `count` tokens, which the cache's lengths on the device include. `may_be_replayed` from a graph."""
+    """Over the engine's cache. `length` tells a model that asks how many tokens came before."""
 
-    def __init__(self, cache: KVCache, count: int, may_be_replayed: bool) -> None:
-        super().__init__(cache.states)
-        self.cache, self._count, self._may_be_replayed = cache, count, may_be_replayed
+    def __init__(self, batch: Batch, states: list[Any], length: Callable[[Batch], Tensor | int]) -> None:
+        super().__init__(states)
+        self.batch, self._length, self.wanted, self.horizon = batch, length, batch.wanted, batch.horizon
         self.normed: tuple[Tensor, Norm, Tensor] | None = None  # a fused layer's output, the next norm, its result
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        """A graph follows a tensor, which is also what transformers' static cache gives."""
-        return self.cache.lengths[0, 0].long() - self._count if self._may_be_replayed else self.cache.length
+        return self._length(self.batch)
 
     def store_latents(self, index: int, expand: Any, latents: tuple[Tensor, ...]) -> None:
-        (first, second), (_, _, firsts, seconds) = latents, self.cache.buffers[index]
-        write_cache(first, second, firsts, seconds, self.cache.track(index).lengths)
+        (_, _, firsts, seconds), lengths, paging, _ = self.batch.layers[index]
+        write_cache(_flat(latents[0]), _flat(latents[1]), firsts, seconds, lengths, paging)
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
         index = self.layer_of(k, v)
         assert index is not None
-        q, k, v = (each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
-        return self.attend_in_layer(index, q, k, v, **attention_options(mask, options))
+        out = self.batch.layers[index].attend(_flat(q), _flat(k), _flat(v), **attention_options(mask, options))
+        return out.view(q.shape[0], q.shape[2], *out.shape[2:])
 
-    def attend_in_layer(self, index: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        (keys, values, *_), starts = self.cache.buffers[index], self.cache.starts(index, self._count)
-        return attend(q, k, v, keys, values, self.cache.track(index).lengths, starts=starts, **options)
+
+def _flat(x: Tensor) -> Tensor:
+    """From [rows, heads, tokens, size] to one row of all tokens."""
+    x = x if len(x) == 1 else x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None]
+    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 current_pass: ContextVar[Any] = ContextVar("current_pass")

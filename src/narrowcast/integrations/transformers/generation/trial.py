@@ -1,18 +1,17 @@
 """Run one token through a model, to learn what its attention asks for and whether a CUDA graph could hold it."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from narrowcast.compat.torch_internals import TorchDispatchMode
 from narrowcast.formats.catalog import PLAIN_FORMATS
-from narrowcast.integrations.transformers.decoding import OrdinaryPath
-from narrowcast.integrations.transformers.decoding.attention import Mask, Pass, attention_options
-from narrowcast.integrations.transformers.decoding.states import identities
+from narrowcast.integrations.transformers.generation import OrdinaryPath
+from narrowcast.integrations.transformers.generation.attention import Mask, Pass, attention_options
+from narrowcast.runtime.trace import TorchOp, tracing
 from narrowcast.targets import target_of
 
 # The mask decides the window, as it does for transformers' sdpa and eager attention.
@@ -20,6 +19,8 @@ _KNOWN_OPTIONS = {"scaling", "s_aux", "softcap", "sliding_window", "position_ids
 MASK_LENGTH = 1 << 20  # the longest text for which a mask is examined
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = ("aten::index", "aten::index_put", "aten::index_put_")
+
+Fields = dict[str, object]
 
 
 class Attended(NamedTuple):
@@ -41,23 +42,35 @@ class Trial(Pass):
         self.calls: list[Attended] = []
         self.latents: dict[int, tuple[Any, tuple[Tensor, ...]]] = {}  # by layer, with the function that expands them
         self.why_no_graph: str | None = None
+        # How it uses the number of earlier tokens, if at all: added to a count of its own tokens, or in any other way.
+        self.reads_length: Literal["counting", "otherwise"] | None = None
         self._length = torch.zeros((), dtype=torch.long, device=device)
 
     def try_on(self, model: Any, **inputs: Any) -> None:
-        states = identities(self.layers)
         try:
-            with _no_state_in_modules(model), _Watcher(self):
+            with tracing() as trace:
                 self.run(model, **inputs)
         except (AttributeError, TypeError, IndexError, KeyError, ValueError) as error:
             # Nothing declares that a model reads its mask or its cache itself. It fails on ours.
             raise OrdinaryPath(f"it needs more than transformers' attention interface ({error})") from error
         if not self.calls or sorted({call.layer for call in self.calls}) != sorted(each[0] for each in self.updates):
             raise OrdinaryPath("it does not use transformers' attention interface and cache once in each layer")
-        if identities(self.layers) != states:
-            self.why_no_graph = "it does not update its state in place"
+        self._read(trace.ops)
+
+    def _read(self, ops: list[TorchOp]) -> None:
+        counts = {id(op.result) for op in ops if op.func.overloadpacket is torch.ops.aten.arange}
+        for func, args, _, result in ops:
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                raise OrdinaryPath("it draws random numbers, as dropout does; call model.eval()")
+            tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
+            if _waits_for_the_gpu(func, tensors):
+                self.why_no_graph = f"it calls {func.name()}, which may wait for the GPU"
+            if any(each is self._length for each in tensors):
+                is_counting = func is torch.ops.aten.add.Tensor and any(id(each) in counts for each in args)
+                self.reads_length = "counting" if is_counting and self.reads_length != "otherwise" else "otherwise"
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return self._length  # the watcher sees if Python reads it
+        return self._length  # the trace shows what is done with it
 
     def store_latents(self, index: int, expand: Any, latents: tuple[Tensor, ...]) -> None:
         self.latents[index] = expand, latents
@@ -73,44 +86,43 @@ class Trial(Pass):
             raise OrdinaryPath("its attention mask is not simply causal")
         if q.dtype not in PLAIN_FORMATS or {k.dtype, v.dtype} != {q.dtype}:
             raise OrdinaryPath(f"its attention takes {q.dtype}, {k.dtype} and {v.dtype}")
-        if k.shape[1] != v.shape[1] or (q.shape[0], q.shape[2], k.shape[2]) != (1, 1, 1):
+        if k.shape[1] != v.shape[1] or (q.shape[0], q.shape[2]) != (1, k.shape[2]):
             raise OrdinaryPath("its attention does not take one key and one value for each token")
         for name, value in options.items():
             is_default = value is None or (not isinstance(value, Tensor) and value == (name == "is_causal"))
             if name not in _KNOWN_OPTIONS and not is_default:
                 raise OrdinaryPath(f"its attention takes `{name}`")
         self.calls.append(Attended(module, layer, k, v, mask, attention_options(mask, options)))
-        return q.new_zeros((1, 1, q.shape[1], v.shape[-1]))
+        return q.new_zeros((1, q.shape[2], q.shape[1], v.shape[-1]))
 
 
 @contextlib.contextmanager
-def _no_state_in_modules(model: nn.Module) -> Iterator[None]:
-    """RecurrentGemma keeps one there. It is put back, since a conversation may be going on from it."""
-    before = [(vars(module), dict(vars(module))) for module in model.modules()]
-    yield
-    changed = [
-        (now, old)
-        for now, old in before
-        if any(isinstance(value, Tensor) and value is not old.get(name) for name, value in now.items())
-    ]
-    for now, old in changed:
-        now.update(old)
-    if changed:
+def no_state_in_modules(model: nn.Module) -> Iterator[Callable[[], None]]:
+    """Yields a function to call between two passes. A tensor that the second replaces in a module is a state.
+
+    RecurrentGemma keeps one there. It is put back, since a conversation may be going on from it.
+    """
+    fields = [vars(module) for module in model.modules()]
+    before, between = [dict(each) for each in fields], list[dict[str, object]]()
+    try:
+        yield lambda: between.extend(map(dict, fields))
+    except OrdinaryPath:
+        _restore(fields, before, before)
+        raise
+    if _restore(fields, between, before):
         raise OrdinaryPath("it keeps a state in its modules")
 
 
-class _Watcher(TorchDispatchMode):
-    def __init__(self, trial: Trial) -> None:
-        super().__init__()
-        self.trial = trial
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            raise OrdinaryPath("it draws random numbers, as dropout does; call model.eval()")
-        result = func(*args, **(kwargs or {}))
-        if _waits_for_the_gpu(func, [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]):
-            self.trial.why_no_graph = f"it calls {func.name()}, which may wait for the GPU"
-        return result
+def _restore(fields: list[Fields], compared: list[Fields], restored: list[Fields]) -> bool:
+    """Whether any had a tensor that differs."""
+    changed = [
+        (now, old)
+        for now, other, old in zip(fields, compared, restored, strict=True)
+        if any(isinstance(value, Tensor) and value is not other.get(name) for name, value in now.items())
+    ]
+    for now, old in changed:
+        now.update(old)
+    return bool(changed)
 
 
 def _waits_for_the_gpu(func: Any, tensors: list[Tensor]) -> bool:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from narrowcast.integrations.transformers.decoding.attention import CACHE_ARGUMENT
-from narrowcast.integrations.transformers.decoding.dynamic_cache import croppable_cache
+from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT
 
 
 class CachedText:
@@ -42,3 +42,11 @@ class CachedText:
 def _shared_length(a: Tensor, b: Tensor) -> int:
     length = min(len(a), len(b))
     return int((a[:length] == b[:length]).cumprod(0).sum())
+
+
+def croppable_cache(config: Any) -> Any:
+    """An empty cache that keeps every token, even behind a window. None for a model that needs more than that."""
+    usual = DynamicCache(config=config)
+    return (
+        DynamicCache() if {type(each) for each in usual.layers} <= {DynamicLayer, DynamicSlidingWindowLayer} else None
+    )

@@ -1,0 +1,140 @@
+"""Guesses at a sequence's next tokens, which one pass then checks; and how long a guess is worth its cost."""
+
+import itertools
+import math
+import operator
+import statistics
+from collections import deque
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple, Protocol
+
+from narrowcast.engine.runner import Pass, Runner
+from narrowcast.engine.scheduler import LONGEST_STEP, Scheduler
+from narrowcast.engine.sequence import Chunk, Sequence
+
+LONGEST_DRAFT = LONGEST_STEP - 1
+_LENGTHS = (1, 2, 3, 4, 5, 7, 11, LONGEST_DRAFT)
+_LEAST_CHANCE = 0.05  # of a token that is worth drafting
+_LEAST_GAIN = 1.04
+_TIMES_KEPT = 5
+_TIMES_NEEDED = 2  # of plain steps, before anything can be weighed against them
+
+
+class Drafter(Protocol):
+    name: Hashable  # drafters of one name cost the same
+    cost: float  # a first guess at the time to draft a token, in plain steps
+
+    def chances(self, sequence: Sequence) -> list[float]:
+        """For each token that it could draft now, the chance that the draft is right up to there."""
+
+    def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Of those lengths at most."""
+
+    def watch(self, done: Pass) -> None:
+        """Sees each pass as soon as it is queued."""
+
+    def learn(self, chunk: Chunk, tokens: list[int]) -> None:
+        """These have just been added to the chunk's sequence."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+
+class Tally:
+    """How often guesses were right, with more weight on recent ones."""
+
+    def __init__(self, expected: float) -> None:
+        self._expected, self._right, self._count = expected, 0.0, 0.0
+
+    @property
+    def chance(self) -> float:
+        return (self._right + 2 * self._expected) / (self._count + 2)
+
+    def note(self, is_right: bool) -> None:
+        self.fade(0.95)
+        self._right, self._count = self._right + is_right, self._count + 1
+
+    def fade(self, factor: float) -> None:
+        self._right, self._count = self._right * factor, self._count * factor
+
+
+class Step(NamedTuple):
+    """What decides the time of a pass without prompts."""
+
+    rows: int
+    width: int
+    tokens: int
+    length: int = 0  # of the drafts
+    drafter: Hashable = None
+
+    @property
+    def plain(self) -> "Step":
+        return Step(self.rows, self.width, self.rows)
+
+
+class Pace:
+    """Chooses the length of drafts that gives most tokens a second, by the times that this engine's steps took."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self._scheduler, self._runner = scheduler, runner
+        self._seconds: dict[Step, deque[float]] = {}  # of plain steps
+        self._ratios: dict[Step, deque[float]] = {}  # of other steps' times to those
+
+    def lengths(self, drafter: Drafter, in_lockstep: bool, ahead: int = 0) -> dict[Sequence, int]:
+        """Empty if no draft pays. With `ahead`, as far as can be told while that many tokens are still unknown."""
+        scheduler = self._scheduler
+        running = scheduler.running
+        chances = [drafter.chances(each)[ahead:] for each in running]
+        chances = [[chance for chance in own if chance >= _LEAST_CHANCE] for own in chances]
+        if not (all if scheduler.together else any)(chances):
+            return {}
+        plain = self._step([1] * len(running), max(len(each.tokens) for each in running))
+        is_decoding = all(each.unread <= LONGEST_STEP and each.finish_reason is None for each in running)
+        if not is_decoding or len(self._seconds.get(plain, ())) < _TIMES_NEEDED:
+            return {}
+        chances = [own[: scheduler.most_drafted(each)] for each, own in zip(running, chances, strict=True)]
+        best, best_rate = {}, _LEAST_GAIN
+        for length in _LENGTHS:
+            used = [own[:length] for own in chances]
+            tokens = self._runner.padded(
+                sum(max(each.unread, 1) + len(own) for each, own in zip(running, used, strict=True))
+            )
+            step = plain._replace(tokens=tokens, length=max(map(len, used)), drafter=drafter.name)
+            rate = self._gain(used, in_lockstep) / statistics.median(self._ratios_of(step, drafter))
+            if rate > best_rate:
+                best, best_rate = dict(zip(running, map(len, used), strict=True)), rate
+            if step.length < length:
+                break
+        return best
+
+    def note(self, chunks: list[Chunk], drafter: Drafter, seconds: float) -> None:
+        counts, length = [len(chunk.tokens) for chunk in chunks], max(chunk.drafted for chunk in chunks)
+        step = self._step(counts, max(chunk.end - chunk.drafted for chunk in chunks))
+        if max(counts) == 1:
+            self._seconds.setdefault(step, deque(maxlen=_TIMES_KEPT)).append(seconds)
+        elif length and step.plain in self._seconds:
+            ratios = self._ratios_of(step._replace(length=length, drafter=drafter.name), drafter)
+            ratios.append(seconds / statistics.median(self._seconds[step.plain]))
+
+    def _step(self, counts: list[int], longest: int) -> Step:
+        runner = self._runner
+        return Step(runner.padded(len(counts)), runner.width_for(longest), runner.padded(sum(counts)))
+
+    def _ratios_of(self, step: Step, drafter: Drafter) -> deque[float]:
+        """They start from a hopeful guess, so that a length is tried, and one slow step does not rule it out."""
+        if step not in self._ratios:
+            more = step.tokens - step.rows
+            # A GPU multiplies many tokens in the time of one, but stands idle while a draft is made.
+            guess = 1.1 + more / 128 if self._runner.device.type == "cuda" else 1 + 0.15 * more / step.rows
+            self._ratios[step] = deque([guess + step.length * drafter.cost] * 3, _TIMES_KEPT)
+        return self._ratios[step]
+
+    def _gain(self, chances: list[list[float]], in_lockstep: bool) -> float:
+        """The tokens expected of a pass: for the slowest sequence if all are waited for, and else for the mean."""
+        if in_lockstep:
+            return 1 + sum(map(math.prod, zip(*chances, strict=False)))
+        gains = list(map(sum, chances))
+        return 1 + (min(gains) if self._scheduler.together else statistics.fmean(gains))
+
+
+def cumulative(chances: list[float]) -> list[float]:
+    return list(itertools.accumulate(chances, operator.mul))

@@ -1,0 +1,245 @@
+"""How the fast path runs one model, as it stands."""
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, GenerationMixin, PreTrainedConfig
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from narrowcast.engine.model import Batch, Heads, Layer, Model, Output
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.integrations.transformers.generation import OrdinaryPath, states
+from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, CachedPass, Mask
+from narrowcast.integrations.transformers.generation.layers import fuse_decoder_layers
+from narrowcast.integrations.transformers.generation.shadow import own_class, rotary_limits, shadow_of
+from narrowcast.integrations.transformers.generation.trial import MASK_LENGTH, Trial, no_state_in_modules
+from narrowcast.models.packed import PackedModule
+from narrowcast.models.patches import bindings_of, called_by, first_foreign, is_shipped
+
+_HARMLESS_HOOKS = ("narrowcast.", "transformers.utils.output_capturing")
+_STEPS_OF_GENERATE = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+_ATTENTION_FLAGS = ("_supports_attention_backend", "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
+
+Expand = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Plan(NamedTuple):
+    model: Model  # as the engine takes it
+    state_layers: list[Any]  # transformers' cache layers after a pass, if any has a state
+    # With latent attention, transformers caches two small tensors and expands them at each step. We keep all four.
+    expanders: dict[int, Expand]
+    longest: float  # past this many tokens, transformers' cache drops some that the model's mask would allow
+    has_fused_layers: bool
+    why_no_graph: str | None
+
+
+@dataclass(frozen=True)
+class _Forward:
+    shadow: nn.Module
+    state_layers: list[Any]
+    is_flat: bool  # whether the model gets the tokens of all rows as one
+    length: Callable[[Batch], Tensor | int]
+
+    def __call__(self, batch: Batch) -> Output:
+        shape, layers = (1 if self.is_flat else batch.rows, -1), []
+        if self.state_layers and batch.states is None:
+            layers = states.empty_states(self.shadow.config)
+        elif batch.states is not None:
+            layers = states.with_tensors(self.state_layers, batch.states)
+        this_pass = CachedPass(batch, layers, self.length)
+        inputs = {"input_ids": batch.tokens.view(shape)}
+        if batch.vectors is not None:
+            inputs = {"inputs_embeds": batch.vectors.unflatten(0, shape)}
+        logits = this_pass.run(self.shadow, **inputs, position_ids=batch.positions.view(shape)).flatten(0, 1)
+        return Output(logits if this_pass.wanted is None else logits[this_pass.wanted], states.tensors_of(layers))
+
+
+def make_plan(model: Any, kv_format: str | None) -> Plan:
+    """Raises OrdinaryPath if there is none."""
+    _check_generate(model)
+    _check_modules(model)
+    _check_attention(model)
+    if not {"input_ids", "attention_mask", "position_ids"} <= set(inspect.signature(model.forward).parameters):
+        raise OrdinaryPath("its forward does not take token ids with their positions")
+    shadow, state_layers = shadow_of(model, model.get_output_embeddings(), {}), states.empty_states(model.config)
+    vars(shadow)["_fast_path"] = None  # a cycle would keep a deleted model's memory
+    zero = torch.zeros((1, 1), dtype=torch.long, device=model.device)
+    with no_state_in_modules(shadow) as between:  # a first token sets states and tables up, and only the next is a step
+        Trial(state_layers, model.device).try_on(shadow, input_ids=zero, position_ids=zero)
+        between()
+        (trial := Trial(state_layers, model.device)).try_on(shadow, input_ids=zero, position_ids=zero)
+    positions = model.prepare_inputs_for_generation(zero, position_ids=zero).get("position_ids")
+    if positions is None or positions.any():
+        raise OrdinaryPath("it counts positions in its own way")
+    chunked = {mask for mask in {call.mask for call in trial.calls} if _is_chunked(mask, model)}
+    layers = {index: _layer(index, trial, chunked, kv_format) for index in sorted({call.layer for call in trial.calls})}
+    foreign = first_foreign(bindings_of(model))
+    why_no_graph = trial.why_no_graph or (foreign and f"a graph would not run the Python of {foreign}")
+    resumes = not state_layers or _resumes(shadow, state_layers, zero)
+    is_fused = not foreign and fuse_decoder_layers(shadow, trial.calls)
+    is_aligned = trial.reads_length == "otherwise" or (bool(state_layers) and trial.reads_length is not None)
+    is_flat, limits = not (state_layers or is_aligned), _all_rotary_limits(model)
+    described = Model(
+        _Forward(shadow, state_layers, is_flat, functools.partial(_length, trial.reads_length, is_flat, why_no_graph)),
+        model.device,
+        layers,
+        tuple(each[0] for each in states.tensors_of(state_layers)),
+        "ragged" if is_flat else "aligned" if is_aligned else "even",
+        # On a CPU nothing shows when a model reads a tensor's values, so only the layers that we know will do.
+        can_capture=not why_no_graph and (model.device.type == "cuda" or is_fused),
+        resumes=resumes,
+        mixes_tokens=any(map(_scales_all_tokens_alike, model.modules())),
+        horizon=functools.partial(_horizon, limits),
+        restarts=bool(limits) and _drops_its_cache(model, min(limits)),
+        context=getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize,
+    )
+    expanders = {index: expand for index, (expand, _) in trial.latents.items()}
+    return Plan(
+        described, state_layers, expanders, min(_cut_offs(model, trial), default=math.inf), is_fused, why_no_graph
+    )
+
+
+def _length(use: str | None, is_flat: bool, why_no_graph: str | None, batch: Batch) -> Tensor | int:
+    """A graph follows a tensor, which is also what transformers' static cache gives."""
+    if use is None:
+        return 0
+    if is_flat:  # the model adds each token's index again
+        return batch.offsets - torch.arange(len(batch.offsets), device=batch.offsets.device)
+    return int(batch.offsets[0]) if why_no_graph else batch.offsets[0]
+
+
+def _resumes(shadow: nn.Module, layers: list[Any], zero: Tensor) -> bool:
+    """Some layers forget their state when given several tokens. With NaN in it, their logits would be finite."""
+    two, tensors = zero.repeat(1, 2), states.tensors_of(layers)
+    for shape in {each.shape for each in tensors if each.is_floating_point()}:
+        spoiled = [torch.full_like(each, torch.nan) if each.shape == shape else each.clone() for each in tensors]
+        try:
+            logits = Trial(states.with_tensors(layers, spoiled), zero.device).run(
+                shadow, input_ids=two, position_ids=two
+            )
+        except (RuntimeError, ValueError):  # others take them for one
+            return False
+        if not logits.isnan().any():
+            return False
+    return True
+
+
+def _scales_all_tokens_alike(module: nn.Module) -> bool:
+    """Whether it rounds its inputs by the largest among all tokens."""
+    if not isinstance(module, PackedModule):
+        return False
+    has_static_scale = any(name.endswith("activation_scale") for name, _ in module.named_buffers(recurse=False))
+    formats = (FORMATS[name] for name in map(module.activations_of, module.packed_weights()) if name)
+    return not has_static_scale and any(each.reach == "tensor" or each.has_global_scale for each in formats)
+
+
+def attention_functions(model: nn.Module) -> list[Callable[[], Any]]:
+    """Each looks up one of the functions that ours would replace."""
+    configs = [
+        vars(each)["config"] for each in model.modules() if isinstance(vars(each).get("config"), PreTrainedConfig)
+    ]
+    names = dict.fromkeys(config._attn_implementation for config in configs)
+    tables = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
+    lookups: list[Callable[[], Any]] = [functools.partial(table.get, name) for table in tables for name in names]
+    if "eager" in names:  # each model has its own
+        sources = {sys.modules.get(own_class(module).__module__) for module in model.modules()}
+        lookups += (functools.partial(getattr, source, "eager_attention_forward", None) for source in sources)
+    return lookups
+
+
+def _check_attention(model: nn.Module) -> None:
+    for function in filter(None, (look_up() for look_up in attention_functions(model))):
+        if not is_shipped(function) or first_foreign(list(called_by(function))):
+            raise OrdinaryPath("its attention function or mask is not transformers' own")
+
+
+def _check_generate(model: Any) -> None:
+    if model.config.is_encoder_decoder:
+        raise OrdinaryPath("it has an encoder")
+    if not any(getattr(model, flag, False) for flag in _ATTENTION_FLAGS):
+        raise OrdinaryPath("it does not use transformers' attention interface")
+    if own_class(model)._sample is not GenerationMixin._sample:
+        raise OrdinaryPath("it has a decoding loop of its own")
+    for name in _STEPS_OF_GENERATE:
+        if not is_shipped(getattr(model, name)):
+            raise OrdinaryPath(f"its {name} is not transformers' own")
+
+
+def _check_modules(model: nn.Module) -> None:
+    weights = list(model.parameters())
+    if len({each.device for each in weights}) > 1 or any(hasattr(each, "placements") for each in weights):
+        raise OrdinaryPath("it is spread over several devices")
+    for name, module in model.named_modules():
+        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        if not all(getattr(hook, "__module__", "").startswith(_HARMLESS_HOOKS) for hook in hooks):
+            raise OrdinaryPath(f"{name or 'it'} has a hook, which would miss steps")
+        if "forward" in vars(module) or module._compiled_call_impl is not None:
+            raise OrdinaryPath(f"the forward of {name or 'the model'} has been replaced or compiled")
+
+
+def _is_chunked(mask: Mask, model: Any) -> bool:
+    """If not, it is causal within its window. Raises OrdinaryPath if it is neither."""
+    assert mask.allows is not None
+    query = min(2 * (mask.window or 4), MASK_LENGTH - 3)
+    keys = torch.arange(query + 3, device=model.device)
+    allowed = mask.allows(keys[0], keys[0], keys[query], keys)
+    if torch.equal(allowed, (keys <= query) & (keys > query - (mask.window or math.inf))):
+        return False
+    chunk = getattr(model.config.get_text_config(), "attention_chunk_size", None) or math.inf
+    if mask.window == chunk and torch.equal(allowed, (keys <= query) & (keys >= query - query % chunk)):
+        return True
+    raise OrdinaryPath("its attention mask is not simply causal")
+
+
+def _cut_offs(model: Any, trial: Trial) -> Iterator[int]:
+    """transformers' cache drops tokens behind the config's window, even where the model's mask would allow them."""
+    layers = DynamicCache(config=model.config).layers
+    for call in trial.calls:
+        kept = getattr(layers[call.layer], "sliding_window", None) if call.layer < len(layers) else None
+        if kept is not None and kept < (call.mask.window or math.inf):
+            yield kept
+
+
+def _all_rotary_limits(model: nn.Module) -> dict[int, str]:
+    return {limit: kind for module in model.modules() for limit, kind in rotary_limits(module).items()}
+
+
+def _horizon(limits: dict[int, str], position: int) -> int:
+    passed = (position if kind == "dynamic" else limit for limit, kind in limits.items() if position >= limit)
+    return max(passed, default=0)
+
+
+def _drops_its_cache(model: Any, limit: int) -> bool:
+    """Phi-3 does as its text passes the limit, and reads it all again."""
+    cache, ids = DynamicCache(), torch.zeros((1, limit + 1), dtype=torch.long, device=model.device)
+    cache.update(*torch.zeros((2, 1, 1, 1, 1), device=model.device), 0)
+    return model.prepare_inputs_for_generation(ids, **{CACHE_ARGUMENT: cache}).get(CACHE_ARGUMENT) is None
+
+
+def _layer(index: int, trial: Trial, chunked: set[Mask], format: str | None) -> Layer:
+    calls = [call for call in trial.calls if call.layer == index]  # the first writes
+    scales = getattr(calls[0].module, "kv_scales", {}) if format else {}
+    _, latents = trial.latents.get(index, (None, ()))
+    if latents:
+        scales = {}  # they are the latents'
+    heads = (
+        _heads(calls[0].keys, format, scales.get("k_scale")),
+        _heads(calls[0].values, format, scales.get("v_scale")),
+        *(_heads(each, None, None) for each in latents),
+    )
+    windows = [call.mask.window or 0 for call in calls]
+    return Layer(heads, max(windows) if all(windows) else None, calls[0].mask in chunked)
+
+
+def _heads(sample: Tensor, format: str | None, scale: Tensor | None) -> Heads:
+    """A scale that calibration never reached is 0."""
+    is_usable = scale is not None and bool((scale > 0).all())
+    return Heads(sample.shape[1], sample.shape[3], sample.dtype, format, scale if is_usable else None)

@@ -1,0 +1,90 @@
+"""A second tree of modules over the same weights, in which attention is ours.
+
+transformers picks the attention function from the model's config. Changing that would also change the model's
+`forward`, for every thread, so the fast path runs copies of the attention modules and their parents instead.
+"""
+
+import copy
+import functools
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+from transformers import PreTrainedConfig
+
+from narrowcast.integrations.transformers.generation.attention import IMPLEMENTATION, current_pass
+from narrowcast.models.patches import is_shipped
+from narrowcast.ops.plain_linear import is_faster_on_cpu, plain_linear
+
+
+def shadow_of(module: nn.Module, head: nn.Module | None, configs: dict[int, Any]) -> Any:
+    """Modules that have nothing of ours in them are shared, not copied. `configs` gets the copies of configs."""
+    if module is head or rotary_limits(module):
+        stand_in = shallow_copy(module)
+        stand_in.forward = functools.partial(_wanted_logits if module is head else _rotary_tables, module)
+        stand_in._forward_hooks, stand_in._forward_pre_hooks = {}, {}  # the module itself runs them
+        return stand_in
+    children = {name: shadow_of(child, head, configs) for name, child in module._modules.items() if child is not None}
+    is_attention = "Attention" in type(module).__name__ or hasattr(module, "is_causal")
+    if not is_attention and all(child is module._modules[name] for name, child in children.items()):
+        return module
+    shadow = shallow_copy(module)
+    shadow._modules.update(children)
+    for name, config in vars(module).items():
+        if isinstance(config, PreTrainedConfig):
+            if id(config) not in configs:
+                configs[id(config)] = copy.deepcopy(config)
+                configs[id(config)]._attn_implementation = IMPLEMENTATION
+            vars(shadow)[name] = configs[id(config)]
+    if hasattr(module, "expand_kv"):
+        shadow.expand_kv = functools.partial(_expanded, module.expand_kv)
+    if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # our attention knows the padding without a mask
+        shadow.warn_if_padding_and_no_attention_mask = lambda *_: None
+    return shadow
+
+
+def _wanted_logits(head: nn.Linear, x: Tensor) -> Tensor:
+    this_pass = current_pass.get()
+    if this_pass.wanted is not None:
+        x, this_pass.wanted = x.flatten(0, 1).index_select(0, this_pass.wanted)[None], None
+    # In a small FP4 model on a CPU, an unquantized head is half of the bytes that a token reads.
+    is_plain = type(head) is nn.Linear and type(head.weight) is nn.Parameter and is_shipped(nn.Linear.forward)
+    if is_plain and x.is_cpu and is_faster_on_cpu(x, head.weight):
+        return plain_linear(x, head.weight, head.bias)
+    logits: Tensor = head(x)
+    return logits
+
+
+def rotary_limits(module: Any) -> dict[int, str]:
+    """The lengths of text past which a rotary module has other frequencies, with the kind of each change."""
+    limits, kinds = {}, getattr(module, "rope_type", {})
+    for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+        if "dynamic" in kind:
+            limits[module.original_max_seq_len] = "dynamic"
+        elif kind == "longrope":
+            settings = module.config.rope_parameters
+            limits[settings.get(layer_type, settings)["original_max_position_embeddings"]] = kind
+    return limits
+
+
+def _rotary_tables(rotary: nn.Module, x: Tensor, position_ids: Tensor, *args: object, **kwargs: object) -> object:
+    """It goes by the largest position that it is given, which in a prompt's chunk is not the text's last."""
+    positions = F.pad(position_ids, (0, 1), value=current_pass.get().horizon)
+    return tree_map(lambda table: table[..., :-1, :], rotary(x, positions, *args, **kwargs))
+
+
+def _expanded(expand: Any, *latents: Tensor) -> Any:
+    return current_pass.get().expanded(expand, *latents)
+
+
+def shallow_copy(module: nn.Module) -> Any:
+    """copy.copy would go through pickle's hooks, with which fused layers join their weights again."""
+    copied = object.__new__(type(module))
+    vars(copied).update(vars(module), _modules=dict(module._modules))
+    return copied
+
+
+def own_class(module: nn.Module) -> Any:
+    """Its class without what we have mixed into it. That bears the same name."""
+    return [each for each in type(module).__mro__ if each.__name__ == type(module).__name__][-1]

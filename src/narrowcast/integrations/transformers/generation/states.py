@@ -1,0 +1,63 @@
+"""Layers that carry a state of fixed size, such as Mamba's and Qwen 3.5's linear attention.
+
+The engine holds their states as plain tensors, and a model gets them in transformers' own cache layers.
+"""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+from transformers.cache_utils import (
+    DynamicCache,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+    LinearAttentionLayer,
+)
+
+STATE_LAYERS = (
+    LinearAttentionLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+)
+_FIELDS = tuple(vars(LinearAttentionLayer()))
+
+
+def empty_states(config: Any) -> list[Any]:
+    """A cache layer for each of the model's layers, or none if no layer has a state."""
+    layers: list[Any] = DynamicCache(config=config).layers
+    return layers if layers_with_states(layers) else []
+
+
+def layers_with_states(layers: list[Any]) -> list[int]:
+    return [index for index, layer in enumerate(layers) if isinstance(layer, STATE_LAYERS)]
+
+
+def tensors_of(layers: list[Any]) -> list[Tensor]:
+    """Each has a row for each text."""
+    fields = [_fields(each) for each in layers if isinstance(each, STATE_LAYERS)]
+    return [each for each in tree_leaves(fields) if isinstance(each, Tensor) and each.ndim]
+
+
+def with_tensors(layers: list[Any], tensors: list[Tensor]) -> list[Any]:
+    """Copies of the layers that hold these in place of their own."""
+    rest, copies = iter(tensors), list(map(copy.copy, layers))
+    for layer in copies:
+        if isinstance(layer, STATE_LAYERS):
+            vars(layer).update(
+                tree_map(lambda x: next(rest) if isinstance(x, Tensor) and x.ndim else x, _fields(layer))
+            )
+    return copies
+
+
+def hand_over(targets: list[Any], sources: list[Any], length: int) -> None:
+    """The states after `length` tokens. Keys and values in the same layers stay."""
+    for target, source in zip(targets, sources, strict=False):
+        if isinstance(source, STATE_LAYERS):
+            vars(target).update(_fields(source))
+            if "cumulative_length_linear" in _FIELDS:
+                target.cumulative_length_linear = target.cumulative_length_linear.new_tensor(length)
+
+
+def _fields(layer: Any) -> dict[str, Any]:
+    return {name: vars(layer)[name] for name in _FIELDS}

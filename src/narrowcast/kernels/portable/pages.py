@@ -1,0 +1,89 @@
+"""Device code that finds a row's positions in a paged cache, and its tokens among those of all rows.
+
+A cache without pages counts as one page for each row. The tables are never written by a kernel, so they may be read
+before the previous one has ended.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from narrowcast.kernels.contract.step_operands import Paging
+from narrowcast.targets import Target
+
+_ROWS_AT_ONCE = tl.constexpr(128)
+
+
+class PageKind(NamedTuple):
+    """Compile-time constants."""
+
+    size: int = 0  # positions in a page; 0 without pages
+    is_ragged: bool = False  # whether rows bring any number of tokens each
+    ptx: bool = False
+
+
+class Pages(NamedTuple):
+    table: tl.tensor
+    capacity: tl.tensor  # the positions that a row of the table covers
+
+
+class Places(NamedTuple):
+    """Of some positions: their pages, and where they lie in them."""
+
+    page: tl.tensor
+    at: tl.tensor
+
+
+def page_kind(paging: Paging | None, size: int, target: Target) -> PageKind:
+    return PageKind() if paging is None else PageKind(size, paging.longest > 1, target.has("cuda"))
+
+
+def ragged_tiles(queries: int, rows: int, size: int) -> int:
+    """As `find_tile` counts them."""
+    return -(-queries // size) + rows - 1
+
+
+@triton.jit
+def _page(pages: Pages, row: tl.tensor, position: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    index = tl.minimum(tl.maximum(position, 0), pages.capacity - 1) // P.size
+    entry = pages.table + row * (pages.capacity // P.size) + index
+    if P.ptx:  # a load that Triton could see would get half of a loop's stages, and leave the cache the other half
+        return tl.inline_asm_elementwise("ld.global.s32 $0, [$1];", "=r,l", [entry], tl.int32, True, 1)
+    else:
+        return tl.load(entry)
+
+
+@triton.jit
+def place_of(pages: Pages, row: tl.tensor, position: tl.tensor, P: tl.constexpr) -> Places:
+    if P.size == 0:
+        return Places(row, position)
+    else:
+        return Places(_page(pages, row, position, P), position & P.size - 1)
+
+
+@triton.jit
+def places_from(pages: Pages, row: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr) -> Places:
+    """Of COUNT positions. No page is smaller, so they lie in two at most."""
+    if P.size == 0:
+        return Places(tl.full([COUNT], 0, tl.int32) + row, first + tl.arange(0, COUNT))
+    else:
+        at = (first & P.size - 1) + tl.arange(0, COUNT)
+        page = tl.where(at < P.size, _page(pages, row, first, P), _page(pages, row, first + COUNT - 1, P))
+        return Places(page, at & P.size - 1)
+
+
+@triton.jit
+def find_tile(ends: tl.tensor, rows: tl.tensor, tile: tl.tensor, GROUP: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    """A tile's row, that row's first token and number of tokens, and the tile's first query among the row's.
+
+    Each token has GROUP queries. A row begins a new tile, one later than it would if tiles could span rows. So a
+    tile may lie past its row's end.
+    """
+    row = 0
+    for first in tl.range(0, rows - 1, _ROWS_AT_ONCE, num_stages=1):
+        before = first + tl.arange(0, _ROWS_AT_ONCE)
+        first_tiles = tl.load(ends + before, before < rows - 1, 0) * GROUP // SIZE + before + 1
+        row += tl.sum(((before < rows - 1) & (first_tiles <= tile)).to(tl.int32))
+    begin = tl.load(ends + row - 1, row > 0, 0)
+    return row, begin, tl.load(ends + row) - begin, (tile - begin * GROUP // SIZE - row) * SIZE
