@@ -80,7 +80,7 @@ def resolve_formats(op: str, formats: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def resolve_target(target: str | torch.device | None) -> Target:
-    if isinstance(target, str) and target.partition(":")[0] not in ("cuda", "mps", "meta"):
+    if isinstance(target, str) and target.partition(":")[0] not in ("cuda", "meta") and ":" not in target:
         return get_target(target)
     return target_of(usable_device(target))
 
