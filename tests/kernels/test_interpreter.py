@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("name", ["test_portable.py", "test_cast_kernels.py", "test_step_kernels.py"])
+@pytest.mark.parametrize(
+    "name", ["test_portable.py", "test_cast_kernels.py", "test_compute_kernels.py", "test_step_kernels.py"]
+)
 def test_interpreted(name):
     """Triton picks its interpreter as it is imported, so that takes a process of its own."""
     environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}

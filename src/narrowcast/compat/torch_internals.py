@@ -15,6 +15,7 @@ __all__ = ["TorchDispatchMode", "is_fake"]
 Op = torch._ops.OpOverload
 
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+int_mm = torch._int_mm
 scaled_mm = torch._scaled_mm
 unsafe_view = torch.ops.aten._unsafe_view
 

@@ -4,6 +4,7 @@ from narrowcast.kernels.cpu.entries import CPU
 from narrowcast.kernels.hopper.entries import HOPPER
 from narrowcast.kernels.mma.entries import MMA
 from narrowcast.kernels.portable.cast_entries import CASTS
+from narrowcast.kernels.portable.compute_entries import COMPUTE
 from narrowcast.kernels.portable.entries import INPUT_GRADIENT, NATIVE_LINEAR, UNPACK, WIDENED_LINEAR
 from narrowcast.kernels.portable.step_entries import STEP
 from narrowcast.kernels.reference.entries import REFERENCE
@@ -20,6 +21,7 @@ TABLE = (
     *UNPACK,
     *INPUT_GRADIENT,
     *CASTS,
+    *COMPUTE,
     *STEP,
     *CPU,
     *REFERENCE,

@@ -11,6 +11,7 @@ from narrowcast.formats.catalog import get_format
 from narrowcast.kernels.contract.specs.linear import MAX_EXPERTS
 from narrowcast.kernels.reference.groups import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
+from narrowcast.ops.compute import checked_compute
 from narrowcast.ops.linear_autograd import differentiable_product
 from narrowcast.ops.linear_op import Options, product
 from narrowcast.runtime.replay import replayed
@@ -32,6 +33,7 @@ def linear(
     batch_invariant: bool = False,
     fast_accumulation: bool = False,
     hadamard: int | None = None,
+    compute: str | None = None,
 ) -> Tensor:
     """x @ w.T + bias: the product of the dequantized operands, summed in float32.
 
@@ -44,9 +46,12 @@ def linear(
 
     `require="native"` raises rather than emulate. With `batch_invariant`, a row's bits do not depend
     on the other rows. `fast_accumulation` lets FP8 tensor cores keep their short running sum.
+
+    With `compute`, a product with many rows is of both operands rounded to "fp8" or "int8"; "8bit" takes
+    whichever makes this chip faster. `w` itself is not changed.
     """
-    settings = (out_dtype, activations, epilogue, out_format, require, batch_invariant, fast_accumulation, hadamard)
-    return _linear(x, w, bias, None, activation_scale, out_scale, settings)
+    options = (activations, epilogue, out_format, require, batch_invariant, fast_accumulation, hadamard, compute)
+    return _linear(x, w, bias, None, activation_scale, out_scale, out_dtype, options)
 
 
 def grouped_linear(
@@ -65,6 +70,7 @@ def grouped_linear(
     batch_invariant: bool = False,
     fast_accumulation: bool = False,
     hadamard: int | None = None,
+    compute: str | None = None,
 ) -> Tensor:
     """`linear` with a weight for each group of rows: x is [M, K], w is [E, N, K] and bias is [E, N].
 
@@ -75,8 +81,8 @@ def grouped_linear(
     if not isinstance(offsets, Tensor) or offsets.dtype != torch.int32:
         found = offsets.dtype if isinstance(offsets, Tensor) else type(offsets).__name__
         raise ArgumentTypeError(f"offsets must be an int32 tensor, not {found}")
-    settings = (out_dtype, activations, epilogue, out_format, require, batch_invariant, fast_accumulation, hadamard)
-    return _linear(x, w, bias, offsets, activation_scale, out_scale, settings)
+    options = (activations, epilogue, out_format, require, batch_invariant, fast_accumulation, hadamard, compute)
+    return _linear(x, w, bias, offsets, activation_scale, out_scale, out_dtype, options)
 
 
 def _linear(x: Tensor, w: QTensor, bias: Tensor | None, *rest: Any) -> Tensor:
@@ -99,10 +105,11 @@ def _checked_linear(
     offsets: Tensor | None,
     activation_scale: Tensor | float | None,
     out_scale: Tensor | float | None,
-    settings: tuple[Any, ...],
+    dtype: torch.dtype | None,
+    others: tuple[Any, ...],
 ) -> Tensor:
-    dtype, *others = settings
     options = Options(activation_scale, out_scale, *others)
+    options = options._replace(compute=checked_compute(options.compute))
     _check_operands(x, w, bias, offsets)
     _check_options(x, w, options)
     if offsets is not None:
@@ -169,6 +176,8 @@ def _check_options(x: Tensor, w: QTensor, options: Options) -> None:
         raise ArgumentError(f"epilogue must be one of {', '.join(filter(None, EPILOGUES))}, not {options.epilogue!r}")
     if options.epilogue == "silu_mul" and w.shape[-2] % 2:
         raise ArgumentError(f"silu_mul needs as many gate rows as up rows, but w is {tuple(w.shape)}")
+    if options.compute is not None and options.batch_invariant:
+        raise ArgumentError("`compute` rounds only where there are many rows, which batch_invariant forbids")
     if options.require not in (None, "native"):
         raise ArgumentError(f"require must be 'native' or None, not {options.require!r}")
     _check_cast("activations", options.activations, "activation_scale", options.activation_scale, options)

@@ -10,14 +10,16 @@ from torch import Tensor
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.parts import Parts, empty_parts
-from narrowcast.kernels.contract.calls import aligned
+from narrowcast.kernels.contract.calls import Call, aligned
 from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.reference import linear as reference
+from narrowcast.ops import compute
 from narrowcast.ops.hadamard import hadamard
 from narrowcast.ops.library import register, schema_of
 from narrowcast.ops.quantize import as_qtensor, checked_settings, quantize, quantized_rows
-from narrowcast.ops.supports import supports
+from narrowcast.ops.supports import answer
 from narrowcast.runtime import dispatch
+from narrowcast.targets import target_of
 from narrowcast.tensor import QTensor, canonical_parts
 
 
@@ -33,6 +35,7 @@ class Options(NamedTuple):
     batch_invariant: bool = False
     fast_accumulation: bool = False
     hadamard: int | None = None
+    compute: str | None = None
 
 
 def product(
@@ -106,6 +109,7 @@ class _Arguments(NamedTuple):
     require: str | None = None
     batch_invariant: bool = False
     fast_accumulation: bool = False
+    compute: str | None = None
 
     def empty_output(self) -> Tensor:
         return self.x.new_empty(_out_shape(self.x, self.w_shape, self.epilogue), dtype=self.dtype)
@@ -149,7 +153,11 @@ def _fill(given: _Arguments, out: Tensor | Parts, out_scale: Tensor | None) -> N
     options = (given.epilogue, given.batch_invariant, given.fast_accumulation)
     call = LinearCall(x, weight, bias, out, offsets, *options, out_scale, given.dtype)
     if 0 not in (*out.shape, k):
-        dispatch.run(call, _require_native if given.require else None)
+        check = _require_native if given.require else None
+        if given.compute and (rounded := compute.rounded_product(call, given.compute)):
+            compute.run(call, rounded, check)
+        else:
+            dispatch.run(call, check)
         return
     if given.require:
         _require_native(call)
@@ -159,8 +167,8 @@ def _fill(given: _Arguments, out: Tensor | Parts, out_scale: Tensor | None) -> N
         out.tensors[-1].copy_(out_scale)
 
 
-def _require_native(call: Any) -> None:
-    found = supports(call.op, *call.formats, target=call.device)
+def _require_native(call: Call) -> None:
+    found = answer(call.op, call.formats, target_of(call.device), rows=call.rows)
     if found.level != "native":
         raise UnsupportedError(f"{' x '.join(call.formats)} is required to be native, but {found.reason}")
 

@@ -1,16 +1,19 @@
 """narrowcast.supports"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
+from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Entry, Level, parse_version
 from narrowcast.kernels.contract.specs import SPEC_OF
+from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.runs import RUNS, has_run
 from narrowcast.kernels.triton_backend import TRITON, TRITON_OF_TORCH, TRITON_VERSIONS
+from narrowcast.ops.compute import checked_compute, choose, least_rows
 from narrowcast.runtime.selection import INSTALLED, Assumed, cause, first_fitting, usable_entries, version_of
 from narrowcast.targets import Target, get_target, target_of, usable_device
 from narrowcast.targets.architectures import matches
@@ -37,12 +40,14 @@ def supports(
     target: str | torch.device | None = None,
     rows: int | None = None,
     triton: str | None = None,
+    compute: str | None = None,
 ) -> Support:
     """Say how `op` runs for these formats, with no GPU needed and nothing compiled.
 
     `target` is a name such as "gfx942" or a device; by default the current GPU, or else the CPU.
     `triton` is a version; by default the installed one. `rows`, the M of a matmul, can change
-    the kernel, since large products may go to torch's.
+    the kernel, since large products may go to torch's. With `compute`, the answer is for the product
+    of the rounded operands, and by default for rows enough to round them.
     """
     names = resolve_formats(op, formats)
     chip = resolve_target(target)
@@ -51,13 +56,30 @@ def supports(
     for (kind, _), name in zip(SIGNATURES[op], names, strict=True):
         if kind == ("plain" if name in FORMATS else "narrow"):
             return Support("unsupported", f"{op} takes a {kind} format where {name} stands")
-    return answer(op, names, chip, _assumed_triton(triton, chip), rows or 0)
+    assumed = _assumed_triton(triton, chip)
+    if (compute := checked_compute(compute)) is None:
+        return answer(op, names, chip, assumed, rows or 0)
+    exact = SPEC_OF[op].typical(op, names)
+    if not isinstance(exact, LinearVariant):
+        return Support("unsupported", f"`compute` is for matmuls, not for {op}")
+    rows = least_rows(chip) * max(1, exact.experts) if rows is None else rows
+    product, why_exact = choose(compute, exact, rows, chip, assumed=assumed)
+    if product is None or product.formats == names:
+        found = answer(op, names, chip, assumed, rows)
+        return replace(
+            found, reason=f"the product stays exact, as {why_exact or 'it is in FP8 already'}: {found.reason}"
+        )
+    found = _answer(product, chip, assumed, rows)
+    return replace(found, reason=f"the operands are rounded to {' x '.join(product.formats)}: {found.reason}")
 
 
 def answer(op: str, formats: tuple[str, ...], chip: Target, assumed: Assumed = INSTALLED, rows: int = 0) -> Support:
-    typical = SPEC_OF[op].typical(op, formats)
-    entry = first_fitting(usable_entries(op, formats, chip, assumed=assumed), typical, rows)
-    why = cause(entry, typical, rows, chip, assumed)
+    return _answer(SPEC_OF[op].typical(op, formats), chip, assumed, rows)
+
+
+def _answer(variant: Variant, chip: Target, assumed: Assumed, rows: int) -> Support:
+    entry = first_fitting(usable_entries(variant.op, variant.formats, chip, assumed=assumed), variant, rows)
+    why = cause(entry, variant, rows, chip, assumed)
     reason = f"{why}, so {entry.how}" if why else f"on {chip.name} {entry.how}"
     if chip.borrows_from:
         reason += f" ({chip.name} is not a listed target, and takes {chip.borrows_from}'s kernels)"

@@ -6,8 +6,9 @@ from typing import Any
 
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.entry import Entry, Tile, any_formats
+from narrowcast.kernels.contract.specs.hadamard import has_kernels
 from narrowcast.kernels.cpu.backend import LLVM
-from narrowcast.targets import Feature, having
+from narrowcast.targets import Feature, Target, having
 
 # Rows of x at a time: one, as many as the kernel for few rows takes, and a panel of the kernel for many.
 ONE_ROW, FEW_ROWS, MANY_ROWS = Tile(1, 4, 128), Tile(8, 2, 128), Tile(32, 12, 256)
@@ -54,10 +55,17 @@ def _plain(feature: Feature, how: str, uses: str) -> Entry:
     return _entry("plain_linear", "plain_linear", (FEW_ROWS,), feature, how, uses, lambda x: x == "bf16", **limits)
 
 
+def _int8(name: str, how: str, chips: Callable[[Target], bool], instruction: str) -> Entry:
+    listed = (name, "int8_linear", "cpu.int8_linear", any_formats, how, LLVM, chips, (MANY_ROWS,))
+    return Entry(*listed, instruction=instruction, method=name)
+
+
 _linear = partial(_entry, "linear", "linear", (ONE_ROW, FEW_ROWS, MANY_ROWS))
 _gradient = partial(_entry, "grouped_input_gradient", "input_gradient", (MANY_ROWS,))
 _quantize = partial(_entry, "quantize", "quantize", (_ROW_SEGMENT,))
 _dequantize = partial(_entry, "dequantize", "dequantize", (_ROW_SEGMENT,))
+_recast = partial(_entry, "recast", "recast", (_ROW_SEGMENT,), accepts=lambda source, to: to == "int8")
+_hadamard = partial(_entry, "hadamard", "hadamard", (_ROW_SEGMENT,), fits=has_kernels)
 _norm = partial(_entry, "add_rms_norm", "norm", (_ROW_SEGMENT,))
 # A longer prompt is left to the twin, which calls torch's own kernel.
 _attention = partial(_entry, "attention", "attention", (_TOKENS,), max_rows=16)
@@ -69,6 +77,8 @@ _OF_EVERY_SET: list[tuple[Callable[..., Entry], str, str]] = [
     (_norm, "sums, adds and norms in float32", "(vfmadd|fmla)"),
     (_quantize, "rounds in float32", "(vaddps|fadd)"),
     (_dequantize, "decodes in float32", "(vmulps|fmul)"),
+    (_recast, "rounds in float32", "(vaddps|fadd)"),
+    (_hadamard, "adds in float32", "(vmulps|fmul)"),
 ]
 
 CPU = (
@@ -78,6 +88,8 @@ CPU = (
     ),
     _gradient("amx", "AVX-512 code decodes the weight, and AMX multiplies", "tdpbf16ps", _exact_in_bf16),
     _gradient("avx512 bf16", "AVX-512 code decodes the weight and multiplies in bf16", "vdpbf16ps zmm", _exact_in_bf16),
+    _int8("amx_int8", how="AMX multiplies them as integers", chips=having("amx"), instruction="tdpbusd"),
+    _int8("vnni", how="VNNI multiplies them as integers", chips=having("vnni"), instruction="vpdpbusd zmm"),
     _plain("avx512 bf16", "AVX-512 code multiplies in bf16", "vdpbf16ps zmm"),
     *(
         make(feature, f"{title} code {does}", rf"{instruction}\S* ?{registers}")

@@ -14,7 +14,7 @@ def group_operands(
     x: Tensor, weight: Parts, offsets: Tensor | None, out: Tensor
 ) -> Iterator[tuple[int, Operands[int]]]:
     """Each expert that has rows, or without offsets the one matrix. Rows past the last group become zeros."""
-    types = {"x_type": TYPE_CODES[x.dtype], "out_type": TYPE_CODES[out.dtype]}
+    types = {"x_type": TYPE_CODES[x.dtype] if x.is_floating_point() else 0, "out_type": TYPE_CODES[out.dtype]}
     matrix = matrix_operands(weight if offsets is None else weight.expert(0))
     first = matrix._replace(x=x.data_ptr(), out=out.data_ptr(), m=x.shape[0], **types)
     if offsets is None:

@@ -22,12 +22,17 @@ class InstructionSet:
 
     @property
     def has_tiles(self) -> bool:
-        return "amx-bf16" in self.features
+        return "amx-tile" in self.features
 
     @property
     def has_pair_products(self) -> bool:
         """Whether one instruction adds two bf16 products to each float32 lane."""
         return "avx512bf16" in self.features
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        """A set with it serves INT8 only: a word is then four codes, and sums are integers."""
+        return "avx512vnni" in self.features
 
     @property
     def multiplies_bf16(self) -> bool:
@@ -39,6 +44,8 @@ INSTRUCTION_SETS = {
     for each in [
         InstructionSet("amx", "x86_64", (*_AVX512, "amx-tile", "amx-bf16"), 16, 32),
         InstructionSet("avx512_bf16", "x86_64", (*_AVX512, "avx512bf16", "avx512vbmi"), 16, 32),
+        InstructionSet("amx_int8", "x86_64", (*_AVX512, "avx512vnni", "amx-tile", "amx-int8"), 16, 32),
+        InstructionSet("vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32),
         InstructionSet("avx512", "x86_64", _AVX512, 16, 32),
         InstructionSet("avx2", "x86_64", _AVX2, 8, 16),
         InstructionSet("neon", "aarch64", ("neon",), 4, 32),

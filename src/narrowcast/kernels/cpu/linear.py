@@ -79,7 +79,7 @@ def _choose_tile(rows: int, coding: Coding, isa: InstructionSet) -> Tile:
     return FEW_ROWS if rows <= (12 if isa.has_avx512 and not isa.has_tiles else 8) else MANY_ROWS
 
 
-def _most_threads(operands: Operands[int]) -> int:
+def most_threads(operands: Operands[int]) -> int:
     return operands.m * operands.n * operands.k // _PRODUCTS_A_THREAD
 
 
@@ -87,7 +87,7 @@ def launch_few_rows(operands: Operands[int], coding: Coding, isa: InstructionSet
     most_rows, scratch = min(tile.m, few_rows.most_rows(isa)), few_rows.scratch_bytes(operands.m, operands.k)
     is_wide = min(most_rows, operands.m) == 1 and _streams_wide(operands.k, coding, isa)
     operands = operands._replace(most_rows=1 if is_wide else most_rows, scratch_bytes=scratch)
-    launch([few_rows.few_rows(isa, coding, is_wide)], operands, _most_threads(operands))
+    launch([few_rows.few_rows(isa, coding, is_wide)], operands, most_threads(operands))
 
 
 def launch_passes(kernels: list[Function], operands: Operands[int], x: Tensor, out: Tensor, as_pairs: bool) -> None:
@@ -102,4 +102,4 @@ def launch_passes(kernels: list[Function], operands: Operands[int], x: Tensor, o
             shared_bytes=many_rows.staged_bytes(rows, depth, as_pairs),
             scratch_bytes=many_rows.scratch_bytes(depth),
         )
-        launch(kernels, one_pass, _most_threads(one_pass))
+        launch(kernels, one_pass, most_threads(one_pass))

@@ -28,8 +28,8 @@ from narrowcast.kernels.cpu.widen import widen
 PASS_ROWS = 512  # each pass widens the weight again, and 256 is 9% slower on Zen 4
 DEPTH = 256  # words in a slab's row
 _LINE = 64  # an odd line in each stride keeps rows out of each other's cache sets
-_SUMS_STRIDE = 4 * PASS_ROWS + _LINE
-_SLAB_STRIDE = 4 * DEPTH + _LINE
+SUMS_STRIDE = 4 * PASS_ROWS + _LINE
+SLAB_STRIDE = 4 * DEPTH + _LINE
 _TRANSPOSED_COLS = SPAN // 2  # of the weight, in a slab for x @ weight
 _SHIFTS_BYTES = 8 * PASS_ROWS  # staged x starts with each row's `exponent_shift`
 
@@ -44,18 +44,18 @@ def staged_bytes(m: int, depth: int, as_pairs: bool) -> int:
 
 def scratch_bytes(depth: int) -> int:
     """For one thread: a vector's worth of x's rows as float32, and later its sums and slab."""
-    return max(16 * (4 * (depth + -depth % CHUNK) + _LINE), SPAN * _SUMS_STRIDE + _SLAB_STRIDE * _TRANSPOSED_COLS)
+    return max(16 * (4 * (depth + -depth % CHUNK) + _LINE), SPAN * SUMS_STRIDE + SLAB_STRIDE * _TRANSPOSED_COLS)
 
 
-def _panel(given: Operands[Value], word: Value, row: Value) -> Value:
+def panel_at(given: Operands[Value], word: Value, row: Value) -> Value:
     """Staged x is [words / DEPTH, panels, DEPTH, rows of a panel], so that each slab meets one run of memory."""
     height = PANEL_VECTORS * row.function.isa.lanes
     panel = word // DEPTH * given.m.ceil_div(height) + row // height
-    place = panel * DEPTH * height + word % DEPTH * _panel_rows(given, row) + row % height
+    place = panel * DEPTH * height + word % DEPTH * panel_rows(given, row) + row % height
     return given.workspace + _SHIFTS_BYTES + place * 4
 
 
-def _panel_rows(given: Operands[Value], row: Value) -> Value:
+def panel_rows(given: Operands[Value], row: Value) -> Value:
     """Of the panel that holds a row. The last may be one vector: with gaps, it would crowd half of the cache's sets."""
     lanes = row.function.isa.lanes
     return (given.m - (row - row % (PANEL_VECTORS * lanes)) > lanes).choose(PANEL_VECTORS * lanes, lanes)
@@ -79,9 +79,9 @@ def stage_x(f: Function, as_pairs: bool, is_transposed: bool) -> None:
         factor = factors.load(F32[lanes])
         for col in f.range(0, padded, lanes):
             words = [each * factor for each in _transposed(copy + col * 4, stride)]
-            panel = _panel(given, col >> int(as_pairs), top)
+            place = panel_at(given, col >> int(as_pairs), top)
             for at, word in enumerate(map(pair, words[::2], words[1::2]) if as_pairs else words):
-                (panel + _panel_rows(given, top) * (at * 4)).store(word)
+                (place + panel_rows(given, top) * (at * 4)).store(word)
 
 
 def _transposed(corner: Value, stride: Value | int) -> list[Value]:
@@ -95,7 +95,7 @@ def many_rows(f: Function, coding: Coding, as_pairs: bool) -> None:
     begin, end, arguments = f.parameters(3)
     given, outputs, per_word = read_operands(arguments), tile_outputs(f.isa, as_pairs), 2 if as_pairs else 1
     halves, sums = halves_of(given), scratch_of(given, begin)
-    slab, terms, lifts = sums + SPAN * _SUMS_STRIDE, f.buffer(TERMS_BYTES), f.buffer(4 * SPAN)
+    slab, terms, lifts = sums + SPAN * SUMS_STRIDE, f.buffer(TERMS_BYTES), f.buffer(4 * SPAN)
     width, span = given.n // halves, halves.like(SPAN) // halves
     start, stop = share(begin, end, given.threads, width, outputs)
     for first in f.range(start, stop, span):
@@ -116,9 +116,9 @@ def many_rows(f: Function, coding: Coding, as_pairs: bool) -> None:
                     for at in f.range(0, count, outputs):
                         place, top = half * (SPAN // 2) + at, first + half * width + at
                         piece = (top, outputs, left, cols, lifts + place * 4)
-                        f.call(widen(f.isa, coding, as_pairs), slab, _SLAB_STRIDE, arguments, *piece)
-                        _multiply(
-                            given, sums + place * _SUMS_STRIDE, slab, left // per_word, cols // per_word, as_pairs
+                        f.call(widen(f.isa, coding, as_pairs), slab, SLAB_STRIDE, arguments, *piece)
+                        multiply_panels(
+                            given, sums + place * SUMS_STRIDE, slab, left // per_word, cols // per_word, as_pairs
                         )
         f.call(finish_span(f.isa), sums, terms, arguments, first, count, width)
 
@@ -129,7 +129,7 @@ def many_rows_transposed(f: Function, coding: Coding, as_pairs: bool) -> None:
     begin, end, arguments = f.parameters(3)
     given, outputs, per_word = read_operands(arguments), tile_outputs(f.isa, as_pairs), 2 if as_pairs else 1
     sums, terms = scratch_of(given, begin), f.buffer(TERMS_BYTES)
-    slab = sums + SPAN * _SUMS_STRIDE
+    slab = sums + SPAN * SUMS_STRIDE
     terms.store((row_scale(given, given.n.like(0)) if as_pairs else f.constant(F32, 1)).broadcast(SPAN))
     (terms + 4 * SPAN).store(f.constant(F32[SPAN], 0))
     start, stop = share(begin, end, given.threads, given.k, CHUNK)
@@ -143,8 +143,8 @@ def many_rows_transposed(f: Function, coding: Coding, as_pairs: bool) -> None:
                     cols = (count - left).min(_TRANSPOSED_COLS)
                     f.call(widen_transposed(f.isa, coding, as_pairs), slab, arguments, top, rows, first + left, cols)
                     for at in f.range(0, cols, outputs):
-                        tile = (sums + (left + at) * _SUMS_STRIDE, slab + at * _SLAB_STRIDE)
-                        _multiply(given, *tile, top // per_word, rows // per_word, as_pairs)
+                        tile = (sums + (left + at) * SUMS_STRIDE, slab + at * SLAB_STRIDE)
+                        multiply_panels(given, *tile, top // per_word, rows // per_word, as_pairs)
         f.call(finish_span(f.isa), sums, terms, arguments, first, count, given.k)
 
 
@@ -165,7 +165,7 @@ def widen_transposed(f: Function, coding: Coding, as_pairs: bool) -> None:
         for col in f.range(0, cols, vector.lanes):
             words = [(values + col * 4 + at * stride).load(vector) for at in range(height)]
             for lane, column in enumerate(deal(list(map(pair, words[::2], words[1::2])) if as_pairs else words)):
-                (slab + (col + lane) * _SLAB_STRIDE + row * (4 // per_word)).store(column)
+                (slab + (col + lane) * SLAB_STRIDE + row * (4 // per_word)).store(column)
 
 
 def _lift(given: Operands[Value], coding: Coding, row: Value) -> Value:
@@ -180,16 +180,18 @@ def _clear(sums: Value, rows: Value) -> None:
     f = sums.function
     for output in f.range(0, SPAN):
         for row in f.range(0, rows, f.isa.lanes):
-            (sums + output * _SUMS_STRIDE + row * 4).store(f.constant(F32[f.isa.lanes], 0))
+            (sums + output * SUMS_STRIDE + row * 4).store(f.constant(F32[f.isa.lanes], 0))
 
 
-def _multiply(given: Operands[Value], sums: Value, slab: Value, word: Value, words: Value, as_pairs: bool) -> None:
+def multiply_panels(
+    given: Operands[Value], sums: Value, slab: Value, word: Value, words: Value, as_pairs: bool
+) -> None:
     """Add one tile of the slab times every panel of x."""
     f = sums.function
     for row in f.range(0, given.m, PANEL_VECTORS * f.isa.lanes):
         for is_whole in f.branches(given.m - row > f.isa.lanes):
-            tile = multiply_tile(f.isa, as_pairs, PANEL_VECTORS if is_whole else 1, _SUMS_STRIDE, _SLAB_STRIDE)
-            f.call(tile, sums + row * 4, slab, _panel(given, word, row), words)
+            tile = multiply_tile(f.isa, as_pairs, PANEL_VECTORS if is_whole else 1, SUMS_STRIDE, SLAB_STRIDE)
+            f.call(tile, sums + row * 4, slab, panel_at(given, word, row), words)
 
 
 @routine
@@ -201,7 +203,7 @@ def finish_span(f: Function) -> None:
     for top in f.range(0, given.m, lanes):
         for half in f.range(0, halves_of(given)):
             for at in f.range(half * (SPAN // 2), half * (SPAN // 2) + count, lanes):
-                for lane, values in enumerate(_transposed(sums + at * _SUMS_STRIDE + top * 4, _SUMS_STRIDE)):
+                for lane, values in enumerate(_transposed(sums + at * SUMS_STRIDE + top * 4, SUMS_STRIDE)):
                     (rows + at * 4 + lane * SPAN * 4).store(values)
         for row in f.range(top, (top + lanes).min(given.m)):
             row_sums, shift = rows + (row - top) * (SPAN * 4), (given.workspace + row * 8).load(I64)

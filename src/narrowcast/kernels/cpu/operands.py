@@ -54,6 +54,7 @@ class Operands(NamedTuple, Generic[Word]):
     scales: Word
     row_scales: Word
     bias: Word
+    int8_scales: Word  # one a row of x, or of out, where that is in INT8
     # Filled in at the launch.
     workspace: Word  # `shared_bytes`, then `scratch_bytes` for each thread
     threads: Word
@@ -68,6 +69,7 @@ class Operands(NamedTuple, Generic[Word]):
     out_type: Word
     bias_type: Word
     epilogue: Word
+    first_row: Word  # of the m rows that are recast
     most_rows: Word  # of x, that the kernel for few rows multiplies at once
 
 

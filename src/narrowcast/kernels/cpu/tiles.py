@@ -3,8 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 
+from llvmlite.binding import llvm_version_info
+
 from narrowcast.kernels.cpu.codegen.function import Function, routine
-from narrowcast.kernels.cpu.codegen.values import F32, I8, I64, Value
+from narrowcast.kernels.cpu.codegen.values import F32, I8, I32, I64, Value
 from narrowcast.kernels.cpu.codegen.vectors import multiply_add, prefetch
 from narrowcast.kernels.cpu.instruction_sets import InstructionSet
 
@@ -28,7 +30,7 @@ def multiply_tile(f: Function, as_pairs: bool, vectors: int, sums_stride: int, s
     if as_pairs and f.isa.has_tiles:
         _multiply_with_amx(sums, slab, panel, words, vectors, sums_stride, slab_stride)
         return
-    if as_pairs and vectors == 1:
+    if as_pairs and vectors == 1 and not f.isa.multiplies_bytes:
         _multiply_two_words_at_once(sums, slab, panel, words, sums_stride, slab_stride)
         return
     vector, outputs = F32[f.isa.lanes], range(tile_outputs(f.isa, as_pairs))
@@ -39,10 +41,23 @@ def multiply_tile(f: Function, as_pairs: bool, vectors: int, sums_stride: int, s
         for output in outputs:
             value = (slab + word * 4 + output * slab_stride).load(F32).broadcast(vector.lanes)
             for total, x in zip(totals[output], xs, strict=True):
-                total.value = multiply_add(value, x, total.value, as_pairs)
+                total.value = _multiply_add(value, x, total.value, as_pairs)
     for output in outputs:
         for place, total in zip(places[output], totals[output], strict=True):
             place.store(total.value)
+
+
+def add_byte_products(unsigned: Value, signed: Value, sums: Value) -> Value:
+    """Four to each 32-bit lane."""
+    lanes = I8 if llvm_version_info >= (22,) else I32  # as the intrinsic takes its factors
+    factors = (unsigned.view(lanes), signed.view(lanes))
+    return sums.function.intrinsic("x86.avx512.vpdpbusd.512", I32[sums.type.lanes], sums.view(I32), *factors)
+
+
+def _multiply_add(value: Value, x: Value, sums: Value, as_pairs: bool) -> Value:
+    if sums.function.isa.multiplies_bytes:
+        return add_byte_products(value, x, sums).view(F32)
+    return multiply_add(value, x, sums, as_pairs)
 
 
 def _load_ahead(address: Value, vectors: int) -> list[Value]:
@@ -80,6 +95,7 @@ def _multiply_with_amx(
 ) -> None:
     """Tile registers 0 to 3 hold sums, 4 and 5 the slab, and 6 and 7 the panel."""
     f, panel_stride = sums.function, vectors * _AMX_ROW_BYTES
+    product = "x86.tdpbusd" if f.isa.multiplies_bytes else "x86.tdpbf16ps"
 
     def move(name: str, register: int, address: Value, stride: int) -> None:
         f.intrinsic(f"x86.{name}", None, f.constant(I8, register), address.pointer(), stride)
@@ -97,9 +113,7 @@ def _multiply_with_amx(
             for at in range(vectors):
                 if half == 0:
                     move(_STREAMING_LOAD, 6 + at, panel + word * panel_stride + at * _AMX_ROW_BYTES, panel_stride)
-                f.intrinsic(
-                    "x86.tdpbf16ps", None, *(f.constant(I8, each) for each in (2 * half + at, 4 + half, 6 + at))
-                )
+                f.intrinsic(product, None, *(f.constant(I8, each) for each in (2 * half + at, 4 + half, 6 + at)))
     for register, corner in corners.items():
         move("tilestored64", register, corner, sums_stride)
 

@@ -65,7 +65,7 @@ def _side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 # These loads have at most one dimension besides the contiguous one, which leaves the compiler no order to choose.
 # Among more, its versions differ, and 3.7 reduces wrongly over lanes that are then not adjacent.
 @triton.jit
-def _load_rows(source: Input, rows: tl.tensor, left: tl.tensor, BK: tl.constexpr) -> tl.tensor:
+def load_rows(source: Input, rows: tl.tensor, left: tl.tensor, BK: tl.constexpr) -> tl.tensor:
     """A tile in which each thread holds 32 adjacent bytes, so that few threads repeat a block's scale arithmetic."""
     RUN: tl.constexpr = 128 // source.data.dtype.element_ty.primitive_bitwidth
     RUNS: tl.constexpr = rows.shape[0] * BK // (2 * RUN)
@@ -281,9 +281,9 @@ def quantize(
         _quantize(columns, transposed, matrix, left, top, E, R, SCALE, PER_ROW, SWIZZLE)
     if codes is not None:  # for both directions, this second load of the tile comes from the cache
         rows = top + tl.arange(0, BM)
-        values = rotated(_load_rows(source, rows, left, BK), HADAMARD)
+        values = rotated(load_rows(source, rows, left, BK), HADAMARD)
         if other is not None:
-            second = _load_rows(Input(other + matrix * other_matrix_stride, other_row_stride, m, k), rows, left, BK)
+            second = load_rows(Input(other + matrix * other_matrix_stride, other_row_stride, m, k), rows, left, BK)
             if weight is None:
                 values = _silu_mul(values, second)
             else:
@@ -292,7 +292,7 @@ def quantize(
                     cols = left + tl.arange(0, BK)[None, :]
                     tl.store(summed + (matrix * m + rows[:, None]) * k + cols, values, (rows[:, None] < m) & (cols < k))
         if weight is not None:
-            weights = _load_rows(Input(weight, 0, m, k), rows, left, BK)
+            weights = load_rows(Input(weight, 0, m, k), rows, left, BK)
             # Rows past the end must stay zero even if eps is, or their NaN would reach a tensor's scale.
             values = _rms_norm(values, weights, k, tl.where(rows[:, None] < m, eps, 1.0), R, ROUNDS_FIRST)
         result = Result(codes, scales, row_scales, given, width, blocks, m)
