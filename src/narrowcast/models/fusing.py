@@ -136,7 +136,6 @@ class FusedMLP(FusedParent):
         return children.down_proj(self.multiply(x, "silu_mul"))
 
 
-@torch.compiler.assume_constant_result
 def _is_patched(mlp: nn.Module) -> bool:
     kinds = (type(mlp).__bases__[-1], type(mlp.act_fn), QuantizedLinear)
     return not all(is_shipped(kind.forward) for kind in kinds)  # type: ignore[attr-defined]
