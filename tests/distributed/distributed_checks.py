@@ -1,15 +1,20 @@
 """What test_distributed.py runs on every rank: torchrun ... distributed_checks.py DEVICE [CHECK ...]"""
 
 import copy
+import itertools
+import shutil
 import sys
+import tempfile
 
 import peft
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from helpers import GOLDEN, TOLERANCE, assert_equal, assert_same_parts, randn, relative_error
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -18,6 +23,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import narrowcast as nc
 
 FORMATS = ["nvfp4", "mxfp4", "mxfp6_e2m3", "fp8_e4m3:tensor", "fp8_e4m3:row", "fp8_e4m3:1x128", "fp8_e4m3:128x128"]
+SHARING_SCALES = ["nvfp4", "mxfp6_e2m3", "fp8_e4m3:tensor", "fp8_e4m3:128x128"]  # each in its own way
 CHECKS = {}
 
 
@@ -169,11 +175,89 @@ def fsdp_offloads_to_the_cpu(mesh):
     assert model[0].weight.to_local().codes.is_cpu
 
 
+def seeded(mesh, format, seed, hidden=97, device=None):
+    """In NVFP4, with scales that rounding its values again would not find."""
+    torch.manual_seed(seed)
+    with torch.device(device or mesh.device_type):
+        model = nn.Sequential(nn.Linear(64, hidden), nn.ReLU(), nn.Linear(hidden, 64))
+    return nc.quantize_model(model, format, scale_rule="mse" if format == "nvfp4" else None)
+
+
+def assert_holds(model, expected):
+    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    assert state.keys() == expected.state_dict().keys()
+    for key, tensor in expected.state_dict().items():
+        assert type(state[key]) is type(tensor)
+        assert_equal(*(values(each) if isinstance(each, nc.QTensor) else each for each in (state[key], tensor)))
+
+
+PLACEMENTS = {
+    "whole": lambda model, mesh: model,
+    "fsdp": lambda model, mesh: fully_shard(model, mesh=mesh),
+    "tensor parallel": lambda model, mesh: tensor_parallel(model, mesh, src_data_rank=None),
+}
+
+
 @check
-def ddp_trains_beside_frozen_weights(mesh):
-    unsharded = nc.quantize_model(mlp(mesh, 64, 96), "nvfp4")
-    model = nn.parallel.DistributedDataParallel(copy.deepcopy(unsharded), init_sync=False)
-    assert_same_results(model, unsharded, inputs(mesh, 4, 64), mesh)
+def ddp_gives_every_rank_the_first_ones_weights(mesh):
+    for format in formats_on(mesh):
+        first = seeded(mesh, format, 0)
+        model = nn.parallel.DistributedDataParallel(seeded(mesh, format, dist.get_rank()))
+        assert_holds(model, first)
+        assert_same_results(model, first, inputs(mesh, 4, 64), mesh)
+    first, own = seeded(mesh, "nvfp4", 0), seeded(mesh, "nvfp4", dist.get_rank())
+    for model in (first, own):  # a dtype of its own gives a weight a bucket of its own
+        model[0].weight = nn.Parameter(model[0].weight.half(), requires_grad=False)
+    assert_holds(nn.parallel.DistributedDataParallel(own), first)
+
+
+@check
+def a_full_state_dict_loads_from_rank_0_or_from_all(mesh):
+    x = inputs(mesh, 4, 64)
+    for format, (kind, placed), device, from_rank_0 in itertools.product(
+        SHARING_SCALES if mesh.device_type == "cpu" else FORMATS[:1], PLACEMENTS.items(), (None, "meta"), (True, False)
+    ):
+        hidden = 256 if kind == "tensor parallel" else 97
+        source, model = seeded(mesh, format, 0, hidden), placed(seeded(mesh, format, 1, hidden, device), mesh)
+        state = {} if from_rank_0 and dist.get_rank() else source.state_dict()
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=from_rank_0)
+        set_model_state_dict(model, state, options=options)
+        assert_holds(model, source)
+        assert_close(model(x), source(x), mesh)
+
+
+@check
+def a_broadcast_keeps_dense_and_packed_apart(mesh):
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    for device in (None, "meta"):
+        model, dense = fully_shard(seeded(mesh, "nvfp4", 1, device=device), mesh=mesh), mlp(mesh, 64, 97)
+        with pytest.raises(nc.UnsupportedError, match="quantize"):
+            set_model_state_dict(model, {} if dist.get_rank() else dense.state_dict(), options=options)
+    model, source = fully_shard(mlp(mesh, 64, 97), mesh=mesh), seeded(mesh, "nvfp4", 1)
+    set_model_state_dict(model, {} if dist.get_rank() else source.state_dict(), options=options)
+    assert_holds(model, nc.dequantize_model(source))
+
+
+@check
+def a_distributed_checkpoint_loads_sharded_or_whole(mesh):
+    folders = [tempfile.mkdtemp() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(folders)
+    for format, saved_as, loaded_as in itertools.product(SHARING_SCALES, PLACEMENTS, PLACEMENTS):
+        source, path = seeded(mesh, format, 0, 256), f"{folders[0]}/{format.replace(':', '_')}{saved_as}{loaded_as}"
+        dcp.save(get_model_state_dict(PLACEMENTS[saved_as](copy.deepcopy(source), mesh)), checkpoint_id=path)
+        model = PLACEMENTS[loaded_as](seeded(mesh, format, 1, 256), mesh)
+        state = get_model_state_dict(model)
+        dcp.load(state, checkpoint_id=path)  # in place, as for a dense model
+        assert_holds(model, source)
+    halves = [nc.quantize(inputs(mesh, 8, 32) * size, "nvfp4") for size in (1, 3)]
+    dcp.save({"weight": torch.cat(halves)}, checkpoint_id=f"{folders[0]}/two global scales")
+    with pytest.raises(dcp.CheckpointException, match="scales do not fit"):
+        dcp.load(
+            {"weight": nc.quantize(inputs(mesh, 16, 32), "nvfp4")}, checkpoint_id=f"{folders[0]}/two global scales"
+        )
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(folders[0])
 
 
 @check

@@ -1,3 +1,3 @@
 """QTensors that are sharded over several devices."""
 
-from narrowcast.distributed import collectives  # noqa: F401  (it registers what they do with a QTensor)
+from narrowcast.distributed import collectives, resharding  # noqa: F401  (they register what torch does with a QTensor)

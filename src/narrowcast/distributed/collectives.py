@@ -11,6 +11,7 @@ from narrowcast.formats import surgery
 from narrowcast.formats.layouts import in_layout
 from narrowcast.formats.parts import Parts
 from narrowcast.overrides.column_shard import ColumnShard, become_shard, from_block_start
+from narrowcast.overrides.flattened import Flattened
 from narrowcast.tensor import QTensor, canonical_parts, replace_storage, stored_parts, wrap
 
 c10d, functional = torch.ops.c10d, torch.ops._c10d_functional
@@ -59,6 +60,16 @@ def _broadcast(tensors: Sequence[QTensor], *options: Any, **named: Any) -> Any:
     return list(tensors), work
 
 
+def _broadcast_flattened(tensors: Sequence[Flattened], *options: Any, **named: Any) -> Any:
+    """Into copies, since a piece may be a view of a parameter, and `_broadcast` replaces a view's storage."""
+    (flat,) = tensors
+    flat.pieces = [piece.clone(memory_format=torch.contiguous_format) for piece in flat.pieces]
+    for piece in flat.pieces:
+        _, work = c10d.broadcast_.default([piece], *options, **named)
+        _wait(work)
+    return list(tensors), work
+
+
 def _all_gather(q: QTensor, ranks: int, group: Any) -> QTensor:
     def gather(part: Tensor) -> Tensor:
         gathered = functional.all_gather_into_tensor.default(part.contiguous(), ranks, group)
@@ -91,6 +102,7 @@ def _as_compact_as(parts: Parts, like: Parts) -> Parts:
 
 
 # By name: not every build of torch has these ops, and one exists only once DTensor is imported.
+Flattened.handlers["c10d::broadcast_"] = _broadcast_flattened
 for kind in (QTensor, ColumnShard):
     kind._handlers.update(
         {

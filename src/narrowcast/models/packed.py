@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor, nn
 
 from narrowcast.checkpoints.contents import Recipe
+from narrowcast.errors import UnsupportedError
 from narrowcast.formats.parts import CANONICAL
 from narrowcast.ops.prepare import prepare
 from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
@@ -37,6 +38,9 @@ class PackedModule(nn.Module):
         parameters: dict[str, Any] = self._parameters
         return {name: weight for name, weight in parameters.items() if isinstance(weight, QTensor)}
 
+    def _fqn_modifiers(self) -> dict[str, str]:
+        return before_distributed_state_dict()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Module._apply would round a scale in .half(), and cannot swap a weight that torch.compile has seen.
         weights = self.packed_weights()
@@ -56,9 +60,12 @@ class PackedModule(nn.Module):
             self._buffers[name] = moved.float() if scale.is_meta else scale.to(moved.device)
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         before = self.packed_weights()
-        super()._load_from_state_dict(*args, **kwargs)
+        for name, own in self.named_parameters(recurse=False):
+            if name not in before and holds_packed(own) and not holds_packed(state_dict.get(prefix + name, own)):
+                raise UnsupportedError(f"{prefix}{name} is dense, but the model's is sharded; quantize it first")
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         for name, weight in self.packed_weights().items():
             if weight is not before.get(name):  # assign=True
                 self.hold(name, weight)
@@ -77,6 +84,19 @@ class QuantizedWeights(PackedModule):
         assert isinstance(weight, QTensor)
         is_canonical = stored_parts(weight).layout == CANONICAL
         _freeze(self, name, weight if is_canonical else wrap(canonical_parts(weight), weight.block_dim, weight.dtype))
+
+
+def holds_packed(weight: Tensor) -> bool:
+    """Whether it is a QTensor, or a DTensor whose shards are."""
+    return isinstance(getattr(weight, "_local_tensor", weight), QTensor)
+
+
+def before_distributed_state_dict() -> dict[str, str]:
+    """torch's distributed state dicts first ask each module's `_fqn_modifiers` how it renames its keys."""
+    from narrowcast.distributed.state_dicts import keep_packing_in_broadcasts  # DTensor is slow to import
+
+    keep_packing_in_broadcasts()
+    return {}
 
 
 def set_weight(module: nn.Module, name: str, weight: Tensor, activations: str | None) -> None:

@@ -13,6 +13,7 @@ from narrowcast.formats import surgery
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import CANONICAL, Parts
 from narrowcast.overrides.column_shard import ColumnShard
+from narrowcast.overrides.flattened import Flattened
 from narrowcast.tensor import QTensor, block_dim_of, canonical_parts, handles, move_last, view_of, wrap
 
 aten = torch.ops.aten
@@ -133,21 +134,7 @@ def _view(q: QTensor, size: Sequence[int]) -> Tensor:
         return view_of(q, surgery.regrouped(_source(q), shape[:-1]), read_only=not _writes_through(q))
     if len(shape) != 1:
         raise UnsupportedError(f"{q} cannot be reshaped to {tuple(shape)}; call .dequantize() first")
-    with torch.inference_mode(q.is_inference()):
-        return Tensor._make_wrapper_subclass(_Flattened, shape, dtype=q.dtype, device=q.device)
-
-
-class _Flattened(Tensor):
-    """FSDP2 flattens every shard, though it never reads the result for one that gathers itself."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"a flattened QTensor of {self.numel()} values, which cannot be read"
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise UnsupportedError(f"{func} does not take a flattened QTensor; call .dequantize() before flattening")
+    return Flattened([q])
 
 
 @handles(aten.as_strided.default)

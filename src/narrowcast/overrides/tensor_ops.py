@@ -72,7 +72,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     fits = new.layout == old.layout and all(a.squeeze().shape == b.squeeze().shape for a, b in pairs)
     if fits and not target._read_only:
         for part, values in pairs:
-            part.copy_(values.reshape(part.shape))
+            part.copy_(values if values.shape == part.shape else values.reshape(part.shape))
     else:
         warnings.warn(f"the new values of {target} need other storage: capture CUDA graphs again", stacklevel=2)
         replace_storage(target, new.map(Tensor.clone))

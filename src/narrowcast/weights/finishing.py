@@ -8,8 +8,8 @@ from torch import nn
 
 from narrowcast.models.experts import QuantizedExperts
 from narrowcast.models.linear import QuantizedLinear
+from narrowcast.models.packed import holds_packed
 from narrowcast.models.safeguards import safeguard
-from narrowcast.tensor import QTensor
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -29,7 +29,7 @@ def finish(model: ModuleT) -> ModuleT:
 
 
 def is_packed(model: nn.Module) -> bool:
-    return any(isinstance(getattr(weight, "_local_tensor", weight), QTensor) for weight in model.parameters())
+    return any(map(holds_packed, model.parameters()))
 
 
 def needs_hf_quantizer(model: nn.Module) -> bool:

@@ -10,7 +10,14 @@ from narrowcast.compat.torch_internals import is_fake
 from narrowcast.kernels.contract.calls import aligned
 from narrowcast.models.experts import QuantizedExperts, expert_weights, pack_experts, scale_buffer
 from narrowcast.models.linear import QuantizedLinear, input_dim, scale_input
-from narrowcast.models.packed import QuantizedWeights, mix_in, mix_out, set_origin, set_weight
+from narrowcast.models.packed import (
+    QuantizedWeights,
+    before_distributed_state_dict,
+    mix_in,
+    mix_out,
+    set_origin,
+    set_weight,
+)
 from narrowcast.models.training_linear import TrainingLinear
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, stored_parts, wrap
@@ -34,6 +41,7 @@ def pack_weight(
         module.hold(name, weight)
     elif input_dim(module) and not hasattr(module, "n_groups"):  # DeepSeek-V4 cuts a layer's rows into groups
         set_weight(module, name, weight, None)  # its own forward, or its parent's, reaches our kernels
+        module._fqn_modifiers = before_distributed_state_dict
     else:
         mix_in(module, QuantizedWeights)
         module.hold(name, weight)
@@ -74,7 +82,8 @@ def unpack_module(module: Any) -> None:
     for name in weight_dims(module):
         if isinstance(weight := getattr(module, name), QTensor):
             setattr(module, name, nn.Parameter(weight.dequantize(), requires_grad=False))
-    vars(module).pop("origins", None)
+    for name in ("origins", "_fqn_modifiers"):
+        vars(module).pop(name, None)
     if isinstance(module, QuantizedLinear):
         del module.activations, module.activation_scale
         module.__class__ = nn.Linear  # type: ignore[assignment]
