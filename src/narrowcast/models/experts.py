@@ -1,5 +1,6 @@
 """transformers' mixture-of-experts modules, run through `grouped_linear`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,23 +47,9 @@ class QuantizedExperts(PackedModule):
         """Nothing here waits for the GPU, so it can be captured."""
         if type(self.down_proj) is nn.Parameter:  # accelerate.disk_offload hands back dense values
             return super().forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
-        tokens, top_k = top_k_index.shape
-        experts, order = top_k_index.flatten().sort(stable=True)
-        every_expert = torch.arange(self.down_proj.shape[0], device=experts.device)
-        offsets = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-        rows = hidden_states[order // top_k]
         is_still_silu = self.gate_is_silu and is_silu(self.act_fn) and "_apply_gate" not in self.__dict__
-        if is_still_silu and not isinstance(self.gate_up_proj, AdaptedWeight):
-            rows = self._project("gate_up_proj", rows, experts, offsets, "silu_mul")
-        elif self.has_gate:
-            rows = self._apply_gate(self._project("gate_up_proj", rows, experts, offsets))
-        else:
-            rows = self.act_fn(self._project("up_proj", rows, experts, offsets))
-        rows = self._project("down_proj", rows, experts, offsets)
-        if getattr(self, "has_post_expert_norm", False):
-            rows = self._apply_post_expert_norm(rows, experts)  # type: ignore[operator]
-        by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[-1])
-        return (by_token.float() * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+        fuses_gate = is_still_silu and not isinstance(self.gate_up_proj, AdaptedWeight)
+        return run_experts(self, self._project, fuses_gate, hidden_states, top_k_index, top_k_weights)
 
     def _project(
         self, name: str, rows: Tensor, experts: Tensor, offsets: Tensor, epilogue: str | None = None
@@ -92,6 +79,38 @@ class QuantizedExperts(PackedModule):
         return ", ".join(f"{name}={weight.format}" for name, weight in self.packed_weights().items())
 
 
+def run_experts(
+    module: Any,
+    project: Callable[..., Tensor],
+    fuses_gate: bool,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    """The forward of a set of experts, packed or in training. `project` is as `QuantizedExperts._project`."""
+    tokens, top_k = top_k_index.shape
+    experts, order = top_k_index.flatten().sort(stable=True)
+    every_expert = torch.arange(module.down_proj.shape[0], device=experts.device)
+    offsets = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
+    rows = hidden_states[order // top_k]
+    if fuses_gate:
+        rows = project("gate_up_proj", rows, experts, offsets, "silu_mul")
+    elif module.has_gate:
+        rows = module._apply_gate(project("gate_up_proj", rows, experts, offsets))
+    else:
+        rows = module.act_fn(project("up_proj", rows, experts, offsets))
+    rows = project("down_proj", rows, experts, offsets)
+    if getattr(module, "has_post_expert_norm", False):
+        rows = module._apply_post_expert_norm(rows, experts)
+    by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[-1])
+    return (by_token.float() * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+
+def has_silu_gate(module: Any) -> bool:
+    has_usual_gate = module.has_gate and module._apply_gate.__name__ == "_default_apply_gate"
+    return has_usual_gate and is_silu(getattr(module, "act_fn", None))
+
+
 def scale_buffer(weight_name: str) -> str:
     return f"{weight_name}_activation_scale"
 
@@ -111,8 +130,7 @@ def pack_experts(
 ) -> None:
     """Give a set of experts one of its two weights, in the parameter's own shape. `scales` has one an expert."""
     if not isinstance(module, QuantizedExperts):
-        has_usual_gate = module.has_gate and module._apply_gate.__name__ == "_default_apply_gate"
-        module.gate_is_silu = has_usual_gate and is_silu(getattr(module, "act_fn", None))
+        module.gate_is_silu = has_silu_gate(module)
         module.activations, module.uncalibrated = {}, {}
         mix_in(module, QuantizedExperts)
     module.activations[name] = activations
