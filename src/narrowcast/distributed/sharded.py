@@ -48,7 +48,9 @@ def _placements(of_weight: Placement, last: int) -> tuple[Placement, ...]:
     raise UnsupportedError(f"a linear layer's weight must be replicated or sharded, not {of_weight}")
 
 
-def sharded_linear(x: Tensor, w: Any, bias: Tensor | None, activations: str | None, scale: Tensor | None) -> DTensor:
+def sharded_linear(
+    x: Tensor, w: Any, bias: Tensor | None, activations: str | None, scale: Tensor | None, compute: str | None
+) -> DTensor:
     """`linear` for a DTensor that holds a QTensor."""
     static_scale = scale.to_local() if isinstance(scale, DTensor) else scale
 
@@ -56,7 +58,9 @@ def sharded_linear(x: Tensor, w: Any, bias: Tensor | None, activations: str | No
         local_scale = static_scale
         if activations is not None and scale is None and any(each.is_shard(1) for each in w.placements):
             local_scale = _scale_of_whole_rows(local_x.detach(), get_format(activations), w)
-        return shard_linear(local_x, local_w, local_bias, activations=activations, activation_scale=local_scale)
+        return shard_linear(
+            local_x, local_w, local_bias, activations=activations, activation_scale=local_scale, compute=compute
+        )
 
     return on_shards(local_linear, x, w, bias)
 

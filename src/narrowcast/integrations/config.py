@@ -17,6 +17,7 @@ from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import ArgumentError, CheckpointError, MissingExtraError
 from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
+from narrowcast.ops.compute import checked_compute
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats, checked_formats
 from narrowcast.weights.progress import Progress
 from narrowcast.weights.recipes import RECIPE_MODES
@@ -39,6 +40,7 @@ class QuantizationConfig:
     With a `format` or `formats`, dense weights are quantized as they are read, and the arguments are
     those of `quantize_model`. For a quantized checkpoint, `activations` is None (weights only),
     "checkpoint" (as calibrated, on any chip) or "auto" (as calibrated where that is native).
+    `fuse` and `compute` apply to both kinds.
     """
 
     format: str | None = None
@@ -48,10 +50,12 @@ class QuantizationConfig:
     formats: Formats | None = None
     scale_rule: str | None = None
     fuse: bool = False
+    compute: str | None = None
 
     def __post_init__(self) -> None:
         own = vars(self)
         own["format"] = None if self.format is None else get_format(self.format).name
+        own["compute"] = checked_compute(self.compute)
         own["formats"] = checked_formats(self.formats) or None
         own["skip"] = (self.skip,) if isinstance(self.skip, str) else tuple(self.skip or ())
         if not self.format and not self.formats:

@@ -23,7 +23,7 @@ from narrowcast.ops.quantize import quantize
 from narrowcast.printable import warn
 from narrowcast.tensor import QTensor, stored_parts, wrap
 from narrowcast.weights.finishing import finish
-from narrowcast.weights.packing import attach_transforms, warn_of_plain_inputs
+from narrowcast.weights.packing import attach_transforms, set_compute, warn_of_plain_inputs
 from narrowcast.weights.parameters import owner_of, tie_roots
 from narrowcast.weights.planning import format_to_apply, planned_formats, planned_roundings
 from narrowcast.weights.progress import Progress, progress_bar
@@ -159,7 +159,7 @@ class Loader:
                 for key in keys:
                     offload.add(key, tensor, is_mapped)
         attach_smoothing(self._model, self._contents.metadata)
-        finish(self._model)
+        set_compute(finish(self._model), self._config.compute)
         if device is not None:
             self._model.to(device)
         if self._config.fuse:

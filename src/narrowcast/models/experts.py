@@ -69,6 +69,7 @@ class QuantizedExperts(PackedModule):
             format,
             epilogue,
             activation_scale=None if scales is None else scales[experts, None],
+            compute=self.compute,
         )
         return product + weight.change(rows, experts, self.is_transposed) if is_adapted else product
 

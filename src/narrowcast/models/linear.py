@@ -35,11 +35,11 @@ class QuantizedLinear(PackedModule, nn.Linear):
         # Module.__getattr__ costs a microsecond a name, of the thirty that a small call takes.
         weight, scale, bias = self._parameters["weight"], self._buffers["activation_scale"], self.bias
         if isinstance(weight, QTensor):
-            return linear(input, weight, bias, self.activations, activation_scale=scale)
+            return linear(input, weight, bias, self.activations, activation_scale=scale, compute=self.compute)
         if hasattr(weight, "placements"):  # a DTensor, whose module is slow to import
             from narrowcast.distributed.sharded import sharded_linear
 
-            return sharded_linear(input, self.weight, bias, self.activations, scale)
+            return sharded_linear(input, self.weight, bias, self.activations, scale, self.compute)
         if self.activations is not None:  # accelerate.disk_offload hands back dense values
             input = quantize(input, self.activations, scale=scale).dequantize()
         return F.linear(input, self.weight, bias)
@@ -49,7 +49,8 @@ class QuantizedLinear(PackedModule, nn.Linear):
 
     def extra_repr(self) -> str:
         format = getattr(getattr(self.weight, "_local_tensor", self.weight), "format", None)
-        return f"{super().extra_repr()}, format={format}, activations={self.activations}"
+        compute = f", compute={self.compute}" if self.compute else ""
+        return f"{super().extra_repr()}, format={format}, activations={self.activations}{compute}"
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight" and hasattr(param, "placements") and isinstance(self._parameters.get(name), QTensor):

@@ -26,6 +26,7 @@ class PackedModule(nn.Module):
     """Keeps its frozen QTensors in the order its device's kernel reads, and their activation scales in float32."""
 
     origins: dict[str, Origin]  # by the weight's name
+    compute: str | None = None  # as `linear` takes it
 
     def activations_of(self, weight_name: str) -> str | None:
         raise NotImplementedError

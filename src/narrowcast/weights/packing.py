@@ -11,6 +11,7 @@ from narrowcast.kernels.contract.calls import aligned
 from narrowcast.models.experts import QuantizedExperts, expert_weights, pack_experts, scale_buffer
 from narrowcast.models.linear import QuantizedLinear, input_dim, scale_input
 from narrowcast.models.packed import (
+    PackedModule,
     QuantizedWeights,
     before_distributed_state_dict,
     mix_in,
@@ -77,6 +78,18 @@ def warn_of_plain_inputs(layers: dict[str, nn.Module]) -> None:
             warnings.warn(f"{name} is a {type(layer).__name__}, so only its weight is quantized", stacklevel=3)
 
 
+def set_compute(model: nn.Module, compute: str | None) -> None:
+    """For all its quantized layers. None leaves them as they are."""
+    exact = []
+    for name, module in model.named_modules() if compute else ():
+        if isinstance(module, QuantizedLinear | QuantizedExperts):
+            module.compute = compute
+        elif "origins" in vars(module) and not isinstance(module, nn.Embedding):
+            exact.append(f"{name} is a {type(module).__name__}")
+    if exact:
+        warnings.warn(f"{exact[0]}, with a forward of its own, so it and its like ignore compute", stacklevel=3)
+
+
 def unpack_module(module: Any) -> None:
     """Make it the module that it was. A weight that is still packed is dequantized."""
     for name in weight_dims(module):
@@ -84,6 +97,8 @@ def unpack_module(module: Any) -> None:
             setattr(module, name, nn.Parameter(weight.dequantize(), requires_grad=False))
     for name in ("origins", "_fqn_modifiers"):
         vars(module).pop(name, None)
+    if isinstance(module, PackedModule):
+        vars(module).pop("compute", None)
     if isinstance(module, QuantizedLinear):
         del module.activations, module.activation_scale
         module.__class__ = nn.Linear  # type: ignore[assignment]

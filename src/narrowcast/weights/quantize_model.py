@@ -12,10 +12,11 @@ from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.surgery import by_row_format
 from narrowcast.models.fusing import fuse_layers
 from narrowcast.models.weights import Rounding
+from narrowcast.ops.compute import checked_compute
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype
 from narrowcast.weights.finishing import ModuleT, finish
-from narrowcast.weights.packing import warn_of_plain_inputs
+from narrowcast.weights.packing import set_compute, warn_of_plain_inputs
 from narrowcast.weights.parameters import owner_of, tie_roots
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats, planned_formats, planned_roundings
 from narrowcast.weights.progress import Progress, progress_bar
@@ -34,6 +35,7 @@ def quantize_model(
     scale_rule: str | None = None,
     device: torch.device | str | None = None,
     fuse: bool = False,
+    compute: str | None = None,
     progress: Progress | None = None,
 ) -> ModuleT:
     """Quantize every linear layer and every set of transformers' experts, in place, and return the model.
@@ -47,10 +49,13 @@ def quantize_model(
     dense model. `scale_rule` is for the weights. `fuse` runs q, k and v as one matmul, and gate and up
     as another. `progress` is called with the number of layers done and their total, in place of the
     progress bar. An error leaves the model as it was.
+
+    `compute` is as in `linear`, for all the model's quantized layers; with no format, it is all that changes.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    if not formats:
+    compute = checked_compute(compute)
+    if not formats and (format or not compute):
         check_rule(get_format(format), scale_rule)  # type: ignore[arg-type]
     chooser = RecipeChooser(None if activations is None else get_format(activations).name, may_be_format=True)
     planned = planned_formats(model, format, skip, formats)
@@ -67,7 +72,7 @@ def quantize_model(
     while staged:
         weight, home = staged.pop()
         install(model, weight._replace(tensor=weight.tensor.to(home)), chooser)
-    finish(model)
+    set_compute(finish(model), compute)
     if device is not None:
         model.to(device)
     if fuse:

@@ -32,6 +32,7 @@ def load(
     skip: Iterable[str] | None = DEFAULT_SKIP,
     scale_rule: str | None = None,
     fuse: bool = False,
+    compute: str | None = None,
     adapter: adapters.Adapters = None,
     device_map: DeviceMap | None = None,
     max_memory: dict[int | str, int | str] | None = None,
@@ -43,14 +44,16 @@ def load(
     `device` defaults to the current GPU, or else the CPU; `dtype` to the checkpoint's. `activations` is None
     (weights only), "checkpoint" (as calibrated, on any chip) or "auto" (as calibrated where that is native,
     else weights only). With `format` or `formats`, dense weights are quantized one at a time as they are read;
-    these, `skip`, `scale_rule`, `fuse` and a format as `activations` are as in `quantize_model`. `progress`
-    gets the weights done and their total. Other keywords are those of `from_pretrained`, such as `revision`,
-    `subfolder` and `attn_implementation`. A checkpoint's own code is never run.
+    these, `skip`, `scale_rule`, `fuse`, `compute` and a format as `activations` are as in `quantize_model`.
+    `progress` gets the weights done and their total. Other keywords are those of `from_pretrained`, such as
+    `revision`, `subfolder` and `attn_implementation`. A checkpoint's own code is never run.
 
     `adapter` is a PEFT adapter's folder or hub id, or several by name; `path_or_hub_id` may itself be one.
     The result is then a PeftModel.
     """
-    config = QuantizationConfig(format, activations, skip, formats=formats, scale_rule=scale_rule, fuse=fuse)
+    config = QuantizationConfig(
+        format, activations, skip, formats=formats, scale_rule=scale_rule, fuse=fuse, compute=compute
+    )
     if (given := options.pop("quantization_config", None)) is not None:
         if not isinstance(given, QuantizationConfig) or config != QuantizationConfig():
             raise ArgumentError("give either narrowcast's QuantizationConfig or its arguments, such as format")
