@@ -164,14 +164,14 @@ def test_supports(target, formats, kernel, said):
 def test_compiled_with_any_rows_and_an_exact_gradient(compute, fresh_dynamo):
     w = operand("nvfp4", 32, 64)
     layer = torch.compile(lambda x: nc.linear(x, w, compute=compute), backend="aot_eager", fullgraph=True, dynamic=True)
-    for rows in (70, 3):
+    for rows in (130, 3):
         x = randn(rows, 64).requires_grad_()
         assert_equal(y := layer(x), nc.linear(x, w, compute=compute))
         assert_equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, nc.linear(x, w))))
 
 
 def test_refusals():
-    x, w = randn(64, 64), operand("nvfp4", 32, 64)
+    x, w = randn(128, 64), operand("nvfp4", 32, 64)
     for wrong in ("int4", "", True, ["fp8"]):
         with pytest.raises(nc.NarrowcastError, match="compute must be"):
             nc.linear(x, w, compute=wrong)

@@ -43,6 +43,7 @@ class Case(NamedTuple):
     cast_is_timed: bool = False  # otherwise every contender is handed x already quantized
     peers: tuple[str, ...] = ()  # where none of them can run, the dense product stands in
     fast_accumulation: bool = False  # for ours; Humming's FP8 always has it
+    compute: str | None = None
 
     def cell(self, settings: Settings, **fields: Any) -> Cell:
         title = self.title.format(x=PLAIN_FORMATS[settings.dtype])

@@ -11,7 +11,7 @@ from torch import Tensor
 from narrowcast.bench import cpu
 from narrowcast.bench.case import Case, Settings
 from narrowcast.bench.cell import OURS
-from narrowcast.bench.limits import MEMORY, Floor
+from narrowcast.bench.limits import FP8, MEMORY, Floor
 from narrowcast.bench.timing import calls_filling_a_graph, copies_for, time_side_by_side
 from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize
@@ -20,6 +20,7 @@ from narrowcast.tensor import QTensor
 _OUR_TOLERANCE = 3e-3
 _PEER_TOLERANCE = 1e-2  # peers may add split sums in bf16
 _FP8_PEER_TOLERANCE = 5e-2  # and may leave a whole row's sum in the FP8 tensor cores' short accumulator
+_8_BIT_TOLERANCE = 5e-2  # from the exact product. Rounding two normal operands to e4m3 costs 3.7e-2
 
 
 class Contender(NamedTuple):
@@ -66,6 +67,7 @@ def checked(case: Case, field: Mapping[str, Contender]) -> dict[str, Any]:
     peer_tolerance = _FP8_PEER_TOLERANCE if (case.activations or "").startswith("fp8") else _PEER_TOLERANCE
     errors = {name: ((calls[-1]() - y).norm() / y.norm()).item() for name, (calls, y) in field.items()}
     our_tolerance = peer_tolerance if case.fast_accumulation else _OUR_TOLERANCE
+    our_tolerance = _8_BIT_TOLERANCE if case.compute else our_tolerance
     rivals = [name for name in field if name != OURS]
     return {
         "peers": [name for name in rivals if name in case.peers] or rivals,
@@ -80,7 +82,7 @@ def contest(case: Case, settings: Settings, field: Mapping[str, Contender], nbyt
     """A cell's measured fields, for products whose operands take `nbytes_read` and whose sums are `k` long."""
     verdict, outputs = checked(case, field), field[OURS].expected.numel()
     nbytes = nbytes_read + outputs * settings.dtype.itemsize
-    floor = settings.limits.floor(nbytes, 2 * outputs * k, settings.dtype, case.activations)
+    floor = settings.limits.floor(nbytes, 2 * outputs * k, settings.dtype, FP8 if case.compute else case.activations)
     calls = {name: contender.calls for name, contender in field.items()}
     if settings.device.type == "cpu":  # how fast its memory is depends on the size, and on what else the machine does
         times = time_side_by_side(calls | {MEMORY: cpu.reading(nbytes)}, settings.device)

@@ -26,6 +26,8 @@ from narrowcast.ops.linear import linear
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor
 
+EXACT = "ours, exact"
+
 
 @torch.no_grad()
 def measure(case: Case, settings: Settings) -> Iterator[Cell]:
@@ -60,6 +62,23 @@ def _measure_shape(case: Case, settings: Settings, n: int, k: int) -> Iterator[C
             in_float32 = partial(F.linear, plain.float(), dense.float())
             field[cpu.FLOAT32] = Contender([in_float32], in_float32())
         yield case.cell(settings, n=n, k=k, m=m, **contest(case, settings, field, x.nbytes + w.nbytes, k))
+
+
+@torch.no_grad()
+def measure_compute(case: Case, settings: Settings) -> Iterator[Cell]:
+    """Beside our own exact product, with the rounding of both operands included."""
+    random = random_source(settings)
+    for n, k in settings.shapes:
+        w = quantize(random(n, k).mul_(0.02), case.format)
+        values, weights = w.dequantize(torch.float32), our_weights(case, settings, w)
+        for m in settings.rows:
+            x = random(m, k)
+            expected = x.float() @ values.T
+            field = {
+                name: Contender([partial(linear, x, each, compute=compute) for each in weights], expected)
+                for name, compute in ((OURS, case.compute), (EXACT, None))
+            }
+            yield case.cell(settings, n=n, k=k, m=m, **contest(case, settings, field, x.nbytes + w.nbytes, k))
 
 
 def _humming_operands(x: Tensor) -> dict[str, Tensor]:

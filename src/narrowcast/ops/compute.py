@@ -30,7 +30,7 @@ from narrowcast.targets import Target, target_of
 Compute = Literal["8bit", "fp8", "int8"]
 COMPUTES: tuple[Compute, ...] = ("8bit", "fp8", "int8")
 # For each matrix of the weight. With fewer, recasting it takes about as long as 8 bits save.
-_LEAST_GPU_ROWS, _LEAST_CPU_ROWS = 512, 64
+_LEAST_GPU_ROWS, _LEAST_CPU_ROWS = 512, 128
 
 
 class Choice(NamedTuple):
