@@ -23,6 +23,7 @@ from torch import nn
 
 import narrowcast as nc
 from narrowcast.checkpoints import dialects
+from narrowcast.checkpoints.contents import Recipe
 
 COMFY = CHECKPOINTS / "comfy"
 
@@ -299,7 +300,7 @@ def test_schemes_without_a_golden_file(format, settings, parts, recipe, tmp_path
     contents = dialects.read(tmp_path)
     assert list(contents.tensors) == ["a.weight"]
     assert_same_parts(contents.tensors["a.weight"], q)
-    assert contents.recipes.get("a.weight") == recipe
+    assert contents.recipes.get("a.weight") == (recipe and Recipe(*recipe))
 
 
 def comfy_model(device="cpu"):

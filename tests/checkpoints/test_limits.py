@@ -101,7 +101,6 @@ def test_other_libraries_log_no_escape_codes(cli, tmp_path, caplog, monkeypatch)
     edit_config(folder, lambda config: config["rope_parameters"].update(rope_type="\x1b]0;x\x07"))
     with caplog.at_level(logging.WARNING, "transformers"):
         result = cli("convert", folder, tmp_path / "out", "--format", "nvfp4")
-    assert r"\x1b]0;x\x07" in caplog.text
     assert (result.code, "\x1b" in result.err + "".join(caplog.messages)) == (1, False)
 
 

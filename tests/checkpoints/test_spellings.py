@@ -12,6 +12,7 @@ from torch import nn
 
 import narrowcast as nc
 from narrowcast.checkpoints import dialects, files
+from narrowcast.checkpoints.contents import Recipe
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BLOCKS, BY_128, ROWS, ONE = "fp8_e4m3:128x128", "fp8_e4m3:1x128", "fp8_e4m3:row", "fp8_e4m3:tensor"
@@ -36,7 +37,13 @@ SPELLINGS = {
     "MiniMax-M3": ("mxfp8", {"quant_method": "mxfp8"}, "weight_scale_inv", {}, ("mxfp8", None)),
     "DeepSeek-V4": (BLOCKS, FP8 | {"scale_fmt": "ue8m0"}, "scale", {}, (BY_128, None)),
     "Mistral": (BLOCKS, FP8, "qscale_weight", {}, (BY_128, None)),
-    "FBGEMM": (ROWS, {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, "weight_scale", {}, (ROWS, None)),
+    "FBGEMM": (
+        ROWS,
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
+        "weight_scale",
+        {},
+        (ROWS, None, 1200),
+    ),
     "Quark": (BLOCKS, {"quant_method": "quark", "global_quant_config": QUARK_BLOCKS}, "weight_scale", {}, None),
     "MXFP4": ("mxfp4", modelopt("MXFP4", group_size=32), "weight_scale", {}, ("mxfp4", None)),
     "W4A16_MXFP4": ("mxfp4", modelopt("W4A16_MXFP4"), "weight_scale", {}, None),
@@ -54,7 +61,7 @@ def test_published_spellings(format, settings, scale, more, recipe, tmp_path):
     contents = dialects.read(write_checkpoint(tmp_path, tensors | {"norm.scale": HALF}, settings))
     assert contents.tensors.keys() == {"a.weight", "norm.scale"}
     assert_same_parts(contents.tensors["a.weight"], q)
-    assert contents.recipes.get("a.weight") == recipe
+    assert contents.recipes.get("a.weight") == (recipe and Recipe(*recipe))
 
 
 def test_deepseek_v4_says_fp4_beside_the_settings(tmp_path):
@@ -83,7 +90,7 @@ def test_mistrals_own_layout(tmp_path):
     (tmp_path / "params.json").write_text(json.dumps({"quantization": {"qformat_weight": "fp8_e4m3"}}))
     contents = dialects.read(tmp_path)
     assert_same_parts(contents.tensors["wq.weight"], q)
-    assert contents.recipes == {"wq.weight": (ONE, HALF)}
+    assert contents.recipes == {"wq.weight": Recipe(ONE, HALF)}
 
 
 STACKS = [

@@ -23,7 +23,7 @@ from safetensors.torch import load_file, save_file
 import narrowcast as nc
 from narrowcast.checkpoints import dialects
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*hp_value_ub")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 WRITTEN = GOLDEN / "writers"
 NAMES = sorted(path.parent.name for path in WRITTEN.glob("*/expected.st"))
 HALF = torch.tensor(0.5)

@@ -66,7 +66,12 @@ def test_side_files_are_carried_and_copies_are_named(cli, tmp_path):
     (source / "LICENSE").chmod(0o600)
     for out in ("first", "second"):  # the first is then a copy inside the source
         result = cli("convert", source, source / out, "--format", "mxfp8")
-        assert files_in(source / out) == kept | {"templates/tool.jinja", "config.json", "model.safetensors"}
+        assert files_in(source / out) == kept | {
+            "README.md",
+            "templates/tool.jinja",
+            "config.json",
+            "model.safetensors",
+        }
     assert "left behind: first, onnx, model.fp16.safetensors, pytorch_model.bin" in result.err
     assert all((source / "second" / name).read_text() == name for name in kept)
     assert stat.S_IMODE((source / "second/LICENSE").stat().st_mode) == 0o600
@@ -238,7 +243,8 @@ def test_a_diffusers_pipeline(cli, tmp_path):
     assert "model: llama" in cli("inspect", tmp_path / "part").out
     assert "model: FluxTransformer2DModel" in cli("inspect", tmp_path / "out").out
     rewritten = {"transformer/config.json", "transformer/diffusion_pytorch_model.safetensors"}
-    assert files_in(tmp_path / "out") == rewritten | {name for name in files_in(source) if "transformer/" not in name}
+    carried = {name for name in files_in(source) if "transformer/" not in name}
+    assert files_in(tmp_path / "out") == rewritten | carried | {"README.md"}
     nc.save(nc.quantize_model(model, "nvfp4"), tmp_path / "saved")
     for folder in (tmp_path / "out/transformer", tmp_path / "saved"):
         assert json.loads((folder / "config.json").read_text())["joint_attention_dim"] == 32

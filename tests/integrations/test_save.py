@@ -229,7 +229,7 @@ def test_convert_quantizes_reports_errors_and_carries_files(cli, tmp_path, devic
         (source / name).write_text(name)
     result = cli("convert", source, out, "--format", "nvfp4", "--skip", "o_proj", "--device", device)
     carried = {"tokenizer.json", "templates/tool.jinja"}
-    assert set(map(str, snapshot(out))) == carried | {"config.json", "model.safetensors"}
+    assert set(map(str, snapshot(out))) == carried | {"README.md", "config.json", "model.safetensors"}
     assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
     dense, weights = nc.load_tensors(source), packed(nc.load_tensors(out))
     errors = {f"{line.split()[0]}.weight": float(line.split()[-1]) for line in result.out.splitlines()}

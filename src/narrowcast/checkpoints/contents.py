@@ -7,7 +7,9 @@ from torch import Tensor
 
 from narrowcast.tensor import QTensor
 
-INPUT_FACTORS = ".pre_quant_scale"  # multiplies a layer's input; it stays a tensor of its own
+INPUT_FACTORS = ".pre_quant_scale"  # multiplies a layer's input
+INPUT_ROTATION, OUTPUT_ROTATION = ROTATIONS = ".input_rotation", ".output_rotation"  # as rotations.py has them
+TRANSFORMS = (INPUT_FACTORS, *ROTATIONS)  # tensors of their own beside a weight, for its layer to apply
 
 
 class Scheme(NamedTuple):
@@ -23,6 +25,7 @@ class Recipe(NamedTuple):
 
     format: str
     scale: Tensor | None  # static or global, as a multiplier; None if dynamic; 0 if calibration never reached it
+    bound: float | None = None  # inputs are clamped to this magnitude before they are quantized
 
 
 @dataclass

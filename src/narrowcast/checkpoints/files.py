@@ -93,7 +93,7 @@ def parse_json(data: bytes, name: str) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(_tagged(content), indent=2) + "\n")
+    path.write_text(json.dumps(_tagged(content), indent=2) + "\n", newline="\n")
 
 
 def _untagged(content: dict[str, Any]) -> Any:

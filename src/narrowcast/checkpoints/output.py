@@ -13,6 +13,9 @@ from narrowcast.errors import ArgumentError, OutputExistsError
 from narrowcast.printable import warn
 
 DRAFT_NAME = re.compile(r".*\.partial-[0-9a-f]{8}(-replaced)?")
+_OWN_FILE = re.compile(
+    rf"({files.STEM}|{files.DIFFUSERS_STEM})(-\d+-of-\d+)?\.safetensors(\.index\.json)?|hf_quant_config\.json"
+)
 _MOST_LINKS = 40  # as Linux
 
 
@@ -26,7 +29,7 @@ def checked_destination(
         if any(step.is_relative_to(destination) for step in _steps(source)):
             raise ArgumentError(f"{destination} holds the source, {source}; write somewhere else")
     # The finished folder takes its place, which would fail at the very end, or strand the user's shell.
-    if destination.is_mount() or Path.cwd().is_relative_to(destination):
+    if os.path.ismount(destination) or Path.cwd().is_relative_to(destination):
         raise ArgumentError(f"{destination} holds the current folder or is a mount point; name a new folder inside it")
     if not destination.exists() or (not is_file and destination.is_dir() and not any(destination.iterdir())):
         return destination
@@ -76,9 +79,18 @@ def drafted(destination: Path, overwrite: bool, *, is_file: bool = False) -> Ite
 
 
 def _warn_of_what_goes(earlier: Path, new: Path) -> None:
-    names = sorted(path.name for path in earlier.iterdir() if not (new / path.name).exists())
-    if lost := [name for name in names if not name.startswith((files.STEM, files.DIFFUSERS_STEM, "hf_quant_config"))]:
+    if lost := [path.relative_to(earlier).as_posix() for path in _without_successor(earlier, new)]:
         warn(f"replacing {earlier} also removes {', '.join(lost)}")
+
+
+def _without_successor(earlier: Path, new: Path) -> Iterator[Path]:
+    """The old weights and their settings are not counted, since the new ones may be cut and named differently."""
+    for path in sorted(earlier.iterdir()):
+        successor = new / path.name
+        if path.is_dir() and successor.is_dir():
+            yield from _without_successor(path, successor)
+        elif not successor.exists() and not (_OWN_FILE.fullmatch(path.name) and files.find_weights(new)):
+            yield path
 
 
 def _copy_access(earlier: Path, new: Path) -> None:
@@ -88,7 +100,8 @@ def _copy_access(earlier: Path, new: Path) -> None:
         if own.suffix == files.SUFFIX and not counterpart.exists():  # the shards may be cut differently now
             counterpart = next(counterpart.parent.glob(f"*{files.SUFFIX}"), counterpart)
         if counterpart.exists() and counterpart.is_dir() == own.is_dir():
-            with contextlib.suppress(PermissionError):  # only root may give a file away
-                os.chown(own, -1, counterpart.stat().st_gid)
-                os.chown(own, counterpart.stat().st_uid, -1)
+            if hasattr(os, "chown"):  # Windows has none, and a file inherits its access from its folder there
+                with contextlib.suppress(PermissionError):  # only root may give a file away
+                    os.chown(own, -1, counterpart.stat().st_gid)
+                    os.chown(own, counterpart.stat().st_uid, -1)
             shutil.copymode(counterpart, own)

@@ -14,6 +14,7 @@ from narrowcast.formats.elements import E8M0_NAN, decode_e8m0
 from narrowcast.printable import warn
 from narrowcast.tensor import QTensor
 
+BOUND = "activation_scale_ub"  # FBGEMM's setting. We keep it in any dialect, as one number or as one a layer.
 _E4M3_NAN = 0x7F  # every larger byte is negative
 # A setting so named changes what a layer computes, so that the weights alone would give a wrong model.
 _CHANGES_THE_LAYER = re.compile("rot(at|$|_)|hadamard|transform(?!ers)|spars|permut|lora|svd|zero_?point|prescale")
@@ -185,6 +186,20 @@ def take_recipe(contents: Contents, weight: str, format: str | None, scale_name:
         if not scale.is_meta and len(multiplier(scale[scale != 0], scale_name)) < scale.numel():
             warn(f"{scale_name} was never calibrated, so that layer computes its own")
     contents.recipes[weight] = Recipe(format, scale)
+
+
+def take_bounds(contents: Contents, bounds: Any) -> None:
+    """A bound that a layer has of its own stays."""
+    for name, recipe in contents.recipes.items():
+        if recipe.bound is None:
+            set_bound(contents, name, bounds.get(layer_of(name)) if isinstance(bounds, dict) else bounds)
+
+
+def set_bound(contents: Contents, weight: str, bound: Any) -> None:
+    if bound is not None:
+        if not isinstance(bound, int | float) or not 0 < bound < 1e38:
+            raise CheckpointError(f"the bound on the input of {weight} must be positive and finite, not {bound!r:.40}")
+        contents.recipes[weight] = contents.recipes[weight]._replace(bound=float(bound))
 
 
 def drop(tensors: dict[str, Tensor], names: Iterable[str], reason: str) -> None:

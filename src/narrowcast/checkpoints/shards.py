@@ -1,5 +1,6 @@
 """Write a checkpoint's files, holding one shard in memory at a time."""
 
+import json
 import math
 import warnings
 from collections.abc import Iterable
@@ -25,11 +26,10 @@ def write(
     is_one_file = encoder.writer.describe is None
     limits = (math.inf, math.inf) if is_one_file else (SHARD_BYTES, SHARD_TENSORS)
     _write_shards(folder, stem, encoder.encode_all(contents, tensors), contents.metadata, *limits)
-    settings = encoder.finish(contents.config, facts)
-    if contents.config or not is_one_file:
-        files.write_json(
-            folder / files.CONFIG, contents.config | ({"quantization_config": settings} if settings else {})
-        )
+    config = encoder.finish(contents.config, facts)
+    if config or not is_one_file:
+        files.write_json(folder / files.CONFIG, config)
+    settings = config.get("quantization_config")
     for name, content in encoder.writer.side_files(settings).items() if settings else ():
         files.write_json(folder / name, content)
     with warnings.catch_warnings(action="ignore"):
@@ -51,6 +51,7 @@ def _write_shards(
             save_file(unshared(tensors), path, metadata | own | {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write to {folder.parent}: {error}") from error
+        _sort_metadata(path)
         path.chmod(mode)  # safetensors ignores the umask, and leaves it private
         shards.append((path, list(tensors)))
         pending.clear()
@@ -72,6 +73,18 @@ def _write_shards(
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         files.write_json(folder / f"{stem}{files.INDEX_SUFFIX}", index)
+
+
+def _sort_metadata(path: Path) -> None:
+    """safetensors writes it in another order at each run, so that equal files would have different hashes."""
+    with path.open("r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()  # the shortest spelling
+        assert len(text) <= size
+        file.seek(8)
+        file.write(text.ljust(size))
 
 
 def unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

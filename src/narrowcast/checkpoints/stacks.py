@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from narrowcast.checkpoints.contents import Contents, Recipe
-from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.surgery import scaled_by_row
 from narrowcast.tensor import QTensor, canonical_parts, wrap
@@ -62,37 +60,6 @@ def separate_experts(names: Iterable[str]) -> dict[str, list[str]]:
         if stack := stack_of(name):
             members.setdefault(stack, []).append(name)
     return members
-
-
-def join(contents: Contents, name: str, experts: Any) -> None:
-    """Put the stack `name` in place of its matrices. `experts` is the module that it is for."""
-    count = len(getattr(experts, name.rpartition(".")[2]))
-    if count > len(contents.tensors):
-        raise CheckpointError(f"the checkpoint lacks most of the {count} experts of {name}")
-    names = [matrices_of(name, expert) for expert in range(count)]
-    first = contents.tensors.get(names[0][0])
-    for expert, each in ((at, matrix) for at, own in enumerate(names) for matrix in own):
-        if (tensor := contents.tensors.get(each)) is None or first is None:
-            raise CheckpointError(f"expert {expert} of {name} lacks a weight, {each}")
-        if tensor.shape != first.shape or tensor.ndim != 2:
-            raise CheckpointError(f"{each} has shape {tuple(tensor.shape)}, unlike {names[0][0]}")
-        if getattr(tensor, "format", None) != getattr(first, "format", None):
-            raise UnsupportedError(f"{names[0][0]} and {each} differ in format, but run as one grouped matmul")
-    matrices = [torch.cat([contents.tensors.pop(each) for each in own]) for own in names]
-    stack = torch.stack(matrices)
-    contents.tensors[name] = stack.mT if _lie_transposed(experts) and not isinstance(stack, QTensor) else stack
-    recipes: list[Any] = [contents.recipes.pop(each, None) for own in names for each in own]
-    if len({recipe and (recipe.format, recipe.scale is None) for recipe in recipes}) > 1:
-        raise UnsupportedError(f"the experts of {name} quantize their inputs in different ways")
-    if recipes[0] and recipes[0].scale is not None:  # gate and up share an input, so the larger scale serves both
-        recipes[0] = Recipe(recipes[0].format, torch.stack([each.scale for each in recipes]).view(count, -1).amax(1))
-    if recipes[0]:
-        contents.recipes[name] = recipes[0]
-
-
-def _lie_transposed(experts: Any) -> bool:
-    _, inner, outer = experts.down_proj.shape
-    return hasattr(experts, "gate_up_proj") and experts.gate_up_proj.shape[1:] == (outer, 2 * inner)
 
 
 def cut(stack: QTensor, cuts: Iterable[Cut], format: str) -> dict[str, QTensor]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from narrowcast.checkpoints import dialects, files
-from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Recipe, Scheme
+from narrowcast.checkpoints import dialects, files, misreading
+from narrowcast.checkpoints.contents import INPUT_FACTORS, TRANSFORMS, Contents, Recipe, Scheme
 from narrowcast.checkpoints.dialect import Dialect, Layers, Settings, Stored
+from narrowcast.checkpoints.dialects import gpt_oss
 from narrowcast.checkpoints.fused_groups import fused_groups
-from narrowcast.checkpoints.reading import check_scales, layer_of, multiplier, word
+from narrowcast.checkpoints.reading import BOUND, check_scales, layer_of, multiplier, word
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import Parts
@@ -30,6 +31,8 @@ class ModelFacts:
     heads: set[str] = field(default_factory=set)
     rearranged: set[str] = field(default_factory=set)  # stored packed otherwise than dense: split, or transposed
     is_tied: bool = False
+    stacks_experts: bool = True  # whether transformers runs a layer's experts from stacks, if it has any
+    merges_experts: bool = True  # whether it can make those from a matrix for each expert
 
 
 def dialect_to_write(name: str) -> Dialect:
@@ -37,6 +40,12 @@ def dialect_to_write(name: str) -> Dialect:
     if (dialect := written.get(word(name).replace("_", "-"))) is None:
         raise ArgumentError(f"cannot write the dialect {name!r}; those written are {', '.join(written)}")
     return dialect
+
+
+def usual_dialect(config: Settings, weights: Iterable[QTensor]) -> str:
+    """Other runtimes read gpt-oss only in its own dialect, which holds MXFP4 experts and nothing else."""
+    fit = all(w.format == "mxfp4" and w.ndim == 3 and fills_blocks(w.format, w.shape[w.block_dim]) for w in weights)
+    return gpt_oss.DIALECT.name if fit and config.get("model_type") == gpt_oss.MODEL_TYPE else dialects.DEFAULT_DIALECT
 
 
 class Encoder:
@@ -48,9 +57,12 @@ class Encoder:
         self.schemes: dict[str, Scheme] = {}  # by layer
         self.shapes: dict[str, tuple[int, ...]] = {}  # of every matrix and stack, by its name
         self.with_factors: set[str] = set()
+        self.misread: str | None = None  # what plain transformers would get wrong; known at the end
         self._names: set[str] = set()
         self._global_scales: dict[str, tuple[float, ...]] = {}
-        self._kv_scales: dict[str, Tensor] = {}
+        self.kv_scales: dict[str, Tensor] = {}
+        self._rotations: dict[str, Tensor] = {}
+        self._bounds: dict[str, float | None] = {}  # of each layer that quantizes its input
         self._changes: dict[str, str] = {}
 
     def writes_one_file(self, path: str | os.PathLike[str]) -> bool:
@@ -89,30 +101,36 @@ class Encoder:
             raise ArgumentError(f"{name} is on the meta device or offloaded, so it has no values to save")
         if isinstance(tensor, QTensor):
             return self._new(self._packed(name, self._storable(name, tensor), recipe))
-        if not name.endswith(INPUT_FACTORS):
-            dialects.check_is_explained(name, tensor)
-        elif self.dialect.has_input_factors:
-            self.with_factors.add(name.removesuffix(INPUT_FACTORS))
-        else:
-            raise UnsupportedError(f"{self.dialect.name} has no place for {name}; modelopt and comfyui have")
+        if name.endswith(TRANSFORMS):
+            return self._new(self._transform(name, tensor.detach()))
+        dialects.check_is_explained(name, tensor)
         if tensor.ndim == 3 or (tensor.ndim == 2 and name.endswith(".weight")):
             self.shapes[name] = tuple(tensor.shape)
         return self._new({name: tensor.detach()})
 
+    def _transform(self, name: str, tensor: Tensor) -> Stored:
+        if not name.endswith(self.dialect.transforms):
+            able = " or ".join(each.name for each in dialects.DIALECTS if name.endswith(each.transforms))
+            raise UnsupportedError(f"{self.dialect.name} has no place for {name}; write {able}")
+        if name.endswith(INPUT_FACTORS):
+            self.with_factors.add(name.removesuffix(INPUT_FACTORS))
+        else:
+            self._rotations[name] = tensor
+        return self.writer.encode_transform(name, tensor)
+
     def _encode_kv_scale(self, name: str, scale: Tensor) -> Stored:
         if self.writer.encode_kv_scale is None:
             raise UnsupportedError(f"the {self.dialect.name} dialect has no place for {name}")
-        self._kv_scales[name] = scale
+        self.kv_scales[name] = scale
         return self._new(self.writer.encode_kv_scale(name, scale.clone()))
 
-    def finish(self, config: Settings, facts: ModelFacts) -> Settings | None:
-        """config.json's quantization_config, if it needs one. Warns of what will be read differently."""
+    def finish(self, config: Settings, facts: ModelFacts) -> Settings:
+        """`config` with the settings that describe what was stored. Warns of what will be read differently."""
         for change, name in self._changes.items():
             message = f"{self.dialect.name} cannot say {change} (first for {name}); the weights are exact"
             warn(message)
-        if self.writer.describe is None or not (self.schemes or self._kv_scales):
-            return None
-        self._warn_of_misreadings()
+        if not (self.schemes or self.kv_scales):
+            return config
         dense = {name: shape for name, shape in self.shapes.items() if layer_of(name) not in self.schemes}
         matrices = {layer_of(name) for name, shape in dense.items() if len(shape) == 2}
         stacks = (_DENSE_STACK.fullmatch(name) for name, shape in dense.items() if len(shape) == 3)
@@ -120,13 +138,33 @@ class Encoder:
             self.schemes,
             ignore=sorted((matrices | facts.dense_layers | {"lm_head"}) - self.schemes.keys()),
             dense_experts=sorted({found[1] or f"{found[2]}.experts" for found in stacks if found}),
+            stacks=[name for name, shape in self.shapes.items() if len(shape) == 3 and name not in dense],
             embeddings=facts.embeddings,
             heads=facts.heads | {"lm_head"},
+            rearranged=facts.rearranged & self.schemes.keys(),
+            stacks_experts=facts.stacks_experts,
+            merges_experts=facts.merges_experts,
             with_factors=self.with_factors,
-            kv_scales=self._kv_scales,
+            rotations=self._rotations,
+            kv_scales=self.kv_scales,
             is_multimodal="text_config" in config,
         )
-        return self.writer.describe(layers)
+        described = dict(config)
+        if self.writer.describe is not None:
+            self._warn_of_misreadings()
+            described["quantization_config"] = self.writer.describe(layers) | self._bounds_setting()
+        elif self._bounds_setting():
+            warn(f"{self.dialect.name} cannot say a bound on inputs, so {BOUND} is dropped; the weights are exact")
+        if misread := self.writer.misreading(layers):
+            misreading.mark(described, misread)
+        self.misread = misread if "model_type" in config else None
+        return described
+
+    def _bounds_setting(self) -> Settings:
+        distinct = set(self._bounds.values())
+        if distinct <= {None}:
+            return {}
+        return {BOUND: distinct.pop() if len(distinct) == 1 else {k: v for k, v in self._bounds.items() if v}}
 
     def _warn_of_misreadings(self) -> None:
         scales = self._global_scales
@@ -155,8 +193,10 @@ class Encoder:
         wanted = Scheme(weight.format, recipe and recipe.format, recipe is not None and recipe.scale is not None)
         self.schemes[layer_of(name)] = scheme = self.writer.nearest_scheme(wanted)
         self.shapes[name] = tuple(weight.shape)
+        if scheme.activations:
+            self._bounds[layer_of(name)] = recipe.bound if recipe else None
         if scheme != wanted:
-            self._changes.setdefault(f"{_in_words(wanted)}, so it says {_in_words(scheme)}", name)
+            self._changes.setdefault(f"{in_words(wanted)}, so it says {in_words(scheme)}", name)
         if weight.global_scale is not None:
             self._global_scales[layer_of(name)] = tuple(weight.global_scale.flatten().tolist())
         scale = _input_scale(name, weight, recipe) if scheme.is_static else None
@@ -198,7 +238,7 @@ def parted(groups: Iterable[Stored]) -> tuple[dict[str, Tensor], dict[str, str]]
     return tensors, {name: value for name, value in stored.items() if isinstance(value, str)}
 
 
-def _in_words(scheme: Scheme) -> str:
+def in_words(scheme: Scheme) -> str:
     kind = "static" if scheme.is_static else "dynamic"
     return f"{scheme.weights} with {f'{kind} {scheme.activations}' if scheme.activations else 'unquantized'} inputs"
 

@@ -14,6 +14,7 @@ from narrowcast.calibration import journal
 from narrowcast.calibration.calibrate import DEFAULT_WIDER, calibrate, checked_settings
 from narrowcast.calibration.samples import enough_tokens, first_rows, row_length
 from narrowcast.calibration.tokenizing import token_rows
+from narrowcast.checkpoints import model_card
 from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
 from narrowcast.checkpoints.writing import Encoder, dialect_to_write, fills_blocks
 from narrowcast.cli.terminal import note, progress_bar, quiet_transformers, show_log
@@ -104,7 +105,10 @@ def convert_calibrated(
             calibrate(model, format, samples, activations, options.bits, progress=progress, **settings)
         if named:
             quantize_model(model, None, formats=formats)
-        layers = converting.write_model(model, source, destination, dialect, **places)
+        given = {"format": format, "formats": formats, "skip": skip, "activations": activations}
+        given |= vars(options) | {"calibrate": options.text.name, "text": None}
+        how = model_card.recipe(f"Calibrated with the {recipe} recipe", given)
+        layers = converting.write_model(model, source, destination, dialect, recipe=how, **places)
         for path in folder.glob(journal.PATTERN):
             path.unlink()
     except torch.OutOfMemoryError:

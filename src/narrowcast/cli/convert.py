@@ -1,5 +1,6 @@
 """narrowcast convert"""
 
+import importlib.util
 import signal
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from narrowcast.cli.terminal import (
     note,
     one_line,
     progress_bar,
+    quiet_transformers,
     warnings_as_notes,
 )
 from narrowcast.integrations.transformers import converting
@@ -30,7 +32,7 @@ def convert(
         typer.Option(metavar="LAYER=FORMAT", help="Another format for a layer, head or embedding. Repeatable."),
     ] = None,
     dialect: Annotated[
-        str | None, typer.Option(help="compressed-tensors (the default), modelopt, gpt-oss or comfyui (for one file).")
+        str | None, typer.Option(help="compressed-tensors, modelopt, gpt-oss or comfyui. By default, by the model.")
     ] = None,
     activations: Annotated[
         str | None, typer.Option(help="With --format: a format for inputs, scaled as they come.")
@@ -38,10 +40,13 @@ def convert(
     skip: Annotated[list[str] | None, typer.Option(help="With --format: a module to leave alone. Repeatable.")] = None,
     scale_rule: Annotated[str | None, typer.Option(help="With --format: such as mse.")] = None,
     calibrate: Annotated[
-        Path | None, typer.Option(metavar="TEXT_FILE", help="Round so that the model's output on this changes least.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Round so that the output on this text, JSONL, JSON or Parquet changes least."
+        ),
     ] = None,
     bits: Annotated[float | None, typer.Option(help="With --calibrate: mix in FP8, up to these bits a weight.")] = None,
-    recipe: Annotated[str | None, typer.Option(help="With --calibrate: default or thorough.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="With --calibrate: default, thorough or distill.")] = None,
     smooth: Annotated[
         bool | None,
         typer.Option("--smooth/--no-smooth", help="With --calibrate: even out channels; on for 4-bit activations."),
@@ -59,6 +64,8 @@ def convert(
     calibration.check(scale_rule)
     options: dict[str, Any] = {"activations": activations, "skip": skip or [], "formats": formats_by_layer(formats)}
     options |= {"revision": revision, "subfolder": subfolder, "overwrite": overwrite, "device": device}
+    if importlib.util.find_spec("transformers"):
+        quiet_transformers()
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the draft is removed
     try:
         with warnings_as_notes():
@@ -81,7 +88,3 @@ def convert(
     written = destination.expanduser()
     size = sum(path.stat().st_size for path in ([written] if written.is_file() else written.rglob("*.safetensors")))
     note(f"wrote {destination}: {len(layers)} quantized layers, {decimal(size)} of weights")
-    if any(layer.format == "nvfp4" and ".experts." in layer.name for layer in layers):
-        note(
-            "transformers alone misreads NVFP4 experts: open this with narrowcast.load, or after narrowcast.register()"
-        )

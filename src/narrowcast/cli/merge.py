@@ -66,7 +66,7 @@ def merge(
     with progress_bar("merging") as progress:
         merged, report = merge_lora(model, rows, dense, max_loss=max_loss, progress=progress)
     with output.drafted(target, overwrite) as draft:
-        converting.write_model(merged, folders.model, draft, dialect)
+        converting.write_model(merged, folders.model, draft, dialect, recipe="`narrowcast merge` added an adapter.")
         if has_own_tokenizer and tokenizer is not None:
             tokenizer.save_pretrained(draft)
     print(f"lost {report.lost:.1%} of the adapter's effect; {report.distance:.1%} as far off as no adapter")

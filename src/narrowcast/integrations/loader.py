@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from narrowcast.checkpoints import dialects, files
-from narrowcast.checkpoints.contents import Contents
+from narrowcast.checkpoints.contents import TRANSFORMS, Contents
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.integrations import placement
 from narrowcast.integrations.config import QuantizationConfig
@@ -28,7 +28,7 @@ from narrowcast.weights.parameters import owner_of, tie_roots
 from narrowcast.weights.planning import format_to_apply, planned_formats, planned_roundings
 from narrowcast.weights.progress import Progress, progress_bar
 from narrowcast.weights.recipes import RECIPE_MODES, RecipeChooser
-from narrowcast.weights.sources import TRANSFORMS, Source, unused_names, with_ties
+from narrowcast.weights.sources import Source, unused_names, with_ties
 from narrowcast.weights.stream import Place, Weight, install, stream
 
 

@@ -10,6 +10,7 @@ from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.models.adapted_experts import AdaptedWeight
 from narrowcast.models.packed import PackedModule, mix_in, set_origin, set_weight
+from narrowcast.models.transforms import clamped
 from narrowcast.ops.linear import grouped_linear
 from narrowcast.tensor import QTensor
 
@@ -55,6 +56,8 @@ class QuantizedExperts(PackedModule):
         self, name: str, rows: Tensor, experts: Tensor, offsets: Tensor, epilogue: str | None = None
     ) -> Tensor:
         weight, format, scales = getattr(self, name), self.activations[name], getattr(self, scale_buffer(name))
+        if format is not None:
+            rows = clamped(self, name, rows)
         if format is not None and self.uncalibrated[name]:
             scales = with_dynamic_scales(scales, rows, experts, format)
         is_adapted = isinstance(weight, AdaptedWeight)

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowcast.checkpoints import rotations
+from narrowcast.checkpoints.contents import OUTPUT_ROTATION, TRANSFORMS
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.models.fusing import unfuse
-from narrowcast.models.linear import scale_input
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor
 from narrowcast.weights.finishing import ModuleT, finish
-from narrowcast.weights.packing import unpack_module
+from narrowcast.weights.packing import detach_transforms, unpack_module
 
 
 @torch.no_grad()
@@ -46,19 +47,19 @@ def dequantize_model(model: ModuleT) -> ModuleT:
         setattr(module, name, dense[id(weight)])
     for module in {module for _, module, _, _ in packed}:
         unpack_module(module)
-        _drop_input_factors(module)
+        rotation, bias = module._buffers.get(OUTPUT_ROTATION[1:]), module._parameters.get("bias")
+        if rotation is not None and bias is not None:
+            bias.copy_(rotations.rotate(bias, rotation))
+        detach_transforms(module)
     return finish(model)
 
 
-def _values(module: Any, name: str, weight: QTensor) -> Tensor:
-    """Factors that a checkpoint has for a layer's input go into the weight, since a dense layer has no such thing."""
-    if not hasattr(module, "pre_quant_scale"):
+def _values(module: nn.Module, name: str, weight: QTensor) -> Tensor:
+    """A checkpoint's factors and rotations for a layer go into the weight, since a dense layer has no such things."""
+    factors, *rotated = transforms = [module._buffers.get(suffix[1:]) for suffix in TRANSFORMS]
+    if all(each is None for each in transforms):
         return weight.dequantize().contiguous()
-    factors = module.pre_quant_scale.float().flatten()
-    values = weight.dequantize(torch.float32) * (factors if weight_dims(module)[name] == -1 else factors[:, None])
-    return values.to(weight.dtype).contiguous()  # type: ignore[no-any-return]
-
-
-def _drop_input_factors(module: nn.Module) -> None:
-    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is scale_input]:
-        del module._forward_pre_hooks[key], module.pre_quant_scale
+    dim = weight_dims(module)[name]
+    values = rotations.folded(weight.dequantize(torch.float32).movedim(dim, -1), *rotated)
+    values = values if factors is None else values * factors.float().flatten()
+    return values.movedim(-1, dim).to(weight.dtype).contiguous()

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from narrowcast.checkpoints.contents import INPUT_ROTATION, OUTPUT_ROTATION, TRANSFORMS
 from narrowcast.compat.torch_internals import is_fake
 from narrowcast.kernels.contract.calls import aligned
 from narrowcast.models.experts import QuantizedExperts, expert_weights, pack_experts, scale_buffer
@@ -20,6 +21,7 @@ from narrowcast.models.packed import (
     set_weight,
 )
 from narrowcast.models.training_linear import TrainingLinear
+from narrowcast.models.transforms import clamp_input, rotate_input, rotate_output
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, stored_parts, wrap
 
@@ -49,13 +51,31 @@ def pack_weight(
 
 
 def attach_transforms(layer: nn.Module, transforms: Mapping[str, Tensor]) -> None:
-    """Make a linear layer apply what its checkpoint has beside its weight: factors that multiply its input."""
+    """Make a linear layer apply what its checkpoint has beside its weight: factors for its input, and rotations."""
     for name, tensor in transforms.items():
         weight = layer.get_parameter("weight")
-        if not hasattr(layer, name):
-            layer.register_forward_pre_hook(scale_input)
+        if not hasattr(layer, name) and name == OUTPUT_ROTATION[1:]:
+            layer.register_forward_hook(rotate_output, prepend=True)
+        elif not hasattr(layer, name):
+            layer.register_forward_pre_hook(rotate_input if name == INPUT_ROTATION[1:] else scale_input, prepend=True)
         device = tensor.device if weight.is_meta else weight.device
         layer.register_buffer(name, tensor[: weight.shape[input_dim(layer) or -1]].to(device, copy=True))
+
+
+def attach_bound(layer: nn.Module) -> None:
+    """Make a linear layer clamp its input as its recipe says. Experts look that up themselves."""
+    if isinstance(layer, QuantizedLinear) and clamp_input not in layer._forward_pre_hooks.values():
+        layer.register_forward_pre_hook(clamp_input)
+
+
+def detach_transforms(layer: nn.Module) -> None:
+    for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
+        for key in [
+            key for key, hook in hooks.items() if hook in (scale_input, rotate_input, rotate_output, clamp_input)
+        ]:
+            del hooks[key]
+    for suffix in TRANSFORMS:
+        layer._buffers.pop(suffix[1:], None)
 
 
 def _aligned(weight: QTensor) -> QTensor:

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from narrowcast.checkpoints import stacks
-from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Recipe
+from narrowcast.checkpoints.contents import TRANSFORMS, Contents, Recipe
 from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.formats.surgery import take_rows
 from narrowcast.models.experts import stack
@@ -21,8 +21,6 @@ from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
 from narrowcast.weights.parameters import owner_of
 from narrowcast.weights.recipes import joined_recipe
-
-TRANSFORMS = (INPUT_FACTORS,)  # the ends of the names of tensors that lie beside a weight, for its layer to apply
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import set_origin
 from narrowcast.models.weights import Rounding, quantized_weights
 from narrowcast.tensor import QTensor, stored_parts, wrap
-from narrowcast.weights.packing import pack_weight, warn_of_plain_inputs
+from narrowcast.weights.packing import attach_bound, pack_weight, warn_of_plain_inputs
 from narrowcast.weights.parameters import owner_of
 from narrowcast.weights.recipes import RecipeChooser
 from narrowcast.weights.sources import Source
@@ -85,6 +85,8 @@ def install(
                 warn_of_plain_inputs({key.rpartition(".")[0]: module})
             pack_weight(module, name, tensor, activations, scale)
             set_origin(module, name, format, recipe, rounding.rule if rounding else None)
+            if activations is not None and recipe is not None and recipe.bound is not None:
+                attach_bound(module)
         elif isinstance(own := getattr(module, name), nn.Parameter) and not isinstance(tensor, nn.Parameter):
             setattr(module, name, nn.Parameter(tensor, own.requires_grad))
         else:

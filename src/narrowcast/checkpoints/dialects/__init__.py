@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from narrowcast.checkpoints import files, hub, limits, rotations
+from narrowcast.checkpoints import files, hub, limits, misreading, reading, rotations
 from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents
 from narrowcast.checkpoints.dialect import Dialect
 from narrowcast.checkpoints.dialects import (
@@ -41,7 +41,7 @@ _INTEGER_METHODS = ("gptq", "awq", "bitsandbytes", "hqq")
 _PART_NAME = re.compile(
     r"((gate_)?up_proj_|down_proj_)?(weight_(scale(_2|_inv)?|global_scale|packed|zero_point|g_idx)"
     r"|input_(global_)?scale(_2)?|scale_(weight|input)|qscale_(weight|act)|qweight|qzeros|pre_quant_scale)"
-    r"|_weight_\w+"
+    r"|_weight_\w+|(in|out)put_rotation"
     r"|((gate_)?up|down)_proj_(blocks|packed|(global_)?scale(s|_inv)?)"
 )
 
@@ -97,6 +97,7 @@ def read_hub_headers(hub_id: str, revision: str | None = None, subfolder: str | 
 def read_config(folder: Path) -> tuple[dict[str, Any], Any]:
     """config.json without its quantization settings, and those."""
     config = _checked_json(folder / files.CONFIG)
+    misreading.unmark(config)
     holders = [holder for holder in (config, config.get("text_config")) if isinstance(holder, dict)]
     found = [holder.pop(key, None) for holder in holders for key in ("quantization_config", "compression_config")]
     settings = next(filter(None, found), None)
@@ -134,14 +135,16 @@ def interpret(
     if dialect is not None:
         contents.dialect = dialect.name
         settings = rotations.without_folded(table(settings, "a scheme")) if dialect.methods and settings else {}
+        bounds = settings.pop(reading.BOUND, dialect.usual_bound)
         dialect.read(settings, contents)
         if dialect.methods:
             fine_grained_fp8.read_what_is_left(settings, contents)
+        reading.take_bounds(contents, bounds)
     for name, tensor in contents.tensors.items():
-        if name.endswith(INPUT_FACTORS) and dialect is not None and dialect.has_input_factors:
-            _check_input_factors(name, tensor, contents.tensors.get(f"{name.removesuffix(INPUT_FACTORS)}.weight"))
-        else:
+        if dialect is None or not name.endswith(dialect.transforms):
             check_is_explained(name, tensor)
+        else:
+            _check_transform(name, tensor, contents.tensors.get(f"{name.rpartition('.')[0]}.weight"))
     return contents
 
 
@@ -198,9 +201,11 @@ def check_is_explained(name: str, tensor: Tensor) -> None:
         raise CheckpointError(f"{name} is {tensor.dtype}, which the checkpoint's scheme does not explain")
 
 
-def _check_input_factors(name: str, factors: Tensor, weight: Tensor | None) -> None:
+def _check_transform(name: str, factors: Tensor, weight: Tensor | None) -> None:
     if not isinstance(weight, QTensor):
         raise CheckpointError(f"{name} belongs to no weight that the checkpoint's scheme describes")
+    if not name.endswith(INPUT_FACTORS):
+        return  # its reader made it
     # ComfyUI pads a weight to whole blocks, but not its factors.
     if factors.ndim != 1 or not 0 <= weight.shape[-1] - len(factors) < 32 or not factors.is_floating_point():
         raise CheckpointError(f"{name} must hold one factor an input, not shape {tuple(factors.shape)}")

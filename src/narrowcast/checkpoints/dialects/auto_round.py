@@ -37,7 +37,7 @@ _KNOWN = (
 
 def integer_scheme(settings: Settings) -> str | None:
     overrides = settings.get("extra_config")
-    for own in ({}, *(overrides.values() if isinstance(overrides, dict) else ())):
+    for own in (settings, *(overrides.values() if isinstance(overrides, dict) else ())):
         entry = settings | table(own, "extra_config")
         if "int" in word(entry.get("data_type", "int")) and entry.get("bits") not in (16, 32):
             return f"{entry.get('bits')!s:.8}-bit {word(entry.get('data_type', 'int')):.40}"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.checkpoints import limits, reading
-from narrowcast.checkpoints.contents import Contents, Scheme
+from narrowcast.checkpoints import limits, misreading, reading
+from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Scheme
 from narrowcast.checkpoints.dialect import Dialect, Settings, Stored, Writer
 from narrowcast.checkpoints.files import parse_json
 from narrowcast.checkpoints.reading import beside, table, word
@@ -118,11 +118,12 @@ DIALECT = Dialect(
     name="comfyui",
     recognises=recognises,
     read=read,
-    has_input_factors=True,
+    transforms=(INPUT_FACTORS,),
     writer=Writer(
         weight_formats=tuple(_FORMATS.values()),
         nearest_scheme=lambda scheme: scheme if scheme.activations == scheme.weights else Scheme(scheme.weights),
         encode=encode,
+        misreading=misreading.in_unknown_dialect,
         ranks=(2,),
         whole_blocks=(-2, -1),
     ),

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.checkpoints import reading, stacks
-from narrowcast.checkpoints.contents import Contents, Scheme
+from narrowcast.checkpoints import misreading, reading, stacks
+from narrowcast.checkpoints.contents import ROTATIONS, Contents, Scheme
 from narrowcast.checkpoints.dialect import Dialect, Layers, Settings, Stored, Writer
+from narrowcast.checkpoints.dialects import compressed_tensors_transforms as transforms
 from narrowcast.checkpoints.dialects.compressed_tensors_targets import (
     Targets,
     allow_for_renaming,
@@ -43,9 +44,9 @@ _COMPRESSORS = {
 WEIGHT_FORMATS = tuple(_SETTINGS)
 _KNOWN = (
     *("quant_method", "config_groups", "format", "ignore", "kv_cache_scheme", "quantization_status", "version"),
-    *("global_compression_ratio", "sparsity_config", "run_compressed"),
+    *("global_compression_ratio", "sparsity_config", "run_compressed", transforms.KEY),
 )
-_KNOWN_OF_GROUP = ("targets", "weights", "input_activations", "format")
+_KNOWN_OF_GROUP = ("targets", "weights", "input_activations", "format", misreading.GROUP_MARK)
 _KNOWN_OF_FORMAT = (
     *("num_bits", "type", "symmetric", "group_size", "strategy", "block_structure", "dynamic", "actorder"),
     *("scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
@@ -77,6 +78,7 @@ def read(settings: Settings, contents: Contents) -> None:
         tensors[name] = reading.take_weight(tensors, scheme.weights, codes, f"{name}_scale", f"{name}_global_scale")
         scale_name = beside(name, "input_global_scale" if scheme.activations == "nvfp4" else "input_scale")
         reading.take_recipe(contents, name, scheme.activations, scale_name if scheme.is_static else None)
+    transforms.read(settings, contents)
     reading.drop_input_scales(contents, "input_global_scale")
     if cache := settings.get("kv_cache_scheme") or attention:
         cache = table(cache, "kv_cache_scheme")
@@ -228,6 +230,7 @@ def describe(layers: Layers) -> Settings:
         "config_groups": groups,
         "ignore": ignore_list(layers),
         "kv_cache_scheme": cache if layers.kv_scales else None,
+        **transforms.describe(layers),
     }
     if layers.is_multimodal:
         allow_for_renaming(described, list(schemes))
@@ -249,12 +252,15 @@ DIALECT = Dialect(
     name=NAME,
     methods=(NAME,),
     read=read,
+    transforms=ROTATIONS,
     writer=Writer(
         weight_formats=WEIGHT_FORMATS,
         nearest_scheme=nearest_scheme,
         encode=encode,
         encode_kv_scale=encode_kv_scale,
+        encode_transform=transforms.encode,
         describe=describe,
+        misreading=misreading.in_compressed_tensors,
         whole_blocks=(),
     ),
 )

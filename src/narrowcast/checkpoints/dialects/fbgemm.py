@@ -5,8 +5,7 @@ from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.dialect import Dialect, Settings
 
 _FORMAT = "fp8_e4m3:row"
-# activation_scale_ub clips outliers in FBGEMM's own kernel. Neither we nor vLLM clip them.
-_KNOWN = ("quant_method", "modules_to_not_convert", "activation_scale_ub")
+_KNOWN = ("quant_method", "modules_to_not_convert")
 
 
 def read(settings: Settings, contents: Contents) -> None:
@@ -16,7 +15,10 @@ def read(settings: Settings, contents: Contents) -> None:
     for name in reading.narrow_weights(tensors, "_scale"):
         tensors[name] = reading.take_weight(tensors, _FORMAT, name, f"{name}_scale")
         reading.take_recipe(contents, name, _FORMAT, None)
-    reading.drop(tensors, [name for name in tensors if name.endswith("input_scale_ub")], "inputs are not clipped")
+        if (own := reading.beside(name, "input_scale_ub")) in tensors:
+            bound = reading.take_number(tensors, own, tensors[name])
+            reading.set_bound(contents, name, None if bound.is_meta else bound.max().item())
+    reading.drop(tensors, [name for name in tensors if name.endswith("input_scale_ub")], "no FP8 weight is beside them")
 
 
-DIALECT = Dialect(name="fbgemm-fp8", methods=("fbgemm_fp8",), read=read)
+DIALECT = Dialect(name="fbgemm-fp8", methods=("fbgemm_fp8",), read=read, usual_bound=1200.0)

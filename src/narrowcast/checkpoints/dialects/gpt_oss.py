@@ -9,6 +9,7 @@ from narrowcast.checkpoints.reading import check_settings, take_weight
 from narrowcast.errors import CheckpointError
 from narrowcast.tensor import QTensor
 
+MODEL_TYPE = "gpt_oss"
 _BLOCK_BYTES = 16
 
 
@@ -44,6 +45,6 @@ DIALECT = Dialect(
         encode=encode,
         describe=describe,
         ranks=(3,),
-        model_type="gpt_oss",
+        model_type=MODEL_TYPE,
     ),
 )

@@ -6,8 +6,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from narrowcast.checkpoints import reading, stacks
-from narrowcast.checkpoints.contents import Contents, Scheme
+from narrowcast.checkpoints import misreading, reading, stacks
+from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Scheme
 from narrowcast.checkpoints.dialect import Dialect, Layers, Settings, Stored, Writer
 from narrowcast.checkpoints.dialects import fine_grained_fp8, modelopt_images
 from narrowcast.checkpoints.reading import beside, table, word
@@ -186,13 +186,14 @@ DIALECT = Dialect(
     name=NAME,
     methods=(NAME, "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"),
     read=read,
-    has_input_factors=True,
+    transforms=(INPUT_FACTORS,),
     writer=Writer(
         weight_formats=WEIGHT_FORMATS,
         nearest_scheme=nearest_scheme,
         encode=encode,
         encode_kv_scale=encode_kv_scale,
         describe=describe,
+        misreading=misreading.in_unknown_dialect,
         side_files=side_files,
     ),
 )

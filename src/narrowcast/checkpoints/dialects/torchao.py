@@ -32,7 +32,14 @@ _KNOWN = (
     *("block_size", "elem_dtype", "is_swizzled_scales", "act_quant_kwargs", "dtype", "orig_dtype"),
     *("mm_config", "kernel_preference", "use_triton_kernel"),
 )
-_KNOWN_OF_INPUTS = (*_KNOWN, "float8_dtype", "granularity", "scaling_mode", "use_dynamic_per_tensor_scale")
+_KNOWN_OF_INPUTS = (
+    *_KNOWN,
+    "float8_dtype",
+    "granularity",
+    "scaling_mode",
+    "hp_value_ub",
+    "use_dynamic_per_tensor_scale",
+)
 
 
 def recognises(contents: Contents) -> bool:
@@ -72,6 +79,7 @@ def read(_: Settings, contents: Contents) -> None:
             if is_static and "act_per_tensor_scale" not in reading.listed(described.get("_tensor_data_names")):
                 tensors.setdefault(input_scale, torch.ones(()))
             reading.take_recipe(contents, name, _input_format(format, inputs, name), input_scale if is_static else None)
+            reading.set_bound(contents, name, inputs.get("hp_value_ub"))
     unused = [f"{stem}act_per_tensor_scale" for stem in stems.values()]
     reading.drop(tensors, unused, "the header gives those layers no static scale")
     reading.check_settings(in_use, _KNOWN_OF_INPUTS)

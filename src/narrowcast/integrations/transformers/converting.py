@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from narrowcast.checkpoints import files, output, shards, side_files
+from narrowcast.checkpoints import dialects, files, model_card, output, shards, side_files
 from narrowcast.checkpoints.contents import Contents
-from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
+from narrowcast.checkpoints.dialects import DEFAULT_DIALECT, gpt_oss
 from narrowcast.checkpoints.writing import Encoder, ModelFacts, dialect_to_write
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import get_format
@@ -75,6 +75,9 @@ def convert(
         raise ArgumentError("nvfp4 activations need calibration; add --calibrate, or leave --activations out")
     found = check_destination(source, destination, dialect, revision=revision, subfolder=subfolder, overwrite=overwrite)
     has_options = bool(activations or skip or scale_rule or formats)
+    if dialect is None and encoder.dialect.name == DEFAULT_DIALECT and not activations and not formats:
+        dialect = _usual_dialect(found, format)
+        encoder = _encoder(dialect, destination)
     jobs = {path: _job(path, config, has_options, encoder, chosen_device) for path in found.models}
     done, total = 0, sum(tensor.nbytes for job in jobs.values() for tensor in job.contents.tensors.values())
 
@@ -83,7 +86,16 @@ def convert(
         done += count
         progress(done, total)
 
-    return _write(found, jobs, destination, dialect, overwrite, advance)
+    options = {"format": format, "formats": formats, "skip": skip, "activations": activations, "scale_rule": scale_rule}
+    recipe = model_card.recipe("Rounded to nearest, with no calibration", options) if config else None
+    return _write(found, jobs, destination, dialect, overwrite, advance, model_card.Provenance(source, recipe))
+
+
+def _usual_dialect(source: SourceFiles, format: str | None) -> str:
+    """Other runtimes read gpt-oss only in its own dialect, in which MXFP4 is for the experts alone."""
+    config, settings = dialects.read_config(source.root) if source.root.is_dir() else ({}, None)
+    is_mxfp4 = dialects.dialect_of(settings, source.root) is gpt_oss.DIALECT if settings else format == "mxfp4"
+    return gpt_oss.DIALECT.name if is_mxfp4 and config.get("model_type") == gpt_oss.MODEL_TYPE else DEFAULT_DIALECT
 
 
 def check_destination(
@@ -115,12 +127,19 @@ def write_model(
     revision: str | None = None,
     subfolder: str | None = None,
     overwrite: bool = False,
+    recipe: str,
 ) -> list[Converted]:
-    """As `convert`, for a model that was loaded from `source` and quantized in memory. No errors are measured."""
+    """As `convert`, for a model that was loaded from `source` and changed in memory. No errors are measured.
+
+    `recipe` says how, for the model card.
+    """
     found = check_destination(source, destination, dialect, revision=revision, subfolder=subfolder, overwrite=overwrite)
     tensors = ModelTensors(model)
+    dialect, provenance = tensors.encoder(dialect).dialect.name, model_card.Provenance(source, recipe)
     jobs = {found.models[0]: _Job(tensors.contents, lambda _: tensors, tensors.facts)}
-    return _write(SourceFiles(found.root, list(jobs)), jobs, destination, dialect, overwrite, lambda _: None)
+    return _write(
+        SourceFiles(found.root, list(jobs)), jobs, destination, dialect, overwrite, lambda _: None, provenance
+    )
 
 
 def _encoder(dialect: str | None, destination: Place) -> Encoder:
@@ -164,19 +183,27 @@ def _write(
     dialect: str | None,
     overwrite: bool,
     advance: Advance,
+    provenance: model_card.Provenance,
 ) -> list[Converted]:
     is_file = _encoder(dialect, destination).writes_one_file(destination)
     carried = source.side_files(Path(destination).expanduser().resolve(), is_file)
     target, report = output.checked_destination(destination, overwrite, carried, is_file=is_file), []
     with output.drafted(target, overwrite, is_file=is_file) as draft:
         side_files.copy(carried, source.root, draft)
+        encoders, obstacles = [], []
         for path, job in jobs.items():
             encoder, inside = _encoder(dialect, destination), Path() if is_file else path.relative_to(source.root)
             (draft / inside).mkdir(exist_ok=True)
             shards.write(draft / inside, encoder, job.contents, job.tensors(advance), job.facts)
-            for obstacle in vllm_obstacles(encoder, job.contents.config, job.facts):
-                warn(obstacle)
+            encoders.append(encoder)
+            obstacles += vllm_obstacles(encoder, job.contents.config, job.facts)
             for layer in sorted(encoder.schemes, key=in_layer_order):
                 name = "/".join((*inside.parts, layer))
                 report.append(Converted(name, encoder.schemes[layer].weights, job.errors.get(layer)))
+        for obstacle in obstacles:
+            warn(obstacle)
+        if misread := encoders[0].misread:
+            warn(f"transformers would misread {misread}, so it refuses this checkpoint until narrowcast.register()")
+        if not is_file and report:
+            model_card.write(draft, provenance, encoders, vllm_opens=not obstacles)
     return report

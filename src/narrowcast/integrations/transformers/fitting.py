@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from torch import nn
 
 from narrowcast.checkpoints import limits
-from narrowcast.checkpoints.contents import Contents
+from narrowcast.checkpoints.contents import TRANSFORMS, Contents
 from narrowcast.errors import CheckpointError
 from narrowcast.integrations.transformers.tensor_names import FromFiles
 from narrowcast.printable import warn
 from narrowcast.weights.parameters import tie_roots
-from narrowcast.weights.sources import TRANSFORMS, Source, unused_names
+from narrowcast.weights.sources import Source, unused_names
 
 # Tables that older versions of transformers saved and now computes, and scales for a cache that we do not quantize.
 _SPARE = re.compile(r"(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|[qkv]_scale|_extra_state)$")

@@ -15,7 +15,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.loading_report import LoadStateDictInfo
 from transformers.utils.logging import is_progress_bar_enabled
 
-from narrowcast.checkpoints import dialects
+from narrowcast.checkpoints import dialects, misreading
 from narrowcast.errors import ArgumentError
 from narrowcast.integrations import config as registry
 from narrowcast.integrations import placement
@@ -49,8 +49,7 @@ def introduce() -> None:
         if isinstance(quantization_config, QuantizationConfig):
             for holder in holders:  # the quantizer reads them from the files
                 vars(holder).pop("quantization_config", None)
-                if not str(getattr(holder, "transformers_weights", "")).endswith((".safetensors", ".json")):
-                    vars(holder).pop("transformers_weights", None)  # it stops transformers from misreading the files
+                misreading.unmark(vars(holder))
         return choose(config, quantization_config, *args, **kwargs)
 
     vars(modeling_utils)["get_hf_quantizer"] = choose_ours_first

@@ -15,22 +15,23 @@ from narrowcast.integrations.transformers.tensor_names import ToFiles, is_a, is_
 from narrowcast.integrations.transformers.ties import declared, have_same_parts
 from narrowcast.models.experts import QuantizedExperts, scale_buffer
 from narrowcast.models.packed import Origin, PackedModule
+from narrowcast.models.smoothed import smoothing_metadata
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, wrap
 from narrowcast.weights.parameters import is_input_scale, owner_of
 
 
 def save(
-    model: nn.Module, path: str | os.PathLike[str], dialect: str = DEFAULT_DIALECT, *, overwrite: bool = False
+    model: nn.Module, path: str | os.PathLike[str], dialect: str | None = None, *, overwrite: bool = False
 ) -> None:
     """Write a model to a new folder, in a dialect that other tools read.
 
     The dialects are "compressed-tensors", "modelopt", "gpt-oss" and "comfyui"; for the last, `path` may be one
-    .safetensors file. Nothing is requantized. The output appears whole or not at all. `overwrite` replaces an
-    earlier checkpoint.
+    .safetensors file. The default is the first, or gpt-oss's own for its MXFP4 experts. Nothing is requantized.
+    The output appears whole or not at all. `overwrite` replaces an earlier checkpoint.
     """
-    encoder = writing.Encoder(writing.dialect_to_write(dialect))
-    tensors = ModelTensors(model, keeps_stacks=2 not in encoder.writer.ranks)
+    tensors = ModelTensors(model)
+    encoder = tensors.encoder(dialect)
     is_file, model = encoder.writes_one_file(path), tensors.model
     destination = output.checked_destination(path, overwrite, is_file=is_file)
     with output.drafted(destination, overwrite, is_file=is_file) as draft:
@@ -47,9 +48,10 @@ def flattened(
     `state` stands in for the model's state dict. The config also needs `config_changes`.
     """
     tensors = ModelTensors(model, state)
-    encoder = writing.Encoder(writing.dialect_to_write(dialect or tensors.usual_dialect()))
+    encoder = tensors.encoder(dialect)
     stored, metadata = writing.parted(encoder.encode_all(tensors.contents, tensors))
-    return shards.unshared(stored), encoder.finish(tensors.contents.config, tensors.facts), metadata
+    config = encoder.finish(tensors.contents.config, tensors.facts)
+    return shards.unshared(stored), config.get("quantization_config"), tensors.contents.metadata | metadata
 
 
 def config_changes(model: nn.Module) -> dict[str, Any]:
@@ -71,8 +73,8 @@ def change_config(config: dict[str, Any], changes: dict[str, Any]) -> None:
 class ModelTensors:
     """A model's tensors by their names in a file. Each weight's recipe is in `contents` by the time it comes."""
 
-    def __init__(self, model: nn.Module, state: Mapping[str, Tensor] | None = None, keeps_stacks: bool = False) -> None:
-        self._keeps_stacks = keeps_stacks  # for a dialect that holds nothing else
+    def __init__(self, model: nn.Module, state: Mapping[str, Tensor] | None = None) -> None:
+        self._keeps_stacks = False
         self.model = model = _checked(model)
         self._state = _saved_state(model, model.state_dict(keep_vars=True) if state is None else state)
         self._packed = {key: tensor for key, tensor in self._state.items() if isinstance(tensor, QTensor)}
@@ -85,12 +87,24 @@ class ModelTensors:
         }
         kv_scales = {name: kv_scales[key] for key, name in self._files.names(kv_scales).items()}
         self.contents = Contents({}, dict(self._carried.recipes), kv_scales | self._carried.kv_scales)
+        self.contents.metadata = smoothing_metadata(model)
         self.contents.config, self.facts = _config(model), self._files.facts()
 
-    def usual_dialect(self) -> str:
-        """gpt-oss as it was published stays in its own."""
-        are_experts = all(weight.ndim == 3 and weight.format == "mxfp4" for weight in self._packed.values())
-        return "gpt-oss" if are_experts and self.contents.config.get("model_type") == "gpt_oss" else DEFAULT_DIALECT
+    def encoder(self, dialect: str | None) -> writing.Encoder:
+        """For the dialect so named, or else the usual one for this model. The tensors will come as it needs them."""
+        encoder = writing.Encoder(writing.dialect_to_write(dialect or self._usual_dialect()))
+        self._keeps_stacks = 2 not in encoder.writer.ranks
+        return encoder
+
+    def _usual_dialect(self) -> str:
+        recipes = [self._recipe_of(key) for key in self._packed]
+        are_plain = not any(recipes) and not self.contents.kv_scales
+        weights = (*self._packed.values(), *self._carried.packed.values())
+        return writing.usual_dialect(self.contents.config, weights) if are_plain else DEFAULT_DIALECT
+
+    def _recipe_of(self, key: str) -> Recipe | None:
+        module, leaf = owner_of(self.model, key)
+        return _recipe(module, leaf, getattr(module, "origins", {}).get(leaf, Origin(self._packed[key].format)))
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         for key, name in self._files.names(self._packed).items():
@@ -114,7 +128,7 @@ class ModelTensors:
         matrices = stacks.cut(weight, cuts, origin.format)
         for own_name, expert, _ in cuts:
             scale = None if recipe is None or recipe.scale is None else recipe.scale.expand(len(weight))[expert]
-            yield own_name, matrices[own_name], recipe and Recipe(recipe.format, scale)
+            yield own_name, matrices[own_name], recipe and recipe._replace(scale=scale)
 
 
 def _checked(model: nn.Module) -> nn.Module:
@@ -182,6 +196,6 @@ def _recipe(module: nn.Module, name: str, origin: Origin) -> Recipe | None:
     if format is None:
         return origin.recipe
     scale = getattr(module, scale_buffer(name) if isinstance(module, QuantizedExperts) else "activation_scale")
-    if scale is None and origin.recipe is not None and origin.recipe.format == format:
-        return origin.recipe
+    if origin.recipe is not None and origin.recipe.format == format:
+        return origin.recipe if scale is None else origin.recipe._replace(scale=scale)
     return Recipe(format, scale)

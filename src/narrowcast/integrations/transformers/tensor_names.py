@@ -13,6 +13,7 @@ from narrowcast.checkpoints import stacks
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.writing import ModelFacts
 from narrowcast.errors import CheckpointError, UnsupportedError
+from narrowcast.models.experts import expert_weights
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor
 from narrowcast.weights.parameters import owner_of
@@ -199,6 +200,9 @@ class ToFiles:
             },
             is_tied=any(module is head and key not in packed for key, module in layers.items())
             and bool(getattr(model, "all_tied_weights_keys", None)),
+            # transformers gives Llama 4 a module for each expert when it is quantized.
+            stacks_experts=any(map(expert_weights, model.modules())) and "llama4" not in type(model).__name__.lower(),
+            merges_experts=any(_steps(each) in _EXPERT_MERGES for each in _conversions(model)),
         )
 
     def names(self, keys: Iterable[str], sources: Mapping[str, Source] | None = None) -> dict[str, str]:
