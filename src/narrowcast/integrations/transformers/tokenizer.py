@@ -1,26 +1,17 @@
 """A checkpoint's tokenizer, and the tokens of a prompt."""
 
 import json
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from narrowcast import extras
-from narrowcast.checkpoints.files import read_json
+from narrowcast.checkpoints.dialects import read_config
 from narrowcast.errors import ArgumentError, CheckpointError
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
-_SETTINGS = (
-    "config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.*",
-)
+_TEXTS = ("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "tekken.json", "chat_template.*")
 
 
 def vocabulary_files(folder: Path) -> list[Path]:
@@ -29,30 +20,32 @@ def vocabulary_files(folder: Path) -> list[Path]:
 
 def load_tokenizer(folder: Path) -> Any:
     transformers = extras.require("transformers", "transformers")
-    vocabularies = vocabulary_files(folder)
-    if not vocabularies:
+    if not vocabulary_files(folder):
         raise CheckpointError(f"{folder} has no tokenizer (tokenizer.json or the like)")
-    # transformers stumbles on a byte-order mark, so it reads clean copies.
-    with tempfile.TemporaryDirectory() as clean:
-        for path in vocabularies + [path for pattern in _SETTINGS for path in folder.glob(pattern)]:
-            copy = Path(clean, path.name)
-            if path.suffix == ".json":
-                copy.write_text(json.dumps(read_json(path)))
-            elif path.suffix in (".txt", ".jinja"):
-                copy.write_text(_text_of(path), "utf-8", newline="\n")
-            else:
-                shutil.copyfile(path, copy)
-        try:
-            return transformers.AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises bare Exceptions
-            raise CheckpointError(f"the tokenizer in {folder} does not load: {error}") from error
-
-
-def _text_of(path: Path) -> str:
+    config, _ = read_config(folder)
     try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise CheckpointError(f"{path} is not UTF-8; save it as that ({error})") from error
+        is_known = config.get("model_type") in transformers.CONFIG_MAPPING
+        described = (transformers.AutoConfig.for_model if is_known else transformers.PreTrainedConfig)(**config)
+        described.name_or_path = str(folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=described, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        _name_unreadable_file(folder)
+        raise CheckpointError(f"the tokenizer in {folder} does not load: {error}") from error
+    if isinstance(tokenizer.chat_template, str):  # a byte-order mark would start every prompt
+        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
+    return tokenizer
+
+
+def _name_unreadable_file(folder: Path) -> None:
+    """transformers' own errors do not say which file they are about."""
+    for path in (path for pattern in _TEXTS for path in folder.glob(pattern)):
+        try:
+            text = path.read_text("utf-8")
+            if path.suffix == ".json":
+                json.loads(text)
+        except ValueError as error:
+            kind = "UTF-8 JSON without a byte-order mark" if path.suffix == ".json" else "UTF-8"
+            raise CheckpointError(f"{path} is not {kind}; save it as that ({error})") from error
 
 
 def encode_prompt(tokenizer: Any, prompt: str) -> Tensor:
