@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from narrowcast import extras
 from narrowcast.checkpoints import files
 from narrowcast.checkpoints.writing import Encoder, in_words
 from narrowcast.formats.catalog import FORMATS
@@ -45,12 +46,11 @@ def write(folder: Path, provenance: Provenance, encoders: Sequence[Encoder], vll
     if importlib.util.find_spec("huggingface_hub") is None:
         warn(f"writing a model card needs huggingface_hub{f', so {_NAME} still describes the source' * bool(earlier)}")
         return
-    from huggingface_hub import ModelCard, ModelCardData
-
+    hub = extras.require("huggingface_hub", "transformers")
     text, data = earlier.read_text("utf-8-sig", "replace") if earlier else "", {}
     if text.lstrip().startswith("---"):
         with contextlib.suppress(Exception):  # of whatever YAML parser it uses; then it all stays text
-            card = ModelCard(text, ignore_metadata_errors=True)
+            card = hub.ModelCard(text, ignore_metadata_errors=True)
             text, data = card.text, card.data.to_dict()
     tags = [tag for tag in data.get("tags") or () if isinstance(tag, str)]
     is_hub_id = files.is_hub_id(provenance.source)
@@ -80,7 +80,7 @@ def write(folder: Path, provenance: Provenance, encoders: Sequence[Encoder], vll
     ]
     body = "\n".join(lines) + (f"{_BASE_CARD}{text.strip()}\n" if text.strip() else "")
     path = earlier.rename(folder / _NAME) if earlier else folder / _NAME
-    path.write_text(f"---\n{ModelCardData(**data).to_yaml()}\n---\n\n{body}", "utf-8", newline="\n")
+    path.write_text(f"---\n{hub.ModelCardData(**data).to_yaml()}\n---\n\n{body}", "utf-8", newline="\n")
 
 
 def _usage(folder: Path, misread: str | None, vllm_opens: bool) -> str:
