@@ -1,12 +1,13 @@
 """Small random models of many architectures, and what each must survive. `make test-models` runs them all.
 
-python tests/model_sweep.py [PAGE.md | MODEL_TYPE ...]: with a page, its table is written anew.
+python tests/model_sweep.py [PAGE.md | MODEL_TYPE ...]: with a page, its list is written anew.
 """
 
 import copy
 import re
 import sys
 import tempfile
+import textwrap
 import traceback
 import warnings
 from pathlib import Path
@@ -19,6 +20,7 @@ from transformers import AutoConfig
 import narrowcast as nc
 from narrowcast.integrations.transformers.converting import convert
 
+START = "<!-- sweep -->"
 FORMAT = "nvfp4"
 # Each is set wherever a config, or a part of one, has a setting of that name.
 SMALL = {
@@ -208,28 +210,31 @@ def check(model_type, folder):
     return model
 
 
+def listing(model_types, version):
+    rows = [f"- {kind}: {', '.join(each for each in model_types if KIND_OF[each] == kind)}" for kind in KINDS]
+    summary = f"{len(model_types)} architectures pass, on a CPU with transformers {version}."
+    return "\n".join([START, summary, "", *(textwrap.fill(row, 120, subsequent_indent="  ") for row in rows), ""])
+
+
 def main(arguments):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     nc.register()
     page = Path(arguments.pop()) if arguments and arguments[-1].endswith(".md") else None
-    rows, failed = [], []
+    passed, failed = [], []
     for model_type in arguments or KIND_OF:
         try:
             with tempfile.TemporaryDirectory() as folder:
-                model = check(model_type, Path(folder))
+                check(model_type, Path(folder))
         except Exception:
             failed.append(model_type)
             print(model_type, "FAILED", traceback.format_exc(limit=-3), flush=True)
             continue
-        generates = "yes" if model.can_generate() else "no"
-        rows.append(f"| {KIND_OF[model_type]} | `{model_type}` | `{type(model).__name__}` | {generates} |")
-    print(f"{len(rows)} passed on transformers {transformers.__version__}; failed: {', '.join(failed) or 'none'}")
+        passed.append(model_type)
+    print(f"{len(passed)} passed on transformers {transformers.__version__}; failed: {', '.join(failed) or 'none'}")
     if page and not failed:
-        start, heading = "<!-- sweep -->", "| Kind | `model_type` | Class | Generates |\n|---|---|---|---|"
-        summary = f"{len(rows)} architectures pass, on a CPU with transformers {transformers.__version__}."
-        page.write_text("\n".join([page.read_text().partition(start)[0] + start, summary, "", heading, *rows, ""]))
+        page.write_text(page.read_text().partition(START)[0] + listing(passed, transformers.__version__))
     return bool(failed)
 
 

@@ -1,6 +1,7 @@
 import copy
 import io
 import json
+import re
 import subprocess
 import sys
 
@@ -277,5 +278,5 @@ def test_a_sample_of_the_sweep(model_type, tmp_path):
 
 
 def test_the_docs_list_the_whole_sweep():
-    rows = (GOLDEN.parents[1] / "docs/tested-models.md").read_text().partition("<!-- sweep -->")[2].splitlines()
-    assert [row.split("`")[1] for row in rows if "| `" in row][1:] == list(model_sweep.KIND_OF)
+    page = (GOLDEN.parents[1] / "docs/models.md").read_text()
+    assert page.endswith(model_sweep.listing(model_sweep.KIND_OF, re.findall(r"with transformers (\S+)\.", page)[-1]))
