@@ -52,14 +52,19 @@ class Rounding(NamedTuple):
 
 
 def quantized_weights(
-    roundings: Mapping[str, Rounding], read: Callable[[str], Tensor | Iterable[Tensor]]
+    roundings: Mapping[str, Rounding],
+    read: Callable[[str], Tensor | Iterable[Tensor]],
+    are_fused: bool = False,
 ) -> Iterator[tuple[str, QTensor]]:
     """Quantize weights one at a time. `read` gives a weight by its name: a matrix, or the matrices of its experts.
 
-    Each expert gets scales of its own. NVFP4 layers that vLLM multiplies as one matrix get one global scale.
+    Each expert gets scales of its own. NVFP4 layers that vLLM multiplies as one matrix get one global scale:
+    all of these if they `are_fused`, and otherwise as their names tell.
     """
     with_global = [key for key, rounding in roundings.items() if FORMATS[rounding.format].has_global_scale]
-    groups = {key: tuple(group) for group in fused_groups(with_global) for key in group}
+    groups = {
+        key: tuple(group) for group in ([with_global] if are_fused else fused_groups(with_global)) for key in group
+    }
     scales: dict[tuple[str, ...], Tensor | None] = {(): None}
     for key, (format, dim, rule) in roundings.items():
         if (group := groups.get(key, ())) not in scales:
