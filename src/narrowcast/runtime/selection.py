@@ -9,7 +9,7 @@ from narrowcast.kernels.contract.entry import Backend, Entry, Version, dotted
 from narrowcast.kernels.contract.specs import SPEC_OF, shrunk
 from narrowcast.kernels.table import TABLE
 from narrowcast.stores import remembered, store
-from narrowcast.targets import TARGETS, Target
+from narrowcast.targets import OTHER_DEVICES, TARGETS, Target
 
 # Versions to answer for, in place of the installed ones.
 Assumed = Mapping[Backend, Version | None]
@@ -122,6 +122,8 @@ def cause(entry: Entry, variant: Variant, rows: int, target: Target, assumed: As
         return why or f"the weight is not stored for {best.name}"
     if not entry.is_reference:
         return None if entry.instruction else SPEC_OF[variant.op].why_emulated(variant.formats, target)
+    if target.name in OTHER_DEVICES:
+        return f"our kernels do not run on {target.name} devices"
     if target.name not in TARGETS and not target.borrows_from:
         return f"{target.name} is not a listed target"
     if not target.features:
