@@ -34,5 +34,13 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
 }
 
 
+# Likewise, those whose machine code gave the right values in tests/amd_interpreter, for every covering variant and tile.
+INTERPRETED: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {}
+
+
+def was_interpreted(entry: Entry, target: Target, version: Version | None) -> bool:
+    return entry.name in INTERPRETED.get((target.name, entry.backend.name, version), {}).get(entry.op, ())
+
+
 def has_run(entry: Entry, target: Target, version: Version | None) -> bool:
     return entry.name in RUNS.get((target.name, entry.backend.name, version), {}).get(entry.op, ())
