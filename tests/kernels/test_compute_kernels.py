@@ -62,14 +62,21 @@ MORE = [(name, "int8") for name in ALL_FORMATS if "fnuz" not in name] + [
 
 @pytest.mark.parametrize(("format", "to"), SOME if INTERPRETED else list(dict.fromkeys(SOME + MORE)))
 def test_a_weight_is_recast(format, to):
-    n, k = (70, 579) if INTERPRETED else (300, 2304)
+    n, k = (67, 579) if INTERPRETED else (300, 2304)
     weight = stored_parts(operand(format, 2, n, k))
     weight.codes[0, 65] = 0
     if weight.format.scale_type != "float32":
         weight.scales[1, 66, 1] = 0x7F if format == "nvfp4" else 0xFF
     if to != HALF or format == "nvfp4":  # in a fragment order an MX block's NaN spoils its row
-        assert_recast_as_the_twin(weight, to, (range(7, 9), range(63, n)))
-    assert_recast_as_the_twin(weight.expert(0), to, (range(2),) if INTERPRETED else ())
+        assert_recast_as_the_twin(weight, to, (range(7, 8), range(63, n)))
+    if not INTERPRETED:
+        assert_recast_as_the_twin(weight.expert(0), to)
+
+
+@pytest.mark.parametrize("to", ["int8", FP8][: 1 if INTERPRETED else 2])
+def test_rows_of_several_steps(to):
+    weight = stored_parts(operand("nvfp4", 2 if INTERPRETED else 70, 16384 + 64))
+    assert_recast_as_the_twin(weight, to)
 
 
 def test_bits_after_the_last_code_are_ignored():

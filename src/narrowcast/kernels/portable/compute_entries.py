@@ -11,13 +11,16 @@ from narrowcast.kernels.reference.backend import TORCH
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.targets import Target, any_gpu, having
 
+_VALUES_A_THREAD = 32
+# A step, for rows that are too long for one. Few rows and long steps were the fastest on an H100.
+_STEP_VALUES = 8192
+
 
 def _fit_whole_row(tile: Tile, variant: RecastVariant, target: Target) -> Tile:
-    """A plain row is read once if registers hold it."""
-    if tile.role != "plain":
-        return tile
-    cols = min(tile.k, max(1024, 1 << (variant.k - 1).bit_length()))
-    threads = min(32 * tile.warps, cols // 32)
+    """A row is read once if the listed tile holds it."""
+    cols = max(1024, 1 << (variant.k - 1).bit_length())
+    cols = cols if cols <= tile.k else _STEP_VALUES // tile.m
+    threads = min(32 * tile.warps, tile.m * cols // _VALUES_A_THREAD)
     return tile._replace(k=cols, warps=max(1, threads // target.warp_size))
 
 
@@ -28,6 +31,7 @@ _recast = partial(
     "portable.recast",
     how="our kernel rounds the rows",
     backend=TRITON,
+    fit_tile=_fit_whole_row,
     fits=recast.has_narrow_indices,
     max_rows=MOST_NARROW_INDEX,
     defects=(NO_SM_110,),
@@ -43,7 +47,8 @@ _int8 = partial(
     fits=linear.has_narrow_indices,
     max_rows=MOST_NARROW_INDEX,
 )
-_NVIDIA_TILES = (Tile(128, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4))
+# Of seven tiles, this was the fastest for every shape on an H100 with mma.sync.
+_NVIDIA_TILES = (Tile(128, 128, 128, 4, 3),)
 _AMD_TILES = (Tile(128, 128, 64, 8, 2),)
 
 COMPUTE = (
@@ -51,13 +56,12 @@ COMPUTE = (
         accepts=lambda source, to: source in ("nvfp4", "mxfp4", "mxfp8"),
         chips=having("mma.sync"),
         layout=FRAGMENTS,
-        tiles=(Tile(8, 1, 512, 4, 1),),
+        tiles=(Tile(2, 1, 8192, 16, 1),),
     ),
     _recast(
         accepts=any_formats,
         chips=any_gpu,
-        tiles=(Tile(4, 1, 1024, 4, 1, role="packed"), Tile(1, 1, 32768, 16, 1, role="plain")),
-        fit_tile=_fit_whole_row,
+        tiles=(Tile(1, 1, 16384, 16, 1, role="packed"), Tile(1, 1, 32768, 16, 1, role="plain")),
     ),
     _int8(chips=having("wgmma"), instruction=r"wgmma\.mma_async\S+\.s32\.s8\.s8", tiles=_NVIDIA_TILES),
     _int8(

@@ -7,21 +7,13 @@ from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common.epilogue import activate, bias_or_stand_in, epilogue_constants
 from narrowcast.kernels.common.groups import read_tile, tile_tables
-from narrowcast.kernels.contract.entry import Entry, Tile
+from narrowcast.kernels.contract.entry import Entry, Tile, only_tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.int8_linear import Int8Call
 from narrowcast.targets import Target
 
+choose_tile = only_tile
 _GROUP = tl.constexpr(8)  # row tiles of x that blocks running together share in L2
-
-
-def choose_tile(call: Int8Call, entry: Entry, target: Target) -> Tile:
-    """The largest that gives every processor two turns."""
-    tiles, n = entry.tiles_for(call.variant, target), call.weight.shape[-2]
-    filling = (
-        tile for tile in tiles[::-1] if ceil_div(call.rows, tile.m) * ceil_div(n, tile.n) >= 2 * target.processors
-    )
-    return next(filling, tiles[0])
 
 
 def plan(call: Int8Call, entry: Entry, target: Target, tile: Tile) -> list[Launch]:

@@ -111,8 +111,8 @@ SPEC = Spec(
     why_emulated=lambda formats, target: "it multiplies nothing",
     covering=(
         RecastVariant(RecastCall.op, ("bf16", INT8.name)),
-        RecastVariant(RecastCall.op, ("nvfp4", INT8.name)),
-        RecastVariant(RecastCall.op, ("mxfp4", "fp8_e4m3:row")),
+        RecastVariant(RecastCall.op, ("nvfp4", INT8.name), k=8192),
+        RecastVariant(RecastCall.op, ("mxfp4", "fp8_e4m3:row"), k=16384),
         RecastVariant(RecastCall.op, ("mxfp8", "bf16")),
     ),
 )
