@@ -105,10 +105,22 @@ def test_a_llama_whose_layers_quantize_their_inputs(device, caplog):
     ids = torch.arange(12, device=device)[None]
     with caplog.at_level(logging.INFO, "narrowcast"):
         logits, calls, _ = run(lambda ids: model(ids, use_cache=False).logits, ids)
-    # Two layers. Only o_proj's input, the attention's output, is cast on its own.
-    assert calls == {"rms_norm_quantize": 4, "silu_mul_quantize": 2, "quantize": 2, "linear": 14}
+    # Two layers. Only o_proj's input, the attention's output, is left for its matmul to cast.
+    assert calls == {"rms_norm_quantize": 4, "silu_mul_quantize": 2, "linear": 14}
     assert caplog.text.count("residual add fused") == 3
     assert relative_error(logits, model(ids).logits) < 2e-2
+
+
+def test_matmuls_that_share_an_input_cast_it_once(device):
+    w = nc.quantize(randn(32, 160, device=device), "nvfp4")
+
+    def function(x):
+        shared = [nc.linear(x, w, activations="nvfp4"), nc.linear(x, w, activations="nvfp4", out_format="mxfp8")]
+        return [shared[0], shared[1].dequantize(), nc.linear(x, w, activations="mxfp8")]
+
+    outputs, calls, _ = run(function, x := randn(16, 160, device=device))
+    assert calls == {"quantize": 1, "linear": 2, "linear_quantize": 1, "dequantize": 1}
+    assert_as_eager(outputs, function(x))
 
 
 def test_dynamic_shapes_before_any_eager_call(device):

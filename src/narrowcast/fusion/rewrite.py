@@ -1,4 +1,4 @@
-"""Replace a recognised op and its cast by the fused op."""
+"""Replace a recognised op and its cast by the fused op, and let matmuls that share an input share its cast."""
 
 import hashlib
 import logging
@@ -13,10 +13,12 @@ from torch.fx import Graph, Node, map_arg
 
 from narrowcast.fusion.patterns import RmsNorm, alike, aten, is_op, match_rms_norm, match_silu_mul, same_sizes, value
 from narrowcast.ops.fused import RMS_NORM, SILU_MUL
+from narrowcast.ops.linear_op import Arguments
 
 logger = logging.getLogger("narrowcast.fusion")
 
 _QUANTIZE = torch.ops.narrowcast.quantize.default
+_LEADING_ARGUMENTS = {torch.ops.narrowcast.linear.default: 0, torch.ops.narrowcast.linear_quantize.default: 2}
 _RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _TRANSPARENT = (*_RESHAPES, aten.alias.default, aten.detach.default, aten.clone.default)
 
@@ -37,13 +39,38 @@ class FusionPass(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
+        taken_out = _take_casts_out(graph)
         made: dict[str, Node] = {}
         for cast in graph.find_nodes(op="call_function", target=_QUANTIZE):
             logger.info("%s to %s: %s", cast.name, cast.args[1], _fuse(graph, cast, made))
+        for cast in graph.find_nodes(op="call_function", target=_QUANTIZE):
+            if len(matmuls := taken_out.get(cast, [])) == 1:  # neither fused nor shared, so one op is cheaper
+                matmuls[0][0].args = matmuls[0][1]
         graph.eliminate_dead_code()
         for norm in graph.find_nodes(op="call_function", target=RMS_NORM):
             _fuse_residual(graph, norm)
         graph.lint()
+
+
+def _take_casts_out(graph: Graph) -> dict[Node, list[tuple[Node, tuple[Any, ...]]]]:
+    """Give each cast inside a matmul a node, one for all that are alike. Returns their matmuls and former arguments."""
+    casts: dict[tuple[object, ...], Node] = {}
+    matmuls: dict[Node, list[tuple[Node, tuple[Any, ...]]]] = {}
+    for node in [node for node in graph.nodes if node.target in _LEADING_ARGUMENTS]:
+        count = _LEADING_ARGUMENTS[node.target]
+        given = Arguments(*node.args[count:])
+        if given.cast_to is None:
+            continue
+        args = (given.x, given.cast_to, given.cast_scale, None, False)
+        with graph.inserting_before(node):
+            if args not in casts:
+                casts[args] = _call(graph, _QUANTIZE, args)
+            cast = casts[args]
+            parts: list[Any] = [_call(graph, operator.getitem, (cast, at)) for at in range(len(cast.meta["val"]))]
+        matmuls.setdefault(cast, []).append((node, node.args))
+        codes, scales, global_scale = [*parts, None][:3]
+        node.args = (*node.args[:count], *given.with_quantized_x(codes, scales, global_scale, given.cast_to))
+    return matmuls
 
 
 def _fuse(graph: Graph, cast: Node, made: dict[str, Node]) -> str:

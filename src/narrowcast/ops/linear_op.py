@@ -43,10 +43,15 @@ def product(
 ) -> Tensor:
     """Of operands that have been checked; without gradients."""
     x_parts: tuple[Any, ...] = (x, None, None, None)
+    cast: tuple[str, Tensor | None] | tuple[()] = ()
     if options.activations is not None:
         if offsets is not None and options.activation_scale is None:
             x = _without_unused_rows(x, offsets, options.activations)
-        x_parts = quantized_rows(x, options.activations, options.activation_scale, options.hadamard)
+        if options.hadamard is None:  # the op casts x itself, since a compiled graph pays for each op that it calls
+            x_parts = (x, None, None, None)
+            cast = checked_settings(x, options.activations, options.activation_scale, None, False)[:2]
+        else:
+            x_parts = quantized_rows(x, options.activations, options.activation_scale, options.hadamard)
     elif options.hadamard is not None:
         x_parts = (hadamard(x, options.hadamard), None, None, None)
     elif isinstance(x, QTensor):
@@ -54,7 +59,7 @@ def product(
         x_parts = (parts.codes, parts.scales, parts.global_scale, x._format)
     w_parts = (w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape)
     passed_on = (getattr(options, name) for name in _PASSED_ON)
-    args = (*x_parts, *w_parts, bias, dtype, offsets, *passed_on)
+    args = (*x_parts, *w_parts, bias, dtype, offsets, *passed_on, *cast)
     if options.out_format is None:
         return _linear(*args)  # type: ignore[no-any-return]
     if not _kernel_quantizes(options.out_format, options.out_scale):
@@ -88,7 +93,7 @@ def _stand_in(x: Tensor, w_shape: Sequence[int], dtype: torch.dtype, epilogue: s
     return x.new_empty((), dtype=dtype).expand(_out_shape(x, w_shape, epilogue))
 
 
-class _Arguments(NamedTuple):
+class Arguments(NamedTuple):
     """Of torch.ops.narrowcast.linear, whose schema is made from this."""
 
     x: Tensor
@@ -110,20 +115,27 @@ class _Arguments(NamedTuple):
     batch_invariant: bool = False
     fast_accumulation: bool = False
     compute: str | None = None
+    cast_to: str | None = None  # a plain x is quantized first
+    cast_scale: Tensor | None = None
 
     def empty_output(self) -> Tensor:
         return self.x.new_empty(_out_shape(self.x, self.w_shape, self.epilogue), dtype=self.dtype)
+
+    def with_quantized_x(self, codes: Tensor, scales: Tensor, global_scale: Tensor | None, format: str) -> "Arguments":
+        return self._replace(
+            x=codes, x_scales=scales, x_global_scale=global_scale, x_format=format, cast_to=None, cast_scale=None
+        )
 
     def empty_parts(self, format: str, scale: Tensor | None) -> Parts:
         return empty_parts(FORMATS[format], _stand_in(self.x, self.w_shape, self.dtype, self.epilogue), scale)
 
 
-_SCHEMA = schema_of(_Arguments)
-_PASSED_ON = tuple(name for name in _Arguments._fields if name in Options._fields)
+_SCHEMA = schema_of(Arguments)
+_PASSED_ON = tuple(name for name in Arguments._fields if name in Options._fields)
 
 
 def _run(*args: Any) -> Tensor:
-    given = _Arguments(*args)
+    given = Arguments(*args)
     out = given.empty_output()
     _fill(given, out.view(math.prod(out.shape[:-1]), out.shape[-1]), None)
     return out
@@ -132,13 +144,15 @@ def _run(*args: Any) -> Tensor:
 def _run_quantized(format: str, scale: Tensor | None, *args: Any) -> list[Tensor]:
     if scale is not None and scale.is_cpu and not 0 < scale.item() < math.inf:
         raise ArgumentError("out_scale must be positive and finite")
-    given = _Arguments(*args)
+    given = Arguments(*args)
     out = given.empty_parts(format, scale)
     _fill(given, out.as_matrix(), None if scale is None else scale.view(()))
     return out.tensors
 
 
-def _fill(given: _Arguments, out: Tensor | Parts, out_scale: Tensor | None) -> None:
+def _fill(given: Arguments, out: Tensor | Parts, out_scale: Tensor | None) -> None:
+    if given.cast_to is not None:
+        given = given.with_quantized_x(*quantized_rows(given.x, given.cast_to, given.cast_scale))
     batch, k = given.x.shape[:-1], given.w_shape[-1]
     x: Tensor | Parts
     if given.x_format is None or given.x_scales is None:
@@ -181,10 +195,10 @@ def weight_parts(
     return Parts(FORMATS[format], tuple(shape), aligned(codes), aligned(scales, 4), global_scale, layout)
 
 
-_linear = register("linear", _run, lambda *args: _Arguments(*args).empty_output(), f"({_SCHEMA}) -> Tensor")
+_linear = register("linear", _run, lambda *args: Arguments(*args).empty_output(), f"({_SCHEMA}) -> Tensor")
 _linear_quantize = register(
     "linear_quantize",
     _run_quantized,
-    lambda format, scale, *args: _Arguments(*args).empty_parts(format, scale).tensors,
+    lambda format, scale, *args: Arguments(*args).empty_parts(format, scale).tensors,
     f"(str format, Tensor? scale, {_SCHEMA}) -> Tensor[]",
 )
