@@ -39,6 +39,16 @@ def test_experts_round_many_rows_and_only_those():
     assert_equal(rounded(x[:, :4]), exact(x[:, :4]))
 
 
+def test_fused_layers_follow_it():
+    exact, apart, fused = (
+        nc.load(NVFP4, "cpu", torch.float32, compute=compute, fuse=fuse).model.layers[0].mlp
+        for compute, fuse in ((None, True), ("int8", False), ("int8", True))
+    )
+    x = randn(64, 128, dtype=torch.float32)
+    assert fused.is_joined()
+    assert relative_error(fused(x), apart(x)) < 1e-3 < relative_error(fused(x), exact(x))
+
+
 def test_it_is_not_saved_and_goes_with_the_packing(tmp_path):
     model = nc.load(NVFP4, "cpu", compute="8bit")
     model.save_pretrained(tmp_path)

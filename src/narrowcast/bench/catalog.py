@@ -52,12 +52,16 @@ CASES = {
         Case("host-linear", "Host time, nc.linear", host.measure_function, "nvfp4", peers=(HUMMING,)),
     ]
 }
-# These are not single matmuls, and run only when named.
+# These run only when named.
 WHOLE_CASES = {
     case.name: case
     for case in [
         *(_model_case(name) for name, run in RUNS.items() if not run.fits_a_cpu),
         *drafts.LARGE_CASES,
+        *(
+            Case(f"{name}-8bit", f"{name.upper()} x {{x}}, in 8 bits", linear.measure_compute, format, compute="8bit")
+            for name, format in (("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"), ("fp8", _ROW))
+        ),
         Case("attention", "One token's attention, {x} cache", attention.measure_token, attention.PLAIN),
         Case("attention-fp8", "The same, FP8 cache", attention.measure_token, _TENSOR),
         Case("attention-fp8-row", "The same, FP8 by rows", attention.measure_token, _ROW),

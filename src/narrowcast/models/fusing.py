@@ -85,7 +85,7 @@ class FusedParent(nn.Module):
         first = self.members[0]
         return all(
             type(layer) is QuantizedLinear
-            and layer.activations == first.activations
+            and (layer.activations, layer.compute) == (first.activations, first.compute)
             and (layer.bias is None) == (first.bias is None)
             and layer.activation_scale is scale
             and (scale is None or torch.compiler.is_compiling() or scale._version == version)
@@ -100,7 +100,8 @@ class FusedParent(nn.Module):
         first = self.members[0]
         bias = None if first.bias is None else self._bias()
         assert self.joined is not None
-        return linear(x, self.joined, bias, first.activations, epilogue, activation_scale=first.activation_scale)
+        scale = first.activation_scale
+        return linear(x, self.joined, bias, first.activations, epilogue, activation_scale=scale, compute=first.compute)
 
     def _bias(self) -> Tensor:
         """Joining the biases at each call costs a launch, so they are views of one, for as long as they stay so."""
