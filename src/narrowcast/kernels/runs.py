@@ -34,7 +34,7 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
 }
 
 
-# Likewise, those whose machine code gave the right values in tests/amd_interpreter, for every covering variant and tile.
+# Likewise, those whose machine code was right in tests/amd_interpreter, for every covering variant and tile.
 INTERPRETED: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {}
 
 
