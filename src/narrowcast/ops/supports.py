@@ -11,7 +11,7 @@ from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Entry, Level, parse_version
 from narrowcast.kernels.contract.specs import SPEC_OF
 from narrowcast.kernels.contract.specs.linear import LinearVariant
-from narrowcast.kernels.runs import RUNS, has_run
+from narrowcast.kernels.runs import RUNS, has_run, was_interpreted
 from narrowcast.kernels.triton_backend import TRITON, TRITON_OF_TORCH, TRITON_VERSIONS
 from narrowcast.ops.compute import checked_compute, choose, least_rows
 from narrowcast.runtime.selection import INSTALLED, Assumed, cause, first_fitting, usable_entries, version_of
@@ -28,7 +28,7 @@ class Support:
     level: Level
     reason: str
     kernel: str | None = None
-    evidence: Literal["run", "compiled"] | None = None
+    evidence: Literal["run", "interpreted", "compiled"] | None = None
 
     def __bool__(self) -> bool:
         return self.level != "unsupported"
@@ -115,11 +115,13 @@ def _assumed_triton(asked: str | None, chip: Target) -> Assumed:
     return INSTALLED
 
 
-def _evidence(entry: Entry, chip: Target, assumed: Assumed) -> Literal["run", "compiled"] | None:
+def _evidence(entry: Entry, chip: Target, assumed: Assumed) -> Literal["run", "interpreted", "compiled"] | None:
     if entry.is_reference:
         return "run" if chip.name in ("cpu", *(name for name, _, _ in RUNS)) else None
     if has_run(entry, chip, version_of(entry, assumed)):
         return "run"
+    if was_interpreted(entry, chip, version_of(entry, assumed)):
+        return "interpreted"
     return "compiled" if entry.tiles and not chip.borrows_from else None
 
 

@@ -215,5 +215,6 @@ SPEC = Spec(
         _dense(("mxfp8", "mxfp4")),
         _dense(("mxfp6_e3m2", "mxfp6_e3m2")),
         _grouped(("nvfp4", "nvfp4"), epilogue="silu_mul", out_format="nvfp4"),
+        _dense(("bf16", "mxfp4")),
     ),
 )
