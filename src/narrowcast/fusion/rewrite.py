@@ -68,7 +68,7 @@ def _take_casts_out(graph: Graph) -> dict[Node, list[tuple[Node, tuple[Any, ...]
             cast = casts[args]
             parts: list[Any] = [_call(graph, operator.getitem, (cast, at)) for at in range(len(cast.meta["val"]))]
         matmuls.setdefault(cast, []).append((node, node.args))
-        codes, scales, global_scale = [*parts, None][:3]
+        codes, scales, global_scale = parts[0], parts[1], parts[2] if parts[2:] else None
         node.args = (*node.args[:count], *given.with_quantized_x(codes, scales, global_scale, given.cast_to))
     return matmuls
 

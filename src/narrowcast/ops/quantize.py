@@ -57,13 +57,11 @@ def quantized_rows(
 
 
 def _cast(x: Tensor, size: int | None, settings: Settings) -> list[Tensor]:
-    tensors: list[Tensor]
-    if size is None:
-        tensors = _quantize(x, *settings)
-    else:
+    if size is not None:
         check_size(size, x.shape[-1])
-        is_fused = size <= MAX_FUSED_HADAMARD
-        tensors = _hadamard_quantize(x, size, *settings) if is_fused else _quantize(rotate(x, size), *settings)
+    if size is not None and size > MAX_FUSED_HADAMARD:
+        x, size = rotate(x, size), None
+    tensors: list[Tensor] = _quantize(x, *settings) if size is None else _hadamard_quantize(x, size, *settings)
     return tensors
 
 
