@@ -1,11 +1,12 @@
 """QTensor: a quantized tensor that torch can move, save and compile like any other."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from narrowcast.compat.torch_internals import Op, local_tensor, make_wrapper_subclass, without_torch_function
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats import fnuz, gathering
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
@@ -13,6 +14,9 @@ from narrowcast.formats.layouts import to_canonical
 from narrowcast.formats.parts import CANONICAL, SWIZZLED, Parts
 from narrowcast.formats.swizzle import swizzle_scales
 from narrowcast.formats.validation import checked_parts
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 Handler = Callable[..., Any]
 HandlerT = TypeVar("HandlerT", bound=Handler)
@@ -26,8 +30,8 @@ class QTensor(Tensor):
     """
 
     # What torch functions and ATen ops (or their names) do with a QTensor; narrowcast.overrides fills them.
-    _function_handlers: ClassVar[dict[Any, Handler]] = {}
-    _handlers: ClassVar[dict[Any, Handler]] = {}
+    _function_handlers: ClassVar[dict[object, Handler]] = {}
+    _handlers: ClassVar[dict[object, Handler]] = {}
 
     _codes: Tensor
     _scales: Tensor
@@ -50,12 +54,12 @@ class QTensor(Tensor):
         shape: Sequence[int],
         dtype: torch.dtype,
     ) -> "QTensor":
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+        self = make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
         self._codes, self._scales, self._global_scale = codes, scales, global_scale
         self._format, self._layout, self._block_dim = format, layout, block_dim
         return self
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: object) -> None:
         pass
 
     @staticmethod
@@ -134,22 +138,22 @@ class QTensor(Tensor):
         return wrap(fnuz.to_fnuz(canonical_parts(self)), self._block_dim, self.dtype)
 
     def fsdp_pre_all_gather(
-        self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
-    ) -> tuple[tuple[Tensor, ...], Any]:
+        self, mesh: "DeviceMesh", outer_size: torch.Size, outer_stride: object, module: object, mp_policy: object
+    ) -> tuple[tuple[Tensor, ...], bool]:
         """FSDP2 calls this on a shard, for the plain tensors to gather."""
         if self.shape[1:] != outer_size[1:] or self._block_dim == -self.ndim:
             raise UnsupportedError(f"FSDP can shard a QTensor only along dim 0, and not along its blocks as in {self}")
         return gathering.to_send(canonical_parts(self), outer_size[0], mesh.size())
 
     def fsdp_post_all_gather(
-        self, gathered: tuple[Tensor, ...], are_parts: bool, param_dtype: torch.dtype, *, out: Any = None
+        self, gathered: tuple[Tensor, ...], are_parts: bool, param_dtype: torch.dtype, *, out: Tensor | None = None
     ) -> tuple["QTensor", list[Tensor]] | None:
         """And this for the whole. From the second time on, the whole is `out`, whose memory it has allocated again."""
         parts = gathering.received(gathered, stored_parts(self), are_parts)
         if out is None:
             return wrap(parts, self._block_dim, param_dtype), parts.tensors
         if not are_parts:  # otherwise they were gathered straight into it
-            whole = out if isinstance(out, QTensor) else out._local_tensor
+            whole = cast(QTensor, local_tensor(out))
             for target, values in zip(stored_parts(whole).tensors, parts.tensors, strict=True):
                 target.data.copy_(values.flatten()[: target.numel()].view_as(target))  # without the padding
         return None
@@ -160,31 +164,31 @@ class QTensor(Tensor):
             f"dtype={self.dtype}, device={self.device})"
         )
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         parts = canonical_parts(self)
         tensors = (parts.codes, parts.scales, parts.global_scale)
         is_parameter = isinstance(self, torch.nn.Parameter)
         return rebuild_v1, (self._format, *tensors, tuple(self.shape), self._block_dim, self.dtype, is_parameter)
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[object, ...]]:
         names = ["_codes", "_scales"] + ([] if self._global_scale is None else ["_global_scale"])
         return names, (self._format, self._layout, self._block_dim, self.dtype)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Sequence[int], stride: Any) -> "QTensor":
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, size: Sequence[int], stride: object) -> "QTensor":
         format, layout, block_dim, dtype = context
         tensors = (inner["_codes"], inner["_scales"], inner.get("_global_scale"))
         return QTensor(*tensors, format, layout, block_dim, size, dtype)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if func in cls._function_handlers:
             return cls._function_handlers[func](*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if handler := cls._handlers.get(func) or cls._handlers.get(func.name()):
             return handler(*args, **(kwargs or {}))
         # Inference mode hands us composite ops whole.
@@ -199,7 +203,7 @@ class QTensor(Tensor):
 class _BytesAValue(float):
     """Its product with a count of values is a whole number of bytes."""
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: float) -> float:
         product = float(self) * other
         return round(product) if isinstance(other, int) else product
 
@@ -224,12 +228,12 @@ def rebuild_v1(
 torch.serialization.add_safe_globals([rebuild_v1])
 
 
-def handles(*functions: Any) -> Callable[[HandlerT], HandlerT]:
+def handles(*functions: object) -> Callable[[HandlerT], HandlerT]:
     """Make the decorated function what these ATen ops or torch functions do with a QTensor."""
 
     def add(handler: HandlerT) -> HandlerT:
         for function in functions:
-            is_aten = isinstance(function, torch._ops.OpOverload)
+            is_aten = isinstance(function, Op)
             (QTensor._handlers if is_aten else QTensor._function_handlers)[function] = handler
         return handler
 

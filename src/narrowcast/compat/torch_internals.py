@@ -19,11 +19,21 @@ int_mm = torch._int_mm
 scaled_mm = torch._scaled_mm
 unsafe_view = torch.ops.aten._unsafe_view
 
+# For tensor subclasses.
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+no_torch_function = torch._C._disabled_torch_function_impl
+
 # The public ones build Python objects, at a microsecond or more a call. A build without GPUs has only those.
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_raw_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """A DTensor's shard itself, without importing DTensor; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def is_watched() -> bool:

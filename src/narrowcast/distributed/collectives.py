@@ -1,7 +1,7 @@
 """The collectives that DTensor places and gathers tensors with, on a QTensor. Every row travels with its own scales."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,13 +17,15 @@ from narrowcast.tensor import QTensor, canonical_parts, replace_storage, stored_
 c10d, functional = torch.ops.c10d, torch.ops._c10d_functional
 
 
-def _scatter(outputs: Sequence[QTensor], inputs: Sequence[Sequence[QTensor]], *options: Any, **named: Any) -> Any:
+def _scatter(
+    outputs: Sequence[QTensor], inputs: Sequence[Sequence[QTensor]], *options: object, **named: object
+) -> object:
     """`inputs` is empty except on the sending rank. It returns when the values have arrived."""
 
-    def scatter(output: Tensor, pieces: Sequence[Tensor]) -> Any:
+    def scatter(output: Tensor, pieces: Sequence[Tensor]) -> torch.ScriptObject:
         _, work = c10d.scatter_.default([output], [list(pieces)] if inputs else [], *options, **named)
         _wait(work)
-        return work
+        return cast(torch.ScriptObject, work)
 
     (output,) = outputs
     pieces = [from_block_start(piece) for group in inputs for piece in group]
@@ -48,7 +50,7 @@ def _scatter(outputs: Sequence[QTensor], inputs: Sequence[Sequence[QTensor]], *o
     return list(outputs), work
 
 
-def _broadcast(tensors: Sequence[QTensor], *options: Any, **named: Any) -> Any:
+def _broadcast(tensors: Sequence[QTensor], *options: object, **named: object) -> object:
     (q,) = tensors
     whole, _ = from_block_start(q)
     like = stored_parts(whole)
@@ -60,7 +62,7 @@ def _broadcast(tensors: Sequence[QTensor], *options: Any, **named: Any) -> Any:
     return list(tensors), work
 
 
-def _broadcast_flattened(tensors: Sequence[Flattened], *options: Any, **named: Any) -> Any:
+def _broadcast_flattened(tensors: Sequence[Flattened], *options: object, **named: object) -> object:
     """Into copies, since a piece may be a view of a parameter, and `_broadcast` replaces a view's storage."""
     (flat,) = tensors
     flat.pieces = [piece.clone(memory_format=torch.contiguous_format) for piece in flat.pieces]
@@ -70,10 +72,10 @@ def _broadcast_flattened(tensors: Sequence[Flattened], *options: Any, **named: A
     return list(tensors), work
 
 
-def _all_gather(q: QTensor, ranks: int, group: Any) -> QTensor:
+def _all_gather(q: QTensor, ranks: int, group: object) -> QTensor:
     def gather(part: Tensor) -> Tensor:
         gathered = functional.all_gather_into_tensor.default(part.contiguous(), ranks, group)
-        return functional.wait_tensor.default(gathered)  # type: ignore[no-any-return]
+        return cast(Tensor, functional.wait_tensor.default(gathered))
 
     # Every rank must raise, or the others would wait for ever.
     if gather(torch.tensor([from_block_start(q)[1]], device=q.device)).any():
@@ -92,7 +94,7 @@ def _already_there(q: QTensor) -> QTensor:
     return q
 
 
-def _wait(work: Any) -> None:
+def _wait(work: torch.ScriptObject) -> None:
     if (handle := torch.distributed.Work.unbox(work)) is not None:  # a synchronous NCCL call has none
         handle.wait()
 

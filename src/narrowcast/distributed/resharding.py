@@ -5,7 +5,7 @@ collect the pieces, and write the weight once it is whole.
 """
 
 import itertools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 class _Window(QTensor):
     """The part of `whole` from `offsets` on. Only one that is all of it can be read, as saving does."""
 
-    _handlers: ClassVar[dict[Any, Handler]] = {}
+    _handlers: ClassVar[dict[object, Handler]] = {}
     whole: QTensor
     offsets: tuple[int, ...]
 

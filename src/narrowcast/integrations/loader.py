@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from narrowcast.checkpoints import dialects, files
@@ -28,7 +27,7 @@ from narrowcast.weights.parameters import owner_of, tie_roots
 from narrowcast.weights.planning import format_to_apply, planned_formats, planned_roundings
 from narrowcast.weights.progress import Progress, progress_bar
 from narrowcast.weights.recipes import RECIPE_MODES, RecipeChooser
-from narrowcast.weights.sources import Source, unused_names, with_ties
+from narrowcast.weights.sources import Source, files_by_tensor, unused_names, with_ties
 from narrowcast.weights.stream import Place, Weight, install, stream
 
 
@@ -61,7 +60,7 @@ class Loader:
         self._device_map: placement.Places = {"": "cpu"}
         self._offloaded_buffers: dict[str, Tensor] = {}
 
-        roots, file_of = tie_roots(self._state, names.ties), _files_by_tensor(paths)
+        roots, file_of = tie_roots(self._state, names.ties), files_by_tensor(paths)
         roundings = self._planned()
         wanted = {roots[key] for key in roundings if key in roots}
         wanted |= {roots[key] for key, source in sources.items() if not self._is_for_the_library(source, file_of)}
@@ -190,11 +189,3 @@ class Loader:
         like = self._empty(key)
         parts = stored_parts(like).map(lambda part: torch.ones((), dtype=part.dtype).expand(part.shape))
         return wrap(parts, like.block_dim, like.dtype)
-
-
-def _files_by_tensor(paths: Iterable[str | Path]) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for path in paths:
-        with safe_open(path, "pt") as file:
-            found |= dict.fromkeys(file.keys(), Path(path))
-    return found

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from narrowcast import extras
 from narrowcast.checkpoints.files import read_file
+from narrowcast.compat.accelerate_internals import is_offloaded, offload_store
 from narrowcast.errors import ArgumentError
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, canonical_parts, wrap
@@ -51,12 +52,7 @@ class Offload:
     """The store from which a dispatched model's hooks fetch offloaded weights."""
 
     def __init__(self, model: nn.Module) -> None:
-        stores = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
-        store = next(each for each in stores if each is not None)
-        while hasattr(store, "dataset"):  # a view of it, for one module
-            store = store.dataset
-        self.tensors: dict[str, Tensor] = store.state_dict
-        self._folder = store.save_folder
+        self.tensors, self._folder = offload_store(model)
 
     def add(self, key: str, tensor: Tensor, is_mapped: bool) -> None:
         """One that is not mapped from its checkpoint goes to the offload folder, packed, and is mapped from there."""
@@ -71,7 +67,7 @@ class Offload:
             (self.tensors[key],) = self._mapped(key, [tensor])
 
     def _mapped(self, key: str, tensors: list[Tensor]) -> list[Tensor]:
-        path = Path(self._folder) / f"{key}.safetensors"
+        path = Path(str(self._folder)) / f"{key}.safetensors"
         save_file({str(at): tensor.detach().contiguous() for at, tensor in enumerate(tensors)}, path)
         return [tensor for _, tensor in sorted(read_file(path)[0].items())]
 
@@ -81,6 +77,6 @@ def at_hand(model: nn.Module) -> Iterator[None]:
     """Meanwhile, offloaded weights are on the CPU."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
-            if getattr(getattr(module, "_hf_hook", None), "offload", False):
+            if is_offloaded(module):
                 stack.enter_context(extras.require("accelerate", "accelerate").utils.align_module_device(module, "cpu"))
         yield

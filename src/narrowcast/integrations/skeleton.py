@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -15,18 +15,21 @@ from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import CheckpointError
 from narrowcast.integrations.transformers.fitting import bounded_build
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 
 def meta_model(folder: Path, contents: Contents) -> nn.Module:
     """Of transformers or of diffusers."""
     path, settings = folder / files.CONFIG, contents.config
     if "_class_name" in settings:
-        model_class = _diffusers_class(path, settings)
+        named = _diffusers_class(path, settings)
         with _building(path, contents):
-            return model_class.from_config(settings)  # type: ignore[no-any-return]
+            return cast(nn.Module, named.from_config(settings))
     config, model_class = architecture(path, settings)
     initialization = extras.require("transformers.initialization", "transformers")
     with _building(path, contents), initialization.meta_device_safe_creation_ops():
-        return model_class(config)  # type: ignore[no-any-return]
+        return model_class(config)
 
 
 @contextlib.contextmanager
@@ -51,7 +54,7 @@ def _diffusers_class(path: Path, settings: dict[str, Any]) -> Any:
     return named
 
 
-def architecture(path: Path, settings: dict[str, Any]) -> tuple[Any, Any]:
+def architecture(path: Path, settings: dict[str, Any]) -> "tuple[PreTrainedConfig, type[PreTrainedModel]]":
     """transformers' config object for the settings in that config.json, and the class of its model."""
     transformers = extras.require("transformers", "transformers")
     if not path.exists():

@@ -5,6 +5,7 @@ import threading
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from narrowcast.compat.torch_internals import local_tensor
 from narrowcast.models.packed import PackedModule
 from narrowcast.ops.linear import linear
 from narrowcast.ops.quantize import quantize
@@ -48,7 +49,7 @@ class QuantizedLinear(PackedModule, nn.Linear):
         return self.activations
 
     def extra_repr(self) -> str:
-        format = getattr(getattr(self.weight, "_local_tensor", self.weight), "format", None)
+        format = getattr(local_tensor(self.weight), "format", None)
         compute = f", compute={self.compute}" if self.compute else ""
         return f"{super().extra_repr()}, format={format}, activations={self.activations}{compute}"
 

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from torch import Tensor, nn
 
 from narrowcast.checkpoints.contents import Recipe
+from narrowcast.compat.torch_internals import local_tensor
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats.parts import CANONICAL
 from narrowcast.ops.prepare import prepare
@@ -36,8 +37,11 @@ class PackedModule(nn.Module):
         set_weight(self, name, weight, self.activations_of(name))
 
     def packed_weights(self) -> dict[str, QTensor]:
-        parameters: dict[str, Any] = self._parameters
-        return {name: weight for name, weight in parameters.items() if isinstance(weight, QTensor)}
+        return {
+            name: weight
+            for name, weight in self.named_parameters(recurse=False, remove_duplicate=False)
+            if isinstance(weight, QTensor)
+        }
 
     def _fqn_modifiers(self) -> dict[str, str]:
         return before_distributed_state_dict()
@@ -89,7 +93,7 @@ class QuantizedWeights(PackedModule):
 
 def holds_packed(weight: Tensor) -> bool:
     """Whether it is a QTensor, or a DTensor whose shards are."""
-    return isinstance(getattr(weight, "_local_tensor", weight), QTensor)
+    return isinstance(local_tensor(weight), QTensor)
 
 
 def before_distributed_state_dict() -> dict[str, str]:
@@ -123,25 +127,25 @@ def attach_kv_scale(model: nn.Module, key: str, scale: Tensor) -> None:
         vars(model.get_submodule(path)).setdefault("kv_scales", {})[name] = scale.clone()
 
 
-def mix_in(module: Any, mixin: Any) -> None:
+def mix_in(module: nn.Module, mixin: type) -> None:
     """Put `mixin`'s methods before a module's own, in place. Its class keeps its name, which transformers reads."""
     if not isinstance(module, mixin):
-        module.__class__ = _subclass(mixin, module.__class__)
+        module.__class__ = _subclass(mixin, cast(type, type(module)))
 
 
-def mix_out(module: Any) -> None:
+def mix_out(module: nn.Module) -> None:
     """Undo `mix_in`."""
     module.__class__ = type(module).__bases__[-1]
 
 
 @functools.cache
-def _subclass(mixin: Any, base: Any) -> type[nn.Module]:
-    def reduce(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
+def _subclass(mixin: type, base: type) -> type[nn.Module]:
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
         return blank_module, (mixin, base), self.__getstate__()
 
     return type(base.__name__, (mixin, base), {"__reduce_ex__": reduce, "__module__": __name__})
 
 
-def blank_module(mixin: Any, base: Any) -> nn.Module:
+def blank_module(mixin: type, base: type) -> nn.Module:
     """Pickle cannot find a class made at run time by its name."""
     return object.__new__(_subclass(mixin, base))

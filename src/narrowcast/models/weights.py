@@ -1,7 +1,7 @@
 """Which of a module's parameters can be quantized, and how they are."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ def weight_names(module: nn.Module) -> tuple[str, ...]:
     return tuple(weight_dims(module))
 
 
-def is_from_transformers(module: Any) -> bool:
+def is_from_transformers(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformers.") for kind in type(module).__mro__)
 
 
@@ -71,17 +71,16 @@ def quantized_weights(
             scales[group] = _global_scale(map(read, group))
         values, scale = read(key), scales[group]
         if _is_matrix(values):
-            assert isinstance(values, Tensor)
             yield key, quantize(values, format, dim, None if scale is None else scale.to(values.device), rule)
         else:
             yield key, stack([quantize(matrix, format, dim, scale_rule=rule) for matrix in values])
 
 
-def _is_matrix(values: object) -> bool:
+def _is_matrix(values: object) -> TypeGuard[Tensor]:
     return isinstance(values, Tensor) and values.ndim == 2
 
 
-def _global_scale(weights: Iterable[Any]) -> Tensor | None:
+def _global_scale(weights: Iterable[Tensor | Iterable[Tensor]]) -> Tensor | None:
     """None leaves each weight its own, so that one's NaN or infinity does not reach the others."""
     largest = []
     for weight in weights:

@@ -1,12 +1,13 @@
 """A piece of a weight that starts inside a block of columns, as row-parallel sharding can leave one."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from narrowcast.compat.torch_internals import Op, make_wrapper_subclass
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.ops.linear import linear
 from narrowcast.tensor import Handler, QTensor
@@ -20,8 +21,8 @@ class ColumnShard(QTensor):
     It keeps the rest of its first block, and multiplies those columns by zeros. It has no parts of its own.
     """
 
-    _function_handlers: ClassVar[dict[Any, Handler]] = {}
-    _handlers: ClassVar[dict[Any, Handler]] = {}
+    _function_handlers: ClassVar[dict[object, Handler]] = {}
+    _handlers: ClassVar[dict[object, Handler]] = {}
     _block_dim = -1
 
     whole: QTensor
@@ -31,7 +32,7 @@ class ColumnShard(QTensor):
     def __new__(cls: type["ColumnShard"], whole: QTensor, skip: int) -> "ColumnShard":
         shape = (*whole.shape[:-1], whole.shape[-1] - skip)
         with torch.inference_mode(whole.is_inference()):
-            self = Tensor._make_wrapper_subclass(cls, shape, dtype=whole.dtype, device=whole.device)
+            self = make_wrapper_subclass(cls, shape, dtype=whole.dtype, device=whole.device)
         self.whole, self.skip, self._format = whole, skip, whole._format
         return self
 
@@ -50,12 +51,14 @@ class ColumnShard(QTensor):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         return self.whole.dequantize(dtype)[..., self.skip :]
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[object, ...]]:
         return ["whole"], (self.skip,)
 
     @staticmethod
-    def __tensor_unflatten__(inner: dict[str, Any], context: Any, size: Sequence[int], stride: Any) -> "ColumnShard":
-        return ColumnShard(inner["whole"], *context)
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], context: tuple[int], size: Sequence[int], stride: object
+    ) -> "ColumnShard":
+        return ColumnShard(cast(QTensor, inner["whole"]), *context)
 
 
 def from_block_start(w: QTensor) -> tuple[QTensor, int]:
@@ -80,7 +83,7 @@ def _linear(input: Tensor, weight: QTensor, bias: Tensor | None = None) -> Tenso
     return shard_linear(input, weight, bias)
 
 
-def _on_whole(op: Any) -> Handler:
+def _on_whole(op: Op) -> Handler:
     return lambda q, *args, **kwargs: ColumnShard(op(q.whole, *args, **kwargs), q.skip)
 
 

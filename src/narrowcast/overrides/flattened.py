@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from narrowcast.compat.torch_internals import Op, make_wrapper_subclass, no_torch_function
 from narrowcast.errors import UnsupportedError
 from narrowcast.tensor import Handler
 
@@ -17,7 +18,7 @@ class Flattened(Tensor):
     DistributedDataParallel does that to a model's parameters. FSDP2 flattens every shard, and never reads the result.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
     handlers: ClassVar[dict[str, Handler]] = {}  # by the op's name
     pieces: list[Tensor]
 
@@ -25,7 +26,7 @@ class Flattened(Tensor):
     def __new__(cls: type["Flattened"], pieces: list[Tensor]) -> "Flattened":
         first, size = pieces[0], sum(piece.numel() for piece in pieces)
         with torch.inference_mode(first.is_inference()):
-            self = Tensor._make_wrapper_subclass(cls, (size,), dtype=first.dtype, device=first.device)
+            self = make_wrapper_subclass(cls, (size,), dtype=first.dtype, device=first.device)
         self.pieces = pieces
         return self
 
@@ -36,7 +37,7 @@ class Flattened(Tensor):
         return f"a flattened QTensor of {self.numel()} values, which cannot be read"
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Op, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func.name() in cls.handlers and (result := cls.handlers[func.name()](*args, **kwargs or {})) is not None:
             return result
         raise UnsupportedError(f"{func} does not take a flattened QTensor; call .dequantize() before flattening")

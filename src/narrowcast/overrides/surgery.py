@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -117,7 +116,14 @@ def _pad(q: QTensor, pad: Sequence[int], value: float = 0) -> QTensor:
 
 
 @handles(aten.new_zeros.default, aten.new_empty.default)
-def _new_zeros(q: QTensor, size: Sequence[int], *, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+def _new_zeros(
+    q: QTensor,
+    size: Sequence[int],
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: object,
+) -> Tensor:
     """Room for rows like those of `q`. Any other request is for an ordinary tensor."""
     dtype, device = dtype or q.dtype, device or q.device
     if len(size) != q.ndim or dtype != q.dtype:

@@ -1,11 +1,12 @@
 """What torch's own functions do with a QTensor. Any other raises, rather than expand it unasked."""
 
 import warnings
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
+from narrowcast.compat.torch_internals import without_torch_function
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.formats.layouts import in_layout
@@ -22,18 +23,27 @@ def _alias(q: QTensor) -> QTensor:
 
 
 @handles(aten.clone.default)
-def _clone(q: QTensor, memory_format: Any = None) -> QTensor:
+def _clone(q: QTensor, memory_format: object = None) -> QTensor:
     return wrap(stored_parts(q).map(Tensor.clone), q._block_dim, q.dtype)
 
 
 @handles(aten.empty_like.default)
-def _empty_like(q: QTensor, *, dtype: Any = None, device: Any = None, **_: Any) -> QTensor:
+def _empty_like(
+    q: QTensor, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
+) -> QTensor:
     parts = canonical_parts(q).map(lambda part: torch.empty_like(part, device=device))
     return wrap(parts, q._block_dim, dtype or q.dtype)
 
 
 @handles(aten._to_copy.default)
-def _to_copy(q: QTensor, *, dtype: Any = None, device: Any = None, non_blocking: bool = False, **_: Any) -> QTensor:
+def _to_copy(
+    q: QTensor,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    non_blocking: bool = False,
+    **_: object,
+) -> QTensor:
     """A new dtype changes only what the tensor says it stands for."""
     if dtype is not None and dtype not in PLAIN_FORMATS:
         raise UnsupportedError(f"a QTensor stands for bfloat16, float16 or float32; for {dtype}, dequantize it first")
@@ -84,7 +94,7 @@ def _set_data(q: QTensor, value: Tensor) -> None:
     """torch's own would take the new shape and type, and keep the old parts."""
     if type(value) is not QTensor:
         raise UnsupportedError(f"the data of {q} can only be another QTensor; assign a new Parameter instead")
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_torch_function():
         q.data = value
     replace_storage(q, stored_parts(value))
     q._block_dim, q._read_only = value._block_dim, value._read_only
@@ -100,12 +110,12 @@ def _add_in_place(target: Tensor, other: Tensor, alpha: float = 1) -> NoReturn:
 
 
 @handles(aten._pin_memory.default)
-def _pin_memory(q: QTensor, device: Any = None) -> QTensor:
+def _pin_memory(q: QTensor, device: torch.device | None = None) -> QTensor:
     return wrap(stored_parts(q).map(Tensor.pin_memory), q._block_dim, q.dtype)
 
 
 @handles(aten.is_pinned.default)
-def _is_pinned(q: QTensor, device: Any = None) -> bool:
+def _is_pinned(q: QTensor, device: torch.device | None = None) -> bool:
     return q._codes.is_pinned()
 
 

@@ -1,14 +1,14 @@
 """narrowcast.dequantize_model"""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from narrowcast.checkpoints import rotations
 from narrowcast.checkpoints.contents import OUTPUT_ROTATION, TRANSFORMS
+from narrowcast.compat.accelerate_internals import is_hooked
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.models.fusing import unfuse
+from narrowcast.models.packed import holds_packed
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor
 from narrowcast.weights.finishing import ModuleT, finish
@@ -24,16 +24,16 @@ def dequantize_model(model: ModuleT) -> ModuleT:
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    for name, weight in model.named_parameters():
-        if isinstance(getattr(weight, "_local_tensor", None), QTensor):
-            raise UnsupportedError(f"{name} is sharded; dequantize the model before sharding it")
-    packed: list[tuple[str, nn.Module, str, Any]] = [
+    for key, parameter in model.named_parameters():
+        if holds_packed(parameter) and not isinstance(parameter, QTensor):
+            raise UnsupportedError(f"{key} is sharded; dequantize the model before sharding it")
+    packed: list[tuple[str, nn.Module, str, QTensor]] = [
         (path, module, name, weight)
         for path, module in model.named_modules()
-        for name, weight in module._parameters.items()
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
         if isinstance(weight, QTensor)
     ]
-    if offloaded := [path for path, module, _, weight in packed if weight.is_meta and hasattr(module, "_hf_hook")]:
+    if offloaded := [path for path, module, _, weight in packed if weight.is_meta and is_hooked(module)]:
         raise ArgumentError(f"{offloaded[0]} is offloaded, so its values are not at hand")
     is_trainable = all(each.requires_grad for each in model.parameters() if not isinstance(each, QTensor))
     dense: dict[int, nn.Parameter] = {}  # by the packed weight, so that tied layers stay tied

@@ -1,11 +1,11 @@
 """The last step of whatever gives a model quantized weights, or takes them away."""
 
 import pkgutil
-from types import MethodType
 from typing import TypeVar
 
 from torch import nn
 
+from narrowcast.compat.accelerate_internals import update_hooked_forward
 from narrowcast.models.experts import QuantizedExperts
 from narrowcast.models.linear import QuantizedLinear
 from narrowcast.models.packed import holds_packed
@@ -24,7 +24,7 @@ def finish(model: ModuleT) -> ModuleT:
     for module in model.modules():
         safeguard(module)
         _update_hf_quantizer(module)
-        _update_hooked_forward(module)
+        update_hooked_forward(module, (QuantizedLinear, QuantizedExperts))
     return model
 
 
@@ -44,11 +44,3 @@ def _update_hf_quantizer(model: nn.Module) -> None:
             model.hf_quantizer = pkgutil.resolve_name(_HF_QUANTIZERS[kind])()
         if follow := getattr(getattr(model, "hf_quantizer", None), "follow_weights", None):
             follow(model)
-
-
-def _update_hooked_forward(module: nn.Module) -> None:
-    """accelerate's hook calls the forward that a module had when it was hooked, though its class may have changed."""
-    hooked = vars(module).get("_old_forward")
-    kinds = (*type(module).__mro__, QuantizedLinear, QuantizedExperts)
-    if isinstance(hooked, MethodType) and any(hooked.__func__ is vars(kind).get("forward") for kind in kinds):
-        vars(module)["_old_forward"] = MethodType(type(module).forward, module)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from narrowcast.checkpoints.contents import Contents
+from narrowcast.compat.accelerate_internals import is_hooked
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
@@ -105,7 +106,7 @@ def _check_weight(model: nn.Module, key: str, format: str) -> None:
         raise ArgumentError(f"{name} has a computed or uninitialized weight; make it a plain parameter, or skip it")
     if isinstance(weight, QTensor) and weight.format not in (format, by_row_format(get_format(format)).name):
         raise ArgumentError(f"{name} is already {weight.format}; going on to {format} would round it twice")
-    if weight.is_meta and hasattr(layer, "_hf_hook"):
+    if weight.is_meta and is_hooked(layer):
         raise ArgumentError(f"{name} is offloaded; quantize the model as it loads, with narrowcast.load")
     if getattr(layer, "max_norm", None) is not None:
         raise ArgumentError(f"{name} rescales its weight as it runs (max_norm), so it cannot be quantized")

@@ -217,6 +217,14 @@ def with_ties(sources: Mapping[str, Source], roots: Mapping[str, str]) -> dict[s
     return {key: tied.get(key, distinct[root][0]) for key, root in roots.items() if root in distinct}
 
 
+def files_by_tensor(paths: Iterable[str | Path]) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            found |= dict.fromkeys(file.keys(), Path(path))
+    return found
+
+
 def on_meta(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
 

@@ -1,6 +1,7 @@
 """The transformers side of narrowcast.load."""
 
 import copy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,8 @@ def open_model(
         "use_kernels": False,  # they would be downloaded
     }
     plain = contents.tensors.keys() - contents.packed.keys()
-    model, report = model_class.from_pretrained(
+    from_pretrained: Callable[..., Any] = model_class.from_pretrained  # its annotation leaves the report out
+    model, report = from_pretrained(
         None,
         config=config,
         state_dict={each: contents.tensors[each] for each in plain},

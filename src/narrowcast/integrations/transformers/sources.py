@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torch import nn
@@ -15,7 +15,7 @@ from narrowcast.integrations.skeleton import meta_model
 from narrowcast.integrations.transformers import fitting
 from narrowcast.integrations.transformers.tensor_names import FromFiles
 from narrowcast.printable import warn
-from narrowcast.weights.sources import Source
+from narrowcast.weights.sources import Source, files_by_tensor
 
 _EMBEDDING = re.compile(r"(emb(ed(ding)?s?)?(_table)?|embed_(tokens|positions)|shared|wte|wpe|attention_bias)$")
 
@@ -83,12 +83,17 @@ def fitting_model(path: Path, contents: Contents, is_needed: bool) -> tuple[From
         if not is_needed:
             return None
         names = FromFiles(_guessed_model(contents))
-        return names, names.sources(contents)
+        return names, _mapped_anew(names.sources(contents), path, contents)
     library, classes = ("diffusers", [config["_class_name"]]) if "_class_name" in config else ("transformers", None)
     if not is_needed and not _has_class(library, classes or config.get("architectures")):
         return None
     names = FromFiles(meta_model(folder, contents))
-    return names, fitting.fit(names, contents)
+    return names, _mapped_anew(fitting.fit(names, contents), path, contents)
+
+
+def _mapped_anew(sources: dict[str, Source], path: Path, contents: Contents) -> dict[str, Source]:
+    file_of = {} if contents.dialect else files_by_tensor(files.shards_of(files.weights_of(path)))
+    return {key: replace(source, file_of=file_of) for key, source in sources.items()}
 
 
 def _has_class(library: str, names: object) -> bool:
