@@ -81,6 +81,17 @@ def test_every_way_to_save_and_open(name, tmp_path):
     assert_same_model(kind.from_single_file(dense_file, config=dense, quantization_config=config), model)
 
 
+def test_a_quantized_file_whose_header_was_not_read_is_refused(tmp_path, monkeypatch):
+    """So it comes at a config's first use, when nothing has been registered."""
+    model = nc.quantize_model(build(SD3), "fp8_e4m3")
+    model.save_config(tmp_path)
+    nc.save(model, tmp_path / "one.safetensors", "comfyui")
+    monkeypatch.setattr("narrowcast.integrations.config.is_registered", False)
+    unhooked, config = type(model).from_single_file.__wrapped__, nc.QuantizationConfig()
+    with pytest.raises(ValueError, match=r"call narrowcast\.register"):
+        unhooked(type(model), str(tmp_path / "one.safetensors"), config=str(tmp_path), quantization_config=config)
+
+
 def sd3_as_published():
     """Stability's names: q, k and v are one matrix, and shift and scale lie the other way round."""
     shapes = {"t_embedder.mlp.0": (64, 256), "y_embedder.mlp.0": (64, 32), "context_embedder": (64, 32)}
