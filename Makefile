@@ -38,7 +38,7 @@ prove: .venv/.installed $(TRITON_VERSIONS:%=.venv/triton-%)
 	PYTHONPATH=.venv/triton-3.7.1 $(BIN)/python tests/kernels/machine_code.py
 
 test-models: .venv/.installed
-	$(BIN)/python tests/model_sweep.py docs/tested-models.md
+	$(BIN)/python tests/model_sweep.py docs/models.md
 
 docs: .venv/.installed
 	$(BIN)/python -m narrowcast.proof.support_table docs/support.md

@@ -6,6 +6,7 @@ from vllm_helpers import Linear, matrices, with_inputs
 
 import narrowcast as nc
 from narrowcast.checkpoints.contents import Recipe
+from narrowcast.integrations.vllm.weights import Options
 from narrowcast.models.weights import Rounding, quantized_weights
 
 QKV = [256, 64, 64]
@@ -223,3 +224,19 @@ def test_the_parameters_hold_all_that_a_deep_sleep_should_free():
         parameter.data.zero_()
     assert not any(tensor.any() for segment in layer.quant_method.weights for tensor in segment.tensors)
     assert_equal(layer.load(weights)(X), before)
+
+
+def test_inputs_are_clamped_to_the_checkpoints_bound():
+    format = "fp8_e4m3:row"
+    (weight,) = with_inputs(matrices(format, [48]), [Recipe(format, None, 0.5)])
+    rounded = nc.quantize(X.clamp(-0.5, 0.5), format)
+    assert_close(Linear([48], 128, activations="checkpoint").load([weight])(X), exact_linear(rounded, weight))
+    assert_close(Linear([48], 128, activations=None).load([weight])(X), exact_linear(X, weight))
+
+
+def test_compute_reaches_the_product():
+    weight, x = operand("nvfp4", 48, 128), randn(130, 128)
+    layer = Linear([48], 128).load([weight])
+    exact, layer.quant_method.options = layer(x), Options(compute="int8")
+    assert_equal(layer(x), nc.linear(x, weight, compute="int8"))
+    assert not torch.equal(layer(x), exact)

@@ -172,3 +172,8 @@ def test_loading_the_entry_point_imports_nothing():
     module, function = points["vllm.general_plugins"]["narrowcast"].split(":")
     code = f"import sys; from {module} import {function}; assert not {{'torch', 'narrowcast'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_rotations_are_refused_by_name():
+    with pytest.raises(nc.UnsupportedError, match=r"up_proj\.input_rotation is a rotation"):
+        Plan(Contents({"mlp.up_proj.input_rotation": torch.eye(16)}), {})

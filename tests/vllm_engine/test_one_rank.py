@@ -19,13 +19,16 @@ from engine_helpers import (
     served_together,
     with_expert_adapter,
 )
-from helpers import relative_error
+from helpers import operand, relative_error
 from peft import LoraConfig, get_peft_model
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.mamba.mamba_mixer2 import mamba_v2_sharded_weight_loader
+from vllm_helpers import Linear
 
 import narrowcast as nc
 from narrowcast.integrations.vllm.adapter_hook import adapter_hook
+from narrowcast.integrations.vllm.loader import adopt_loaders
 from narrowcast.runtime.dispatch import record_kernels
 
 FLOAT = {"dtype": torch.float32}
@@ -118,9 +121,17 @@ def test_latent_attention(engine, tmp_path):
     for name in ("dense", "packed"):
         with engine(tmp_path / name) as llm:
             assert formats_in(llm) == {"nvfp4", "unquantized"}  # kv_b_proj is decoded
+            reload(llm, weights_path=str(tmp_path / name))
             sequence, _, values = served_logits(llm)
         assert sequence == expected[0]
         assert relative_error(centred(values), centred(expected[2])) < TOLERANCE[torch.float32]
+
+
+def test_a_layer_may_be_decoded_on_request(engine):
+    with engine(CHECKPOINTS / "ct_nvfp4", {"decode": ["k_proj"]}) as llm:
+        (shape,) = llm.apply_model(lambda model: model.model.layers[0].self_attn.qkv_proj.weight.shape)
+        assert len(shape) == 2
+        assert_serves(llm, nc.load(CHECKPOINTS / "ct_nvfp4", **FLOAT))
 
 
 def test_smollm2(engine):
@@ -172,6 +183,24 @@ def test_experts_calibrated_with_their_activations(engine, tmp_path):
     model = nc.calibrate(nc.load(saved_moe(tmp_path / "dense")), "nvfp4", SAMPLES, activations="nvfp4")
     nc.save(model, tmp_path / "packed")
     assert_rounds_activations(engine, tmp_path / "packed")
+
+
+def test_a_smoothed_checkpoint_takes_no_adapters(engine, tmp_path):
+    model = nc.calibrate(nc.load(saved(tmp_path / "dense", "llama")), "nvfp4", SAMPLES, smooth=True)
+    nc.save(model, tmp_path / "packed")
+    with pytest.raises(nc.UnsupportedError, match="smoothed"), engine(tmp_path / "packed", enable_lora=True):
+        pass
+
+
+def test_mamba_places_its_own_rows():
+    """With one group and two ranks, each rank takes half of the heads' rows and all of the group's."""
+    heads, group = (32, 0, False), (32, 16, True)
+    layer, weight = Linear([32], 128), operand("nvfp4", 48, 128)
+    layer.weight.weight_loader = mamba_v2_sharded_weight_loader([heads, group], 2, 1)
+    adopt_loaders(layer)
+    layer.weight.weight_loader(layer.weight, weight)
+    layer.quant_method.process_weights_after_loading(layer)
+    assert torch.equal(layer(torch.eye(128, dtype=torch.bfloat16)).T, weight.dequantize()[16:])
 
 
 def test_reloading_quantized_experts(engine, tmp_path):

@@ -26,6 +26,7 @@ cat > "$dir/python" <<SCRIPT
 #!/usr/bin/env bash
 export WINEPREFIX="$dir/prefix" WINEDEBUG=-all WINEPATH="Z:$dir/py/Library/bin" KMP_AFFINITY=disabled
 export WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase=n,b;winedbg.exe=d"
-exec wine "$dir/py/python.exe" "\$@"
+set -o pipefail
+wine "$dir/py/python.exe" "\$@" 2>&1 | cat # Python does not start if its output is a file
 SCRIPT
 chmod +x "$dir/python"

@@ -42,6 +42,9 @@ class _Receiver(LoRAExpertsMixin):
     def __init__(self, layer: Any, method: Any) -> None:
         self.layer, self.method, self.moe_config = layer, method, layer.moe_config
 
+    def router_weight_application(self) -> None:
+        """From vLLM 0.36 a kernel notes this, for a run that ours never makes."""
+
     def set_lora_context(self, context: Any) -> None:
         first = list(map(Factors, context.w13_lora_a_stacked, context.w13_lora_b_stacked))
         second = list(map(Factors, context.w2_lora_a_stacked, context.w2_lora_b_stacked))

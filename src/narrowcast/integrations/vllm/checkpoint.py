@@ -85,6 +85,7 @@ def outline(contents: Contents) -> dict[str, str]:
         described[name] = f"{getattr(tensor, 'format', 'unquantized')} {tuple(tensor.shape)}"
         if recipe := contents.recipes.get(name):
             described[name] += f" with {'dynamic' if recipe.scale is None else 'static'} {recipe.format} activations"
+            described[name] += "" if recipe.bound is None else f" within {recipe.bound}"
     return described
 
 

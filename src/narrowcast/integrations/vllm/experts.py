@@ -15,9 +15,10 @@ from narrowcast.formats.surgery import with_axis
 from narrowcast.integrations.vllm.adapters import AdaptedRows, Adapters
 from narrowcast.integrations.vllm.checkpoint import inputs_of
 from narrowcast.integrations.vllm.parameters import add_placeholder, register_packed
-from narrowcast.integrations.vllm.shards import joined, rounded_together, share_of
-from narrowcast.integrations.vllm.weights import PackedWeight, overwrite, weighted_sum
+from narrowcast.integrations.vllm.shards import joined, share_of
+from narrowcast.integrations.vllm.weights import Options, PackedWeight, overwrite, running_recipe, weighted_sum
 from narrowcast.models.experts import with_dynamic_scales
+from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor
 from narrowcast.weights.recipes import RecipeChooser, joined_recipe
 
@@ -35,10 +36,10 @@ class ExpertsMethod:
         format: str | None,
         chooser: RecipeChooser,
         activation: Callable[[Tensor], Tensor] | None = None,
-        batch_invariant: bool = False,
+        options: Options | None = None,
     ) -> None:
         self.name, self.format, self.chooser = name, format, chooser
-        self.activation, self.batch_invariant = activation, batch_invariant
+        self.activation, self.options = activation, options or Options()
         self.received: dict[tuple[int, str], tuple[Tensor, Recipe | None]] = {}  # by this rank's number of the expert
         self.weights: list[PackedWeight] = []  # gate and up, then down
         self.has_uncalibrated: list[bool] = []  # whether some of each one's static scales are 0
@@ -149,7 +150,7 @@ class ExpertsMethod:
             if self.has_uncalibrated[index]:
                 scales = with_dynamic_scales(scales, rows, experts, stack.activations)
             scales = scales[experts, None]
-        product = stack.multiply(rows, bias, scales, self.batch_invariant, offsets, epilogue)
+        product = stack.multiply(rows, bias, scales, self.options, offsets, epilogue)
         return product if adapted is None else product + adapted.change(index, rows)
 
     def _stack(self, layer: Any, parts: list[str], old: PackedWeight | None) -> PackedWeight:
@@ -162,14 +163,15 @@ class ExpertsMethod:
             if not all(isinstance(weight, QTensor) for weight in weights):
                 if self.format is None or any(isinstance(weight, QTensor) for weight in weights):
                     raise UnsupportedError(f"some weights of {self.name} are unquantized, but experts need all or none")
-                weights = rounded_together(weights, self.format, like)
+                whole = quantize(torch.cat([weight.to(like) for weight in weights]), self.format)  # as in its stack
+                weights = list(whole.split([len(weight) for weight in weights]))
             shares = [self._share(weight, _DOWN in parts) for weight in weights]
             matrices.append(with_axis(joined(self.name, shares, like.device), 0))
             recipes.append([recipe for _, recipe in found])
         stack = joined(self.name, matrices, like.device)
         recipe = joined_recipe(self.name, recipes) if self.chooser.wants_recipes else None
-        running = self.chooser.running(recipe, "grouped_linear", stack.format.name, like.device)
-        return PackedWeight(stack, like.dtype, *running, old)
+        recipe = running_recipe(self.chooser, recipe, "grouped_linear", stack.format.name, like.device)
+        return PackedWeight(stack, like.dtype, recipe, old)
 
     def _share(self, weight: Any, is_down: bool) -> Parts:
         if is_down:

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from narrowcast.errors import CheckpointError
-from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.surgery import padded
 from narrowcast.integrations.vllm.checkpoint import inputs_of
 from narrowcast.integrations.vllm.parameters import add_placeholder, register_decoded, register_packed
-from narrowcast.integrations.vllm.shards import joined, rounded_together, share_of
-from narrowcast.integrations.vllm.weights import PackedWeight, PlainWeight, overwrite
+from narrowcast.integrations.vllm.shards import joined, share_of
+from narrowcast.integrations.vllm.weights import Options, PackedWeight, PlainWeight, overwrite, running_recipe
+from narrowcast.models.weights import Rounding, quantized_weights
 from narrowcast.tensor import QTensor
 from narrowcast.weights.recipes import RecipeChooser
 
@@ -63,10 +63,10 @@ class LinearMethod:
         name: str,
         format: str | None,
         chooser: RecipeChooser,
-        batch_invariant: bool = False,
+        options: Options | None = None,
         decodes: bool = False,
     ) -> None:
-        self.name, self.format, self.chooser, self.batch_invariant = name, format, chooser, batch_invariant
+        self.name, self.format, self.chooser, self.options = name, format, chooser, options or Options()
         self.decodes = decodes
         self.place_rows: Callable[..., None] | None = None  # a model's own loader, in place of its layer's
         self.pieces: list[Piece] = []
@@ -144,7 +144,7 @@ class LinearMethod:
         for weight, factors in self.weights:
             own_bias = bias if bias is None or len(self.weights) == 1 else bias[start : start + weight.shape[0]]
             scaled = x if factors is None else x * factors
-            outputs.append(weight.multiply(scaled, own_bias, weight.scale, self.batch_invariant))
+            outputs.append(weight.multiply(scaled, own_bias, weight.scale, self.options))
             start += weight.shape[0]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
 
@@ -156,14 +156,12 @@ class LinearMethod:
 
     def _rounded(self, pieces: list[Piece], like: Tensor) -> list[Piece]:
         """As in `narrowcast.load`, the parts of a layer share NVFP4's global scale, and no other."""
-        plain = {id(piece.source): piece.source for piece in pieces if not isinstance(piece.source, QTensor)}
-        if self.format is None or not plain:
+        if self.format is None:
             return pieces
-        groups = [list(plain)] if FORMATS[self.format].has_global_scale else [[key] for key in plain]
-        rounded: dict[int, Tensor] = {}
-        for keys in groups:
-            rounded |= zip(keys, rounded_together([plain[key] for key in keys], self.format, like), strict=True)
-        return [piece._replace(source=rounded.get(id(piece.source), piece.source)) for piece in pieces]
+        plain = {str(id(piece.source)): piece.source for piece in pieces if not isinstance(piece.source, QTensor)}
+        roundings = dict.fromkeys(plain, Rounding(self.format, -1))
+        rounded = dict(quantized_weights(roundings, lambda key: plain[key].to(like), are_fused=True))
+        return [piece._replace(source=rounded.get(str(id(piece.source)), piece.source)) for piece in pieces]
 
     def _segment(self, layer: Any, pieces: list[Piece], padding: int, old: object) -> Segment:
         like, first, ranks = layer.weight, pieces[0].source, self.all_columns // self.columns
@@ -175,10 +173,11 @@ class LinearMethod:
         shares = [share_of(self.name, source, rows, rank, ranks) for _, source, rows in pieces]  # type: ignore[arg-type]
         parts = joined(self.name, shares, like.device)
         recipe, factors = inputs_of(first)
-        activations, scale = self.chooser.running(recipe, "linear", first.format, like.device)
-        is_calibrated = scale is not None and bool(scale > 0)
+        recipe = running_recipe(self.chooser, recipe, "linear", first.format, like.device)
+        if recipe is not None and recipe.scale is not None and not recipe.scale > 0:  # calibration never reached it
+            recipe = recipe._replace(scale=None)
         parts = padded(parts, 0, padding) if padding else parts
-        weight = PackedWeight(parts, like.dtype, activations, scale if is_calibrated else None, old)
+        weight = PackedWeight(parts, like.dtype, recipe, old)
         return Segment(weight, None if factors is None else factors.flatten()[columns].to(like, copy=True))
 
 
@@ -208,4 +207,4 @@ def _kind(piece: Piece) -> tuple[Any, ...]:
     """Equal for pieces that can be multiplied as one."""
     recipe, factors = inputs_of(piece.source)
     values = (None if each is None else each.tolist() for each in (recipe and recipe.scale, factors))
-    return getattr(piece.source, "format", None), recipe and recipe.format, *values
+    return getattr(piece.source, "format", None), recipe and (recipe.format, recipe.bound), *values

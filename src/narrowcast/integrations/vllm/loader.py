@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from vllm import envs
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import DefaultModelLoader
@@ -31,6 +31,11 @@ class NarrowcastLoader(DefaultModelLoader):
         check_settings(vllm_config)
         if model_config is vllm_config.model_config:  # and not a draft model
             headers = self._read(model_config, headers_only=True)
+            if vllm_config.lora_config is not None and "narrowcast.smoothing" in headers.metadata:
+                raise UnsupportedError(
+                    "this checkpoint is smoothed, and vLLM cannot fit adapters to that. Fold the adapter in with "
+                    "`narrowcast merge`, or calibrate with smooth=False"
+                )
             vllm_config.quant_config.plan = Plan(headers, vllm_config.additional_config.get(NAME, {}))
             if any(name.endswith("lm_head.weight") for name in headers.packed):  # which vLLM does not see as a head
                 for config in (model_config.hf_config, model_config.hf_text_config):
@@ -55,9 +60,7 @@ class NarrowcastLoader(DefaultModelLoader):
         for module in model.modules():
             if move := getattr(module, "permute_qk_weight_for_rotary", None):  # Llama 4
                 module.permute_qk_weight_for_rotary = partial(checkpoint.with_rows_moved, move)
-            if isinstance(method := getattr(module, "quant_method", None), LinearMethod) and _is_mambas(module):
-                method.adopt_loader(module)
-                record_metadata_for_reloading(module)
+        adopt_loaders(model)
         if model_config is vllm_config.model_config:
             for name, module in model.named_modules():
                 method = getattr(module, "quant_method", None)
@@ -78,6 +81,14 @@ class NarrowcastLoader(DefaultModelLoader):
         self.counter_before_loading_weights = time.perf_counter()
         return checkpoint.stream(contents)
 
+    def track_weights_loading(self, model: Any, loaded_weights: set[str] | None, *args: Any, **kwargs: Any) -> None:
+        """A parameter may have two names, and vLLM may load it under one and look for it under the other."""
+        if loaded_weights is not None and f"{NAME}_outline" in vars(model):
+            parameters = dict(model.named_parameters(remove_duplicate=False))
+            loaded = {id(parameters[name]) for name in loaded_weights & parameters.keys()}
+            loaded_weights |= {name for name, parameter in parameters.items() if id(parameter) in loaded}
+        super().track_weights_loading(model, loaded_weights, *args, **kwargs)
+
     def _read(self, model_config: Any, headers_only: bool = False) -> Contents:
         source = model_config.model
         revision = model_config.revision if files.is_hub_id(source) else None
@@ -85,10 +96,14 @@ class NarrowcastLoader(DefaultModelLoader):
         return dialects.read(folder, headers_only=headers_only)
 
 
-def _is_mambas(layer: Any) -> bool:
-    """Mamba2 has a loader of its own for in_proj, if the ranks cannot share out its groups evenly."""
-    loader = getattr(getattr(layer, "weight", None), "weight_loader", None)
-    return getattr(loader, "__qualname__", "").startswith("mamba_v2_sharded_weight_loader")
+def adopt_loaders(model: nn.Module) -> None:
+    """Mamba2 gives in_proj a loader of its own if the ranks cannot share out its groups evenly."""
+    for layer in model.modules():
+        if isinstance(method := getattr(layer, "quant_method", None), LinearMethod):
+            loader = getattr(layer.weight, "weight_loader", None)
+            if getattr(loader, "__qualname__", "").startswith("mamba_v2_sharded_weight_loader"):
+                method.adopt_loader(layer)
+                record_metadata_for_reloading(layer)
 
 
 def check_settings(vllm_config: Any) -> None:

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from narrowcast.checkpoints.contents import Contents
-from narrowcast.errors import ArgumentError, ArgumentTypeError
+from narrowcast.checkpoints.contents import ROTATIONS, Contents
+from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import get_format
+from narrowcast.ops.compute import checked_compute
 from narrowcast.weights.planning import DEFAULT_SKIP, ROUTERS, checked_formats, format_to_apply, is_inside
 from narrowcast.weights.recipes import RecipeChooser
 
 DEFAULT_FORMAT = "nvfp4"
-_OPTIONS = ("format", "formats", "skip", "activations", "decode")
+_OPTIONS = ("format", "formats", "skip", "activations", "compute", "decode")
 # Layers whose weight vLLM computes with itself: latent attention's, DeepSeek V4's, and routers, which it may join.
 _READ_BY_VLLM = ("kv_b_proj", "wo_a", "fused_wkv_wgate", "weights_proj", *ROUTERS)
 
@@ -29,8 +30,11 @@ class Plan:
             raise ArgumentError(f"narrowcast has no option {unknown[0]!r}; its options are {', '.join(_OPTIONS)}")
         self._may_be_packed = contents is None or bool(contents.packed)
         contents = contents or Contents({})
+        if rotated := [name for name in contents.tensors if name.endswith(ROTATIONS)]:
+            raise UnsupportedError(f"{rotated[0]} is a rotation that the plugin lacks; leave --quantization out")
         packed = contents.packed
         self.chooser = RecipeChooser(options.get("activations", "auto"), may_be_format=not packed)
+        self.compute = checked_compute(options.get("compute"))
         self.has_kv_scales = bool(contents.kv_scales)
         self._packed, self._plain = set(packed), contents.tensors.keys() - packed.keys()
         self.rename(lambda names: [])

@@ -24,6 +24,7 @@ from narrowcast.integrations.vllm.experts import ExpertsMethod
 from narrowcast.integrations.vllm.linear import LinearMethod
 from narrowcast.integrations.vllm.loader import NAME, NarrowcastLoader, check_settings
 from narrowcast.integrations.vllm.plan import Plan
+from narrowcast.integrations.vllm.weights import Options
 from narrowcast.ops.plain_linear import is_faster_on_cpu, plain_linear
 
 # A quantization cannot choose its loader, so ours replaces the default. It passes on every model that is not ours.
@@ -47,7 +48,7 @@ class NarrowcastExpertsMethod(ExpertsMethod, FusedMoEMethodBase):
     def __init__(self, layer: Any, name: str, format: str | None, plan: Plan) -> None:
         config = layer.moe_config
         FusedMoEMethodBase.__init__(self, config)
-        ExpertsMethod.__init__(self, name, format, plan.chooser, _activation(config), envs.VLLM_BATCH_INVARIANT)
+        ExpertsMethod.__init__(self, name, format, plan.chooser, _activation(config), _options(plan))
         self.moe_kernel = adapter_hook(layer, self, get_current_vllm_config().lora_config)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -55,6 +56,10 @@ class NarrowcastExpertsMethod(ExpertsMethod, FusedMoEMethodBase):
 
     def maybe_roundup_sizes(self, hidden_size: int, intermediate_size_per_partition: int, *args: Any) -> Any:
         return hidden_size, intermediate_size_per_partition  # our kernels take any size
+
+
+def _options(plan: Plan) -> Options:
+    return Options(envs.VLLM_BATCH_INVARIANT, plan.compute)
 
 
 def _activation(config: Any) -> Callable[[Tensor], Tensor] | None:
@@ -112,7 +117,7 @@ class NarrowcastConfig(QuantizationConfig):
         format = plan.format_of(parts)
         if plan.runs_head(prefix, format) if is_head else plan.runs([prefix, *parts], format):
             decodes = plan.decodes([prefix, *parts])
-            return NarrowcastLinearMethod(prefix, format, plan.chooser, envs.VLLM_BATCH_INVARIANT, decodes)
+            return NarrowcastLinearMethod(prefix, format, plan.chooser, _options(plan), decodes)
         return UnquantizedHeadMethod() if is_head else UnquantizedLinearMethod()
 
     def _planned(self) -> Plan:

@@ -3,19 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.parts import Parts
 from narrowcast.formats.surgery import cut, has_exact_columns, join, scaled_by_row
-from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor, canonical_parts
-
-
-def rounded_together(weights: Sequence[Tensor], format: str, like: Tensor) -> list[Tensor]:
-    """Quantize whole matrices as one, on the device and from the type of `like`. Every rank finds the same scales."""
-    whole = quantize(torch.cat([weight.to(like) for weight in weights]), format)
-    return list(whole.split([len(weight) for weight in weights]))
 
 
 def share_of(name: str, weight: QTensor, rows: slice, rank: int, ranks: int) -> Parts:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from narrowcast.checkpoints.contents import Recipe
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats.layouts import in_layout
 from narrowcast.formats.parts import Parts
@@ -16,56 +17,76 @@ from narrowcast.ops.prepare import prepare
 from narrowcast.ops.step import Routing, combine
 from narrowcast.runtime.replay import replayed
 from narrowcast.tensor import QTensor, stored_parts, wrap
+from narrowcast.weights.recipes import RecipeChooser
 
 _TOKENS_AT_ONCE = 512
 
 
+class Options(NamedTuple):
+    """Of every product in an engine, as `narrowcast.linear` takes them."""
+
+    batch_invariant: bool = False
+    compute: str | None = None
+
+
 class PackedWeight:
-    """A matrix or a stack of experts, with the format and static scale of its input if that is quantized."""
+    """A matrix or a stack of experts. With a recipe, its input is quantized."""
 
     layout: str
+    activations: str | None
+    bound: float | None
 
-    def __init__(
-        self, parts: Parts, dtype: torch.dtype, activations: str | None, scale: Tensor | None, like: object = None
-    ) -> None:
+    def __init__(self, parts: Parts, dtype: torch.dtype, recipe: Recipe | None, like: object = None) -> None:
         """With `like`, the weight that this is to replace, it takes that one's order in memory."""
+        self.activations, scale, self.bound = recipe or (None, None, None)
         if isinstance(like, PackedWeight):
             parts = in_layout(parts, like.layout)
         else:
-            parts = stored_parts(prepare(wrap(parts, -1, dtype), activations))
+            parts = stored_parts(prepare(wrap(parts, -1, dtype), self.activations))
         self.weight = wrap(parts, -1, dtype)
         self.codes, self.scales, self.global_scale = parts.codes, parts.scales, parts.global_scale
         self.format, self.layout, self.shape = parts.format.name, parts.layout, parts.shape
-        self.activations, self.scale = activations, None if scale is None else scale.to(parts.codes.device, copy=True)
+        self.scale = None if scale is None else scale.to(parts.codes.device, copy=True)
 
     @property
     def tensors(self) -> list[Tensor | None]:
         return [self.codes, self.scales, self.global_scale, self.scale]
 
     def __repr__(self) -> str:
-        return f"{self.format} {self.shape} in {self.layout} order, activations {self.activations}"
+        bound = "" if self.bound is None else f" within {self.bound}"
+        return f"{self.format} {self.shape} in {self.layout} order, activations {self.activations}{bound}"
 
     def multiply(
         self,
         x: Tensor,
         bias: Tensor | None,
         scale: Tensor | None,
-        batch_invariant: bool,
+        options: Options,
         offsets: Tensor | None = None,
         epilogue: str | None = None,
     ) -> Tensor:
-        options = (bias, offsets, self.activations, scale, epilogue, batch_invariant)
+        if self.bound is not None and self.bound < torch.finfo(x.dtype).max:
+            x = torch.where(x.isinf(), x, x.clamp(-self.bound, self.bound))
+        settings = (bias, offsets, self.activations, scale, epilogue, options.batch_invariant, options.compute)
         if not torch.compiler.is_compiling():
-            return _product(x, self.weight, *options)
+            return _product(x, self.weight, *settings)
         # vLLM splits, stores and reloads its graphs. An op on plain tensors needs no care at any of those steps.
         weight = (self.codes, self.scales, self.global_scale, self.format, self.layout, self.shape)
-        return _opaque_product(x, *weight, *options)  # type: ignore[no-any-return]
+        return _opaque_product(x, *weight, *settings)  # type: ignore[no-any-return]
+
+
+def running_recipe(
+    chooser: RecipeChooser, recipe: Recipe | None, op: str, format: str, device: torch.device
+) -> Recipe | None:
+    """What a layer does to its input, given what the checkpoint says."""
+    activations, scale = chooser.running(recipe, op, format, device)
+    return None if activations is None else Recipe(activations, scale, recipe.bound if recipe else None)
 
 
 class PlainWeight:
     """Rows that the checkpoint leaves unquantized, or that vLLM needs decoded."""
 
-    format, activations, scale = "unquantized", None, None
+    format, scale = "unquantized", None
 
     def __init__(self, weight: Tensor) -> None:
         self.weight, self.shape = weight, tuple(weight.shape)
@@ -77,7 +98,7 @@ class PlainWeight:
     def __repr__(self) -> str:
         return f"{self.format} {self.shape}"
 
-    def multiply(self, x: Tensor, bias: Tensor | None, scale: Tensor | None, batch_invariant: bool) -> Tensor:
+    def multiply(self, x: Tensor, bias: Tensor | None, scale: Tensor | None, options: Options) -> Tensor:
         return F.linear(x, self.weight, bias)
 
 
@@ -110,11 +131,18 @@ def _product(
     scale: Tensor | None,
     epilogue: str | None,
     batch_invariant: bool,
+    compute: str | None,
 ) -> Tensor:
-    if offsets is None:
-        return linear(x, weight, bias, activations, epilogue, activation_scale=scale, batch_invariant=batch_invariant)
-    return grouped_linear(
-        x, weight, offsets, bias, activations, epilogue, activation_scale=scale, batch_invariant=batch_invariant
+    multiply = linear if offsets is None else partial(grouped_linear, offsets=offsets)
+    return multiply(
+        x,
+        weight,
+        bias=bias,
+        activations=activations,
+        epilogue=epilogue,
+        activation_scale=scale,
+        batch_invariant=batch_invariant,
+        compute=compute,
     )
 
 
@@ -142,7 +170,8 @@ def _empty_sum(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
 _LIBRARY = torch.library.Library("narrowcast_vllm", "DEF")
 _LIBRARY.define(
     "product(Tensor x, Tensor codes, Tensor scales, Tensor? global_scale, str format, str layout, int[] shape, "
-    "Tensor? bias, Tensor? offsets, str? activations, Tensor? scale, str? epilogue, bool batch_invariant) -> Tensor"
+    "Tensor? bias, Tensor? offsets, str? activations, Tensor? scale, str? epilogue, bool batch_invariant, "
+    "str? compute) -> Tensor"
 )
 _LIBRARY.impl("product", _from_tensors, "CompositeExplicitAutograd")
 for _device in ("CPU", "CUDA"):  # putting the QTensor together again would double the host's time for each call
