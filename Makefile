@@ -21,8 +21,9 @@ test-architectures: .venv/.installed
 test-neon: .venv/.installed
 	EMULATE_ALL=1 $(BIN)/pytest -q tests/kernels/cpu -k neon
 
-test-serve: .venv/.installed
-	SERVE_REQUESTS=500 $(BIN)/pytest -q -rP tests/cli/test_serve.py
+test-serve: .venv/.installed .venv/clients
+	SERVE_REQUESTS=5000 $(BIN)/pytest -q -rP tests/serve
+	PYTHONPATH=.venv/clients $(BIN)/pytest -q -rP tests/serve/other_clients.py
 
 test-vllm: .venv-vllm/.installed
 	$(VLLM_BIN)/pytest -q tests/vllm_engine
@@ -51,6 +52,10 @@ docs: .venv/.installed
 .venv/.triton: .venv/.installed
 	$(BIN)/pip show -q triton || $(BIN)/pip install -q triton==3.7.1
 	touch $@
+
+# Apart, since they pin libraries that the other tests use.
+.venv/clients: | .venv/.installed
+	$(BIN)/pip install -q --target $@ "lm_eval[api]" langchain-openai
 
 .venv/triton-%: | .venv/.installed
 	$(BIN)/pip install -q --no-deps --target $@ triton==$*

@@ -11,10 +11,11 @@ pip=(python3 -m pip install -q --no-compile --target "$dir/py/Lib/site-packages"
 mapfile -t ours < <(python3 -c '
 import tomllib
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]
-needs = project["dependencies"] + project["optional-dependencies"]["serve"]
-print(*(each for each in needs if not each.startswith("torch")), sep="\n")')
+extras = project["optional-dependencies"]
+needs = project["dependencies"] + extras["transformers"] + extras["serve"]
+print(*(each for each in needs if not each.startswith(("torch", "narrowcast"))), sep="\n")')
 "${pip[@]}" --no-deps "$2"
-"${pip[@]}" "${ours[@]}" filelock typing-extensions sympy networkx jinja2 fsspec colorama pytest
+"${pip[@]}" "${ours[@]}" filelock typing-extensions sympy networkx jinja2 fsspec colorama pytest openai
 
 # Wine 8 lacks the random numbers that Rust extensions import, part of the C runtime, and OpenMP's NUMA calls.
 printf 'LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n' > "$dir/random.def"
