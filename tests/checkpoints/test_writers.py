@@ -8,7 +8,6 @@ import torch
 from checkpoint_helpers import (
     LAYER,
     copy_of,
-    dense_twin,
     edit_config,
     edit_settings,
     edit_tensors,
@@ -27,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 WRITTEN = GOLDEN / "writers"
 NAMES = sorted(path.parent.name for path in WRITTEN.glob("*/expected.st"))
 HALF = torch.tensor(0.5)
+INPLACE_ROTATION = {"hadamard_type": "hadamard", "block_size": 32, "backend": "inplace"}
 
 
 def edit_header(folder, change):
@@ -51,9 +51,18 @@ def test_we_read_the_values_that_the_writer_reads(name):
 def test_their_models_run_packed_and_can_be_saved(name, tmp_path):
     model = nc.load(WRITTEN / name, "cpu", torch.float32, activations=None)
     assert isinstance(model.get_submodule(LAYER).weight, nc.QTensor)
-    assert relative_error(logits(model), logits(dense_twin(model))) < 1e-5
     nc.save(model, tmp_path)
     assert_equal(logits(nc.load(tmp_path, "cpu", torch.float32)), logits(model))
+    assert relative_error(logits(model), logits(nc.dequantize_model(model))) < 1e-5
+
+
+def test_autorounds_rotation_gives_back_the_model_that_it_was_made_from():
+    rotated, plain = (
+        nc.load(WRITTEN / f"auto_round_{name}", "cpu", torch.float32) for name in ("rotated", "fp8_tensor")
+    )
+    # Two roundings to e4m3, of about 0.03 each. Without the rotation the error is over 1.
+    for name, weight in nc.dequantize_model(rotated).named_parameters():
+        assert relative_error(weight, nc.dequantize_model(plain).get_parameter(name)) < 0.06
 
 
 @pytest.mark.parametrize(
@@ -85,6 +94,7 @@ def test_their_recipes(name, layer, format, scale):
         ("auto_round_nvfp4", {"data_type": "nvfp4_v2"}, "as nvfp4_v2"),  # with e5m3 scales
         ("auto_round_mx", {"rotation_config": {"hadamard_type": "hadamard"}}, "rotation_config"),
         ("auto_round_mx", {"spinquant_config": {"r1": True, "online_r1_rotation": True}}, "online_r1_rotation"),
+        ("auto_round_mx", {"rotation_config": INPLACE_ROTATION}, "inplace"),
         ("auto_round_mx", {"spinquant_config": {"r4": True}}, "has r4"),
         ("torchao_model", {"quant_type": {"default": {"_type": "Int4WeightOnlyConfig"}}}, "an integer scheme"),
     ],
@@ -104,6 +114,7 @@ def test_their_other_schemes_are_refused(name, change, message, tmp_path):
         (lambda header, tensors: tensors.pop("nvfp4_swizzled._weight_per_tensor_scale"), "per_tensor_scale is missing"),
         (lambda header, tensors: tensors.update({"row._weight_zero_point": HALF}), "_weight_zero_point belongs to no"),
         (lambda header, tensors: tensors.update({"block._weight_scale": torch.ones(1, 128)}), "only FP8 by tensor"),
+        (lambda header, tensors: tensors.update({"row._weight_scale": torch.ones(1, 1)}), "only FP8 by tensor"),
     ],
 )
 def test_a_damaged_torchao_file_is_refused(change, message, tmp_path):

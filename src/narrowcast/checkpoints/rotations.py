@@ -10,6 +10,7 @@ import math
 import torch
 from torch import Tensor
 
+from narrowcast.checkpoints.contents import ROTATIONS, Contents
 from narrowcast.checkpoints.dialect import Settings
 from narrowcast.checkpoints.reading import listed, table
 from narrowcast.errors import CheckpointError
@@ -71,6 +72,12 @@ def without_folded(settings: Settings) -> Settings:
             if is_on and (key != "online_r1_rotation" or entry.get("r1", True)):
                 raise refusal(key)
     return rest
+
+
+def check_has_none(contents: Contents) -> None:
+    """Before a reader adds its own, since a file's tensor of such a name means something else."""
+    if stray := [name for name in contents.tensors if name.endswith(ROTATIONS)]:
+        raise CheckpointError(f"{stray[0]} belongs to no rotation that config.json describes")
 
 
 def refusal(what: str) -> CheckpointError:

@@ -110,7 +110,9 @@ class Encoder:
 
     def _transform(self, name: str, tensor: Tensor) -> Stored:
         if not name.endswith(self.dialect.transforms):
-            able = " or ".join(each.name for each in dialects.DIALECTS if name.endswith(each.transforms))
+            able = " or ".join(
+                each.name for each in dialects.DIALECTS if each.writer and name.endswith(each.transforms)
+            )
             raise UnsupportedError(f"{self.dialect.name} has no place for {name}; write {able}")
         if name.endswith(INPUT_FACTORS):
             self.with_factors.add(name.removesuffix(INPUT_FACTORS))

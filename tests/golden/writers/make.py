@@ -91,6 +91,7 @@ def auto_round(folder):
         ("fp8_block", "FP8_BLOCK", {}),
         ("mx", "MXFP4", {"layer_config": {"down_proj": {"bits": 8, "act_bits": 8}}}),
         ("nvfp4", "NVFP4", {}),
+        ("rotated", "MXFP8", {"rotation_config": "default"}),
     ]:
         llama(128 if "block" in name else 64).save_pretrained(f"{folder}/dense")
         model = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/dense")

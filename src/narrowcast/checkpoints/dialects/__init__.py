@@ -151,10 +151,10 @@ def interpret(
 def _writer_of(contents: Contents, settings: Any, folder: Path) -> Dialect | None:
     """Marks inside the file count for more than a config beside it."""
     marked = next((each for each in DIALECTS if each.recognises(contents)), None)
-    if marked is not comfyui.DIALECT or not _is_modelopts(settings):
+    is_modelopt = modelopt_images.header_settings(contents.metadata) is not None
+    if marked is not comfyui.DIALECT or not (is_modelopt or _is_modelopts(settings)):
         return marked or dialect_of(settings, folder)
     # Both list their layers in the header. Only ModelOpt puts its settings there, and only ComfyUI has marker tensors.
-    is_modelopt = modelopt_images.header_settings(contents.metadata) is not None
     has_blocks = any(name.endswith(".weight_scale") and t.dtype.itemsize == 1 for name, t in contents.tensors.items())
     if is_modelopt == comfyui.has_marker_tensors(contents) and has_blocks:
         raise CheckpointError(
@@ -169,11 +169,11 @@ def _is_modelopts(settings: Any) -> bool:
 
 
 def _method(settings: dict[str, Any]) -> str:
-    """ModelOpt may leave the label out, or keep that of the FP8 model which it requantized."""
+    """ModelOpt may leave the label out, and both it and AutoRound may use DeepSeek's."""
     label = word(settings.get("quant_method")).replace("_", "-")
     if label in ("none", *fine_grained_fp8.DIALECT.methods) and settings.keys() & {"quantization", *modelopt.MARKS}:
         return modelopt.NAME
-    return label
+    return auto_round.NAME if label == "fp8" and "autoround_version" in settings else label
 
 
 def dialect_of(settings: Any, folder: Path) -> Dialect | None:

@@ -4,14 +4,16 @@ import re
 
 import torch
 
-from narrowcast.checkpoints import reading
-from narrowcast.checkpoints.contents import Contents, Scheme
+from narrowcast.checkpoints import reading, rotations
+from narrowcast.checkpoints.contents import INPUT_ROTATION, Contents, Scheme
 from narrowcast.checkpoints.dialect import Dialect, Settings
 from narrowcast.checkpoints.dialects.compressed_tensors import invert_divisors
 from narrowcast.checkpoints.limits import Patterns
 from narrowcast.checkpoints.reading import beside, table, word
 from narrowcast.errors import CheckpointError
 from narrowcast.formats.catalog import FORMATS
+
+NAME = "auto-round"
 
 _FLOAT_TYPE = re.compile(r"(mx_fp|nv_fp|fp)")
 # By the start of data_type, bits and group_size.
@@ -24,11 +26,13 @@ _FORMATS = {
     "mx_fp 4 32": "mxfp4",
     "nv_fp 4 16": "nvfp4",
 }
+_LARGEST_ROTATION = 2**16
 _KNOWN = (
     *(prefix + key for prefix in ("", "act_") for key in ("bits", "data_type", "group_size", "sym")),
     *("quant_method", "packing_format", "extra_config", "act_dynamic", "activation_scheme", "fmt", "weight_block_size"),
     *(f"static_{part}_{key}" for part in ("kv", "attention") for key in ("dtype", "granularity")),
     *("ignored_layers", "block_name_to_quantize", "to_quant_block_names", "autoround_version", "provider"),
+    "rotation_config",
     # How it was tuned.
     *("amp", "batch_size", "dataset", "enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input", "lr"),
     *("gradient_accumulate_steps", "iters", "low_gpu_mem_usage", "minmax_lr", "nsamples", "scale_dtype", "seqlen"),
@@ -60,9 +64,10 @@ def read(settings: Settings, contents: Contents) -> None:
         format, scales = scheme.weights, reading.spelling(tensors, f"{name}_scale", f"{name}_scale_inv")
         if format.startswith("fp8") and tensors[codes].dtype == torch.float8_e5m2:
             format = format.replace("e4m3", "e5m2")
-        grid = torch.Size(FORMATS[format].scales_shape(tuple(tensors[codes].shape)))
-        if format.endswith(":1x128") and scales in tensors and tensors[scales].shape == (grid.numel(),):
-            tensors[scales] = tensors[scales].view(grid)  # it flattens them
+        if format.endswith(":1x128") and scales in tensors and tensors[codes].ndim == 2:  # it flattens their grid
+            rows, cols = FORMATS[format].scales_shape(tuple(tensors[codes].shape))
+            if tensors[scales].shape == (rows * cols,):
+                tensors[scales] = tensors[scales].view(rows, cols)
         invert_divisors(contents, name)
         tensors[name] = reading.take_weight(tensors, format, codes, scales, f"{name}_global_scale", ranks=(2,))
         input_scale = beside(name, "input_global_scale" if scheme.activations == "nvfp4" else "input_scale")
@@ -70,6 +75,28 @@ def read(settings: Settings, contents: Contents) -> None:
     for part in ("input_scale", "input_global_scale"):
         reading.drop_input_scales(contents, part)
     reading.take_kv_scales(contents, "([kvq])_scale")
+    rotations.check_has_none(contents)
+    if settings.get("rotation_config"):
+        _take_rotations(table(settings["rotation_config"], "rotation_config"), contents)
+
+
+def _take_rotations(own: Settings, contents: Contents) -> None:
+    """The usual one is Sylvester's, at the input of every linear layer but the head. Its backend "inplace" is not
+    meant for export, and "auto" stands for that only with fuse_online_to_weight.
+    """
+    size, packed = own.get("block_size"), contents.packed
+    rotation = rotations.sylvester(size) if isinstance(size, int) and 0 < size <= _LARGEST_ROTATION else None
+    is_usual = word(own.get("hadamard_type")) == "hadamard" and word(own.get("backend")) in ("auto", "transform")
+    if rotation is None or not is_usual or own.get("fuse_online_to_weight"):
+        raise rotations.refusal(f"the rotation_config {own!r:.200}")
+    for name, weight in contents.tensors.items():
+        if name in packed:
+            fits = not packed[name].format.startswith("fp8") and weight.shape[-1] % rotation.shape[1] == 0
+        else:
+            fits = weight.ndim < 2 or "lm_head" in name or "embed" in name
+        if not fits or ".experts." in name:
+            raise rotations.refusal(f"a rotation_config, and {name} is no linear layer in whole MX or NVFP4 blocks")
+    contents.tensors |= {reading.layer_of(name) + INPUT_ROTATION: rotation for name in packed}
 
 
 def _scheme(entry: Settings, layer: str) -> Scheme:
@@ -93,4 +120,4 @@ def _format(entry: Settings, prefix: str, what: str) -> str:
     return format
 
 
-DIALECT = Dialect(name="auto-round", methods=("auto-round",), integer_scheme=integer_scheme, read=read)
+DIALECT = Dialect(name=NAME, methods=(NAME,), transforms=(INPUT_ROTATION,), integer_scheme=integer_scheme, read=read)

@@ -44,7 +44,7 @@ _COMPRESSORS = {
 WEIGHT_FORMATS = tuple(_SETTINGS)
 _KNOWN = (
     *("quant_method", "config_groups", "format", "ignore", "kv_cache_scheme", "quantization_status", "version"),
-    *("global_compression_ratio", "sparsity_config", "run_compressed", transforms.KEY),
+    *("global_compression_ratio", "sparsity_config", "run_compressed", "provider", transforms.KEY),
 )
 _KNOWN_OF_GROUP = ("targets", "weights", "input_activations", "format", misreading.GROUP_MARK)
 _KNOWN_OF_FORMAT = (

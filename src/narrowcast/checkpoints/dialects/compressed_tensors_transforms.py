@@ -9,7 +9,7 @@ import re
 from torch import Tensor
 
 from narrowcast.checkpoints import rotations
-from narrowcast.checkpoints.contents import INPUT_ROTATION, OUTPUT_ROTATION, ROTATIONS, Contents
+from narrowcast.checkpoints.contents import INPUT_ROTATION, OUTPUT_ROTATION, Contents
 from narrowcast.checkpoints.dialect import Layers, Settings, Stored
 from narrowcast.checkpoints.limits import Patterns
 from narrowcast.checkpoints.reading import layer_of, listed, table, word
@@ -26,8 +26,7 @@ _EMBEDDING = re.compile(r"emb[^.]*$|\.(wte|wpe|shared)$")
 
 def read(settings: Settings, contents: Contents) -> None:
     """After the weights have been read."""
-    if stray := [name for name in contents.tensors if name.endswith(ROTATIONS)]:
-        raise CheckpointError(f"{stray[0]} belongs to no transform that config.json describes")
+    rotations.check_has_none(contents)
     groups = table(settings.get(KEY) or {}, KEY)
     for name, group in table(groups.get("config_groups", groups), KEY).items():
         if "apply" not in table(group, KEY):

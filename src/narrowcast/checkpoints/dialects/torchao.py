@@ -98,21 +98,23 @@ def _format(kind: Any, own: Settings, tensors: dict[str, Tensor], name: str) -> 
     elif kind == "MXTensor" and block == 32:
         format = _MX.get(str(_data(own.get("elem_dtype"))))
     elif kind == "Float8Tensor" and codes.ndim >= 2 and (stem := _FP8.get(str(codes.dtype).removeprefix("torch."))):
-        # Going by the exact shape tells a scale for each row from one for each column, even in a square weight.
-        shape, grid = tuple(codes.shape), tuple(tensors[f"{name}_scale"].shape)
-        if set(grid[-2:]) <= {1} and reading.listed(block)[-2:] != [128, 128]:
-            format = f"{stem}:tensor"
-        else:
-            fitting = (f"{stem}:{reach}" for reach in ("row", "1x128", "128x128"))
-            format = next((each for each in fitting if FORMATS[each].scales_shape(shape) == grid), None)
-            if format and not format.endswith(":row") and set(reading.listed(block)) - {1, 128}:
-                format = None
+        format = _fp8_format(stem, reading.listed(block)[-2:], tuple(codes.shape), tensors[f"{name}_scale"].shape)
     if format is None:
         raise CheckpointError(
             f"{name} is torchao's {kind!s:.40} of {codes.dtype} in blocks of {block!r:.40}; only FP8 by tensor, row, "
             "1x128 or 128x128, MX and NVFP4 are read"
         )
     return format
+
+
+def _fp8_format(stem: str, block: list[Any], shape: tuple[int, ...], grid: torch.Size) -> str | None:
+    """A stack's `block` may be transposed. The exact `grid` tells rows from columns, even in a square weight."""
+    rows, cols = shape[-2:]
+    for reach, size in {"tensor": [rows, cols], "row": [1, cols], "1x128": [1, 128], "128x128": [128, 128]}.items():
+        fits = grid[-2:].numel() == 1 if reach == "tensor" else grid == FORMATS[f"{stem}:{reach}"].scales_shape(shape)
+        if fits and block in (size, size[::-1]):
+            return f"{stem}:{reach}"
+    return None
 
 
 def _make_canonical(tensors: dict[str, Tensor], name: str, format_name: str, is_swizzled: bool) -> None:
