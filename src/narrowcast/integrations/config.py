@@ -87,7 +87,7 @@ class QuantizationConfig:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Request(QuantizationConfig):
+class LoadConfig(QuantizationConfig):
     """What `load` knows and `from_pretrained` has no argument for."""
 
     contents: Contents

@@ -16,7 +16,7 @@ from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import ArgumentError
 from narrowcast.integrations import config as registry
 from narrowcast.integrations import placement
-from narrowcast.integrations.config import Method, QuantizationConfig, Request
+from narrowcast.integrations.config import LoadConfig, Method, QuantizationConfig
 from narrowcast.integrations.diffusers import single_files
 from narrowcast.integrations.loader import Loader, read_files
 from narrowcast.integrations.skeleton import meta_model
@@ -53,7 +53,7 @@ def introduce() -> None:
 
 
 def open_model(
-    folder: Path, name: str, request: Request, options: dict[str, Any]
+    folder: Path, name: str, request: LoadConfig, options: dict[str, Any]
 ) -> tuple[ModelMixin, dict[str, object]]:
     """The diffusers side of narrowcast.load."""
     introduce()
@@ -77,7 +77,7 @@ class NarrowcastDiffusersQuantizer(DiffusersQuantizer):  # type: ignore[misc]
         self._reset()
 
     def _reset(self) -> None:
-        request = self.quantization_config if isinstance(self.quantization_config, Request) else None
+        request = self.quantization_config if isinstance(self.quantization_config, LoadConfig) else None
         self._request = request
         self._contents: Contents | None = request.contents if request else None
         self._files: list[str] = []

@@ -11,7 +11,7 @@ from torch import Tensor
 from narrowcast.checkpoints import dialects, files
 from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents
 from narrowcast.errors import CheckpointError
-from narrowcast.integrations.config import QuantizationConfig, Request
+from narrowcast.integrations.config import LoadConfig, QuantizationConfig
 from narrowcast.printable import warn
 from narrowcast.tensor import QTensor
 
@@ -27,7 +27,7 @@ def arguments(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]
     if contents is None or not contents.packed:
         return source, options
     config = options.get("quantization_config") or QuantizationConfig()
-    request = Request(**vars(config), contents=contents, files=[])
+    request = LoadConfig(**vars(config), contents=contents, files=[])
     return without_factors(contents.tensors), options | {"quantization_config": request}
 
 

@@ -19,7 +19,7 @@ from narrowcast.checkpoints import dialects, misreading
 from narrowcast.errors import ArgumentError
 from narrowcast.integrations import config as registry
 from narrowcast.integrations import placement
-from narrowcast.integrations.config import Method, QuantizationConfig, Request
+from narrowcast.integrations.config import LoadConfig, Method, QuantizationConfig
 from narrowcast.integrations.loader import Loader, read_files
 from narrowcast.integrations.skeleton import meta_model
 from narrowcast.integrations.transformers import fitting, saving, ties
@@ -89,7 +89,7 @@ class NarrowcastHfQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
         assert self._loading is not None
         loading, self._loading = self._loading, None
-        if isinstance(self.quantization_config, Request):
+        if isinstance(self.quantization_config, LoadConfig):
             self.quantization_config = QuantizationConfig()
         for module in model.modules():  # a few models take another path for this, which rounds differently
             vars(getattr(module, "config", module)).pop("_is_quantized", None)
@@ -141,7 +141,7 @@ class _Loading:
         self, model: PreTrainedModel, config: QuantizationConfig, files: list[str] | None, device_map: object
     ) -> None:
         self._model, self._config, self._device_map = model, config, device_map
-        self._request = config if isinstance(config, Request) else None
+        self._request = config if isinstance(config, LoadConfig) else None
         if self._request is None and not files:
             raise ArgumentError("narrowcast loads from a checkpoint's files; for a state dict, use quantize_model")
         self._files = self._request.files if self._request else list(map(Path, files or ()))

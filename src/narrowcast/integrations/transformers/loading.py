@@ -11,7 +11,7 @@ from narrowcast.checkpoints import dialects, files
 from narrowcast.errors import ArgumentError, CheckpointError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.integrations import adapters
-from narrowcast.integrations.config import QuantizationConfig, Request
+from narrowcast.integrations.config import LoadConfig, QuantizationConfig
 from narrowcast.integrations.placement import DeviceMap
 from narrowcast.targets import usable_device
 from narrowcast.tensor import check_plain_dtype
@@ -77,7 +77,7 @@ def load(
             "or open it all with DiffusionPipeline.from_pretrained after narrowcast.register()"
         )
     contents = dialects.read(folder, variant=options.get("variant"))
-    request = Request(
+    request = LoadConfig(
         **vars(config),
         contents=contents,
         files=files.shards_of(files.weights_of(folder, options.get("variant"))),
@@ -109,7 +109,7 @@ def _dtype_named(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return named
 
 
-def _own_dtype(request: Request) -> torch.dtype:
+def _own_dtype(request: LoadConfig) -> torch.dtype:
     contents = request.contents
     named = (vars(torch).get(str(contents.config.get(key))) for key in ("dtype", "torch_dtype"))
     packed = contents.packed

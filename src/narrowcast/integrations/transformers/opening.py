@@ -9,13 +9,13 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from narrowcast.checkpoints.files import CONFIG, GENERATION_CONFIG, read_json
 from narrowcast.errors import ArgumentError, CheckpointError
-from narrowcast.integrations.config import Request
+from narrowcast.integrations.config import LoadConfig
 from narrowcast.integrations.skeleton import architecture, meta_model
 from narrowcast.integrations.transformers.hf_quantizer import introduce
 
 
 def open_model(
-    folder: Path, name: str, request: Request, options: dict[str, Any]
+    folder: Path, name: str, request: LoadConfig, options: dict[str, Any]
 ) -> tuple[PreTrainedModel, dict[str, object]]:
     """transformers gets the tensors that we have read and checked, and reads no file itself."""
     introduce()
