@@ -126,8 +126,9 @@ def test_an_attention_group_and_scales_by_head_survive_a_conversion(cli, tmp_pat
     edit_tensors(folder, lambda tensors: tensors.update(scales | {f"{attention}.q_zero_point": zeros}))
     assert cli("convert", folder, tmp_path / "out").code == 0
     assert settings_of(tmp_path / "out")["kv_cache_scheme"]["strategy"] == "attn_head"
+    nc.save(nc.load(tmp_path / "out"), tmp_path / "saved")
     for name, scale in scales.items():
-        assert_equal(nc.load_tensors(tmp_path / "out")[name], scale.flatten())
+        assert_equal(nc.load_tensors(tmp_path / "saved")[name], scale.flatten())
 
 
 def test_input_factors_are_applied_and_saved_or_refused(tmp_path):
