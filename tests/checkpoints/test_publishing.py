@@ -103,7 +103,7 @@ def test_metadata_keeps_its_text_and_one_order(cli, tmp_path):
 
 CARD = """---
 license: apache-2.0
-tags: [chat]
+tags: [chat, onnx]
 base_model: owner/grandparent
 model-index: [{name: a, results: []}]
 ---

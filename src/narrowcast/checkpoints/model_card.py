@@ -20,6 +20,7 @@ _NAME = "README.md"
 _TAG = "narrowcast"
 _BASE_CARD = "\n## The base model's card\n\n"
 _RECIPE = "\n## Recipe\n\n"
+_OTHER_RUNTIMES = ("onnx", "transformers.js", "gguf", "openvino", "coreml", "tflite", "tf", "jax")  # left behind
 _OF_THE_BASE_ALONE = ("model-index", "base_model", "base_model_relation", "new_version")
 
 
@@ -52,7 +53,7 @@ def write(folder: Path, provenance: Provenance, encoders: Sequence[Encoder], vll
         with contextlib.suppress(Exception):  # of whatever YAML parser it uses; then it all stays text
             card = hub.ModelCard(text, ignore_metadata_errors=True)
             text, data = card.text, card.data.to_dict()
-    tags = [tag for tag in data.get("tags") or () if isinstance(tag, str)]
+    tags = [tag for tag in data.get("tags") or () if isinstance(tag, str) and tag.lower() not in _OTHER_RUNTIMES]
     is_hub_id = files.is_hub_id(provenance.source)
     base = str(provenance.source) if is_hub_id else None
     name, how = base or Path(provenance.source).resolve().name, provenance.recipe
