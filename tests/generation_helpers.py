@@ -1,6 +1,5 @@
 import contextlib
 import copy
-import dataclasses
 import warnings
 
 import model_sweep
@@ -67,12 +66,7 @@ def on_the_fast_path():
 
 
 def like_a_gpu(monkeypatch, budget=8, page_size=16):
-    """Small passes and pages. A CPU also pads, captures and runs ahead, and so shows whether a GPU would go wrong."""
-    make_plan = fast_path.make_plan
-
-    def capturing(*args):
-        plan = make_plan(*args)
-        return plan._replace(model=dataclasses.replace(plan.model, can_capture=not plan.why_no_graph))
+    """Small passes and pages. A CPU also pads and runs ahead, and so shows whether a GPU would go wrong."""
 
     def engine(model):
         made = Engine(model, budget=budget, page_size=page_size)
@@ -80,7 +74,6 @@ def like_a_gpu(monkeypatch, budget=8, page_size=16):
         made.runner.pads = model.can_capture and model.rows == "ragged" and not model.mixes_tokens
         return made
 
-    monkeypatch.setattr(fast_path, "make_plan", capturing)
     monkeypatch.setattr(fast_path, "Engine", engine)
 
 

@@ -1,7 +1,6 @@
 """The engine against the model's own forward, while sequences come, go, share their starts and run out of pages."""
 
 import copy
-import dataclasses
 import functools
 import random
 
@@ -35,7 +34,7 @@ def models(name, device):
 
 def engine_for(name, device="cpu", **options):
     """With all that a GPU's does, on a CPU too."""
-    model = dataclasses.replace(models(name, torch.device(device))[1], can_capture=True)
+    model = models(name, torch.device(device))[1]
     engine = Engine(model, page_size=16, **options)
     engine.runs_ahead, engine.runner.pads = True, model.rows == "ragged"
     return engine

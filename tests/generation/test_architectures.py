@@ -70,7 +70,7 @@ def test_it_generates_what_it_did_before(model_type, device, monkeypatch):
     if not reasons:
         with on_the_fast_path():
             assert_either_path_continues(ordinary, fast, call, actual, wanted)
-    print(model_type, reasons[0] if reasons else f"fast; {plan_of(fast).why_no_graph or 'graph'}")
+    print(model_type, reasons[0] if reasons else f"fast; {plan_of(fast).why_no_graph or dict(plan_of(fast).fused)}")
     if model_type in FAST + ORDINARY:
         assert len(reasons) == (model_type in ORDINARY)
 

@@ -40,7 +40,9 @@ def test_each_family_has_fused_layers_and_the_same_logits(family, device):
     ordinary, fast = pair(family, device)
     assert_generates_alike(ordinary, fast, **prompt(9, 3, device=device))
     plan = plan_of(fast)
-    assert (plan.has_fused_layers, plan.why_no_graph) == (True, None)
+    assert plan.why_no_graph is None
+    assert (plan.fused["rotary embeddings"], plan.fused["residual adds"]) == (2, 6 if family == "qwen2_moe" else 4)
+    assert plan.fused["routers" if "experts" in str(FAMILIES[family]) else "gates"] == 2
     assert graphs_of(fast)
 
 

@@ -18,6 +18,7 @@ from narrowcast.kernels.contract.specs.plain_linear import PlainVariant
 from narrowcast.kernels.contract.specs.routing import RouterVariant, route_call
 from narrowcast.kernels.contract.specs.sample import Rule, SampleVariant
 from narrowcast.kernels.contract.specs.write_cache import Steps, Stored, WriteVariant
+from narrowcast.kernels.contract.step_operands import Router
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
 from narrowcast.tensor import stored_parts
@@ -213,8 +214,12 @@ FP4, STATIC_FP4 = Stored("nvfp4", 72, True), Stored("nvfp4", 64)
         NormVariant("add_rms_norm", (NAME,), 200, "gemma", first="gemma", top_k=3),
         NormVariant("add_rms_norm", (NAME,), 200, None, has_residual=False, top_k=2),
         PlainVariant("plain_linear", (NAME,), 200, 6, has_bias=True),
-        RouterVariant("route", (NAME,) * 3, 200, 60, top_k=6),
-        RouterVariant("route", (NAME, "fp32", "fp32"), 64, 8, top_k=2, normalize=False),
+        PlainVariant("plain_linear", (NAME,), 200, 6, widens=True),
+        RouterVariant("route", (NAME, NAME), 200, 60, Router(6, HALF)),
+        RouterVariant("route", (NAME, "fp32"), 64, 8, Router(2, torch.float32, normalize=False)),
+        RouterVariant("route", (NAME, "fp32"), 64, 60, Router(6, torch.float32, False, False, 3, 2, 16.0)),
+        RouterVariant("route", (NAME, "fp32"), 64, 40, Router(4, torch.float32, True, True, 8, 3, 2.5), has_bias=True),
+        RouterVariant("route", (NAME, "fp32"), 64, 12, Router(2, HALF, False), has_bias=True),
         *(GateVariant("gated", (NAME,), 1100, kind) for kind in ("clamped", "gelu_tanh", "silu")),
     ],
     ids=str,
@@ -243,7 +248,7 @@ def test_routing_ties_and_nan():
     logits = torch.tensor([[draw.randint(-2, 1) for _ in range(10)] for _ in range(9)], dtype=HALF)
     logits[8] = -torch.nan
     x = randn(9, 32, dtype=HALF, device=KERNEL_DEVICE)
-    routing = run(route_call(x, logits.to(KERNEL_DEVICE), 4, True, HALF)).out
+    routing = run(route_call(x, logits.to(KERNEL_DEVICE), Router(4, HALF))).out
     assert_equal(routing.experts[routing.slots], logits.sort(stable=True, descending=True).indices[:, :4])
     assert_equal(routing.rows[routing.slots], x[:, None].expand(9, 4, 32))
     assert routing.weights.isnan().all(1).tolist() == [False] * 8 + [True]

@@ -92,7 +92,7 @@ def test_routing(router_type, normalize, tokens, device):
     x = randn(tokens, 40, dtype=torch.float32, device=device)
     logits, weights, chosen = router(x)
     assert_close(plain_linear(x, router.weight, getattr(router, "bias", None)), logits)
-    routing = step.route(x, logits, 3, normalize=normalize)
+    routing = step.route(x, logits, step.Router(3, x.dtype, normalize))
     experts, order = chosen.flatten().sort(stable=True)
     assert_close(routing.weights, weights)
     assert_equal(routing.experts, experts)

@@ -35,7 +35,7 @@ def test_ops_and_kernels_are_listed_in_order_even_where_a_call_has_a_replay():
 def test_a_references_ops_are_not_the_codes_own():
     x, logits = randn(4, 64), randn(4, 8)
     with tracing() as trace:
-        step.route(x, logits, 2)
+        step.route(x, logits, step.Router(2, x.dtype))
     assert work_in(trace) == ["route"]
     assert trace.kernels[0].computes
 

@@ -21,7 +21,7 @@ def cache_costs(model: Any, samples: Tensor) -> dict[str, tuple[float, float]]:
     """By format: the mean KL divergence from the model's own forward, and how often the likeliest token agrees."""
     from narrowcast.integrations.transformers.generation.plan import make_plan
 
-    caches = {format: Cache(make_plan(model, format).model) for format in CACHE_FORMATS}
+    caches = {format: Cache(make_plan(model, format, may_join=False).model) for format in CACHE_FORMATS}
     sums = {format: torch.zeros(2, device=model.device) for format in caches}
     for ids in samples.tolist():
         expected = model(torch.tensor([ids], device=model.device)).logits[0].float().log_softmax(-1)

@@ -43,6 +43,7 @@ class LayerCache(NamedTuple):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:
         """Takes [1, heads, tokens, size] and the options of `ops.step.attend`. Gives [1, tokens, heads, size]."""
         keys, values = self.buffers[:2]
+        q, k, v = (each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
         return attend(q, k, v, keys, values, self.lengths, self.paging, starts=self.starts, **options)  # type: ignore[arg-type]
 
 

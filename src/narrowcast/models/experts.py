@@ -96,18 +96,29 @@ def run_experts(
     experts, order = top_k_index.flatten().sort(stable=True)
     every_expert = torch.arange(module.down_proj.shape[0], device=experts.device)
     offsets = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-    rows = hidden_states[order // top_k]
+    rows = expert_rows(module, project, fuses_gate, hidden_states[order // top_k], experts, offsets)
+    by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[-1])
+    return (by_token.float() * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+
+def expert_rows(
+    module: Any,
+    project: Callable[..., Tensor],
+    fuses_gate: bool,
+    rows: Tensor,
+    experts: Tensor,
+    offsets: Tensor,
+    gate: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor:
+    """Each row, sorted by expert, through its expert. `gate` is a faster form of the module's own."""
     if fuses_gate:
         rows = project("gate_up_proj", rows, experts, offsets, "silu_mul")
     elif module.has_gate:
-        rows = module._apply_gate(project("gate_up_proj", rows, experts, offsets))
+        rows = (gate or module._apply_gate)(project("gate_up_proj", rows, experts, offsets))
     else:
         rows = module.act_fn(project("up_proj", rows, experts, offsets))
     rows = project("down_proj", rows, experts, offsets)
-    if getattr(module, "has_post_expert_norm", False):
-        rows = module._apply_post_expert_norm(rows, experts)
-    by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[-1])
-    return (by_token.float() * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+    return module._apply_post_expert_norm(rows, experts) if getattr(module, "has_post_expert_norm", False) else rows
 
 
 def has_silu_gate(module: Any) -> bool:

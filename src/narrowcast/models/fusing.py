@@ -4,7 +4,7 @@ The layers stay where they are, with their names and hooks. Their weights become
 their parent multiplies by. Any change that the joined product would miss only ends the shortcut.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import torch
@@ -34,6 +34,24 @@ def fuse_layers(model: nn.Module) -> None:
         for names in (_ATTENTION, _GATED):
             if all(type(getattr(module, name, None)) is QuantizedLinear for name in names):
                 _make_parent(module, names)
+
+
+def joined(parent: nn.Module, layers: Collection[nn.Module], may_join: bool) -> "FusedParent | None":
+    """`parent`, if one product gives what these children of it would. It has one such group at most."""
+    names = tuple(name for name, child in parent.named_children() if child in layers)
+    is_more = len(names) == len(layers) and set(getattr(parent, "members", ())) < set(layers)
+    if may_join and is_more and _are_alike(tuple(getattr(parent, name) for name in names)):
+        _make_parent(parent, names)
+    is_whole = isinstance(parent, FusedParent) and set(parent.members) == set(layers) and parent.is_joined()
+    return parent if is_whole else None  # type: ignore[return-value]
+
+
+def multiply(
+    layer: QuantizedLinear, x: Tensor, epilogue: str | None, joined: tuple[QTensor, Tensor | None] | None = None
+) -> Tensor:
+    """By the layer's recipe, with its own weight and bias or with joined ones."""
+    (weight, bias), scale = joined or (layer.weight, layer.bias), layer.activation_scale
+    return linear(x, weight, bias, layer.activations, epilogue, activation_scale=scale, compute=layer.compute)
 
 
 def unfuse(module: nn.Module) -> None:
@@ -100,8 +118,7 @@ class FusedParent(nn.Module):
         first = self.members[0]
         bias = None if first.bias is None else self._bias()
         assert self.joined is not None
-        scale = first.activation_scale
-        return linear(x, self.joined, bias, first.activations, epilogue, activation_scale=scale, compute=first.compute)
+        return multiply(first, x, epilogue, (self.joined, bias))
 
     def _bias(self) -> Tensor:
         """Joining the biases at each call costs a launch, so they are views of one, for as long as they stay so."""

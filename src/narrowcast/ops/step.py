@@ -17,13 +17,22 @@ from narrowcast.kernels.contract.specs.gated import GateCall
 from narrowcast.kernels.contract.specs.routing import route_call
 from narrowcast.kernels.contract.specs.sample import NO_TOKEN, Rule, SampleCall
 from narrowcast.kernels.contract.specs.write_cache import WriteCall
-from narrowcast.kernels.contract.step_operands import GateKind, NewTokens, Norm, Paging, Rotary, Routing, token_tensors
+from narrowcast.kernels.contract.step_operands import (
+    GateKind,
+    NewTokens,
+    Norm,
+    Paging,
+    Rotary,
+    Router,
+    Routing,
+    token_tensors,
+)
 from narrowcast.kernels.reference.attention import read
 from narrowcast.runtime import dispatch
 from narrowcast.runtime.replay import replayed
 from narrowcast.tensor import QTensor, stored_parts, wrap
 
-__all__ = ["NO_TOKEN", "Norm", "Paging", "Rotary", "Routing", "Rule"]
+__all__ = ["NO_TOKEN", "Norm", "Paging", "Rotary", "Router", "Routing", "Rule"]
 
 
 def empty_cache(
@@ -125,29 +134,30 @@ def _attend(
 
 
 def add_rms_norm(
-    x: Tensor, residual: Tensor | None, norm: Norm, *, first: Norm | None = None, routing: Routing | None = None
+    x: Tensor, residual: Tensor | None, norm: Norm | None, *, first: Norm | None = None, routing: Routing | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`norm(summed)` and `summed = residual + first(x)`. With `routing`, x is `combine(x, routing)`."""
+    """`norm(summed)` and `summed = residual + first(x)`. With `routing`, x is `combine(x, routing)`.
+
+    Without `norm`, both are the sum.
+    """
     slots, weights = (None, None) if routing is None else (routing.slots, routing.weights)
-    normed, *summed = replayed(_add_rms_norm, x, residual, list(norm), first and list(first), slots, weights)
-    return normed, summed[0] if summed else x
+    normed, *summed = replayed(_add_rms_norm, x, residual, norm and list(norm), first and list(first), slots, weights)
+    return normed, summed[0] if summed else x if norm else normed
 
 
 def _add_rms_norm(x: Tensor, residual: Tensor | None, norm: Any, first: Any, slots: Any, weights: Any) -> list[Tensor]:
     shape = residual.shape if residual is not None else x.shape if slots is None else (len(slots), x.shape[1])
     summed = None if residual is None and first is None and slots is None else x.new_empty(shape)
-    normed, residual = x.new_empty(shape), None if residual is None else residual.contiguous()
+    normed, residual = norm and x.new_empty(shape), None if residual is None else residual.contiguous()
     dispatch.run(
-        NormCall(x.contiguous(), summed, normed, residual, Norm(*norm), first and Norm(*first), slots, weights)
+        NormCall(x.contiguous(), summed, normed, residual, norm and Norm(*norm), first and Norm(*first), slots, weights)
     )
-    return [normed] if summed is None else [normed, summed]
+    return [each for each in (normed, summed) if each is not None]
 
 
-def route(
-    x: Tensor, logits: Tensor, top_k: int, *, normalize: bool = True, weights_dtype: torch.dtype | None = None
-) -> Routing:
-    """Deal the tokens [tokens, hidden] to their `top_k` experts, weighted by the softmax of `logits`."""
-    call = route_call(x.contiguous(), logits.contiguous(), top_k, normalize, weights_dtype or logits.dtype)
+def route(x: Tensor, logits: Tensor, router: Router, bias: Tensor | None = None) -> Routing:
+    """Deal the tokens [tokens, hidden] to their experts. `bias` is added to the scores that choose them."""
+    call = route_call(x.contiguous(), logits.contiguous(), router, bias)
     dispatch.run(call)
     return call.out
 

@@ -49,6 +49,20 @@ class Paging(NamedTuple):
     longest: int  # no row has more tokens. If it is 1, every row has just one
 
 
+class Router(NamedTuple):
+    """How logits become scores, by softmax or sigmoid; which experts those choose; and with what weights."""
+
+    top_k: int
+    dtype: torch.dtype  # of the weights
+    normalize: bool = True  # whether a token's weights are scaled to sum to 1, before `scale`
+    is_sigmoid: bool = False
+    # Experts come in groups, and a token takes only from the best. A group counts by its best softmax score, as in
+    # DeepSeek V2, or by the sum of its two best sigmoid scores, as in V3.
+    groups: int = 1
+    kept_groups: int = 1
+    scale: float = 1.0
+
+
 class Routing(NamedTuple):
     """Tokens dealt out to their experts."""
 

@@ -19,17 +19,27 @@ BASE = tl.constexpr(1024)  # three counts, each less than this, share a word as 
 
 
 def plan(call: RouteCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
-    (tokens, size), experts, top_k = call.x.shape, call.logits.shape[1], call.out.slots.shape[1]
+    (tokens, size), experts, router = call.x.shape, call.logits.shape[1], call.router
     options = {
         "SIZE": size,
         "EXPERTS": experts,
-        "TOP_K": top_k,
-        "NORMALIZE": call.normalize,
+        "TOP_K": router.top_k,
+        "NORMALIZE": router.normalize,
+        "SIGMOID": router.is_sigmoid,
+        "GROUPS": router.groups,
+        "KEPT_GROUPS": router.kept_groups,
         "COUNT": tile.m,
         "OVERLAPS": target.overlaps_launches,
         "num_warps": tile.warps,
     }
-    return [Launch(route, tokens, (call.x, call.logits, *call.out), options | overlap_options(target))]
+    return [
+        Launch(
+            route,
+            tokens,
+            (call.x, call.logits, call.bias, float(router.scale), *call.out),
+            options | overlap_options(target),
+        )
+    ]
 
 
 @triton.constexpr_function
@@ -55,9 +65,43 @@ def _ranks(logits: tl.tensor, experts: tl.tensor, EXPERTS: tl.constexpr, TOP_K: 
 
 
 @triton.jit
+def _scores(logits: tl.tensor, SIGMOID: tl.constexpr) -> tl.tensor:
+    if SIGMOID:
+        return tl.sigmoid(logits)
+    else:
+        shares = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
+        return shares / tl.sum(shares, 1, keep_dims=True)
+
+
+@triton.jit
+def _in_best_groups(
+    ranked: tl.tensor,
+    experts: tl.tensor,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    BY_TWO: tl.constexpr,
+) -> tl.tensor:
+    """Minus infinity for the experts of the other groups. A group's first expert stands for it in their ranking."""
+    ranked, totals = ranked.to(tl.float32), tl.full(ranked.shape, float("-inf"), tl.float32)
+    for group in tl.static_range(GROUPS):
+        own = tl.where(experts // SIZE == group, ranked, float("-inf"))
+        total = tl.max(own, 1, keep_dims=True)
+        if BY_TWO:
+            best = tl.min(tl.where(own == total, experts, GROUPS * SIZE), 1, keep_dims=True)
+            total += tl.max(tl.where(experts == best, float("-inf"), own), 1, keep_dims=True)
+        totals = tl.where(experts == group * SIZE, total, totals)
+    is_kept = (_ranks(totals, experts, GROUPS * SIZE, KEPT) > 0).to(tl.int64)
+    kept = tl.sum(is_kept << tl.minimum(experts // SIZE, GROUPS), 1, keep_dims=True)  # a bit for each group
+    return tl.where(kept >> tl.minimum(experts // SIZE, GROUPS) & 1 == 1, ranked, float("-inf"))
+
+
+@triton.jit
 def route(
     x: tl.tensor,
     logits: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
     rows: tl.tensor,
     row_experts: tl.tensor,
     offsets: tl.tensor,
@@ -67,6 +111,9 @@ def route(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
     COUNT: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
@@ -82,9 +129,14 @@ def route(
     for first in tl.range(0, tokens, COUNT, num_stages=1):
         others = first + tl.arange(0, COUNT)[:, None]
         exists = (others < tokens) & (experts[None, :] < EXPERTS)
-        ranks = _ranks(
-            tl.load(logits + others * EXPERTS + experts[None, :], exists, 0.0), experts[None, :], EXPERTS, TOP_K
-        )
+        ranked = tl.load(logits + others * EXPERTS + experts[None, :], exists, 0.0)
+        if SIGMOID or bias is not None:
+            ranked = _scores(tl.where(experts[None, :] < EXPERTS, ranked.to(tl.float32), float("-inf")), SIGMOID)
+        if bias is not None:
+            ranked += tl.load(bias + experts[None, :], experts[None, :] < EXPERTS, 0.0)
+        if KEPT_GROUPS < GROUPS:
+            ranked = _in_best_groups(ranked, experts[None, :], EXPERTS // GROUPS, GROUPS, KEPT_GROUPS, SIGMOID)
+        ranks = _ranks(ranked, experts[None, :], EXPERTS, TOP_K)
         tally = 1 + tl.where(others < token, BASE, 0) + tl.where(others == token, ranks * BASE * BASE, 0)
         tallies += tl.where(exists & (ranks > 0), tally, 0)
     tally = tl.sum(tallies, 0)
@@ -92,9 +144,11 @@ def route(
     ends, is_chosen = tl.cumsum(counts, 0), choice >= 0
     slot = ends - counts + before
 
-    shares = tl.exp(own_logits - tl.max(own_logits))
-    # Zero times a share keeps the NaN of an expert that was not chosen.
-    shares /= tl.sum(shares * is_chosen.to(tl.float32) if NORMALIZE else shares)
+    shares = tl.sigmoid(own_logits) if SIGMOID else tl.exp(own_logits - tl.max(own_logits))
+    if NORMALIZE or not SIGMOID:  # zero times a share keeps the NaN of an expert that was not chosen
+        total = tl.sum(shares * is_chosen.to(tl.float32) if NORMALIZE else shares)
+        shares /= tl.where(total < 1e-20, 1e-20, total)
+    shares *= scale
     tl.store(offsets + experts, ends, (experts < EXPERTS) & (token == 0))
     tl.store(row_experts + slot, experts, is_chosen)
     tl.store(slots + token * TOP_K + choice, slot, is_chosen)

@@ -134,7 +134,9 @@ STEP = (
         "route",
         "our kernel picks the experts and sorts the rows",
         Tile(4, _MOST_EXPERTS, _LONGEST_ROW, 4),
-        fits=lambda variant: variant.size <= _LONGEST_ROW and variant.experts <= _MOST_EXPERTS,
+        fits=lambda variant: (
+            variant.size <= _LONGEST_ROW and variant.experts <= _MOST_EXPERTS and variant.router.groups <= 32
+        ),
     ),
     _entry("sample", "our kernels narrow the vocabulary down and draw from it", Tile(1, 32, 4096, 16)),
     _entry("gated", "our kernel applies the gate", Tile(1, 1, 1024, 4)),

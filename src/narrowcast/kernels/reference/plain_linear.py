@@ -4,4 +4,4 @@ from narrowcast.kernels.contract.specs.plain_linear import PlainCall
 
 
 def run(call: PlainCall) -> None:
-    call.out.copy_(F.linear(call.x, call.weight, call.bias))
+    call.out.copy_(F.linear(call.x.to(call.out.dtype), call.weight.to(call.out.dtype), call.bias))

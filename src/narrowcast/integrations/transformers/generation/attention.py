@@ -1,6 +1,7 @@
 """Our attention function, mask and cache, as transformers' interfaces for each have them."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from narrowcast.engine.model import Batch
-from narrowcast.ops.step import Norm, write_cache
+from narrowcast.ops.step import write_cache
 
 IMPLEMENTATION = "narrowcast"
 # transformers renamed this argument between the versions that we support.
@@ -27,19 +28,25 @@ class Pass(Cache):
     """One forward pass. The model takes it for its cache."""
 
     wanted: Tensor | None = None  # the tokens for which the head has yet to give logits; None for all
-    horizon = 0
+    horizon, rows = 0, 1
 
     def __init__(self, states: list[Any]) -> None:
         super().__init__(layers=states)
         self.updates: list[tuple[int, Tensor, Tensor]] = []
+        self.tapped: list[Tensor] = []  # hidden states for a drafter
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        outer = current_pass.set(self)
+        try:
+            yield
+        finally:
+            current_pass.reset(outer)
 
     def run(self, model: Any, **inputs: Any) -> Tensor:
         """The model's logits."""
-        outer = current_pass.set(self)
-        try:
+        with self.running():
             logits: Tensor = model(**inputs, **{CACHE_ARGUMENT: self}, use_cache=True, return_dict=True).logits
-        finally:
-            current_pass.reset(outer)
         return logits
 
     def update(
@@ -51,13 +58,13 @@ class Pass(Cache):
 
     def expanded(self, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
         """Latent attention has just cached `latents`, and makes keys and values of them. Those take their place."""
-        keys, values = expand(*latents)
-        if (index := self.layer_of(*latents)) is not None:
-            self.updates[-1] = (index, keys, values)
-            self.store_latents(index, expand, latents)
+        if (index := self.layer_of(*latents)) is None:
+            return expand(*latents)  # type: ignore[no-any-return]
+        keys, values = self.store_and_expand(index, expand, *latents)
+        self.updates[-1] = (index, keys, values)
         return keys, values
 
-    def store_latents(self, index: int, expand: Any, latents: tuple[Tensor, ...]) -> None:
+    def store_and_expand(self, index: int, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
     def layer_of(self, keys: Tensor, values: Tensor) -> int | None:
@@ -77,14 +84,13 @@ class CachedPass(Pass):
     def __init__(self, batch: Batch, states: list[Any], length: Callable[[Batch], Tensor | int]) -> None:
         super().__init__(states)
         self.batch, self._length, self.wanted, self.horizon = batch, length, batch.wanted, batch.horizon
-        self.normed: tuple[Tensor, Norm, Tensor] | None = None  # a fused layer's output, the next norm, its result
+        self.rows = batch.rows
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self._length(self.batch)
 
-    def store_latents(self, index: int, expand: Any, latents: tuple[Tensor, ...]) -> None:
-        (_, _, firsts, seconds), lengths, paging, _ = self.batch.layers[index]
-        write_cache(_flat(latents[0]), _flat(latents[1]), firsts, seconds, lengths, paging)
+    def store_and_expand(self, index: int, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
+        return store_and_expand(self.batch, index, expand, *latents)
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
         index = self.layer_of(k, v)
@@ -93,10 +99,15 @@ class CachedPass(Pass):
         return out.view(q.shape[0], q.shape[2], *out.shape[2:])
 
 
+def store_and_expand(batch: Batch, index: int, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
+    (_, _, firsts, seconds), lengths, paging, _ = batch.layers[index]
+    write_cache(_flat(latents[0]), _flat(latents[1]), firsts, seconds, lengths, paging)
+    return expand(*latents)  # type: ignore[no-any-return]
+
+
 def _flat(x: Tensor) -> Tensor:
     """From [rows, heads, tokens, size] to one row of all tokens."""
-    x = x if len(x) == 1 else x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None]
-    return x if x.stride(-1) == 1 else x.contiguous()
+    return x if len(x) == 1 else x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None]
 
 
 current_pass: ContextVar[Any] = ContextVar("current_pass")

@@ -67,7 +67,7 @@ class FastPath:
                 self._snapshot, self._plan, self.idle = None, "", None
                 try:
                     with torch.inference_mode(False), torch.no_grad():
-                        self._plan = make_plan(model, self._kv_format)
+                        self._plan = make_plan(model, self._kv_format, isinstance(model, Optimized))
                 except OrdinaryPath as reason:
                     self._plan = str(reason)
                 self._snapshot = Snapshot(model)

@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import logging
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +15,13 @@ from transformers import DynamicCache, GenerationMixin, PreTrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from narrowcast.engine.model import Batch, Heads, Layer, Model, Output
+from narrowcast.engine.model import Batch, Heads, Layer, Model
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.integrations.transformers.generation import OrdinaryPath, states
-from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, CachedPass, Mask
-from narrowcast.integrations.transformers.generation.layers import fuse_decoder_layers
-from narrowcast.integrations.transformers.generation.shadow import own_class, rotary_limits, shadow_of
+from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, Mask
+from narrowcast.integrations.transformers.generation.forward import Forward
+from narrowcast.integrations.transformers.generation.leaves import leaf_of
+from narrowcast.integrations.transformers.generation.shadow import own_class, rotary_limits, shadow_of, stand_in_of
 from narrowcast.integrations.transformers.generation.trial import MASK_LENGTH, Trial, no_state_in_modules
 from narrowcast.models.packed import PackedModule
 from narrowcast.models.patches import bindings_of, called_by, first_foreign, is_shipped
@@ -37,45 +39,26 @@ class Plan(NamedTuple):
     # With latent attention, transformers caches two small tensors and expands them at each step. We keep all four.
     expanders: dict[int, Expand]
     longest: float  # past this many tokens, transformers' cache drops some that the model's mask would allow
-    has_fused_layers: bool
+    fused: Counter[str]  # how many of each pattern
     why_no_graph: str | None
 
 
-@dataclass(frozen=True)
-class _Forward:
-    shadow: nn.Module
-    state_layers: list[Any]
-    is_flat: bool  # whether the model gets the tokens of all rows as one
-    length: Callable[[Batch], Tensor | int]
-
-    def __call__(self, batch: Batch) -> Output:
-        shape, layers = (1 if self.is_flat else batch.rows, -1), []
-        if self.state_layers and batch.states is None:
-            layers = states.empty_states(self.shadow.config)
-        elif batch.states is not None:
-            layers = states.with_tensors(self.state_layers, batch.states)
-        this_pass = CachedPass(batch, layers, self.length)
-        inputs = {"input_ids": batch.tokens.view(shape)}
-        if batch.vectors is not None:
-            inputs = {"inputs_embeds": batch.vectors.unflatten(0, shape)}
-        logits = this_pass.run(self.shadow, **inputs, position_ids=batch.positions.view(shape)).flatten(0, 1)
-        return Output(logits if this_pass.wanted is None else logits[this_pass.wanted], states.tensors_of(layers))
-
-
-def make_plan(model: Any, kv_format: str | None) -> Plan:
+def make_plan(model: Any, kv_format: str | None, may_join: bool = True) -> Plan:
     """Raises OrdinaryPath if there is none."""
     _check_generate(model)
     _check_modules(model)
     _check_attention(model)
     if not {"input_ids", "attention_mask", "position_ids"} <= set(inspect.signature(model.forward).parameters):
         raise OrdinaryPath("its forward does not take token ids with their positions")
-    shadow, state_layers = shadow_of(model, model.get_output_embeddings(), {}), states.empty_states(model.config)
-    vars(shadow)["_fast_path"] = None  # a cycle would keep a deleted model's memory
+    head, state_layers = model.get_output_embeddings(), states.empty_states(model.config)
+    shadow = shadow_of(model, functools.partial(stand_in_of, head), {})
+    traced = shadow_of(model, functools.partial(leaf_of, head), {}, is_apart=True)
+    vars(shadow)["_fast_path"] = vars(traced)["_fast_path"] = None  # a cycle would keep a deleted model's memory
     zero = torch.zeros((1, 1), dtype=torch.long, device=model.device)
-    with no_state_in_modules(shadow) as between:  # a first token sets states and tables up, and only the next is a step
-        Trial(state_layers, model.device).try_on(shadow, input_ids=zero, position_ids=zero)
+    with no_state_in_modules(model, traced) as between:  # a first token sets states up, and only the next is a step
+        Trial(state_layers, model.device).try_on(traced, input_ids=zero, position_ids=zero)
         between()
-        (trial := Trial(state_layers, model.device)).try_on(shadow, input_ids=zero, position_ids=zero)
+        (trial := Trial(state_layers, model.device)).try_on(traced, input_ids=zero, position_ids=zero)
     positions = model.prepare_inputs_for_generation(zero, position_ids=zero).get("position_ids")
     if positions is None or positions.any():
         raise OrdinaryPath("it counts positions in its own way")
@@ -83,18 +66,20 @@ def make_plan(model: Any, kv_format: str | None) -> Plan:
     layers = {index: _layer(index, trial, chunked, kv_format) for index in sorted({call.layer for call in trial.calls})}
     foreign = first_foreign(bindings_of(model))
     why_no_graph = trial.why_no_graph or (foreign and f"a graph would not run the Python of {foreign}")
-    resumes = not state_layers or _resumes(shadow, state_layers, zero)
-    is_fused = not foreign and fuse_decoder_layers(shadow, trial.calls)
+    resumes = not state_layers or _resumes(traced, state_layers, zero)
     is_aligned = trial.reads_length == "otherwise" or (bool(state_layers) and trial.reads_length is not None)
     is_flat, limits = not (state_layers or is_aligned), _all_rotary_limits(model)
+    length = functools.partial(_length, trial.reads_length, is_flat, why_no_graph)
+    forward = Forward(shadow, traced, state_layers, length, trial.reads_length is not None, is_flat, may_join)
+    if why_unfused := why_no_graph or (is_aligned and "it counts its tokens itself") or forward.fuse(model.device):
+        logging.getLogger("narrowcast").info("nothing is fused in %s: %s", type(model).__name__, why_unfused)
     described = Model(
-        _Forward(shadow, state_layers, is_flat, functools.partial(_length, trial.reads_length, is_flat, why_no_graph)),
+        forward,
         model.device,
         layers,
         tuple(each[0] for each in states.tensors_of(state_layers)),
         "ragged" if is_flat else "aligned" if is_aligned else "even",
-        # On a CPU nothing shows when a model reads a tensor's values, so only the layers that we know will do.
-        can_capture=not why_no_graph and (model.device.type == "cuda" or is_fused),
+        can_capture=not why_no_graph,
         resumes=resumes,
         mixes_tokens=any(map(_scales_all_tokens_alike, model.modules())),
         horizon=functools.partial(_horizon, limits),
@@ -103,7 +88,7 @@ def make_plan(model: Any, kv_format: str | None) -> Plan:
     )
     expanders = {index: expand for index, (expand, _) in trial.latents.items()}
     return Plan(
-        described, state_layers, expanders, min(_cut_offs(model, trial), default=math.inf), is_fused, why_no_graph
+        described, state_layers, expanders, min(_cut_offs(model, trial), default=math.inf), forward.fused, why_no_graph
     )
 
 

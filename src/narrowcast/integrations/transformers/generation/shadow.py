@@ -6,6 +6,7 @@ transformers picks the attention function from the model's config. Changing that
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -14,23 +15,43 @@ from torch.utils._pytree import tree_map
 from transformers import PreTrainedConfig
 
 from narrowcast.integrations.transformers.generation.attention import IMPLEMENTATION, current_pass
+from narrowcast.models.fusing import FusedParent
+from narrowcast.models.packed import mix_out
 from narrowcast.models.patches import is_shipped
 from narrowcast.ops.plain_linear import is_faster_on_cpu, plain_linear
 
+# Of a module and its parent: a forward to run in its place, or None.
+StandIn = Callable[[nn.Module, nn.Module | None], Callable[..., Any] | None]
 
-def shadow_of(module: nn.Module, head: nn.Module | None, configs: dict[int, Any]) -> Any:
-    """Modules that have nothing of ours in them are shared, not copied. `configs` gets the copies of configs."""
-    if module is head or rotary_limits(module):
-        stand_in = shallow_copy(module)
-        stand_in.forward = functools.partial(_wanted_logits if module is head else _rotary_tables, module)
-        stand_in._forward_hooks, stand_in._forward_pre_hooks = {}, {}  # the module itself runs them
-        return stand_in
-    children = {name: shadow_of(child, head, configs) for name, child in module._modules.items() if child is not None}
+
+def shadow_of(
+    module: nn.Module,
+    stand_in: StandIn,
+    configs: dict[int, Any],
+    parent: nn.Module | None = None,
+    is_apart: bool = False,
+) -> Any:
+    """Modules that have nothing of ours in them are shared, not copied. `configs` gets the copies of configs.
+
+    With `is_apart`, layers that are joined are called one by one.
+    """
+    if (forward := stand_in(module, parent)) is not None:
+        shadow = shallow_copy(module)
+        shadow.forward, shadow._forward_hooks, shadow._forward_pre_hooks = forward, {}, {}  # the module runs those
+        return shadow
+    owner = parent if hasattr(module, "base_layer") else module  # an adapter stands in its layer's place
+    children = {
+        name: shadow_of(child, stand_in, configs, owner, is_apart)
+        for name, child in module._modules.items()
+        if child is not None
+    }
     is_attention = "Attention" in type(module).__name__ or hasattr(module, "is_causal")
     if not is_attention and all(child is module._modules[name] for name, child in children.items()):
         return module
     shadow = shallow_copy(module)
     shadow._modules.update(children)
+    if is_apart and isinstance(shadow, FusedParent):
+        mix_out(shadow)
     for name, config in vars(module).items():
         if isinstance(config, PreTrainedConfig):
             if id(config) not in configs:
@@ -42,6 +63,13 @@ def shadow_of(module: nn.Module, head: nn.Module | None, configs: dict[int, Any]
     if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # our attention knows the padding without a mask
         shadow.warn_if_padding_and_no_attention_mask = lambda *_: None
     return shadow
+
+
+def stand_in_of(head: nn.Module | None, module: nn.Module, parent: nn.Module | None) -> Callable[..., Any] | None:
+    """For the modules that must know more of a pass than transformers tells them."""
+    if module is head or rotary_limits(module):
+        return functools.partial(_wanted_logits if module is head else _rotary_tables, module)
+    return None
 
 
 def _wanted_logits(head: nn.Linear, x: Tensor) -> Tensor:

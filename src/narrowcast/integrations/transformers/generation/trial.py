@@ -1,16 +1,19 @@
 """Run one token through a model, to learn what its attention asks for and whether a CUDA graph could hold it."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from narrowcast.engine.fusing.capture import BATCH, attend, leaf, leaves_opened
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.integrations.transformers.generation import OrdinaryPath
-from narrowcast.integrations.transformers.generation.attention import Mask, Pass, attention_options
+from narrowcast.integrations.transformers.generation.attention import Mask, Pass, attention_options, store_and_expand
 from narrowcast.runtime.trace import TorchOp, tracing
 from narrowcast.targets import target_of
 
@@ -44,11 +47,11 @@ class Trial(Pass):
         self.why_no_graph: str | None = None
         # How it uses the number of earlier tokens, if at all: added to a count of its own tokens, or in any other way.
         self.reads_length: Literal["counting", "otherwise"] | None = None
-        self._length = torch.zeros((), dtype=torch.long, device=device)
+        self.length = torch.zeros((), dtype=torch.long, device=device)
 
     def try_on(self, model: Any, **inputs: Any) -> None:
         try:
-            with tracing() as trace:
+            with tracing() as trace, leaves_opened(), _HostReads() as host:
                 self.run(model, **inputs)
         except (AttributeError, TypeError, IndexError, KeyError, ValueError) as error:
             # Nothing declares that a model reads its mask or its cache itself. It fails on ours.
@@ -56,6 +59,8 @@ class Trial(Pass):
         if not self.calls or sorted({call.layer for call in self.calls}) != sorted(each[0] for each in self.updates):
             raise OrdinaryPath("it does not use transformers' attention interface and cache once in each layer")
         self._read(trace.ops)
+        if host.called:
+            self.why_no_graph = f"it calls {host.called}, which waits for the GPU"
 
     def _read(self, ops: list[TorchOp]) -> None:
         counts = {id(op.result) for op in ops if op.func.overloadpacket is torch.ops.aten.arange}
@@ -65,15 +70,16 @@ class Trial(Pass):
             tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
             if _waits_for_the_gpu(func, tensors):
                 self.why_no_graph = f"it calls {func.name()}, which may wait for the GPU"
-            if any(each is self._length for each in tensors):
+            if any(each is self.length for each in tensors):
                 is_counting = func is torch.ops.aten.add.Tensor and any(id(each) in counts for each in args)
                 self.reads_length = "counting" if is_counting and self.reads_length != "otherwise" else "otherwise"
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return self._length  # the trace shows what is done with it
+        return self.length  # the trace shows what is done with it
 
-    def store_latents(self, index: int, expand: Any, latents: tuple[Tensor, ...]) -> None:
+    def store_and_expand(self, index: int, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
         self.latents[index] = expand, latents
+        return leaf(store_and_expand, BATCH, index, expand, *latents, stub=lambda: expand(*latents))
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return MASK_LENGTH, 0  # Gemma 4's mask looks positions up in a table of this length
@@ -93,16 +99,30 @@ class Trial(Pass):
             if name not in _KNOWN_OPTIONS and not is_default:
                 raise OrdinaryPath(f"its attention takes `{name}`")
         self.calls.append(Attended(module, layer, k, v, mask, attention_options(mask, options)))
-        return q.new_zeros((1, q.shape[2], q.shape[1], v.shape[-1]))
+        shape = (1, q.shape[2], q.shape[1], v.shape[-1])
+        return leaf(attend, BATCH, layer, q, k, v, stub=lambda: q.new_zeros(shape), **self.calls[-1].options)
+
+
+class _HostReads(TorchFunctionMode):
+    """On a CPU these reach no op, so no trace shows them. Our own kernels' are part of their calls."""
+
+    called: str | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy) and not sys._getframe(1).f_globals["__name__"].startswith(
+            "narrowcast."
+        ):
+            self.called = func.__name__
+        return func(*args, **kwargs or {})
 
 
 @contextlib.contextmanager
-def no_state_in_modules(model: nn.Module) -> Iterator[Callable[[], None]]:
+def no_state_in_modules(*models: nn.Module) -> Iterator[Callable[[], None]]:
     """Yields a function to call between two passes. A tensor that the second replaces in a module is a state.
 
     RecurrentGemma keeps one there. It is put back, since a conversation may be going on from it.
     """
-    fields = [vars(module) for module in model.modules()]
+    fields = [vars(module) for model in models for module in model.modules()]
     before, between = [dict(each) for each in fields], list[dict[str, object]]()
     try:
         yield lambda: between.extend(map(dict, fields))

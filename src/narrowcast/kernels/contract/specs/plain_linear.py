@@ -19,6 +19,7 @@ class PlainVariant(NamedTuple):
     k: int = 2048
     n: int = 128
     has_bias: bool = False
+    widens: bool = False  # to a float32 result
     role: str = ""
 
     def __str__(self) -> str:
@@ -49,7 +50,14 @@ class PlainCall(CanonicalCall):
 
     @property
     def variant(self) -> PlainVariant:
-        return PlainVariant(self.op, self.formats, self.x.shape[1], len(self.weight), self.bias is not None)
+        return PlainVariant(
+            self.op,
+            self.formats,
+            self.x.shape[1],
+            len(self.weight),
+            self.bias is not None,
+            self.out.dtype != self.x.dtype,
+        )
 
     @property
     def results(self) -> list[Tensor]:
@@ -60,7 +68,8 @@ def _sample(variant: PlainVariant, rows: int, device: torch.device) -> PlainCall
     shapes = ((rows, variant.k), (variant.n, variant.k), (1, variant.n))
     dtype = PLAIN_DTYPES[variant.formats[0]]
     x, weight, bias = (sample_values(*shape, device, seed).to(device, dtype) for seed, shape in enumerate(shapes))
-    return PlainCall(x, weight, bias[0] if variant.has_bias else None, x.new_full((rows, variant.n), torch.nan))
+    out = x.new_full((rows, variant.n), torch.nan, dtype=torch.float32 if variant.widens else dtype)
+    return PlainCall(x, weight, bias[0] if variant.has_bias else None, out)
 
 
 SPEC = Spec(

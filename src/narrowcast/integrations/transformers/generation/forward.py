@@ -1,0 +1,102 @@
+"""The engine's forward pass through a transformers model: fused where it can be traced, and else the model's own."""
+
+import functools
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.engine.fusing import fuse
+from narrowcast.engine.fusing.capture import BATCH, TOKEN_COUNTS, Traced, Untraceable, graph_of, leaf, sample_batch
+from narrowcast.engine.fusing.program import VIEWS, Program
+from narrowcast.engine.model import Batch, Output
+from narrowcast.integrations.transformers.generation import states
+from narrowcast.integrations.transformers.generation.attention import CachedPass, Pass
+from narrowcast.integrations.transformers.generation.trial import Trial
+from narrowcast.runtime.trace import tracing
+
+_log = logging.getLogger("narrowcast")
+
+# Runs the model on a batch whose tokens have some shape. Gives the logits, and any hidden states that a drafter reads.
+Call = Callable[[Pass, nn.Module, Batch, tuple[int, int]], list[Tensor]]
+
+
+def call_model(this_pass: Pass, model: nn.Module, batch: Batch, shape: tuple[int, int]) -> list[Tensor]:
+    inputs = {"input_ids": batch.tokens.view(shape)}
+    if batch.vectors is not None:
+        inputs = {"inputs_embeds": batch.vectors.unflatten(0, shape)}
+    return [this_pass.run(model, **inputs, position_ids=batch.positions.view(shape)), *this_pass.tapped]
+
+
+@dataclass
+class Forward:
+    shadow: Any  # runs on the engine's cache
+    traced: nn.Module  # has leaves, and only takes notes
+    state_layers: list[Any]
+    length: Callable[[Batch], Tensor | int]
+    reads_length: bool
+    is_flat: bool  # whether the model's own forward gets the tokens of all rows as one
+    may_join: bool
+    call: Call = call_model
+    fused: Counter[str] = field(default_factory=Counter)
+    _programs: dict[bool, Program | None] = field(default_factory=lambda: {False: None, True: None})
+
+    def __call__(self, batch: Batch) -> Output:
+        layers = [] if batch.states is None else states.with_tensors(self.state_layers, batch.states)
+        if self.state_layers and batch.states is None:
+            layers = states.empty_states(self.shadow.config)
+        this_pass, has_vectors = CachedPass(batch, layers, self.length), batch.vectors is not None
+        if has_vectors not in self._programs:
+            self._programs[has_vectors] = self._program(batch.tokens.device, batch.vectors)
+        if (program := self._programs[has_vectors]) is None:
+            logits, *hidden = self.call(this_pass, self.shadow, batch, (1 if self.is_flat else batch.rows, -1))
+        else:
+            with this_pass.running():
+                logits, *hidden = program(batch)
+        logits = logits.flatten(0, -2)
+        return Output(
+            logits if this_pass.wanted is None else logits[this_pass.wanted],
+            states.tensors_of(layers),
+            torch.cat(hidden, -1).flatten(0, -2) if hidden else None,
+        )
+
+    def fuse(self, device: torch.device, vectors: Tensor | None = None) -> str | None:
+        """Returns why it cannot. A pass of the other kind, with vectors or without, is traced when one comes."""
+        try:
+            self._programs = {vectors is not None: self._program(device, vectors)}
+        except Untraceable as reason:
+            return f"it {reason}"
+        return None
+
+    def _program(self, device: torch.device, vectors: Tensor | None) -> Program:
+        graph = graph_of(*(self._trace(sample_batch(count, device, vectors)) for count in TOKEN_COUNTS))
+        graph.may_join = self.may_join
+        with Trial([], device).running():
+            self.fused = fuse(graph)
+        left = Counter(
+            node.kind.__name__
+            for node in graph.nodes()
+            if hasattr(node.op, "overloadpacket") and node.kind not in VIEWS
+        )  # type: ignore[attr-defined]
+        name, lists = type(self.shadow).__name__, (_counted(self.fused), _counted(left))
+        _log.info("fused in %s: %s. Left to torch: %s", name, *lists)
+        return Program(graph)
+
+    def _trace(self, batch: Batch) -> Traced:
+        layers = states.empty_states(self.shadow.config) if self.state_layers else []
+        trial = Trial(layers, batch.tokens.device)
+        with tracing() as trace:
+            if self.reads_length:
+                trial.length = leaf(self.length, BATCH, stub=functools.partial(self.length, batch))
+            outputs = self.call(trial, self.traced, batch, (1, -1))
+        if trace.kernels:
+            raise Untraceable("multiplies by a quantized weight outside its layer")
+        return Traced(batch, trace.ops, outputs)
+
+
+def _counted(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "nothing"

@@ -1,0 +1,84 @@
+"""Layers are fused by what they compute, whatever their classes are called."""
+
+import copy
+import logging
+
+import pytest
+import torch
+from generation_helpers import assert_generates_alike, build, generated, on_the_fast_path, pair, plan_of, prompt
+from helpers import relative_error
+from transformers.models.llama import modeling_llama as llama
+
+import narrowcast as nc
+from narrowcast.models import patches
+
+# How many of each pattern two layers have, in bf16, whose roundings a fused op must repeat.
+FOUND = {
+    "phi3": {"norms": 5, "rotary embeddings": 2, "residual adds": 4, "gates": 2},
+    "olmo2": {"norms": 9, "residual adds": 4, "joined projections": 4, "gates": 2},
+    "gemma4_text": {"rotary embeddings": 2, "norms of heads": 4, "residual adds": 6, "gates": 2},
+    "qwen3_5": {"rotary embeddings": 1, "norms of heads": 2, "residual adds": 4, "gates": 2},
+    "deepseek_v2": {"routers": 2},
+    "deepseek_v3": {"routers": 1},
+    "glm4_moe": {"rotary embeddings": 2, "routers": 1},
+    "glm4": {"rotary embeddings": 0, "residual adds": 4},  # it turns neighbours as a pair
+}
+
+
+@pytest.mark.parametrize("model_type", FOUND)
+def test_patterns_are_found_in_any_architecture(model_type, device):
+    ordinary = build(model_type).to(device, torch.bfloat16)
+    fast = nc.optimize(copy.deepcopy(ordinary))
+    with on_the_fast_path():
+        result = generated(fast, **prompt(9, device=device), eos_token_id=None, max_new_tokens=3)
+    assert {name: plan_of(fast).fused[name] for name in FOUND[model_type]} == FOUND[model_type]
+    with torch.no_grad():
+        assert relative_error(torch.stack(result.logits, 1), ordinary(result.sequences[:, :-1]).logits[:, 8:]) < 0.03
+
+
+def mean_less_norm(self, x):
+    x = x - x.mean(-1, keepdim=True)
+    return self.weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.variance_epsilon))
+
+
+def sum_norm(self, x):
+    return self.weight * (x * torch.rsqrt(x.pow(2).sum(-1, keepdim=True) + self.variance_epsilon))
+
+
+def swapped_gate(self, x):
+    return self.down_proj(self.act_fn(self.up_proj(x)) * self.gate_proj(x))
+
+
+def through_a_view(self, x):
+    y = self.up_proj(x)
+    y[..., :8] = 1.0
+    return self.down_proj(y)
+
+
+@pytest.mark.parametrize(
+    ("place", "name", "patch", "found"),
+    [
+        (llama.LlamaRMSNorm, "forward", mean_less_norm, {"norms": 5, "residual adds": 0}),
+        (llama.LlamaRMSNorm, "forward", sum_norm, {"norms": 0, "gates": 2}),
+        (llama.LlamaMLP, "forward", swapped_gate, {"gates": 0, "joined projections": 4}),
+        (llama, "rotate_half", lambda x: x.roll(x.shape[-1] // 2, -1), {"rotary embeddings": 0, "norms": 5}),
+        (llama, "rotate_half", lambda x: torch.cat(x.chunk(2, -1)[::-1], -1), {"rotary embeddings": 0}),
+        (llama.LlamaMLP, "forward", through_a_view, {"norms": 0}),
+    ],
+)
+def test_what_only_looks_like_a_pattern_is_left_as_it_is(place, name, patch, found, monkeypatch):
+    monkeypatch.setattr(patches, "_KNOWN_PACKAGES", patches._KNOWN_PACKAGES | {__name__})  # as if transformers had it
+    monkeypatch.setattr("narrowcast.models.fusing._is_patched", lambda _: True)
+    monkeypatch.setattr(place, name, patch)
+    ordinary, fast = pair(initializer_range=0.2)
+    assert_generates_alike(ordinary, fast, **prompt(9, 3))
+    assert {name: plan_of(fast).fused[name] for name in found} == found
+
+
+def test_one_line_says_what_was_fused(caplog):
+    with caplog.at_level(logging.INFO, "narrowcast"):
+        plan_of(pair("gemma2")[1])
+    assert caplog.messages[-1:] == [
+        "fused in Gemma2ForCausalLM: 9 norms, 4 residual adds, 4 joined projections, 2 rotary embeddings, 2 gates. "
+        "Left to torch: 1 div, 1 tanh, 1 mul"
+    ]
