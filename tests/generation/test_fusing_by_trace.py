@@ -3,6 +3,7 @@
 import copy
 import logging
 
+import model_sweep
 import pytest
 import torch
 from generation_helpers import assert_generates_alike, build, generated, on_the_fast_path, pair, plan_of, prompt
@@ -16,9 +17,9 @@ from narrowcast.models import patches
 FOUND = {
     "phi3": {"norms": 5, "rotary embeddings": 2, "residual adds": 4, "gates": 2},
     "olmo2": {"norms": 9, "residual adds": 4, "joined projections": 4, "gates": 2},
-    "gemma4_text": {"rotary embeddings": 2, "norms of heads": 4, "residual adds": 6, "gates": 2},
+    "gemma4_text": {"rotary embeddings": 2, "norms of heads": 4, "residual adds": 7, "gates": 2},
     "qwen3_5": {"rotary embeddings": 1, "norms of heads": 2, "residual adds": 4, "gates": 2},
-    "deepseek_v2": {"routers": 2},
+    "deepseek_v2": {"routers": 1},
     "deepseek_v3": {"routers": 1},
     "glm4_moe": {"rotary embeddings": 2, "routers": 1},
     "glm4": {"rotary embeddings": 0, "residual adds": 4},  # it turns neighbours as a pair
@@ -26,7 +27,10 @@ FOUND = {
 
 
 @pytest.mark.parametrize("model_type", FOUND)
-def test_patterns_are_found_in_any_architecture(model_type, device):
+def test_patterns_are_found_in_any_architecture(model_type, device, monkeypatch):
+    monkeypatch.setattr(
+        model_sweep, "SMALL", model_sweep.SMALL | {"vocab_size_per_layer_input": 80, "global_head_dim": 32}
+    )
     ordinary = build(model_type).to(device, torch.bfloat16)
     fast = nc.optimize(copy.deepcopy(ordinary))
     with on_the_fast_path():

@@ -33,6 +33,7 @@ def generate(
     revision: Revision = None,
     adapter: text_model.Adapter = None,
     draft: text_model.Draft = None,
+    compute: text_model.Compute = None,
     fast: Annotated[
         bool, typer.Option("--compile/--no-compile", help="Take nc.optimize's fast path, or transformers' own.")
     ] = True,
@@ -45,7 +46,7 @@ def generate(
     if adapter is not None and len(adapter) > 1:
         raise ArgumentError("give one --adapter")
     settings = text_model.sampling(max_new_tokens, temperature)
-    source = text_model.Source(model, revision, format, formats, kv_cache, device, adapter, draft)
+    source = text_model.Source(model, revision, format, formats, kv_cache, device, adapter, draft, compute)
     encoded = [encode_prompt(source.tokenizer, prompt) for prompt in prompts]
     loaded = source.load(fast)
     settings |= source.load_drafter(loaded)

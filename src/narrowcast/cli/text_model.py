@@ -20,7 +20,8 @@ from narrowcast.formats.catalog import get_format
 from narrowcast.integrations import adapters
 from narrowcast.integrations.transformers.generation.optimize import cache_format, optimize
 from narrowcast.integrations.transformers.loading import load
-from narrowcast.integrations.transformers.tokenizer import load_tokenizer
+from narrowcast.integrations.transformers.tokenizer import load_tokenizer, vocabulary_files
+from narrowcast.ops.compute import checked_compute
 from narrowcast.printable import printable
 from narrowcast.targets import target_of, usable_device
 from narrowcast.tensor import QTensor, stored_parts
@@ -36,8 +37,10 @@ MaxNewTokens = Annotated[int, typer.Option(help="End an answer after this many t
 Temperature = Annotated[float, typer.Option(help="Sample at this temperature; 0 is greedy.")]
 Adapter = Annotated[list[str] | None, typer.Option(metavar="[NAME=]FOLDER", help="A PEFT adapter's folder or hub id.")]
 Draft = Annotated[
-    str | None, typer.Option(metavar="MODEL", help="A smaller model that drafts tokens, in place of the text itself.")
+    str | None,
+    typer.Option(metavar="MODEL", help="A smaller or a DFlash model to draft tokens; `mtp` for the model's own head."),
 ]
+Compute = Annotated[str | None, typer.Option(help="Multiply long prompts in 8 bits: 8bit, fp8 or int8.")]
 
 _COLDEST = 1e-5  # below it, sampling is greedy in effect, and the scaled logits may overflow
 
@@ -55,7 +58,9 @@ class Source:
         device: str | None,
         adapter: list[str] | None = None,
         draft: str | None = None,
+        compute: str | None = None,
     ) -> None:
+        self._compute = checked_compute(compute)
         self._formats = formats_by_layer(formats)
         for each in (format, *self._formats.values()):
             if each is not None:
@@ -66,15 +71,22 @@ class Source:
         show_log()
         self.folders = adapters.locate(name, adapters.by_name(adapter), revision=revision)
         self.tokenizer = load_tokenizer(self.folders.tokenizer)
-        self._draft = None if draft is None else locate(draft)
-        if self._draft is not None and load_tokenizer(self._draft).get_vocab() != self.tokenizer.get_vocab():
+        self._uses_head = (draft or "").lower() == "mtp"
+        self._draft = None if draft is None or self._uses_head else locate(draft)
+        has_tokenizer = self._draft is not None and vocabulary_files(self._draft)  # a DFlash model has none
+        if self._draft and has_tokenizer and load_tokenizer(self._draft).get_vocab() != self.tokenizer.get_vocab():
             raise ArgumentError(f"{draft} cannot draft for {name}: their tokenizers differ")
 
     def load(self, fast: bool = True) -> Any:
         note(f"loading {self.name} on {self.device} ({target_of(self.device).name})")
         with progress_bar("loading") as progress:
             model = load(
-                self.folders.model, self.device, format=self._format, formats=self._formats or None, progress=progress
+                self.folders.model,
+                self.device,
+                format=self._format,
+                formats=self._formats or None,
+                compute=self._compute,
+                progress=progress,
             )
         if not model.can_generate():
             raise UnsupportedError(f"{self.name} is a {type(model).__name__}, which does not generate text")
@@ -85,13 +97,17 @@ class Source:
     def load_drafter(self, model: Any) -> dict[str, Any]:
         """As arguments for `generate`."""
         if self._draft is None:
-            return {}
+            return {"use_mtp": True} if self._uses_head else {}
         config = extras.require("transformers", "transformers").AutoConfig.from_pretrained(
             self._draft, trust_remote_code=False
         )
         is_quantized = hasattr(config, "quantization_config")
         with progress_bar("loading the drafter") as progress:
             assistant = load(self._draft, self.device, format=None if is_quantized else self._format, progress=progress)
+        if hasattr(config, "target_layer_ids"):
+            return {"assistant_model": assistant, "speculation_type": "dflash"}
+        if not assistant.can_generate():
+            raise ArgumentError(f"the drafter is a {type(assistant).__name__}, which does not generate text")
         sizes = [each.config.get_text_config().vocab_size for each in (assistant, model)]
         if sizes[0] != sizes[1]:
             raise ArgumentError(f"the drafter gives logits for {sizes[0]} tokens, but {self.name} for {sizes[1]}")

@@ -1,6 +1,6 @@
 """Drafts from a smaller model, which runs in an engine of its own."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 from narrowcast.engine.drafts import LONGEST_DRAFT, Tally, cumulative
 from narrowcast.engine.loop import Engine
@@ -34,6 +34,14 @@ class Acceptance:
         self._tallies.pop(sequence, None)
 
 
+def run_twins(engine: Engine, twins: Iterable[Sequence]) -> None:
+    engine.scheduler.together = True
+    for twin in twins:
+        engine.add(twin)
+    while engine.is_busy:
+        engine.step()
+
+
 class Assistant(Acceptance):
     """The two models must have one vocabulary."""
 
@@ -42,17 +50,13 @@ class Assistant(Acceptance):
         self.name: Hashable = id(engine.model)
         self.cost, self._engine = cost, engine
         self._twins: dict[Sequence, Sequence] = {}
-        engine.scheduler.together = True
 
     def chances(self, sequence: Sequence) -> list[float]:
         return super().chances(sequence)[: max(self._engine.model.context - len(sequence.tokens), 0)]
 
     def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         twins = {each: self._twin_of(each, length) for each, length in lengths.items()}
-        for twin in twins.values():
-            self._engine.add(twin)
-        while self._engine.is_busy:
-            self._engine.step()
+        run_twins(self._engine, twins.values())
         return {each: twin.tokens[len(each.tokens) :].tolist() for each, twin in twins.items()}
 
     def watch(self, done: Pass) -> None:

@@ -10,6 +10,7 @@ One thread uses it at a time.
 
 import sys
 import time
+from collections.abc import Callable
 
 from narrowcast.engine.cache import PAGE_SIZE, Cache
 from narrowcast.engine.drafts import Drafter, Pace
@@ -45,6 +46,7 @@ class Engine:
         self.pace = Pace(self.scheduler, self.runner)
         self.picker: Picker = Sampler()
         self.drafter: Drafter | None = None
+        self.watcher: Callable[[Pass], None] | None = None  # sees each pass once it is queued, as a drafter does
         # The next pass is queued before Python sees the last one's tokens, so that a GPU never waits for it.
         self.runs_ahead = model.device.type == "cuda" and model.can_capture
         self._ahead: Pass | None = None
@@ -76,10 +78,8 @@ class Engine:
         current, self._ahead = self._ahead, None
         if current is None:
             self._clock = time.perf_counter()
-            chunks = self.scheduler.schedule(self._drafts(), {})
-            if not chunks:
+            if (current := self._run(self.scheduler.schedule(self._drafts(), {}))) is None:
                 return []
-            current = self._run(chunks, None)
         chunks = [chunk for chunk in current.chunks if not chunk.sequence.is_done]
         choice = self.picker.pick(current.chunks, current.logits)
         pickers = [chunk for chunk in current.chunks if chunk.picks]
@@ -93,12 +93,16 @@ class Engine:
             keeps_all = sequence.keeps_all or self.scheduler.shares_prefixes
             self.cache.settle(sequence.text, min(len(sequence.tokens) - 1, sequence.returns_to), keeps_all)
             self._let_go_if_read(sequence)
+        if self.runs_ahead and self._ahead is None and self.scheduler.running and not self.picker.in_lockstep:
+            self._ahead = self._run(self.scheduler.schedule(self._drafts(), {}))  # the caller's work is then hidden
         return [chunk.sequence for chunk in chunks]
 
-    def _run(self, chunks: list[Chunk], choice: Choice | None) -> Pass:
+    def _run(self, chunks: list[Chunk], choice: Choice | None = None) -> Pass | None:
+        if not chunks:
+            return None
         done = self.runner.run(chunks, choice and choice.picks)
-        if self.drafter is not None:
-            self.drafter.watch(done)
+        for watch in filter(None, (self.watcher, self.drafter and self.drafter.watch)):
+            watch(done)
         return done
 
     def _draft_lengths(self, ahead: int) -> dict[Sequence, int]:
@@ -122,7 +126,7 @@ class Engine:
         if not self.runs_ahead or any(chunk.drafted for chunk in pickers) or self._draft_lengths(1):
             return None
         chunks = self.scheduler.schedule({}, {chunk.sequence: place for place, chunk in enumerate(pickers)})
-        return self._run(chunks, choice) if chunks else None
+        return self._run(chunks, choice)
 
     def _time(self, done: Pass) -> None:
         started, self._clock = self._clock, time.perf_counter()

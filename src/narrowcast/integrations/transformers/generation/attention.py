@@ -33,7 +33,7 @@ class Pass(Cache):
     def __init__(self, states: list[Any]) -> None:
         super().__init__(layers=states)
         self.updates: list[tuple[int, Tensor, Tensor]] = []
-        self.tapped: list[Tensor] = []  # hidden states for a drafter
+        self.tapped: dict[int, Tensor] = {}  # hidden states for a drafter, by layer
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -13,17 +13,19 @@ from transformers import GenerationConfig, GenerationMixin
 
 from narrowcast.engine.assistant import Assistant
 from narrowcast.engine.drafts import LONGEST_DRAFT, Drafter
+from narrowcast.engine.heads import Head
 from narrowcast.engine.lookup import Lookup
 from narrowcast.engine.loop import Engine
 from narrowcast.engine.sampler import Sampler
 from narrowcast.errors import ArgumentError
-from narrowcast.integrations.transformers.generation import OrdinaryPath, client
+from narrowcast.integrations.transformers.generation import OrdinaryPath, client, heads
 from narrowcast.integrations.transformers.generation.optimize import Optimized, fast_path_of
-from narrowcast.integrations.transformers.generation.plan import Plan, make_plan
+from narrowcast.integrations.transformers.generation.plan import BEFORE_THE_HEAD, Plan, make_plan
 from narrowcast.integrations.transformers.generation.request import read_request
 from narrowcast.integrations.transformers.generation.snapshot import Snapshot
 
-_ORDINARY_DRAFTS = ("assistant_early_exit", "assistant_ensemble_weight", "use_mtp", "speculation_type")
+_ORDINARY_DRAFTS = ("assistant_early_exit", "assistant_ensemble_weight")
+_HEAD_COST = 0.15  # of a step: one layer, and the logits
 
 
 class FastPath:
@@ -38,13 +40,15 @@ class FastPath:
         self.idle: Engine | None = None  # with its graphs, and the cache whose addresses they hold
         self.tokens_a_pass: float | None = None  # that a row got in the last call, if it took this path
         self._finished: torch.cuda.Event | None = None
+        self._of_head: tuple[FastPath, Plan] | None = None
         self._of_assistants = weakref.WeakKeyDictionary[nn.Module, FastPath]()
 
     def generate(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """None if the call must take the ordinary path."""
         with contextlib.ExitStack() as stack:
             try:
-                request, plan = read_request(model, *args, **kwargs), self.plan(model)
+                request = read_request(model, *args, **kwargs)
+                plan = self.plan(model, request.config, request.assistant)
                 request.prompt.check(plan, request.most_new_tokens)
                 drafter = stack.enter_context(self.drafter(model, plan, request.config, request.assistant))
             except OrdinaryPath as reason:
@@ -58,16 +62,20 @@ class FastPath:
         self.tokens_a_pass = sum(len(each.answer) for each in sequences) / sum(each.passes for each in sequences)
         return result
 
-    def plan(self, model: Any) -> Plan:
-        """Made again whenever the model has changed. Raises OrdinaryPath if there is none."""
+    def plan(self, model: Any, config: GenerationConfig | None = None, assistant: Any = None) -> Plan:
+        """Made again whenever the model has changed, or a drafter reads other layers. Raises OrdinaryPath for none."""
+        taps: tuple[int, ...] = (BEFORE_THE_HEAD,) if getattr(config, "use_mtp", None) else ()
+        if assistant is not None and getattr(config, "speculation_type", None) == "dflash" and not taps:
+            taps = heads.dflash_taps(model, assistant)
         if torch.is_autocast_enabled(model.device.type):
             raise OrdinaryPath("autocast is on")
         with self._lock:
-            if self._snapshot is None or not self._snapshot.matches(model):
-                self._snapshot, self._plan, self.idle = None, "", None
+            lacks_taps = taps and isinstance(self._plan, Plan) and self._plan.taps != taps
+            if lacks_taps or self._snapshot is None or not self._snapshot.matches(model):
+                self._snapshot, self._plan, self.idle, self._of_head = None, "", None, None
                 try:
                     with torch.inference_mode(False), torch.no_grad():
-                        self._plan = make_plan(model, self._kv_format, isinstance(model, Optimized))
+                        self._plan = make_plan(model, self._kv_format, isinstance(model, Optimized), taps)
                 except OrdinaryPath as reason:
                     self._plan = str(reason)
                 self._snapshot = Snapshot(model)
@@ -88,6 +96,12 @@ class FastPath:
             if config.prompt_lookup_num_tokens <= 0:
                 raise ArgumentError(f"prompt_lookup_num_tokens must be positive, not {config.prompt_lookup_num_tokens}")
             yield Lookup(config.prompt_lookup_num_tokens)
+        elif getattr(config, "use_mtp", None):
+            own, its_plan = self._path_of_head(model)
+            with own._engine(its_plan) as engine:
+                yield Head(engine, _HEAD_COST)
+        elif assistant is not None and getattr(config, "speculation_type", None) == "dflash":
+            yield heads.DFlash(model, assistant)
         elif assistant is None:
             yield Lookup() if self._speculates and not plan.model.mixes_tokens else None
         else:
@@ -99,6 +113,14 @@ class FastPath:
             most = assistant.generation_config.num_assistant_tokens or LONGEST_DRAFT
             with own._engine(its_plan) as engine:
                 yield Assistant(engine, _bytes_of(assistant) / _bytes_of(model), int(most))
+
+    def _path_of_head(self, model: Any) -> tuple["FastPath", Plan]:
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            if self._of_head is None:
+                own = FastPath()
+                own._plan = heads.plan_of_head(model)
+                self._of_head = own, own._plan
+            return self._of_head
 
     def _path_of(self, assistant: nn.Module) -> "FastPath":
         """One that has not been optimized is left as it is."""
@@ -117,7 +139,7 @@ class FastPath:
         elif finished is not None:  # a last step may still be running, on another stream
             torch.cuda.current_stream(device).wait_event(finished)
         yield idle
-        idle.picker, idle.drafter = Sampler(), None
+        idle.picker, idle.drafter, idle.watcher = Sampler(), None, None
         with self._lock:
             if plan is self._plan and plan.model.can_capture:  # otherwise nothing is gained by its memory
                 self.idle = idle

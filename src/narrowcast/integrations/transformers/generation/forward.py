@@ -21,16 +21,6 @@ from narrowcast.runtime.trace import tracing
 
 _log = logging.getLogger("narrowcast")
 
-# Runs the model on a batch whose tokens have some shape. Gives the logits, and any hidden states that a drafter reads.
-Call = Callable[[Pass, nn.Module, Batch, tuple[int, int]], list[Tensor]]
-
-
-def call_model(this_pass: Pass, model: nn.Module, batch: Batch, shape: tuple[int, int]) -> list[Tensor]:
-    inputs = {"input_ids": batch.tokens.view(shape)}
-    if batch.vectors is not None:
-        inputs = {"inputs_embeds": batch.vectors.unflatten(0, shape)}
-    return [this_pass.run(model, **inputs, position_ids=batch.positions.view(shape)), *this_pass.tapped]
-
 
 @dataclass
 class Forward:
@@ -41,7 +31,7 @@ class Forward:
     reads_length: bool
     is_flat: bool  # whether the model's own forward gets the tokens of all rows as one
     may_join: bool
-    call: Call = call_model
+    taps: tuple[int, ...]
     fused: Counter[str] = field(default_factory=Counter)
     _programs: dict[bool, Program | None] = field(default_factory=lambda: {False: None, True: None})
 
@@ -53,7 +43,7 @@ class Forward:
         if has_vectors not in self._programs:
             self._programs[has_vectors] = self._program(batch.tokens.device, batch.vectors)
         if (program := self._programs[has_vectors]) is None:
-            logits, *hidden = self.call(this_pass, self.shadow, batch, (1 if self.is_flat else batch.rows, -1))
+            logits, *hidden = self._call(this_pass, self.shadow, batch, (1 if self.is_flat else batch.rows, -1))
         else:
             with this_pass.running():
                 logits, *hidden = program(batch)
@@ -71,6 +61,14 @@ class Forward:
         except Untraceable as reason:
             return f"it {reason}"
         return None
+
+    def _call(self, this_pass: Pass, model: nn.Module, batch: Batch, shape: tuple[int, int]) -> list[Tensor]:
+        """The logits, and then the hidden states that are tapped."""
+        inputs = {"input_ids": batch.tokens.view(shape)}
+        if batch.vectors is not None:
+            inputs = {"inputs_embeds": batch.vectors.unflatten(0, shape)}
+        logits = this_pass.run(model, **inputs, position_ids=batch.positions.view(shape))
+        return [logits, *(this_pass.tapped[index] for index in self.taps)]
 
     def _program(self, device: torch.device, vectors: Tensor | None) -> Program:
         graph = graph_of(*(self._trace(sample_batch(count, device, vectors)) for count in TOKEN_COUNTS))
@@ -92,7 +90,7 @@ class Forward:
         with tracing() as trace:
             if self.reads_length:
                 trial.length = leaf(self.length, BATCH, stub=functools.partial(self.length, batch))
-            outputs = self.call(trial, self.traced, batch, (1, -1))
+            outputs = self._call(trial, self.traced, batch, (1, -1))
         if trace.kernels:
             raise Untraceable("multiplies by a quantized weight outside its layer")
         return Traced(batch, trace.ops, outputs)

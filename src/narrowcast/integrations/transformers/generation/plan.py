@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import logging
 import math
 import sys
@@ -18,10 +19,16 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from narrowcast.engine.model import Batch, Heads, Layer, Model
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.integrations.transformers.generation import OrdinaryPath, states
-from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, Mask
+from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, Mask, current_pass
 from narrowcast.integrations.transformers.generation.forward import Forward
 from narrowcast.integrations.transformers.generation.leaves import leaf_of
-from narrowcast.integrations.transformers.generation.shadow import own_class, rotary_limits, shadow_of, stand_in_of
+from narrowcast.integrations.transformers.generation.shadow import (
+    own_class,
+    rotary_limits,
+    shadow_of,
+    shallow_copy,
+    stand_in_of,
+)
 from narrowcast.integrations.transformers.generation.trial import MASK_LENGTH, Trial, no_state_in_modules
 from narrowcast.models.packed import PackedModule
 from narrowcast.models.patches import bindings_of, called_by, first_foreign, is_shipped
@@ -29,6 +36,7 @@ from narrowcast.models.patches import bindings_of, called_by, first_foreign, is_
 _HARMLESS_HOOKS = ("narrowcast.", "transformers.utils.output_capturing")
 _STEPS_OF_GENERATE = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 _ATTENTION_FLAGS = ("_supports_attention_backend", "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
+BEFORE_THE_HEAD = -1  # as a tap
 
 Expand = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -41,10 +49,11 @@ class Plan(NamedTuple):
     longest: float  # past this many tokens, transformers' cache drops some that the model's mask would allow
     fused: Counter[str]  # how many of each pattern
     why_no_graph: str | None
+    taps: tuple[int, ...]
 
 
-def make_plan(model: Any, kv_format: str | None, may_join: bool = True) -> Plan:
-    """Raises OrdinaryPath if there is none."""
+def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tuple[int, ...] = ()) -> Plan:
+    """Raises OrdinaryPath if there is none. Its passes also give the outputs of the layers that `taps` number."""
     _check_generate(model)
     _check_modules(model)
     _check_attention(model)
@@ -54,6 +63,8 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True) -> Plan:
     shadow = shadow_of(model, functools.partial(stand_in_of, head), {})
     traced = shadow_of(model, functools.partial(leaf_of, head), {}, is_apart=True)
     vars(shadow)["_fast_path"] = vars(traced)["_fast_path"] = None  # a cycle would keep a deleted model's memory
+    for each, tap in itertools.product((shadow, traced), taps):
+        _tap(each, tap)
     zero = torch.zeros((1, 1), dtype=torch.long, device=model.device)
     with no_state_in_modules(model, traced) as between:  # a first token sets states up, and only the next is a step
         Trial(state_layers, model.device).try_on(traced, input_ids=zero, position_ids=zero)
@@ -70,7 +81,7 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True) -> Plan:
     is_aligned = trial.reads_length == "otherwise" or (bool(state_layers) and trial.reads_length is not None)
     is_flat, limits = not (state_layers or is_aligned), _all_rotary_limits(model)
     length = functools.partial(_length, trial.reads_length, is_flat, why_no_graph)
-    forward = Forward(shadow, traced, state_layers, length, trial.reads_length is not None, is_flat, may_join)
+    forward = Forward(shadow, traced, state_layers, length, trial.reads_length is not None, is_flat, may_join, taps)
     if why_unfused := why_no_graph or (is_aligned and "it counts its tokens itself") or forward.fuse(model.device):
         logging.getLogger("narrowcast").info("nothing is fused in %s: %s", type(model).__name__, why_unfused)
     described = Model(
@@ -88,8 +99,27 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True) -> Plan:
     )
     expanders = {index: expand for index, (expand, _) in trial.latents.items()}
     return Plan(
-        described, state_layers, expanders, min(_cut_offs(model, trial), default=math.inf), forward.fused, why_no_graph
+        described,
+        state_layers,
+        expanders,
+        min(_cut_offs(model, trial), default=math.inf),
+        forward.fused,
+        why_no_graph,
+        taps,
     )
+
+
+def _tap(shadow: Any, index: int) -> None:
+    def note(hidden: Tensor | tuple[Tensor, ...]) -> None:
+        current_pass.get().tapped[index] = hidden[0] if isinstance(hidden, tuple) else hidden
+
+    if index == BEFORE_THE_HEAD:
+        shadow.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: note(inputs))
+        return
+    layers = shadow.get_decoder().layers
+    layers[index] = layer = shallow_copy(layers[index])
+    layer._forward_hooks = layer._forward_hooks.copy()
+    layer.register_forward_hook(lambda _, inputs, output: note(output))
 
 
 def _length(use: str | None, is_flat: bool, why_no_graph: str | None, batch: Batch) -> Tensor | int:

@@ -6,6 +6,7 @@ transformers picks the attention function from the model's config. Changing that
 
 import copy
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,11 @@ def shadow_of(
     """
     if (forward := stand_in(module, parent)) is not None:
         shadow = shallow_copy(module)
-        shadow.forward, shadow._forward_hooks, shadow._forward_pre_hooks = forward, {}, {}  # the module runs those
+        shadow.forward, shadow._forward_hooks, shadow._forward_pre_hooks = (
+            forward,
+            OrderedDict(),
+            OrderedDict(),
+        )  # the module runs those
         return shadow
     owner = parent if hasattr(module, "base_layer") else module  # an adapter stands in its layer's place
     children = {

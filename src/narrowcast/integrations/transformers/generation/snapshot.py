@@ -28,12 +28,15 @@ class Snapshot:
         self._seen = {id(model)}
         self._objects: list[object] = []  # held, so that no new object can take the id of an old one
         self._partly_ignored: list[nn.Module] = []
-        self._filled: list[Collection[object]] = []
+        # Python compares dicts by the identity of their values first, which is far quicker than listing those.
+        self._dicts: list[dict[object, object]] = []
+        self._filled: list[Collection[object]] = []  # with tensors, which neither a copy nor `==` may meet
         self._empty: list[Collection[object]] = []  # mostly for hooks
         self._lookups: list[Callable[[], object]] = attention_functions(model)
         self._lookups += (functools.partial(getattr, *binding, None) for binding in bindings_of(model))
         for value in _attributes(model):
             self._add(value)
+        self._copies = list(map(dict, self._dicts))
         values = self._values(model)
         self._ids = list(map(id, values))
         self._packed = [at for at, value in enumerate(values) if isinstance(value, QTensor)]
@@ -47,8 +50,9 @@ class Snapshot:
     def matches(self, model: nn.Module) -> bool:
         values = self._values(model)
         try:
-            return list(map(id, values)) == self._ids and self._details_of(values) == self._details
-        except (AttributeError, TypeError):  # something else has a dead tensor's id
+            is_same = self._dicts == self._copies and list(map(id, values)) == self._ids
+            return is_same and self._details_of(values) == self._details
+        except (AttributeError, TypeError, RuntimeError, ValueError):  # a tensor has come or gone where none can be
             return False
 
     def _add(self, value: object) -> None:
@@ -58,7 +62,10 @@ class Snapshot:
         inner: Collection[object] = ()
         if isinstance(value, dict | list | set):
             inner = value.values() if isinstance(value, dict) else value
-            (self._filled if value else self._empty).append(inner)
+            if isinstance(value, dict) and value and all(map(_is_comparable, inner)):
+                self._dicts.append(value)
+            else:
+                (self._filled if value else self._empty).append(inner)
         elif isinstance(value, tuple):
             self._objects += [] if any(isinstance(each, Tensor) for each in value) else [value]
             inner = value
@@ -88,6 +95,10 @@ class Snapshot:
             list(map(Tensor.data_ptr, map(extended.__getitem__, self._plain))),
             list(map(_version, map(extended.__getitem__, self._scalars))),
         )
+
+
+def _is_comparable(value: object) -> bool:
+    return not any(isinstance(each, Tensor) for each in (value if isinstance(value, tuple) else [value]))
 
 
 def _attributes(model: nn.Module) -> list[object]:
