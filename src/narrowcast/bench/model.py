@@ -34,6 +34,19 @@ _QWEN3_30B = _shape(
     "qwen3_moe", 151936, 2048, 768, 48, 32, 4, 128, num_experts=128, num_experts_per_tok=8, norm_topk_prob=True
 )
 _GPT_OSS_20B = _shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_experts=32, num_experts_per_tok=4)
+_PHI_4 = _shape("phi3", 100352, 5120, 17920, 40, 40, 10, 128)
+_QWEN3_5_9B = _shape("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, 256)
+_QWEN3_5_35B = _shape("qwen3_5_moe_text", 248320, 2048, 512, 40, 16, 2, 256, num_experts=256, num_experts_per_tok=8)
+_GEMMA_4 = _shape("gemma4_text", 262144, 2304, 9216, 30, 8, 4, 256)
+_DEEPSEEK_V2_LITE = _shape(
+    "deepseek_v2", 102400, 2048, 10944, 27, 16, 16, 64, q_lora_rank=None, first_k_dense_replace=1
+)
+_DEEPSEEK_V2_LITE |= {
+    "moe_intermediate_size": 1408,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 6,
+    "n_shared_experts": 2,
+}
 
 
 class Run(NamedTuple):
@@ -52,7 +65,8 @@ class Run(NamedTuple):
 
     def tiny(self) -> "Run":
         experts = {name: 2 for name in self.shape if "experts" in name}
-        shape = {**self.shape, **_shape(self.shape["model_type"], 64, 64, 96, 1, 2, 1, 32), **experts}
+        shape = {**self.shape, **_shape(self.shape["model_type"], 64, 64, 96, 1, 2, 2, 32), **experts}
+        shape |= {"layer_types": ["full_attention"], "vocab_size_per_layer_input": 64, "moe_intermediate_size": 32}
         return self._replace(shape=shape, context=4, new_tokens=3, long_prompt=self.long_prompt and 8)
 
 
@@ -62,8 +76,13 @@ RUNS = {
     "model-32k": Run("Llama-3.1-8B, 32768 tokens in", _LLAMA_8B, 32768),
     "model-32k-fp8": Run("Llama-3.1-8B, 32768 in an FP8 cache", _LLAMA_8B, 32768, kv_cache="fp8_e4m3"),
     "model-batch": Run("Llama-3.1-8B, 32 texts of 1024", _LLAMA_8B, 1024, 32),
-    "model-qwen3-moe": Run("Qwen3-30B-A3B in NVFP4", _QWEN3_30B, peer=ORDINARY),
+    "model-qwen3-moe": Run("Qwen3-30B-A3B in NVFP4", _QWEN3_30B, peer=ORDINARY, long_prompt=2048),
     "model-gpt-oss": Run("gpt-oss-20b in MXFP4", _GPT_OSS_20B, format="mxfp4", peer=ORDINARY),
+    "model-phi-4": Run("Phi-4 in NVFP4", _PHI_4, peer=ORDINARY),
+    "model-qwen3.5": Run("Qwen3.5-9B in NVFP4", _QWEN3_5_9B, peer=ORDINARY, long_prompt=2048),
+    "model-qwen3.5-moe": Run("Qwen3.5-35B-A3B in NVFP4", _QWEN3_5_35B, peer=ORDINARY),
+    "model-gemma-4": Run("Gemma 4 in NVFP4", _GEMMA_4, peer=ORDINARY),
+    "model-deepseek": Run("DeepSeek-V2-Lite in NVFP4", _DEEPSEEK_V2_LITE, peer=ORDINARY),
     "model-1b": Run(
         "Llama-3.2-1B in NVFP4, FP8 head",
         _LLAMA_1B,
@@ -108,10 +127,10 @@ def measure(run: Run, format: str, device: torch.device) -> dict[int, dict[str, 
 
 @torch.no_grad()
 def random_model(run: Run, format: str | None, device: torch.device) -> Any:
-    """Built a layer at a time, so that the unquantized model need not fit. All layers have copies of one MLP."""
+    """Built a layer at a time, so that the unquantized model need not fit. Layers have copies of one MLP."""
     transformers = extras.require("transformers", "transformers")
     settings = {"moe_intermediate_size": run.shape["intermediate_size"], "max_position_embeddings": 131072}
-    config = transformers.AutoConfig.for_model(**run.shape, **settings, eos_token_id=None)
+    config = transformers.AutoConfig.for_model(**settings | dict(run.shape), eos_token_id=None, pad_token_id=None)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     base = model.model
@@ -119,17 +138,24 @@ def random_model(run: Run, format: str | None, device: torch.device) -> Any:
     def fill(module: Any, format: str | None = None) -> None:
         for name, weight in module.to_empty(device=device).named_parameters():
             weight.fill_(1) if "Norm" in type(module).__name__ or "norm" in name else weight.normal_(std=0.02)
-        if format is not None:
+        for buffer in module.buffers():
+            buffer.fill_(1)
+        if format is not None and any(weight.ndim > 1 for weight in module.parameters()):
             quantize_model(module, format, progress=lambda *_: None)
 
+    mlps: dict[str, Any] = {}
     for layer in base.layers:
+        layer.to_empty(device=device, recurse=False)
+        for buffer in layer.buffers(recurse=False):
+            buffer.fill_(1)
         for name, child in layer.named_children():
-            if name == "mlp" and layer is not base.layers[0]:
-                layer.mlp = copy.deepcopy(base.layers[0].mlp, {id(config): config})
+            if name == "mlp" and (first := mlps.setdefault(repr(child), child)) is not child:
+                layer.mlp = copy.deepcopy(first, {id(config): config})
             else:
-                fill(child, format if name in ("mlp", "self_attn") else None)
-    fill(base.embed_tokens)
-    fill(base.norm)
+                fill(child, format)
+    for name, child in base.named_children():
+        if name != "layers":
+            fill(child)
     fill(model.lm_head, format and run.head_format)
     base.rotary_emb = type(base.rotary_emb)(config).to(device)
     return model

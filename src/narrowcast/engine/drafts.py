@@ -92,19 +92,14 @@ class Pace:
         if not is_decoding or len(self._seconds.get(plain, ())) < _TIMES_NEEDED:
             return {}
         chances = [own[: scheduler.most_drafted(each)] for each, own in zip(running, chances, strict=True)]
-        best, best_rate = {}, _LEAST_GAIN
-        for length in _LENGTHS:
-            used = [own[:length] for own in chances]
-            tokens = self._runner.padded(
-                sum(max(each.unread, 1) + len(own) for each, own in zip(running, used, strict=True))
-            )
-            step = plain._replace(tokens=tokens, length=max(map(len, used)), drafter=drafter.name)
-            rate = self._gain(used, in_lockstep) / statistics.median(self._ratios_of(step, drafter))
-            if rate > best_rate:
-                best, best_rate = dict(zip(running, map(len, used), strict=True)), rate
-            if step.length < length:
-                break
-        return best
+        best, best_rate, unread = 0, _LEAST_GAIN, sum(max(each.unread, 1) for each in running)
+        gains, counts = self._gains(chances, in_lockstep), list(map(len, chances))
+        for length in sorted({min(each, len(gains)) for each in _LENGTHS} - {0}):
+            tokens = self._runner.padded(unread + sum(min(count, length) for count in counts))
+            ratios = sorted(self._ratios_of(Step(plain.rows, plain.width, tokens, length, drafter.name), drafter))
+            if (rate := (1 + gains[length - 1]) / ratios[len(ratios) // 2]) > best_rate:
+                best, best_rate = length, rate
+        return {each: min(count, best) for each, count in zip(running, counts, strict=True)} if best else {}
 
     def note(self, chunks: list[Chunk], drafter: Drafter, seconds: float) -> None:
         counts, length = [len(chunk.tokens) for chunk in chunks], max(chunk.drafted for chunk in chunks)
@@ -128,12 +123,13 @@ class Pace:
             self._ratios[step] = deque([guess + step.length * drafter.cost] * 3, _TIMES_KEPT)
         return self._ratios[step]
 
-    def _gain(self, chances: list[list[float]], in_lockstep: bool) -> float:
-        """The tokens expected of a pass: for the slowest sequence if all are waited for, and else for the mean."""
-        if in_lockstep:
-            return 1 + sum(map(math.prod, zip(*chances, strict=False)))
-        gains = list(map(sum, chances))
-        return 1 + (min(gains) if self._scheduler.together else statistics.fmean(gains))
+    def _gains(self, chances: list[list[float]], in_lockstep: bool) -> list[float]:
+        """The tokens that drafts of each length should add: to the slowest sequence if all are waited for."""
+        if in_lockstep or len(chances) == 1:
+            return list(itertools.accumulate(map(math.prod, zip(*chances, strict=False))))
+        longest = max(map(len, chances))
+        sums = zip(*(itertools.accumulate(own + [0.0] * (longest - len(own))) for own in chances), strict=True)
+        return [min(each) if self._scheduler.together else statistics.fmean(each) for each in sums]
 
 
 def cumulative(chances: list[float]) -> list[float]:

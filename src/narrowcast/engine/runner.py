@@ -1,5 +1,6 @@
 """Put chunks into one record on the device and run the model on it, from a graph where their size has one."""
 
+import bisect
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -78,9 +79,8 @@ class Runner:
         self._forget_graphs()
 
     def padded(self, tokens: int) -> int:
-        return (
-            next(size for size in _TOKEN_SIZES if size >= tokens) if self.pads and tokens <= _MOST_CAPTURED else tokens
-        )
+        is_padded = self.pads and tokens <= _MOST_CAPTURED
+        return _TOKEN_SIZES[bisect.bisect_left(_TOKEN_SIZES, tokens)] if is_padded else tokens
 
     def width_for(self, length: int) -> int:
         """On a GPU, attention is cut into blocks by its tables' width."""
@@ -95,6 +95,8 @@ class Runner:
         """Nothing waits for the device. `picks` has the tokens of the chunks that have a source."""
         if self._version != self.cache.version:
             self._forget_graphs()
+        if len(chunks) == 1:
+            return self._run_alike(chunks, picks)
         chunks = sorted(chunks, key=lambda chunk: (self._kind(chunk), chunk.source is None))
         groups = [list(group) for _, group in itertools.groupby(chunks, self._kind)]
         if len(groups) == 1:

@@ -1,6 +1,7 @@
 """Tell whether a model has changed since a graph of it was captured."""
 
 import functools
+import re
 from collections.abc import Callable, Collection
 from itertools import chain
 from operator import attrgetter, call
@@ -13,6 +14,9 @@ from narrowcast.models.patches import bindings_of
 from narrowcast.tensor import QTensor
 
 _IGNORED = ("_fast_path", "generation_config", "rope_deltas")  # Qwen-VL sets the last in each call
+_OTHER_HOOKS = [
+    name for name in vars(nn.Module()) if "hooks" in name and not re.fullmatch("_forward(_pre)?_hooks", name)
+]
 _packing = attrgetter("_codes", "_scales", "_global_scale", "_format", "_layout")
 _version = attrgetter("_version")
 
@@ -76,6 +80,8 @@ class Snapshot:
         else:
             self._objects.append(value)
             inner = [vars(value)] if isinstance(value, nn.Module | PreTrainedConfig) else ()
+            if isinstance(value, nn.Module):
+                self._seen.update(id(vars(value).get(name)) for name in _OTHER_HOOKS)
         for each in inner:
             self._add(each)
 
