@@ -66,7 +66,7 @@ def test_it_is_closer_to_the_dense_model_than_plain_rounding(kind, settings, for
 
 def test_the_thorough_recipe_is_closer_still():
     dense = tiny("llama")
-    usual, thorough = (nc.calibrate(copy.deepcopy(dense), "nvfp4", ids(), recipe=r) for r in calibrating.RECIPES)
+    usual, thorough = (nc.calibrate(copy.deepcopy(dense), "nvfp4", ids(), recipe=r) for r in ("default", "thorough"))
     assert kl(thorough, dense) < 0.95 * kl(usual, dense)
     assert all(each.grad is None for each in thorough.parameters())
 
@@ -296,7 +296,7 @@ def test_work_on_a_model_that_now_runs_otherwise_is_not_resumed(change, tmp_path
     assert len(steps) == 7
 
 
-@pytest.mark.parametrize("recipe", calibrating.RECIPES)
+@pytest.mark.parametrize("recipe", ["default", "thorough"])
 def test_too_little_text_is_said_and_does_no_harm(recipe):
     dense = tiny("llama")
     with pytest.warns(UserWarning, match=r"too few samples: 7 layers .*q_proj \(3 for 64\)"):
@@ -344,7 +344,7 @@ def test_a_failure_at_the_very_end_is_undone(monkeypatch):
         ({"samples": ids(length=3000)}, "context holds 2048"),
         ({"bits": 4}, "nvfp4 alone takes 4.51 bits"),
         ({"bits": float("nan")}, "positive number"),
-        ({"recipe": "best"}, "'default' or 'thorough'"),
+        ({"recipe": "best"}, "one of default, thorough, distill"),
         ({"kv_cache": "nvfp4"}, "kv_cache must be fp8_e4m3"),
         ({"skip": ["model", "lm_head"]}, "no linear layer"),
         ({"model": nc.quantize_model(nn.Sequential(nn.Linear(32, 32)), "nvfp4")}, "already nvfp4"),

@@ -83,7 +83,7 @@ def test_transformers_runs_each_mixed_and_smoothed_layer_as_we_do(cli, command, 
         (("--format", "nvfp4", "--bits", 3), "nvfp4 alone takes"),
         (("--format", "nvfp4", "--scale-rule", "mse"), "leave --scale-rule out"),
         (("--format", "nvfp4", "--calibrate", "absent.txt"), "not a file"),
-        (("--format", "nvfp4", "--recipe", "best"), "'default' or 'thorough'"),
+        (("--format", "nvfp4", "--recipe", "best"), "one of default, thorough, distill"),
         (("--format", "mxfp6_e3m2"), "holds only"),
     ],
 )

@@ -16,10 +16,19 @@ from torch import Tensor, nn
 
 from narrowcast.calibration import budget, kv_scales, sensitivity
 from narrowcast.calibration.copies import shallow_copy
+from narrowcast.calibration.distilling import distill
 from narrowcast.calibration.fitting import Choice, Fit, install
 from narrowcast.calibration.folds import DenseModel, Fold, rescalings_of
 from narrowcast.calibration.journal import Journal, description_of
-from narrowcast.calibration.samples import batches_of, leaves_of, read_samples
+from narrowcast.calibration.samples import (
+    TOKENS_A_BATCH,
+    Batch,
+    batches_of,
+    enough_tokens,
+    leaves_of,
+    read_samples,
+    row_length,
+)
 from narrowcast.calibration.smoothing import smoothing_factors
 from narrowcast.calibration.tokenizing import Samples
 from narrowcast.calibration.walk import Walk
@@ -42,9 +51,11 @@ from narrowcast.weights.progress import Progress, progress_bar
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase as Tokenizer
 
-RECIPES = ("default", "thorough")
+RECIPES = ("default", "thorough", "distill")
 DEFAULT_WIDER = ("fp8_e4m3:row",)  # the one that vLLM serves beside FP4
 _KV_FORMAT = "fp8_e4m3:tensor"  # the one that checkpoints can describe
+_USUAL_STEPS, _LEAST_STEPS = 512, 128
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 8, 32
 
 logger = logging.getLogger("narrowcast")
 
@@ -55,6 +66,7 @@ class _Job(NamedTuple):
     bits: float | None
     recipe: str
     smooth: bool
+    steps: int  # of distillation
 
 
 def calibrate(
@@ -66,6 +78,7 @@ def calibrate(
     *,
     tokenizer: Tokenizer | None = None,
     recipe: str = "default",
+    steps: int | None = None,
     smooth: bool | None = None,
     kv_cache: str | None = None,
     skip: Iterable[str] | None = DEFAULT_SKIP,
@@ -80,8 +93,8 @@ def calibrate(
     conversations, a `datasets` object or a file's Path. `activations` is a format for the layers' inputs, and
     `kv_cache` one for attention's keys and values; each gets its static scales. `bits` is a mean size a weight: the
     layers that gain most take one of the `wider` formats. The "thorough" `recipe` also weighs each layer's outputs by
-    their effect on the model's. `smooth` evens out the channels of the layers' inputs, which also rescales norms; by
-    default it is on for 4-bit activations.
+    their effect on the model's, and "distill" then trains against the dense model, for so many `steps`. `smooth` evens
+    out the channels of the layers' inputs, which also rescales norms; by default it is on for 4-bit activations.
 
     With `device`, the work is done there a layer at a time, and the model stays where it is. Finished layers are kept
     in the folder `resume`, and the same call takes them from there. `progress` gets the steps done and their total, in
@@ -92,8 +105,14 @@ def calibrate(
     formats, activations, kv_cache = checked_settings(format, activations, bits, recipe, kv_cache, wider)
     device = None if device is None else usable_device(device)
     inner: nn.Module = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
-    layers = _checked_layers(inner, skip)
-    batches = batches_of(inner, read_samples(inner, samples, tokenizer, layers.values()))
+    if steps is not None and (recipe != "distill" or type(steps) is not int or steps < 1):
+        raise ArgumentError(f"steps is a positive number of steps for recipe='distill', not {steps!r} for {recipe!r}")
+    layers = dense_layers(inner, skip)
+    rows = read_samples(inner, samples, tokenizer, tokens_wanted(inner, layers, recipe, steps))
+    batches, training, held_out = (
+        _split(inner, layers, rows) if recipe == "distill" else (batches_of(inner, rows), [], [])
+    )
+    steps = steps or (max(_LEAST_STEPS, len(training)) if training else 0)
     if bits is not None:
         budget.check_budget(layers, formats[0], bits)
     if kv_cache is not None:
@@ -114,22 +133,46 @@ def calibrate(
     if smooth is None:
         is_narrow = activations is not None and FORMATS[activations].element.bits == 4
         smooth = is_narrow and any(map(can_quantize_inputs, layers.values()))
-    job, work = _Job(formats, activations, bits, recipe, bool(smooth)), device or next(inner.parameters()).device
+    job, work = _Job(formats, activations, bits, recipe, bool(smooth), steps), device or next(inner.parameters()).device
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(work.type, enabled=False):
         journal = None
         if resume is not None:
-            decisive = (job, list(layers), [*map(list, batches)], batches, description_of(inner))
+            decisive = (job, list(layers), [*map(list, batches)], batches, training, held_out, description_of(inner))
             dense = DenseModel(inner, layers, device)
             journal = Journal(Path(resume).expanduser(), leaves_of(decisive), dense.run(dense.hollow({}), batches[0]))
         with progress_bar("Calibrating", progress) as report:
             walk = _planned_walk(inner, layers, batches, job, device, journal, report)
             cache_scales = walk.run(inner, batches, device, kv_cache)
-        _share_activation_scales(layers, walk.fits)
+            _share_activation_scales(layers, walk.fits)
+            if steps:
+                distill(inner, walk, training, held_out, steps, work, walk.advance)
         _commit(inner, walk)
     for key, scale in cache_scales.items():
         attach_kv_scale(inner, key, scale)
     note_erasing_formats(inner, [])
     return finish(model)
+
+
+def tokens_wanted(
+    model: nn.Module, layers: dict[str, nn.Module], recipe: str, steps: int | None, length: int | None = None
+) -> int:
+    """Of a file or a dataset."""
+    for_rounding = enough_tokens(layers.values(), row_length(model, length))
+    return max(for_rounding, (steps or _USUAL_STEPS) * TOKENS_A_BATCH) if recipe == "distill" else for_rounding
+
+
+def _split(
+    model: nn.Module, layers: dict[str, nn.Module], samples: Sequence[Tensor | Batch]
+) -> tuple[list[Batch], list[Batch], list[Batch]]:
+    """Batches for rounding, for distillation, and to judge that. The first are some of the second."""
+    if len(samples) < 2:
+        raise ArgumentError("distillation holds some samples out, so it needs at least two")
+    stride = max(_HELD_OUT_SHARE, len(samples) // _MOST_HELD_OUT)
+    training = [each for at, each in enumerate(samples) if at % stride]
+    counts = itertools.accumulate(len(each) if isinstance(each, Tensor) else TOKENS_A_BATCH for each in training)
+    wanted = tokens_wanted(model, layers, "thorough", None)
+    first = training[: 1 + sum(count < wanted for count in counts)]
+    return batches_of(model, first), batches_of(model, training), batches_of(model, samples[::stride])
 
 
 def _planned_walk(
@@ -146,9 +189,9 @@ def _planned_walk(
     if fits:
         logger.info("resuming: %d of %d layers are done", len(fits), len(layers))
     stored = None if journal is None else journal.read("formats")
-    is_thorough = job.recipe == "thorough" and len(fits) < len(layers)
+    is_thorough = job.recipe != "default" and len(fits) < len(layers)
     needs_gradients = is_thorough or (job.bits is not None and stored is None)
-    done, total = itertools.count(len(fits) + 1), len(layers) + needs_gradients * len(batches)
+    done, total = itertools.count(len(fits) + 1), len(layers) + needs_gradients * len(batches) + job.steps
 
     def advance() -> None:
         report(next(done), total)
@@ -186,7 +229,7 @@ def checked_settings(
     """The full names of the weights' formats, narrowest first, and of the activations' and the cache's."""
     formats = [get_format(each).name for each in (format, *([wider] if isinstance(wider, str) else wider))]
     if recipe not in RECIPES:
-        raise ArgumentError(f"recipe must be {' or '.join(map(repr, RECIPES))}, not {recipe!r}")
+        raise ArgumentError(f"recipe must be one of {', '.join(RECIPES)}, not {recipe!r}")
     if bits is not None and (isinstance(bits, bool) or not isinstance(bits, int | float) or not 0 < bits < math.inf):
         raise ArgumentError(f"bits must be a positive number such as 5.5, not {bits!r}")
     activations, kv_cache = (None if each is None else get_format(each).name for each in (activations, kv_cache))
@@ -197,7 +240,7 @@ def checked_settings(
     return formats if bits is not None else formats[:1], activations, kv_cache
 
 
-def _checked_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, nn.Module]:
+def dense_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, nn.Module]:
     layers = chosen_layers(model, skip)
     if not layers:
         raise ArgumentError(f"{type(model).__name__} has no linear layer to quantize")
@@ -210,7 +253,7 @@ def _checked_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, n
             if weight is None or isinstance(weight, nn.UninitializedParameter):
                 raise ArgumentError(f"{name} has a computed or uninitialized weight; make it a parameter, or skip it")
             if isinstance(weight, QTensor):
-                raise ArgumentError(f"{name} is already {weight.format}; calibration starts from the dense model")
+                raise ArgumentError(f"{name} is already {weight.format}; this starts from the dense model")
             check_plain_dtype(f"the weight of {name}", weight.dtype)
             if not weight.numel() or not torch.stack(torch.aminmax(weight.detach())).isfinite().all():
                 raise ArgumentError(f"the weight of {name} is empty, or holds a NaN or an infinity")

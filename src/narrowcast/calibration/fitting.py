@@ -13,8 +13,8 @@ from narrowcast.calibration.moments import Moments, finite_amax, real_tokens, to
 from narrowcast.calibration.rounding import Problem, round_matrices
 from narrowcast.calibration.samples import on_device
 from narrowcast.calibration.widening import widened_products
-from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import FORMATS
+from narrowcast.models.aware import static_scale
 from narrowcast.models.experts import expert_weights, stack
 from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import set_origin
@@ -100,16 +100,6 @@ def _inputs(name: str, batches: list[tuple[Tensor, Tensor | None, Tensor]], acti
     for x, dense, weights in batches:
         moments.add(x.reshape(-1, width), None if dense is None else dense.reshape(-1, width), weights)
     return Inputs(*moments.finish(), scale, moments.tokens)
-
-
-def static_scale(format: str | None, amax: Tensor) -> Tensor | None:
-    """For the formats with one float32 scale a tensor. The others find all their scales as they run."""
-    amax = torch.where(amax > 0, amax, 1.0)  # a scale from zeros would saturate every later input
-    if format is not None and FORMATS[format].has_global_scale:
-        return scale_rules.nvfp4_global_scale(amax)
-    if format is not None and FORMATS[format].reach == "tensor":
-        return scale_rules.fp8_scale(amax, FORMATS[format].element)
-    return None
 
 
 def no_inputs(width: int, device: torch.device) -> Inputs:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrowcast.calibration.fitting import static_scale
 from narrowcast.calibration.moments import real_tokens
 from narrowcast.errors import ArgumentError, UnsupportedError
+from narrowcast.models.aware import static_scale
 
 PADDING: ContextVar[Tensor | None] = ContextVar("padding", default=None)  # the mask of the pass that is running
 

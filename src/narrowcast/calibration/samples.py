@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Batch = dict[str, Any]  # keyword arguments for a model's forward
 
-_TOKENS_A_BATCH = 2048
+TOKENS_A_BATCH = 2048
 _USUAL_LENGTH = 512
 _LEAST_ROWS = 32
 _ROWS_WRITTEN_AT_ONCE = 64
@@ -78,14 +78,14 @@ def checked_ids(model: nn.Module, ids: Tensor) -> Tensor:
 
 
 def read_samples(
-    model: nn.Module, samples: Samples, tokenizer: Tokenizer | None = None, layers: Iterable[nn.Module] = ()
+    model: nn.Module, samples: Samples, tokenizer: Tokenizer | None, tokens: int
 ) -> list[Tensor] | list[Batch]:
-    """Rows of token ids, or the keyword dictionaries that were given. Of a corpus, as much as `layers` need."""
+    """Rows of token ids, or the keyword dictionaries that were given. Of a corpus, only that many tokens are read."""
     length = row_length(model)
     if isinstance(samples, Tensor):
         return list(checked_ids(model, samples))
     if is_corpus(samples):
-        rows = first_rows(token_rows(samples, tokenizer, length), enough_tokens(layers, length))
+        rows = first_rows(token_rows(samples, tokenizer, length), tokens)
     else:
         if isinstance(samples, Iterator):
             samples = list(samples)
@@ -106,7 +106,7 @@ def _is_call(record: Mapping[str, object]) -> bool:
     return not is_row and any(isinstance(leaf, Tensor) for leaf in leaves_of(record))
 
 
-def batches_of(model: nn.Module, samples: Iterable[Tensor | Batch], tokens: int = _TOKENS_A_BATCH) -> list[Batch]:
+def batches_of(model: nn.Module, samples: Iterable[Tensor | Batch], tokens: int = TOKENS_A_BATCH) -> list[Batch]:
     """Rows of like length go together, with about that many tokens a batch."""
     samples, parameters = list(samples), inspect.signature(model.forward).parameters
     batches = [each for each in samples if isinstance(each, dict)]
@@ -136,7 +136,7 @@ def written_rows(model: Any, tokens: int, length: int) -> list[Tensor]:
     model.generation_config = type(model.generation_config)(do_sample=True, top_k=0, max_length=length, pad_token_id=0)
     model.generation_config.eos_token_id = vocabulary  # no token, so that a row goes on into the next text
     with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
-        torch.random.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         if model.device.type == "cuda":
             torch.cuda.default_generators[model.device.index].manual_seed(0)
         firsts = torch.randint(vocabulary, (-(-tokens // length), 1))

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from narrowcast.calibration import journal
-from narrowcast.calibration.calibrate import DEFAULT_WIDER, calibrate, checked_settings
-from narrowcast.calibration.samples import enough_tokens, first_rows, row_length
+from narrowcast.calibration.calibrate import DEFAULT_WIDER, calibrate, checked_settings, tokens_wanted
+from narrowcast.calibration.samples import first_rows, row_length
 from narrowcast.calibration.tokenizing import token_rows
 from narrowcast.checkpoints import model_card
 from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
@@ -94,7 +94,8 @@ def convert_calibrated(
         encoder.check_format(each, name)
     left_out = [*DEFAULT_SKIP, *skip, *formats]
     left_out += _unstorable(model, chosen_layers(model, left_out), used[0], encoder)
-    samples = rows_of(options.text, tokenizer, model, chosen_layers(model, left_out), options.samples, options.length)
+    wanted = tokens_wanted(model, chosen_layers(model, left_out), recipe, None, options.length)
+    samples = rows_of(options.text, tokenizer, row_length(model, options.length), options.samples, wanted)
     resolved = destination.expanduser().resolve()
     folder = resolved.with_name(f"{resolved.name}.calibrating")
     note(f"calibrating on {sum(map(len, samples))} tokens on {where}; if stopped, this command resumes")
@@ -138,14 +139,11 @@ def _unstorable(model: Any, layers: dict[str, nn.Module], format: str, encoder: 
     return list(obstacles)
 
 
-def rows_of(
-    path: Path, tokenizer: Any, model: nn.Module, layers: dict[str, nn.Module], count: int | None, length: int | None
-) -> list[Tensor]:
-    """The file's first `count` rows, or as many as these layers need."""
-    length = row_length(model, length)
+def rows_of(path: Path, tokenizer: Any, length: int, count: int | None, tokens: int) -> list[Tensor]:
+    """The file's first `count` rows, or else as many as hold that many `tokens`."""
     rows = token_rows(path, tokenizer, length)
     if count is None:
-        return first_rows(rows, enough_tokens(layers.values(), length))
+        return first_rows(rows, tokens)
     if len(taken := list(itertools.islice(rows, count))) < count:
         warnings.warn(f"{path} gives only {len(taken)} of the {count} rows wanted", stacklevel=2)
     return taken

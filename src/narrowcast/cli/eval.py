@@ -26,6 +26,7 @@ from narrowcast.integrations import adapters
 from narrowcast.integrations.transformers.generation.optimize import optimize
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer, vocabulary_files
+from narrowcast.ops.compute import checked_compute
 from narrowcast.targets import usable_device
 
 _ROWS_FOR_LAYERS = 4  # a backward pass costs three forward ones, and a ranking needs few tokens
@@ -48,6 +49,9 @@ def evaluate_command(
     adapter: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="A PEFT adapter for each MODEL, but not for --reference.")
     ] = None,
+    compute: Annotated[
+        str | None, typer.Option(help="Multiply each MODEL's packed weights in 8 bits: 8bit, fp8 or int8.")
+    ] = None,
     samples: Annotated[int | None, typer.Option(min=1, help="Stop after this many rows. By default, all.")] = None,
     length: Annotated[int | None, typer.Option(min=2, help="Tokens a row: 512, or the model's context.")] = None,
     worst: Annotated[int, typer.Option(min=0, help="List this many of the layers that lose most.")] = 5,
@@ -64,6 +68,7 @@ def evaluate_command(
     if formats and len(models) > 1:
         raise ArgumentError("--format quantizes one MODEL; give either several formats or several models")
     where, precision = usable_device(device), None if dtype is None else plain_dtype(dtype)
+    checked_compute(compute)
     _check_files(text, json_path, chart_path)
     quiet_transformers()
     folders = {each: adapters.locate(each, adapter) for each in models}
@@ -74,9 +79,11 @@ def evaluate_command(
     reference = reference or models[0]
     tokenizer = _common_tokenizer([*([compared] if compared else []), *folders.values()])
 
-    def loaded(source: adapters.Folders, format: str | None = None) -> Any:
+    def loaded(source: adapters.Folders, format: str | None = None, compute: str | None = None) -> Any:
         with progress_bar("loading") as progress:  # quantized inputs as calibrated, even on a chip that emulates them
-            model = load(source.model, where, precision, "checkpoint", format=format, progress=progress)
+            model = load(
+                source.model, where, precision, "checkpoint", format=format, compute=compute, progress=progress
+            )
         if not model.can_generate():
             raise UnsupportedError(f"{source.name} is a {type(model).__name__}, not a causal language model")
         return adapters.attach(model, source.adapters)
@@ -93,7 +100,7 @@ def evaluate_command(
         next(token_rows(text, tokenizer, 2))  # a bad file is refused before the weights are read
         original, rows = None if compared is None else loaded(compared), []
         for name, source, its_format in candidates:
-            model = loaded(source, its_format)
+            model = loaded(source, its_format, compute)
             count = sum(1 for _ in rows_for(model))
             with progress_bar(f"scoring {one_line(name)}") as progress:
                 score = evaluate(model, rows_for(model), original, progress=lambda at, n=count: progress(at, n))  # type: ignore[misc]

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from narrowcast.calibration.samples import enough_tokens, row_length
 from narrowcast.calibration.tokenizing import token_rows
 from narrowcast.checkpoints import output
 from narrowcast.cli.calibrating import rows_of
@@ -61,8 +62,9 @@ def merge(
     with progress_bar("loading") as progress:
         base = load(folders.model, where, activations="checkpoint", format=format, progress=progress)
     model = adapters.attach(base, folders.adapters)
-    layers = {name: each.layer for name, each in adapted_layers(base).items()}
-    rows = None if calibrate is None else rows_of(calibrate, tokenizer, base, layers, samples, length)
+    length = row_length(base, length)
+    wanted = enough_tokens([each.layer for each in adapted_layers(base).values()], length)
+    rows = None if calibrate is None else rows_of(calibrate, tokenizer, length, samples, wanted)
     with progress_bar("merging") as progress:
         merged, report = merge_lora(model, rows, dense, max_loss=max_loss, progress=progress)
     with output.drafted(target, overwrite) as draft:

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.models import adapter_starts
+from narrowcast.models.aware import dense_rounding
 from narrowcast.models.smoothed import fit_adapters_of, is_smoothed
 from narrowcast.tensor import QTensor
 
@@ -38,7 +39,7 @@ def guard_adapters(module: nn.Module, is_packed: bool) -> None:
     for method in [name for name, each in vars(module).items() if isinstance(each, Guard) and not is_packed]:
         del vars(module)[method]
     if is_packed:
-        _watch_wrapping()
+        watch_wrapping()
         _guard(module, ["fuse_lora"], checked_merge)
     if hasattr(type(module), "get_adapter_state_dict") and (is_packed or is_smoothed(module)):  # transformers' mixin
         _guard(module, ["load_adapter"], checked_load)
@@ -49,13 +50,18 @@ def _guard(module: nn.Module, methods: Iterable[str], function: Callable[..., ob
 
 
 @functools.cache
-def _watch_wrapping() -> None:
+def watch_wrapping() -> None:
     """PEFT has no hook of its own, but torch tells us when one of its classes takes a module in."""
     register_module_module_registration_hook(_guard_wrapper)
 
 
 def _guard_wrapper(wrapper: nn.Module, name: str, module: nn.Module | None) -> None:
     is_wrapping = name in ("model", "base_layer") and type(wrapper).__module__.startswith("peft.")
+    if is_wrapping and module is not None and any(map(dense_rounding, module.modules())):
+        raise UnsupportedError(
+            "adapters on this model would not be rounded with its weights; add them to the quantized model, "
+            "and call quantization_aware after that"
+        )
     if is_wrapping and module is not None and _is_packed(module):
         _guard(wrapper, ["_check_merge_allowed"], checked_merge)  # the first step of each of PEFT's merges
         _guard(wrapper, adapter_starts.METHODS, adapter_starts.start_from_packed)

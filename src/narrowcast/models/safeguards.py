@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from narrowcast.errors import ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.models.adapter_guards import guard_adapters
+from narrowcast.models.aware import end_training
 from narrowcast.models.packed import Origin, PackedModule
 from narrowcast.models.weights import Rounding, quantized_weights
 from narrowcast.tensor import QTensor
@@ -17,6 +18,7 @@ from narrowcast.tensor import QTensor
 
 def safeguard(module: nn.Module) -> None:
     """Give a module the safeguards if it has a quantized weight at any depth, and take them away if not."""
+    end_training(module)
     hooks = module._load_state_dict_pre_hooks
     for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is quantize_dense_weights]:
         del hooks[key]

@@ -16,10 +16,6 @@ from narrowcast.tensor import QTensor
 from narrowcast.weights.packing import unpack_module
 
 
-def has_adapters(model: nn.Module) -> bool:
-    return any("base_layer" in module._modules for module in model.modules())
-
-
 def values_of(weight: Tensor) -> Tensor:
     return weight.dequantize(torch.float32) if isinstance(weight, QTensor) else weight.float()
 
@@ -32,13 +28,17 @@ class Adapted(NamedTuple):
 
     @staticmethod
     def of(module: nn.Module) -> "Adapted":
-        wrappers = []
+        wrappers: list[nn.Module] = []
         while (inner := module._modules.get("base_layer")) is not None:
             wrappers, module = [*wrappers, module], inner
         return Adapted(module, tuple(wrappers))
 
     def is_packed(self) -> bool:
         return any(isinstance(getattr(each, "_local_tensor", each), QTensor) for each in self.layer.parameters())
+
+    def stored_format(self, name: str = "weight") -> str:
+        """The one that a checkpoint gets. In memory, joining layers may have repeated their scales."""
+        return str((getattr(self.layer, "origins", {}).get(name) or getattr(self.layer, name)).format)
 
     def adapted_names(self) -> list[str]:
         return [_weight_name(wrapper) for wrapper in self.wrappers]
@@ -53,9 +53,9 @@ class Adapted(NamedTuple):
         return weight
 
     def _with_adapter(self, weight: Tensor, wrapper: Any, adapter: str) -> Tensor:
-        change = wrapper.get_delta_weight(adapter).float()
+        change: Tensor = wrapper.get_delta_weight(adapter).float()
         if not (dim := input_dim(self.layer)):
-            return weight + change  # type: ignore[no-any-return]
+            return weight + change
         weight, change = weight.movedim(dim, -1), change.movedim(dim, -1)
         if start := start_of(wrapper, adapter):
             change = change - (start[1].float() @ start[0].float()) * wrapper.scaling[adapter]

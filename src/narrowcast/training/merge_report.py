@@ -65,7 +65,8 @@ def share_lost(triples: Iterable[tuple[Tensor, Tensor, Tensor]]) -> float:
 
 def report_on_weights(layers: dict[str, Adapted], weights: dict[str, dict[str, Tensor]]) -> MergeReport:
     """With no samples, each layer is taken to get white noise. Its output then changes as its weight does."""
-    whole, by_layer = _Sums(), {}
+    whole = _Sums()
+    by_layer: dict[str, _Sums] = {}
     for name, adapted in layers.items():
         merged = weights[name]
         for weight in adapted.adapted_names():

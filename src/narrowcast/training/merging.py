@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +16,15 @@ from torch import Tensor, nn
 
 from narrowcast.calibration.copies import sharing_copy
 from narrowcast.calibration.fitting import Choice
-from narrowcast.calibration.samples import Batch, batches_of, can_write, enough_tokens, read_samples, written_rows
+from narrowcast.calibration.samples import (
+    Batch,
+    batches_of,
+    can_write,
+    enough_tokens,
+    read_samples,
+    row_length,
+    written_rows,
+)
 from narrowcast.calibration.tokenizing import Samples
 from narrowcast.calibration.walk import Walk
 from narrowcast.checkpoints.fused_groups import fused_groups
@@ -23,12 +32,14 @@ from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.extras import require
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.models.adapter_guards import note_erasing_formats
+from narrowcast.models.aware import training_forward
 from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import PackedModule
 from narrowcast.models.weights import weight_dims, weight_names
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor, canonical_parts
 from narrowcast.training.adapters import Adapted, adapted_layers, install_weights, values_of
+from narrowcast.training.aware import rounded_with_adapter
 from narrowcast.training.merge_report import MergeReport, report_on_outputs, report_on_weights, share_lost
 from narrowcast.weights.finishing import finish
 from narrowcast.weights.packing import pack_weight
@@ -80,13 +91,12 @@ def merge_lora(
         torch.no_grad(),
         torch.autocast(next(base.parameters()).device.type, enabled=False),
     ):
-        rows = (
-            [] if samples is None else read_samples(base, samples, tokenizer, [each.layer for each in layers.values()])
-        )
+        tokens = enough_tokens([each.layer for each in layers.values()], row_length(base))
+        rows = [] if samples is None else read_samples(base, samples, tokenizer, tokens)
         weights, report = _merged_weights(base, layers, rows, dense, progress)
         if not dense and not max(report.lost, report.distance) <= max_loss:
             raise _refusal(report, has_samples=samples is not None)
-        erasing = _erasing_formats(layers) if dense else None
+        erasing = _erasing_formats(layers) if dense and not _is_aware(layers) else None
         for name, own in weights.items():
             _replace_adapters(base, name, own)
     merged = given.merge_and_unload() if is_wrapped else _unloaded(given)
@@ -109,17 +119,23 @@ def _checked_layers(model: nn.Module) -> dict[str, Adapted]:
             raise UnsupportedError(f"the adapter of {name} has a bias, but the layer has none to merge it into")
         if adapted.is_packed():
             adapted.check(name)
-    return {name: each for name, each in every.items() if each.is_packed()}
+    layers = {name: each for name, each in every.items() if each.is_packed()}
+    if not _is_aware(layers) and any(training_forward(each.wrappers[0]) for each in layers.values()):
+        raise UnsupportedError("some adapters were added after quantization_aware; call that again")
+    return layers
 
 
 def _merged_weights(
     model: nn.Module,
     layers: dict[str, Adapted],
-    rows: list[Tensor] | list[Batch],
+    rows: Sequence[Tensor | Batch],
     dense: bool,
     progress: Progress | None,
 ) -> tuple[Weights, MergeReport]:
     """The model is not touched."""
+    if _is_aware(layers):
+        stored = {name: _as_trained(each, dense) for name, each in layers.items()}
+        return stored, MergeReport(0.0, 0.0, dict.fromkeys(report_on_weights(layers, stored).layers, 0.0))
     weights: Weights = {name: each.dense_weights() if dense else _own_weights(each) for name, each in layers.items()}
     changed = {} if dense else {name: each for name, each in layers.items() if _is_changed(each)}
     if changed and not rows and can_write(model):
@@ -140,6 +156,16 @@ def _replace_adapters(model: nn.Module, name: str, weights: dict[str, Tensor]) -
     adapted = Adapted.of(model.get_submodule(name))
     install_weights(adapted.layer, weights, adapted.bias())
     model.set_submodule(name, adapted.layer)
+
+
+def _is_aware(layers: dict[str, Adapted]) -> bool:
+    return bool(layers) and all(training_forward(each.wrappers[0]) for each in layers.values())
+
+
+def _as_trained(adapted: Adapted, dense: bool) -> dict[str, Tensor]:
+    """After quantization-aware training, the model already computes with these."""
+    stored = {name: rounded_with_adapter(adapted, name).stored for name in weight_names(adapted.layer)}
+    return {name: weight.dequantize() if dense else weight for name, weight in stored.items()}
 
 
 def _own_weights(adapted: Adapted) -> dict[str, Tensor]:
@@ -190,14 +216,14 @@ def _choices(model: nn.Module, changed: dict[str, Adapted]) -> tuple[dict[str, A
     """Float32 scales stay, or double until the grown weights fit. Either way, the old values can still be stored."""
     modules = {name: Adapted.of(each) for name, each in model.named_modules() if "base_layer" not in name.split(".")}
     doublings = {name: _doublings(each) for name, each in changed.items()}
-    sharing = [name for name, each in modules.items() if input_dim(each.layer) and _shares_a_scale(each.layer)]
+    sharing = [name for name, each in modules.items() if _shares_a_scale(each)]
     for group in fused_groups(sharing):
         if most := max(doublings.get(name, 0) for name in group):
             doublings |= dict.fromkeys(group, most)
     layers, choices = {name: each for name, each in modules.items() if name in doublings}, {}
     for name, adapted in layers.items():
         weights: dict[str, Any] = _own_weights(adapted)
-        formats = {_stored_format(adapted.layer, key) for key in weights}
+        formats = {adapted.stored_format(key) for key in weights}
         if len(formats) > 1:
             raise UnsupportedError(f"{name} has weights in two formats; keep the adapter apart, or use dense=True")
         choices[name] = Choice(formats.pop(), None)
@@ -208,15 +234,10 @@ def _choices(model: nn.Module, changed: dict[str, Adapted]) -> tuple[dict[str, A
     return layers, choices
 
 
-def _stored_format(layer: Any, name: str) -> str:
-    origin = getattr(layer, "origins", {}).get(name)
-    return str((origin or layer.get_parameter(name)).format)
-
-
-def _shares_a_scale(layer: nn.Module) -> bool:
-    if not isinstance(layer.weight, QTensor):
+def _shares_a_scale(adapted: Adapted) -> bool:
+    if not (input_dim(adapted.layer) and adapted.is_packed()):
         return False
-    format = FORMATS[_stored_format(layer, "weight")]
+    format = FORMATS[adapted.stored_format()]
     return format.has_global_scale or format.reach == "tensor"
 
 
@@ -256,9 +277,7 @@ def _erasing_formats(layers: dict[str, Adapted]) -> list[str]:
             each.movedim(dim, -1)[:_PROBED_ROWS] for each in (_matrices(adapted.weight(name))[0], values_of(packed))
         )
         scales = canonical_parts(packed).row_scales
-        corners.append(
-            (new, old, _stored_format(adapted.layer, name), None if scales is None else scales[:_PROBED_ROWS])
-        )
+        corners.append((new, old, adapted.stored_format(name), None if scales is None else scales[:_PROBED_ROWS]))
 
     def rounded(format: str, values: Tensor, own_format: str, scales: Tensor | None) -> Tensor:
         is_own = format == own_format and scales is not None and bool((scales > 0).all())
@@ -270,7 +289,7 @@ def _erasing_formats(layers: dict[str, Adapted]) -> list[str]:
     return sorted(
         format
         for format in formats
-        if share_lost((new, old, rounded(format, new, *rest)) for new, old, *rest in corners) > 0.5
+        if share_lost((new, old, rounded(format, new, own, scales)) for new, old, own, scales in corners) > 0.5
     )
 
 
