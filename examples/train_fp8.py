@@ -1,4 +1,4 @@
-"""Train a small character-level transformer with FP8 matmuls.
+"""Train a small character-level transformer with narrow matmuls.
 
 python examples/train_fp8.py --recipe mxfp8 --steps 300
 """
@@ -49,8 +49,8 @@ def train(recipe: str, steps: int, device: str, width: int = 64, layers: int = 2
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     losses = []
-    for _ in range(steps):
-        tokens = windows[torch.randint(len(windows), (batch,))].to(device)
+    for starts in torch.randint(len(windows), (steps, batch)):  # before nvfp4's rounding draws numbers too
+        tokens = windows[starts].to(device)
         with torch.autocast(torch.device(device).type, torch.bfloat16):
             loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()
@@ -63,7 +63,7 @@ def train(recipe: str, steps: int, device: str, width: int = 64, layers: int = 2
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recipe", default="fp8_hybrid", choices=["fp8_hybrid", "mxfp8", "bf16"])
+    parser.add_argument("--recipe", default="fp8_hybrid", help="as for convert_for_training, or bf16")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     losses = train(**vars(parser.parse_args()))

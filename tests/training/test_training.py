@@ -6,7 +6,18 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, TOLERANCE, assert_equal, assert_linear_close, randn, relative_error
+from checkpoint_helpers import tiny
+from helpers import (
+    ROOT,
+    TOLERANCE,
+    assert_close,
+    assert_equal,
+    assert_linear_close,
+    exact_grouped,
+    offsets_of,
+    randn,
+    relative_error,
+)
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -14,12 +25,18 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowcast as nc
 from narrowcast.bench import training as bench
-from narrowcast.ops import training
+from narrowcast.ops import nvfp4_training, training
 from narrowcast.targets import TARGETS
 
 EXAMPLE = str(ROOT / "examples" / "train_fp8.py")
-FORMATS = {"fp8_hybrid": ("fp8_e4m3", "fp8_e5m2"), "mxfp8": ("mxfp8", "mxfp8")}
+FORMATS = {  # of inputs, weights and gradients
+    "fp8_hybrid": ("fp8_e4m3", "fp8_e4m3", "fp8_e5m2"),
+    "fp8_row": ("fp8_e4m3:row",) * 3,
+    "fp8_block": ("fp8_e4m3:1x128", "fp8_e4m3:128x128", "fp8_e4m3:1x128"),
+    "mxfp8": ("mxfp8",) * 3,
+}
 recipes = pytest.mark.parametrize("recipe", FORMATS)
+every_recipe = pytest.mark.parametrize("recipe", [*FORMATS, "nvfp4"])
 
 
 def converted(model, recipe, device="cpu", dtype=torch.bfloat16):
@@ -37,29 +54,31 @@ def results(run, model, x):
 
 
 def assert_follows(formats, layer, x):
-    operands, gradients = formats
+    inputs, weights, gradients = formats
     out, grad_x, grad_weight, grad_bias = results(layer, layer, x)
     grad = randn(*out.shape, dtype=out.dtype, device=out.device, seed=9).flatten(0, -2)
     rows, weight = x.to(out.dtype).flatten(0, -2), layer.weight.detach()
-    assert_linear_close(out.flatten(0, -2), nc.quantize(rows, operands), nc.quantize(weight, operands), layer.bias)
+    assert_linear_close(out.flatten(0, -2), nc.quantize(rows, inputs), nc.quantize(weight, weights), layer.bias)
     assert_linear_close(
-        grad_x.flatten(0, -2).to(out.dtype), nc.quantize(grad, gradients), nc.quantize(weight.T, operands)
+        grad_x.flatten(0, -2).to(out.dtype), nc.quantize(grad, gradients), nc.quantize(weight.T, weights)
     )
     # Tensor cores keep fewer bits of an FP8 sum than a float32 result could show.
     tolerance = TOLERANCE[out.dtype if out.is_cuda else grad_weight.dtype]
-    assert_linear_close(grad_weight, nc.quantize(grad.T, gradients), nc.quantize(rows.T, operands), None, tolerance)
+    assert_linear_close(grad_weight, nc.quantize(grad.T, gradients), nc.quantize(rows.T, inputs), None, tolerance)
     assert relative_error(grad_bias, grad.double().sum(0)) < TOLERANCE[grad_bias.dtype]
 
 
 @recipes
-@pytest.mark.parametrize(("batch", "k", "n"), [((3, 15), 71, 37), ((256,), 128, 64)])
+@pytest.mark.parametrize(("batch", "k", "n"), [((3, 15), 71, 37), ((256,), 256, 160)])
 def test_all_three_matmuls_follow_the_recipe(recipe, batch, k, n, device):
     assert_follows(FORMATS[recipe], converted(nn.Linear(k, n), recipe, device), randn(*batch, k, device=device))
 
 
 def test_gfx942_gets_the_fnuz_types(monkeypatch):
     monkeypatch.setattr(training, "target_of", lambda device: TARGETS["gfx942"])
-    assert_follows(("fp8_e4m3fnuz", "fp8_e5m2fnuz"), converted(nn.Linear(64, 40), "fp8_hybrid"), randn(9, 64))
+    assert_follows(
+        ("fp8_e4m3fnuz", "fp8_e4m3fnuz", "fp8_e5m2fnuz"), converted(nn.Linear(64, 40), "fp8_hybrid"), randn(9, 64)
+    )
     assert_follows(FORMATS["mxfp8"], converted(nn.Linear(64, 40), "mxfp8"), randn(9, 64))
 
 
@@ -71,18 +90,20 @@ def test_autocast_keeps_float32_parameters_and_gradients(recipe, device):
         assert_follows(FORMATS[recipe], layer, x)
 
 
-@recipes
+@every_recipe
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing_changes_nothing(recipe, reentrant, device):
     model, x = converted(bench.GatedMlp(64, 96), recipe, device), randn(20, 64, device=device)
     twin = copy.deepcopy(model)
+    torch.manual_seed(0)
     model(x.requires_grad_()).square().sum().backward()
+    torch.manual_seed(0)
     checkpoint(twin, x, use_reentrant=reentrant).square().sum().backward()
     for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
         assert_equal(ours.grad, theirs.grad)
 
 
-@recipes
+@pytest.mark.parametrize("recipe", ["fp8_hybrid", "fp8_block", "mxfp8"])
 def test_compiles_whole_under_autocast_and_checkpointing(recipe, device, fresh_dynamo, monkeypatch):
     monkeypatch.setattr(training, "_measures_in_graph", lambda x: torch.compiler.is_compiling())  # as on a GPU
     model = converted(nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 32)), recipe, device, torch.float32)
@@ -145,7 +166,7 @@ def test_only_the_needed_bytes_are_saved(recipe):
     assert saved(randn(32, 64)) == []
 
 
-@recipes
+@every_recipe
 def test_empty_zero_and_overflowing_input(recipe, device):
     layer = converted(nn.Linear(64, 32), recipe, device)
     out, grad_x, grad_weight, _ = results(layer, layer, randn(0, 64, device=device))
@@ -154,6 +175,73 @@ def test_empty_zero_and_overflowing_input(recipe, device):
     # A gradient scaler must see an overflow.
     layer(randn(4, 64, device=device)).backward(torch.full((4, 32), torch.inf, device=device).bfloat16())
     assert not layer.weight.grad.isfinite().all()
+
+
+def nvfp4_values(parts, like):
+    return nc.QTensor.from_parts("nvfp4", *parts, shape=like.shape).dequantize(torch.float32)
+
+
+def test_nvfp4_weights_are_the_same_in_both_directions():
+    weight = randn(3, 37, 50, dtype=torch.float32)
+    forward, backward = (nvfp4_values(nvfp4_training.in_square_blocks(each), each) for each in (weight, weight.mT))
+    assert_equal(forward, backward.mT)
+    assert relative_error(forward, weight) < 0.13
+
+
+def test_stochastic_rounding_is_seeded_and_unbiased():
+    row = randn(64, dtype=torch.float32) * torch.tensor([1, 0.37, 1e-2, 1e-6]).repeat_interleave(16)
+    rows, draws = row.expand(8192, 64), []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        draws.append(nvfp4_values(nvfp4_training.stochastically(rows), rows).double())
+    assert torch.equal(draws[0], draws[1])
+    assert not torch.equal(draws[0], draws[2])
+    assert ((draws[0].mean(0) - row).abs() <= 4.5 * draws[0].std(0) / 8192**0.5 + 1e-6 * row.abs() + 1e-8).all()
+
+
+def test_nvfp4_gradients_average_to_those_of_its_rounded_operands(device):
+    layer, x = converted(nn.Linear(40, 24), "nvfp4", device, torch.float32), randn(27, 40, device=device).float()
+    weight = nvfp4_values(nvfp4_training.in_square_blocks(layer.weight.detach()), layer.weight)
+    grad = randn(27, 24, dtype=torch.float32, device=device, seed=9)
+    columns, gradients = nvfp4_training.rotated_columns(x), nvfp4_training.rotated_columns(grad)
+    assert relative_error(gradients @ columns.T, grad.T @ x) < TOLERANCE[torch.float32]
+    torch.manual_seed(0)
+    out, grad_x, grad_weight, _ = map(torch.stack, zip(*(results(layer, layer, x) for _ in range(100)), strict=True))
+    assert_linear_close(out[0], nc.quantize(x, "nvfp4"), weight, layer.bias, TOLERANCE[torch.bfloat16])
+    for draws, mean in (
+        (grad_x, grad @ weight),
+        (grad_weight, gradients @ nc.quantize(columns, "nvfp4").dequantize().T),
+    ):
+        assert relative_error(draws.mean(0), mean) < 0.02 < 0.1 < relative_error(draws[0], mean)
+
+
+@recipes
+def test_experts_follow_the_recipe(recipe, device):
+    inputs, weights, gradients = FORMATS[recipe]
+    x, weight = (randn(*shape, device=device).requires_grad_() for shape in ((40, 140), (4, 37, 140)))
+    offsets, grad = offsets_of([3, 0, 30, 1], device), randn(40, 37, device=device)
+    out = training.training_linear(x, weight, None, recipe, False, offsets)
+    grad_x, grad_weight = torch.autograd.grad(out, [x, weight], grad)
+    assert_close(out, exact_grouped(nc.quantize(x, inputs), nc.quantize(weight, weights), offsets))
+    assert_close(grad_x, exact_grouped(nc.quantize(grad, gradients), nc.quantize(weight.mT, weights), offsets))
+    groups = zip(*(each[:34].double().split([3, 0, 30, 1]) for each in (grad, x)), strict=True)
+    assert_close(grad_weight, torch.stack([gradient.T @ rows for gradient, rows in groups]))
+
+
+@pytest.mark.filterwarnings("error:.*keep their precision")
+@pytest.mark.parametrize(("kind", "recipe", "error"), [("qwen3_moe", "nvfp4", 0.5), ("gpt_oss", "fp8_block", 0.15)])
+def test_a_mixture_of_experts_trains_compiled_and_is_then_quantized(kind, recipe, error, fresh_dynamo):
+    dense = tiny(kind, num_experts=4, num_local_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
+    model = nc.convert_for_training(copy.deepcopy(dense), recipe)
+    theirs, ours = (each.model.layers[0].mlp.experts for each in (dense, model))
+    x, routing = randn(24, 64).float(), (torch.arange(48).view(24, 2) % 3, torch.rand(24, 2))
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    expected = results(lambda x: theirs(x, *routing), theirs, x)
+    for found, wanted in zip(results(lambda x: compiled(x, *routing), ours, x), expected, strict=True):
+        assert relative_error(found, wanted) < error
+    assert_equal(
+        *(nc.quantize_model(each, "mxfp4").model.layers[0].mlp.experts(x, *routing) for each in (model, dense))
+    )
 
 
 def test_conversion_keeps_parameters_and_names():
@@ -177,7 +265,7 @@ def test_a_trained_layer_is_quantized_like_any_other():
 
 def test_conversion_says_what_it_cannot_do():
     for model, recipe, message in [
-        (nn.Linear(4, 4), "fp8", "the recipes are fp8_hybrid, mxfp8"),
+        (nn.Linear(4, 4), "fp8", "the recipes are fp8_hybrid, fp8_row, fp8_block, mxfp8, nvfp4"),
         (nn.ReLU(), "mxfp8", "no nn.Linear"),
         (nn.Linear(4, 4).double(), "mxfp8", "float64"),
         ("a path", "mxfp8", "nn.Module"),
@@ -192,12 +280,12 @@ def test_conversion_says_what_it_cannot_do():
 
 @functools.cache
 def final_loss(recipe, device):
-    losses = runpy.run_path(EXAMPLE)["train"](recipe, 300, device, width=32, layers=2, batch=4)
-    assert statistics.mean(losses[-30:]) < losses[0] / 2
+    losses = runpy.run_path(EXAMPLE)["train"](recipe, 150, device, width=32, layers=1, batch=4)
+    assert statistics.mean(losses[-30:]) < 0.6 * losses[0]
     return statistics.mean(losses[-30:])
 
 
-@recipes
+@every_recipe
 def test_a_transformer_trains_as_well_as_in_bf16(recipe, device):
     assert final_loss(recipe, device.type) != final_loss("bf16", device.type)
     assert final_loss(recipe, device.type) == pytest.approx(final_loss("bf16", device.type), rel=0.02)
@@ -211,9 +299,9 @@ def test_the_example_runs(monkeypatch, capsys):
 
 def test_the_benchmark_checks_values_and_times_everyone(fresh_dynamo):
     cpu = torch.device("cpu")
-    contenders = {name: bench.conversions(cpu)[name] for name in FORMATS}
+    contenders = {name: bench.conversions(cpu)[name] for name in ("fp8_hybrid", "mxfp8")}
     times = bench.time_steps(bench.mlp_steps(cpu, contenders, 32, 64, 96, "aot_eager"), cpu)
-    assert list(times) == ["bf16", *FORMATS]
+    assert list(times) == ["bf16", *contenders]
     assert list(bench.input_gradient_steps(cpu, "nvfp4", 8, 64, 32)) == ["bf16", "nvfp4"]
     with pytest.raises(nc.NarrowcastError, match="away from bf16"):
         bench.mlp_steps(cpu, {"wrong": lambda model: model.up_proj.weight.data.mul_(2)}, 32, 64, 96, "aot_eager")

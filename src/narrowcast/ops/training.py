@@ -12,22 +12,32 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.fnuz import fnuz_twin
 from narrowcast.formats.parts import CANONICAL
 from narrowcast.formats.scale_rules import MIN_FP8_SCALE
-from narrowcast.ops.linear import linear
+from narrowcast.ops import nvfp4_training
+from narrowcast.ops.linear import grouped_linear, linear
 from narrowcast.ops.quantize import quantize, quantize_both
+from narrowcast.ops.weight_gradient import grouped_weight_gradient
 from narrowcast.targets import target_of
 from narrowcast.tensor import QTensor
 
 
 class TrainingFormats(NamedTuple):
-    operands: str  # the format of inputs and weights
+    inputs: str
+    weights: str
     gradients: str
 
 
+# With more than one scale a tensor, gradients have no need of e5m2's range.
 RECIPES = {
-    "fp8_hybrid": TrainingFormats("fp8_e4m3:tensor", "fp8_e5m2:tensor"),
-    # A scale for every 32 values leaves gradients no need of e5m2's range.
-    "mxfp8": TrainingFormats("mxfp8", "mxfp8"),
+    "fp8_hybrid": TrainingFormats("fp8_e4m3:tensor", "fp8_e4m3:tensor", "fp8_e5m2:tensor"),
+    "fp8_row": TrainingFormats("fp8_e4m3:row", "fp8_e4m3:row", "fp8_e4m3:row"),
+    "fp8_block": TrainingFormats("fp8_e4m3:1x128", "fp8_e4m3:128x128", "fp8_e4m3:1x128"),
+    "mxfp8": TrainingFormats("mxfp8", "mxfp8", "mxfp8"),
+    "nvfp4": TrainingFormats("nvfp4", "nvfp4", "nvfp4"),
 }
+
+# Codes, scales and the global scale. Plain tensors, unlike a QTensor, suit every saved-tensor hook.
+Cast = tuple[Tensor | None, ...]
+_UNWANTED: Cast = (None, None, None)
 
 
 @torch.compiler.assume_constant_result
@@ -37,73 +47,117 @@ def format_on(device: torch.device, format: str) -> str:
     return twin.name if twin is not None and target_of(device).fp8 == "fnuz" else format
 
 
-def training_linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, fast_accumulation: bool) -> Tensor:
-    """F.linear by a recipe. Rounding passes gradients straight through."""
-    if x.shape[-1:] != weight.shape[1:]:
-        raise ArgumentError(f"x must be [..., {weight.shape[1]}] for this layer, but is {tuple(x.shape)}")
+def training_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, fast_accumulation: bool, offsets: Tensor | None = None
+) -> Tensor:
+    """F.linear by a recipe, or with `offsets` a `grouped_linear` with no bias. Rounding passes gradients through."""
+    if x.shape[-1:] != weight.shape[-1:]:
+        raise ArgumentError(f"x must be [..., {weight.shape[-1]}] for this layer, but is {tuple(x.shape)}")
     if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     trains = torch.is_grad_enabled()
     wanted = (trains and x.requires_grad, trains and weight.requires_grad)
-    out: Tensor = _NarrowMatmuls.apply(rows, weight, bias, recipe, fast_accumulation, *wanted)
+    out: Tensor = _NarrowMatmuls.apply(rows, weight, bias, offsets, recipe, fast_accumulation, *wanted)
     # As in F.linear, the result must not count as a view: FSDP's hooks on a view are lost to in-place ops.
-    return unsafe_view(out, (*x.shape[:-1], weight.shape[0]))  # type: ignore[no-any-return]
+    return unsafe_view(out, (*x.shape[:-1], weight.shape[-2]))  # type: ignore[no-any-return]
 
 
 class _NarrowMatmuls(torch.autograd.Function):
     """Each matmul wants its operands blocked along its own sum, so every tensor is cast by rows and by columns.
 
-    Only the column casts of x and the weight are saved: one byte an element.
+    Only the column casts of x and the weight are saved. But the weights' gradient of experts sums over groups of any
+    length, which blocks would straddle: it takes x and the gradient as they are.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, fast: bool, for_x: bool, for_weight: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        offsets: Tensor | None,
+        recipe: str,
+        fast: bool,
+        for_x: bool,
+        for_weight: bool,
     ) -> Tensor:
-        ctx.operands = format_on(x.device, RECIPES[recipe].operands)
-        ctx.gradients = format_on(x.device, RECIPES[recipe].gradients)
+        ctx.inputs, ctx.weights, ctx.gradients = (format_on(x.device, each) for each in RECIPES[recipe])
         ctx.for_x, ctx.for_weight, ctx.weight_dtype = for_x, for_weight, weight.dtype
-        x_rows, x_columns = _cast(x, ctx.operands, True, for_weight)
-        weight_rows, weight_columns = _cast(weight, ctx.operands, True, for_x)
-        ctx.save_for_backward(*x_columns, *weight_columns)
-        left, right = _operand(x_rows, ctx.operands, x.dtype), _operand(weight_rows, ctx.operands, x.dtype)
-        return linear(left, right, bias, fast_accumulation=fast)
+        x_rows, x_columns = _cast_input(x, ctx.inputs, for_weight and offsets is None)
+        weight_rows, weight_columns = _cast_weight(weight, ctx.weights, for_x)
+        ctx.save_for_backward(offsets, x if for_weight and offsets is not None else None, *x_columns, *weight_columns)
+        left = _operand(x_rows, ctx.inputs, x.shape[1], x.dtype)
+        right = _operand(weight_rows, ctx.weights, x.shape[1], x.dtype)
+        if offsets is None:
+            return linear(left, right, bias, fast_accumulation=fast)
+        return grouped_linear(left, right, offsets, fast_accumulation=fast)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, dtype = ctx.saved_tensors, grad.dtype
-        grad_rows, grad_columns = _cast(grad, ctx.gradients, ctx.for_x, ctx.for_weight)
+        offsets, x, *saved = ctx.saved_tensors
+        (tokens, outputs), dtype = grad.shape, grad.dtype
+        grad_rows, grad_columns = _cast_gradient(grad, ctx.gradients, ctx.for_x, ctx.for_weight and offsets is None)
         grad_x = grad_weight = grad_bias = None
         if ctx.for_x:
-            grad_x = linear(_operand(grad_rows, ctx.gradients, dtype), _operand(saved[2:], ctx.operands, dtype))
-        if ctx.for_weight:
-            operands = (_operand(grad_columns, ctx.gradients, dtype), _operand(saved[:2], ctx.operands, dtype))
-            grad_weight = linear(*operands, out_dtype=ctx.weight_dtype)
+            left = _operand(grad_rows, ctx.gradients, outputs, dtype)
+            right = _operand(tuple(saved[3:]), ctx.weights, outputs, dtype)
+            grad_x = linear(left, right) if offsets is None else grouped_linear(left, right, offsets)
+        if ctx.for_weight and offsets is not None:
+            grad_weight = grouped_weight_gradient(grad, x, offsets)
+        elif ctx.for_weight:
+            if ctx.inputs == "nvfp4":  # the rotation has padded them
+                tokens = 2 * saved[0].shape[-1]
+            left = _operand(grad_columns, ctx.gradients, tokens, dtype)
+            right = _operand(tuple(saved[:3]), ctx.inputs, tokens, dtype)
+            grad_weight = linear(left, right, out_dtype=ctx.weight_dtype)
         if ctx.needs_input_grad[2]:
             grad_bias = grad.sum(0, dtype=torch.float32)
-        return grad_x, grad_weight, grad_bias, None, None, None, None
+        return grad_x, grad_weight, grad_bias, None, None, None, None, None
 
 
-# Codes and scales. Plain tensors, unlike a QTensor, suit every saved-tensor hook.
-Cast = tuple[Any, Any]
+def _cast_input(x: Tensor, format: str, by_columns: bool) -> tuple[Cast, Cast]:
+    if format != "nvfp4":
+        return _cast(x, format, True, by_columns)
+    columns = _parts(quantize(nvfp4_training.rotated_columns(x), format)) if by_columns else _UNWANTED
+    return _parts(quantize(x, format)), columns
+
+
+def _cast_weight(weight: Tensor, format: str, by_columns: bool) -> tuple[Cast, Cast]:
+    if format != "nvfp4":
+        return _cast(weight, format, True, by_columns)
+    return nvfp4_training.in_square_blocks(weight), nvfp4_training.in_square_blocks(
+        weight.mT
+    ) if by_columns else _UNWANTED
+
+
+def _cast_gradient(grad: Tensor, format: str, by_rows: bool, by_columns: bool) -> tuple[Cast, Cast]:
+    if format != "nvfp4":
+        return _cast(grad, format, by_rows, by_columns)
+    rows = nvfp4_training.stochastically(grad) if by_rows else _UNWANTED
+    return rows, nvfp4_training.stochastically(nvfp4_training.rotated_columns(grad)) if by_columns else _UNWANTED
 
 
 def _cast(x: Tensor, format: str, by_rows: bool, by_columns: bool) -> tuple[Cast, Cast]:
-    """The casts of `x` and of `x.T`, each as (None, None) if it is not wanted."""
+    """The casts of `x` and of `x.mT`."""
+    if not (by_rows or by_columns):
+        return _UNWANTED, _UNWANTED
     scale = _tensor_scale(x, format) if FORMATS[format].reach == "tensor" and _measures_in_graph(x) else None
     if by_rows and by_columns:
         rows, columns = quantize_both(x, format, scale)
-        return (rows._codes, rows._scales), (columns._codes, columns._scales)
-    if not (by_rows or by_columns):
-        return (None, None), (None, None)
-    only = quantize(x, format, -1 if by_rows else -2, scale)
-    return ((only._codes, only._scales), (None, None)) if by_rows else ((None, None), (only._codes, only._scales))
+        return _parts(rows), _parts(columns)
+    only = _parts(quantize(x, format, -1 if by_rows else -2, scale))
+    return (only, _UNWANTED) if by_rows else (_UNWANTED, only)
 
 
-def _operand(cast: Cast, format: str, dtype: torch.dtype) -> QTensor:
-    codes, scales = cast
-    return QTensor(codes, scales, None, format, CANONICAL, -1, tuple(codes.shape), dtype)
+def _parts(cast: QTensor) -> Cast:
+    return cast._codes, cast._scales, cast._global_scale
+
+
+def _operand(cast: Cast, format: str, width: int, dtype: torch.dtype) -> QTensor:
+    codes, scales, global_scale = cast
+    assert codes is not None and scales is not None
+    return QTensor(codes, scales, global_scale, format, CANONICAL, -1, (*codes.shape[:-1], width), dtype)
 
 
 def _measures_in_graph(x: Tensor) -> bool:
