@@ -19,6 +19,7 @@ from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize, quantize_both
 from narrowcast.ops.supports import is_arch, supports
 from narrowcast.tensor import QTensor
+from narrowcast.training.aware import quantization_aware
 from narrowcast.training.merging import merge_lora
 from narrowcast.training.recipes import convert_for_training
 from narrowcast.weights.dequantize_model import dequantize_model
@@ -50,6 +51,7 @@ __all__ = [
     "merge_lora",
     "optimize",
     "prepare",
+    "quantization_aware",
     "quantize",
     "quantize_both",
     "quantize_model",

@@ -18,6 +18,7 @@ from narrowcast.models.packed import Origin, PackedModule
 from narrowcast.models.smoothed import smoothing_metadata
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, wrap
+from narrowcast.training.aware import as_stored
 from narrowcast.weights.parameters import is_input_scale, owner_of
 
 
@@ -30,7 +31,7 @@ def save(
     .safetensors file. The default is the first, or gpt-oss's own for its MXFP4 experts. Nothing is requantized.
     The output appears whole or not at all. `overwrite` replaces an earlier checkpoint.
     """
-    tensors = ModelTensors(model)
+    tensors = ModelTensors(as_stored(model))
     encoder = tensors.encoder(dialect)
     is_file, model = encoder.writes_one_file(path), tensors.model
     destination = output.checked_destination(path, overwrite, is_file=is_file)
