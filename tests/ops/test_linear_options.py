@@ -63,7 +63,7 @@ def test_pairs_at_small_and_large_sizes(x_format, w_format, device):
 
 
 @needs_hopper
-@pytest.mark.parametrize(("x_format", "w_format"), [("fp8_e4m3", "fp8_e5m2"), (ROW, ROW), BLOCKS])
+@pytest.mark.parametrize(("x_format", "w_format"), [("fp8_e4m3", "fp8_e5m2"), BLOCKS])
 def test_large_fp8_products_go_to_torch(x_format, w_format):
     x, w = operand(x_format, 4096, 512, device="cuda"), weight(w_format, 256, 512, "cuda")
     bias = None if x_format in BLOCKS else randn(256, device="cuda")

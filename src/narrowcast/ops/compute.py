@@ -30,7 +30,7 @@ from narrowcast.targets import Target, target_of
 Compute = Literal["8bit", "fp8", "int8"]
 COMPUTES: tuple[Compute, ...] = ("8bit", "fp8", "int8")
 # For each matrix of the weight. With fewer, recasting it takes about as long as 8 bits save.
-_LEAST_GPU_ROWS, _LEAST_CPU_ROWS = 512, 128
+_LEAST_ROWS_WITH_FP8, _LEAST_GPU_ROWS, _LEAST_CPU_ROWS = 1024, 512, 128
 
 
 class Choice(NamedTuple):
@@ -47,7 +47,7 @@ def checked_compute(compute: str | None) -> Compute | None:
 
 
 def least_rows(target: Target) -> int:
-    return _LEAST_GPU_ROWS if target.is_gpu else _LEAST_CPU_ROWS
+    return _LEAST_ROWS_WITH_FP8 if target.fp8 else _LEAST_GPU_ROWS if target.is_gpu else _LEAST_CPU_ROWS
 
 
 def choose(

@@ -12,7 +12,7 @@ from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.targets import Target, any_gpu, having
 
 _VALUES_A_THREAD = 32
-# A step, for rows that are too long for one. Few rows and long steps were the fastest on an H100.
+# A step, for rows that are too long for one. Few rows and long steps were the fastest on Hopper.
 _STEP_VALUES = 8192
 
 
@@ -47,7 +47,7 @@ _int8 = partial(
     fits=linear.has_narrow_indices,
     max_rows=MOST_NARROW_INDEX,
 )
-# Of seven tiles, this was the fastest for every shape on an H100 with mma.sync.
+# Of seven tiles, this was the fastest for every shape on Hopper with mma.sync.
 _NVIDIA_TILES = (Tile(128, 128, 128, 4, 3),)
 _AMD_TILES = (Tile(128, 128, 64, 8, 2),)
 
