@@ -22,7 +22,6 @@ from narrowcast.cli.support import support
 from narrowcast.cli.terminal import note, warnings_as_notes
 from narrowcast.cli.tune import tune
 from narrowcast.errors import NarrowcastError
-from narrowcast.printable import printable_logs
 
 app = typer.Typer(
     help="FP8, MX and NVFP4 for PyTorch on any GPU.",
@@ -54,7 +53,7 @@ def main() -> None:
             if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
                 stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
-        with printable_logs(), warnings_as_notes():
+        with warnings_as_notes():
             code = app(sys.argv[1:] or ["--help"], prog_name="narrowcast", standalone_mode=False)
     except typer.TyperException as error:
         _fail(error.format_message(), 2)
