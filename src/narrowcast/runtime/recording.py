@@ -30,8 +30,11 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
     def of(self, tensors: list[Tensor]) -> Tensor:
-        source = tensors[self.source]
-        return (source if source.dtype == self.dtype else source.view(self.dtype)).as_strided(self.shape, self.strides)
+        view = tensors[self.source]
+        if view.dtype != self.dtype:
+            view = view.view(self.dtype)
+        is_ready = view.shape == self.shape and view.stride() == self.strides  # asking is cheaper than a view
+        return view if is_ready else view.as_strided(self.shape, self.strides)
 
 
 class _TorchStep(NamedTuple):
