@@ -79,7 +79,7 @@ def measure_first_token(case: Case, settings: Settings) -> Iterator[Cell]:
 def measure_forced(case: Case, settings: Settings, accepted: str, batch: int = 1) -> Iterator[Cell]:
     run, plain, _ = _large_model(case, settings)
     _make_it_count(plain)
-    drafting, count = optimize(copy.deepcopy(plain)), 2 * run.new_tokens
+    drafting, count = optimize(copy.deepcopy(plain)), 4 * run.new_tokens
     ids = torch.tensor([_COUNTED[accepted](count, run.shape["vocab_size"] - 1)] * batch, device=settings.device)
     ours, theirs = (functools.partial(step_milliseconds, each, ids, count) for each in (drafting, plain))
     yield _cell(case, settings, drafting, ours, theirs, batch)

@@ -91,14 +91,25 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch hands out a few streams in turn. Of this priority, none is one on which another thread captures."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
 def to_host(*tensors: Tensor) -> Callable[[], list[Tensor]]:
     """Queues their copies. The function waits for those, and for nothing that is queued later."""
-    copies = [each.to("cpu", non_blocking=each.is_cuda) for each in tensors]
-    event = torch.cuda.current_stream(tensors[0].device).record_event() if tensors[0].is_cuda else None
+    if not tensors[0].is_cuda:
+        return lambda: [each.cpu() for each in tensors]
+    stream = side_stream(tensors[0].device)  # between two passes, a copy would hold the second up by 8 us
+    stream.wait_stream(torch.cuda.current_stream(stream.device))
+    with torch.cuda.stream(stream):
+        copies = [each.to("cpu", non_blocking=True) for each in tensors]
+    for each in tensors:
+        each.record_stream(stream)
+    event = stream.record_event()
 
     def wait() -> list[Tensor]:
-        if event is not None:
-            event.synchronize()
+        event.synchronize()
         return copies
 
     return wait

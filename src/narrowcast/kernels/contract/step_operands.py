@@ -41,7 +41,8 @@ class NewTokens(NamedTuple):
 class Paging(NamedTuple):
     """Makes caches [pages, KV heads, page size, size], and the tokens of all rows one batch of 1.
 
-    A page's size is a power of two, from 16. The tensors are contiguous, and come from the host by a copy.
+    A page's size is a power of two, from 16. The tensors are contiguous. They and the rows' lengths come from the host
+    by a copy.
     """
 
     table: Tensor  # int32 [rows, most pages]: each row's pages, in the order of its positions

@@ -22,7 +22,7 @@ from narrowcast.kernels.portable.kv_cache import (
     to_planes,
 )
 from narrowcast.kernels.portable.overlap import let_next_kernel_start, prefetch, wait_for_previous_kernel
-from narrowcast.kernels.portable.pages import Pages, Places, find_tile, place_of, places_from
+from narrowcast.kernels.portable.pages import Pages, Places, find_tile, knowing, place_of, places_from
 from narrowcast.kernels.portable.write_cache import load_values
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -94,7 +94,7 @@ def _weighted_sums(
     # One token's warps share its positions, so they add up their totals only at the end.
     totals = tl.zeros([QUERIES, STEP if A.one_token else 1], tl.float32)
     for first in tl.range(stretch.first, stretch.end, A.step, num_stages=A.stages):
-        places, inside = places_from(pages, row, first, STEP, P), first + tl.arange(0, STEP) < stretch.end
+        places, inside = places_from(pages, row, first, stretch.end, STEP, P), first + tl.arange(0, STEP) < stretch.end
         key_planes = load_planes(keys, places, head, inside, K, KE)
         value_planes = load_planes(values, places, head, inside, V, VE)
         scores = tl.zeros([QUERIES, STEP], tl.float32)
@@ -222,10 +222,14 @@ def attention(
     if P.is_ragged:
         row, begin, tokens, first_query = find_tile(ends, rows, tile, A.group, A.queries)
         place += row * (1 + spare)
-    batch, pages = split.Batch(lengths, starts, has_starts, rows, capacity, window, spare), Pages(table, capacity)
+    batch, pages = split.Batch(lengths, starts, has_starts, rows, capacity, window, spare), Pages(table, capacity, ())
     row = split.even_row(batch, place)
-    if OVERLAPS and A.ahead > 0:  # lengths that are still to be written only waste the prefetch
-        share, stretch, _, _ = _locate(batch, place, first_query, tokens, A)
+    if P.size > 0 or (OVERLAPS and A.ahead > 0):  # lengths that are still to be written only waste the prefetch
+        share, stretch, earliest, latest = _locate(batch, place, first_query, tokens, A)
+    if P.size > 0:
+        row = share.row
+        pages = knowing(pages, row, stretch.first, stretch.end - 1, P)
+    if OVERLAPS and A.ahead > 0:
         count = tl.where(share.index < stretch.parts, tl.minimum(stretch.end - stretch.first, A.ahead), 0)
         prefetch_tokens(keys, pages, share.row, head, stretch.first, count, K, P)
         prefetch_tokens(values, pages, share.row, head, stretch.first, count, V, P)
@@ -238,7 +242,7 @@ def attention(
     wait_for_previous_kernel(OVERLAPS)
     let_next_kernel_start(OVERLAPS and A.writes)  # between two matmuls, this order saves 0.4 us (H100)
 
-    if A.batch > 0:
+    if P.size == 0 and A.batch > 0:
         share, stretch, earliest, latest = _locate(batch, place, first_query, tokens, A)
         row = share.row
     query = first_query + tl.arange(0, A.queries)[:, None]
@@ -252,7 +256,7 @@ def attention(
         scale *= tl.load(head_start(keys.token_scales, row, head, 0), volatile=True)
     if V.planes > 1 and not V.by_token:
         value_scale = tl.load(head_start(values.token_scales, row, head, 0), volatile=True)
-    if A.batch == 0:  # the row did not depend on the lengths, so all these loads are in flight together
+    if P.size == 0 and A.batch == 0:  # the row did not depend on the lengths, so all these loads are in flight together
         share, stretch, earliest, latest = _locate(batch, place, first_query, tokens, A)
     if (share.index >= stretch.parts) | (first_query >= tokens * A.group):
         return

@@ -1,7 +1,7 @@
 """Device code that finds a row's positions in a paged cache, and its tokens among those of all rows.
 
-A cache without pages counts as one page for each row. The tables are never written by a kernel, so they may be read
-before the previous one has ended.
+A cache without pages counts as one page for each row. Tables and their lengths are never written by a kernel, so
+they may be read before the previous one has ended.
 """
 
 from typing import NamedTuple
@@ -26,6 +26,7 @@ class PageKind(NamedTuple):
 class Pages(NamedTuple):
     table: tl.tensor
     capacity: tl.tensor  # the positions that a row of the table covers
+    known: tl.tuple  # entries that have been read already, each as its index and its page
 
 
 class Places(NamedTuple):
@@ -45,13 +46,27 @@ def ragged_tiles(queries: int, rows: int, size: int) -> int:
 
 
 @triton.jit
-def _page(pages: Pages, row: tl.tensor, position: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    index = tl.minimum(tl.maximum(position, 0), pages.capacity - 1) // P.size
+def _entry(pages: Pages, row: tl.tensor, position: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    index, page = tl.minimum(tl.maximum(position, 0), pages.capacity - 1) // P.size, -1
+    for known in tl.static_range(len(pages.known)):
+        page = tl.where(index == pages.known[known][0], pages.known[known][1], page)
     entry = pages.table + row * (pages.capacity // P.size) + index
     if P.ptx:  # a load that Triton could see would get half of a loop's stages, and leave the cache the other half
-        return tl.inline_asm_elementwise("ld.global.s32 $0, [$1];", "=r,l", [entry], tl.int32, True, 1)
+        PTX: tl.constexpr = "{ .reg .pred p; setp.lt.s32 p, $2, 0; mov.s32 $0, $2; @p ld.global.s32 $0, [$1]; }"
+        return index, tl.inline_asm_elementwise(PTX, "=r,l,r", [entry, tl.cast(page, tl.int32)], tl.int32, True, 1)
     else:
-        return tl.load(entry)
+        return index, tl.load(entry, page < 0, page)
+
+
+@triton.jit
+def _page(pages: Pages, row: tl.tensor, position: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return _entry(pages, row, position, P)[1]
+
+
+@triton.jit
+def knowing(pages: Pages, row: tl.tensor, first: tl.tensor, last: tl.tensor, P: tl.constexpr) -> Pages:
+    """With the pages of two positions read ahead. A short stretch has no others, and so waits for no table."""
+    return Pages(pages.table, pages.capacity, (_entry(pages, row, first, P), _entry(pages, row, last, P)))
 
 
 @triton.jit
@@ -63,13 +78,17 @@ def place_of(pages: Pages, row: tl.tensor, position: tl.tensor, P: tl.constexpr)
 
 
 @triton.jit
-def places_from(pages: Pages, row: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr) -> Places:
-    """Of COUNT positions. No page is smaller, so they lie in two at most."""
+def places_from(
+    pages: Pages, row: tl.tensor, first: tl.tensor, end: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr
+) -> Places:
+    """Of COUNT positions, as far as they precede `end`. No page is smaller, so they lie in two at most."""
     if P.size == 0:
         return Places(tl.full([COUNT], 0, tl.int32) + row, first + tl.arange(0, COUNT))
     else:
         at = (first & P.size - 1) + tl.arange(0, COUNT)
-        page = tl.where(at < P.size, _page(pages, row, first, P), _page(pages, row, first + COUNT - 1, P))
+        page = tl.where(
+            at < P.size, _page(pages, row, first, P), _page(pages, row, tl.minimum(first + COUNT, end) - 1, P)
+        )
         return Places(page, at & P.size - 1)
 
 

@@ -81,7 +81,10 @@ def widen_cache(
     share = split.share_of(batch, tl.program_id(0) // HEADS, 0)
     row, end = share.row, share.length
     for first in tl.range(tl.maximum(share.start, end - reach) + share.index * STEP, end, parts * STEP, num_stages=1):
-        places, inside = places_from(Pages(table, capacity), row, first, STEP, P), first + tl.arange(0, STEP) < end
+        places, inside = (
+            places_from(Pages(table, capacity, ()), row, first, end, STEP, P),
+            first + tl.arange(0, STEP) < end,
+        )
         if K.planes > 1:
             codes = from_planes(load_planes(keys, places, head, inside, K, KE))
             _store(wide_keys, places, head, inside, codes.to(tl.float32), K)

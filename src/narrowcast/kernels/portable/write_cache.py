@@ -114,7 +114,7 @@ def write_cache(
     new_values = load_values(v, row, head, begin + token, token < tokens, V)
     earlier = tl.minimum(tl.maximum(tl.load(lengths + row), 0), capacity) - tokens
     exists = (token < tokens) & (earlier + token >= 0)
-    page, at = places_from(Pages(table, capacity), row, earlier + first, COUNT, P)
+    page, at = places_from(Pages(table, capacity, ()), row, earlier + first, earlier + tokens, COUNT, P)
     places = Places(page[:, None], at[:, None])
     store_tokens(keys, places, head, exists, positioned(loaded, k_norm, KP), K, KE, KR)
     store_tokens(values, places, head, exists, new_values, V, VE, VR)

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 from narrowcast.engine.loop import Engine
-from narrowcast.engine.sampler import Choice, Sampler, to_device, to_host
+from narrowcast.engine.sampler import Choice, Sampler, side_stream, to_device, to_host
 from narrowcast.engine.sequence import Chunk, Sampling, Sequence
 from narrowcast.integrations.transformers.generation import dynamic_cache
 from narrowcast.integrations.transformers.generation.plan import Plan
@@ -109,9 +109,7 @@ class _Columns:
         self.logits: tuple[Tensor, ...] | None = () if request.wants("logits") else None
         self._most, self._ids = request.most_new_tokens, request.ids if request.has_own_criteria else None
         # Criteria must not wait for the pass that is already queued.
-        self._stream = (
-            torch.cuda.Stream(request.ids.device) if request.has_own_criteria and request.ids.is_cuda else None
-        )
+        self._stream = side_stream(request.ids.device) if request.has_own_criteria and request.ids.is_cuda else None
 
     def append(self, column: list[int]) -> None:
         if NO_TOKEN in column:
