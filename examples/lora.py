@@ -37,9 +37,9 @@ def main(name: str, folder: str, steps: int, device: str) -> None:
         reloaded = PeftModel.from_pretrained(load_base(name, device), folder)
         print("same logits after reloading:", torch.equal(reloaded(tokens).logits, model(tokens).logits))
         print(f"with the adapter: loss {reloaded(tokens, labels=tokens).loss:.3f}")
-        merged, report = nc.merge_lora(reloaded, dense=True)
+        merged, report = nc.merge_lora(reloaded, tokens, dense=True)
         print(f"merged into dense weights: loss {merged(tokens, labels=tokens).loss:.3f}")
-        print(f"rounding error of the merge: {report.lost:.0%} of the adapter's size")
+        print(f"the merge lost {report.lost:.0%} of the adapter's effect")
 
 
 if __name__ == "__main__":

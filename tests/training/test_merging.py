@@ -195,3 +195,27 @@ def test_adapters_on_experts_merge(name, targets, device, tmp_path):
         assert (new.format, new.block_dim) == (old.format, old.block_dim)
     nc.save(merged, tmp_path, "gpt-oss" if "gptoss" in name else "compressed-tensors")
     assert relative_error(logits(nc.load(tmp_path, device, activations=None)), logits(merged)) < 1e-5
+
+
+@pytest.mark.filterwarnings("error:too few samples")
+def test_an_adapter_on_a_tied_quantized_head_sees_every_token_and_leaves_the_embedding(tmp_path):
+    bare = nc.quantize_model(
+        tiny("llama", tie_word_embeddings=True), None, formats={"lm_head": "nvfp4", "embed_tokens": "nvfp4"}
+    )
+    (model := copy.deepcopy(bare)).add_adapter(peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+    merged, _ = nc.merge_lora(copy.deepcopy(model), SAMPLES)
+    nc.save(merged, tmp_path)
+    loaded = nc.load(tmp_path, "cpu")
+    assert distance(loaded, model, bare) < 0.1
+    assert_same_parts(loaded.model.embed_tokens.weight, bare.model.embed_tokens.weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*ordinary path")
+def test_a_model_that_has_generated_on_the_fast_path_generates_with_its_merged_weights():
+    def generated(model):
+        options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+        output = model.generate(HELD_OUT[:1, :8], **options)
+        assert relative_error(torch.cat(output.logits), model(output.sequences).logits[0, 7:-1]) < 1e-4
+
+    generated(model := nc.optimize(adapt(nc.quantize_model(tiny("llama"), "nvfp4"), 0.2)))
+    generated(nc.merge_lora(model, SAMPLES)[0])

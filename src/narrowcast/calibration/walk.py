@@ -45,9 +45,12 @@ class Walk:
         watcher = None if kv_cache is None else KVWatcher(hollow)
         rescale_norms(hollow, self.layers, self.rescalings)
 
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+        fits_head = any(each is head for each in self.layers.values())
+
         def forward(batch: Batch) -> None:
             PADDING.set(padding_mask(batch))
-            hollow(**forward_arguments(model, batch, start))
+            hollow(**on_device(batch, start) if fits_head else forward_arguments(model, batch, start))
 
         dense, quantized = ([Run(functools.partial(forward, batch)) for batch in batches] for _ in range(2))
         place = {name: at for at, name in enumerate(self.layers)}
