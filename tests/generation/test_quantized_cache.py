@@ -15,7 +15,6 @@ from helpers import relative_error
 
 import narrowcast as nc
 from narrowcast.bench.cache_quality import cache_costs
-from narrowcast.integrations.transformers.generation.conversation import CachedText
 
 
 class RoundingCache(transformers.DynamicCache):
@@ -105,17 +104,6 @@ def test_a_plain_cache_is_quantized_as_it_comes_in(device):
         continued = generated(fast, **inputs, past_key_values=first.past_key_values)
     assert 1e-4 < logits_error(continued, generated(ordinary, **inputs)) < 0.1
     assert not continued.past_key_values.layers[0].values[:, :, :9].any()  # behind the window
-
-
-@pytest.mark.parametrize("kv_cache", [None, "fp8_e4m3"])
-def test_a_chat_reuses_the_tokens_that_its_template_left_alone(kv_cache):
-    fast = pair("gemma3_text", kv_cache=kv_cache)[1]
-    text, ids = CachedText(fast), prompt(8)["input_ids"]
-    ids = torch.cat([ids, text.generate(ids, max_new_tokens=4)[None], ids[:, :2]], 1)
-    rewritten = torch.cat([ids[:, :6], torch.tensor([[1, 2]])], 1)
-    for each, reused in ((ids, 11), (rewritten, 6), (rewritten, 7), (torch.tensor([[1]]), 0)):
-        expected = fast.generate(each, max_new_tokens=4)[0, each.shape[1] :]
-        assert (text.generate(each, max_new_tokens=4).tolist(), text.reused) == (expected.tolist(), reused)
 
 
 def test_the_measured_cost_grows_as_the_format_narrows():

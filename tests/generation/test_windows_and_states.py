@@ -12,14 +12,12 @@ from generation_helpers import (
     like_a_gpu,
     on_the_fast_path,
     pair,
-    plan_of,
     prompt,
 )
 from helpers import relative_error
 
 import narrowcast as nc
 from narrowcast.integrations.transformers.generation import prompt as prompts
-from narrowcast.integrations.transformers.generation.conversation import CachedText
 from narrowcast.integrations.transformers.generation.optimize import fast_path_of
 
 
@@ -73,20 +71,6 @@ def test_llama_4_attends_within_chunks_that_begin_after_the_padding(lengths, dev
     sizes = {"attention_chunk_size": 6, "floor_scale": 4, "intermediate_size_mlp": 64, "num_local_experts": 2}
     models = pair("llama4_text", device, no_rope_layers=[1, 0], **sizes)
     assert_generates_alike(*models, **prompt(*lengths, device=device), max_new_tokens=16)
-
-
-def test_a_chat_with_a_hybrid_model_whose_processor_marks_images(device):
-    ordinary = build("qwen3_5").to(device)
-    fast, ids = nc.optimize(copy.deepcopy(ordinary)), prompt(7, device=device)["input_ids"]
-    text, plans = CachedText(fast), []
-    for reused in (0, 10):
-        settings = {"max_new_tokens": 4, "eos_token_id": None, "mm_token_type_ids": torch.zeros_like(ids)}
-        expected = ordinary.generate(ids, **settings)
-        with on_the_fast_path():
-            assert (text.generate(ids, **settings).tolist(), text.reused) == (expected[0, -4:].tolist(), reused)
-        plans.append(plan_of(fast))
-        ids = torch.cat([expected, ids[:, :2]], 1)
-    assert plans[0] is plans[1]
 
 
 def test_latent_attention_is_expanded_only_while_that_is_small(monkeypatch):

@@ -1,1 +1,0 @@
-"""transformers' own OpenAI-style server, narrowed to one model that is already loaded, and to text."""

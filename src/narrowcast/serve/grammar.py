@@ -1,0 +1,165 @@
+"""Hold an answer to a JSON schema, or to calls of some tools, with llguidance."""
+
+import copy
+import functools
+import json
+from collections.abc import Collection
+from typing import Any
+
+import llguidance
+import llguidance.hf
+import numpy as np
+import regex
+import torch
+from torch import Tensor
+
+from narrowcast.engine.sampler import to_device
+from narrowcast.serve.errors import RequestError
+from narrowcast.serve.markup import Json, Markup, Tools
+from narrowcast.serve.template import Rendered
+
+MOST_SCHEMA_BYTES, DEEPEST_SCHEMA = 100_000, 64  # the first is for all that one request has enforced
+# With free whitespace, a weak model may write nothing else.
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_END = "<|end of the grammar|>"
+_MASKS_KEPT, _GRAMMARS_KEPT = 256, 16
+
+
+class Grammars:
+    """Of one tokenizer."""
+
+    def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int], device: torch.device) -> None:
+        """`size` is that of the model's logits."""
+        if not end_tokens:  # llguidance would take token 0 for one
+            (tokenizer := copy.deepcopy(tokenizer)).add_tokens([_END], special_tokens=True)
+            end_tokens = [tokenizer.convert_tokens_to_ids(_END)]
+        self.end_tokens, self._device = end_tokens, device
+        self._tokenizer: llguidance.LLTokenizer | str
+        try:
+            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, max(size, len(tokenizer)), [*end_tokens])
+        except ValueError as error:
+            self._tokenizer = f"no grammar can be enforced with this model's tokenizer: {error}"
+            return
+        added = tokenizer.added_tokens_decoder.items()
+        self._special = {each.content: token for token, each in added if self._tokenizer.is_special_token(token)}
+        self.banned = functools.lru_cache(_MASKS_KEPT)(self._banned)  # few masks make up most of any JSON
+        self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
+
+    def constraint(
+        self, markup: Markup, prompt: Rendered, schema: Json | None, tools: Tools, must_call: bool, is_parallel: bool
+    ) -> "Constraint":
+        """After any reasoning: calls of `tools`, or else JSON that fits `schema`, or any text if there is none."""
+        param = "tools" if schema is None or must_call else "response_format"
+        if isinstance(self._tokenizer, str):
+            raise RequestError(self._tokenizer, param, "unsupported_parameter")
+        schemas = [*tools.values(), *([] if schema is None else [schema])]
+        if sum(len(json.dumps(each)) for each in schemas) > MOST_SCHEMA_BYTES:
+            raise RequestError(f"the schemas are longer than {MOST_SCHEMA_BYTES} bytes", param, "invalid_json_schema")
+        if max(map(_depth, schemas)) > DEEPEST_SCHEMA:
+            raise RequestError(f"a schema is nested more than {DEEPEST_SCHEMA} deep", param, "invalid_json_schema")
+        matcher = self._compiled(self._lark(markup, prompt, schema, tools, must_call, is_parallel)).deep_copy()
+        if matcher.is_error():
+            raise RequestError(f"the schema cannot be enforced: {_cause(matcher)}", param, "invalid_json_schema")
+        return Constraint(self, matcher, param)
+
+    def _compile(self, lark: str) -> llguidance.LLMatcher:
+        assert not isinstance(self._tokenizer, str)
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        return matcher
+
+    def _lark(
+        self, markup: Markup, prompt: Rendered, schema: Json | None, tools: Tools, must_call: bool, is_parallel: bool
+    ) -> str:
+        rules = {"TEXT": r"/(.|\n)*/", "SPACE": r"/[ \n]{1,2}/"}
+        answer, options = " ".join(self._atoms(markup.answer)), []
+        before, after = markup.body
+        for index, (name, parameters) in enumerate(tools.items()):
+            rules[f"arguments_{index}"] = _json({"type": "object"} | parameters)
+            atoms = (*self._atoms(before.replace("NAME", name)), f"arguments_{index}")
+            rules[f"call_{index}"] = " ".join((*atoms, *self._atoms(after + markup.closing)))
+        if tools:
+            rules["call"] = " | ".join(f"call_{index}" for index in range(len(tools)))
+            opening, more = " ".join(self._atoms(markup.opening)), ""
+            if is_parallel and markup.separator is not None:
+                more = f" ({' '.join(self._atoms(markup.separator + markup.opening))} call)*"
+            options.append(f"{opening} call{more}")
+        if schema is not None and not must_call:
+            rules["value"] = _json(schema)
+            options.append(f"{answer} value")
+        elif not must_call and markup.separator is None:  # a call is the whole answer
+            options.append(f"{answer} TEXT" if markup.opening else r"/\s*[^{\s](.|\n)*/")
+        elif not must_call:
+            options = [f"({self._until(markup.opening, 'prose', rules)} call)* TEXT"]
+        rules["answer"] = " | ".join(options)
+        start = "answer"
+        if prompt.is_reasoning or prompt.may_reason:
+            space = "SPACE?" if (must_call or schema is not None) and not markup.answer else ""
+            thought = f"{self._until(markup.reasoning[1], 'thought', rules)} {space}"
+            opened = f"({' '.join(self._atoms(markup.reasoning[0]))} {thought})?"
+            start = f"{thought if prompt.is_reasoning else opened} answer"
+        return "\n".join(f"{name}: {rule}" for name, rule in ({"start": start} | rules).items())
+
+    def _until(self, mark: str, name: str, rules: dict[str, str]) -> str:
+        """Any text up to and with the mark."""
+        first, *rest = self._atoms(mark)
+        rules[f"{name}[lazy]" if first.startswith('"') else name] = f"TEXT {first}"
+        return " ".join((name, *rest))
+
+    def _atoms(self, text: str) -> list[str]:
+        """llguidance matches a special token only by its number."""
+        special = [each for each in self._special if each in text]
+        pieces = regex.split(r"(\L<special>)", text, special=special) if special else [text]
+        return [f"<[{self._special[each]}]>" if each in special else json.dumps(each) for each in pieces if each]
+
+    def _banned(self, mask: bytes, size: int) -> Tensor:
+        allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=size, bitorder="little")
+        return to_device(allowed == 0, self._device)
+
+
+def _json(schema: Json) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}"
+
+
+def _depth(value: object) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
+
+
+def _cause(matcher: llguidance.LLMatcher) -> str:
+    """Without the place in our grammar, which the user has never seen."""
+    return str(regex.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", matcher.get_error().split("\n")[0]))
+
+
+class Constraint:
+    """One answer's place in its grammar."""
+
+    def __init__(self, grammars: Grammars, matcher: llguidance.LLMatcher, param: str) -> None:
+        self._grammars, self._matcher, self._param = grammars, matcher, param
+
+    def mask(self, logits: Tensor, draft: list[int]) -> None:
+        """The rows after a token that the grammar refuses are left alone, since none of them can count."""
+        matcher, taken = self._matcher, 0
+        while True:
+            banned = self._grammars.banned(matcher.compute_bitmask(), logits.shape[1])
+            (logits[taken] if draft else logits).masked_fill_(banned, -torch.inf)
+            if taken == len(draft) or draft[taken] in self._grammars.end_tokens:
+                break
+            if not matcher.try_consume_tokens([draft[taken]]):
+                break
+            taken += 1
+            if matcher.is_stopped():
+                break
+        if taken:
+            matcher.rollback(taken)
+
+    def follow(self, tokens: list[int]) -> int | None:
+        for count, token in enumerate(tokens, 1):
+            is_end = token in self._grammars.end_tokens
+            if self._matcher.is_error() or not (is_end or self._matcher.consume_token(token)):
+                message = f"the schema could not be enforced: {_cause(self._matcher)}"
+                raise RequestError(message, self._param, "invalid_json_schema")
+            if is_end or self._matcher.is_stopped():
+                return count
+        return None
