@@ -17,10 +17,10 @@ from narrowcast.ops.step import Paging
 from narrowcast.runtime.dispatch import record_kernels
 from narrowcast.runtime.graph import Graphs
 
-_MOST_CAPTURED = 512  # tokens; a GPU takes longer over more than Python does to launch them
+_MOST_CAPTURED = 2048  # tokens; over more, even a mixture of experts keeps a GPU about as busy as Python
 _MOST_CAPTURED_ON_A_CPU = 16  # such a graph keeps all that the pass makes
 _MOST_GRAPHS = 128
-_TOKEN_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, *range(128, _MOST_CAPTURED + 1, 64))
+_TOKEN_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, *range(128, 512, 64), *range(512, _MOST_CAPTURED + 1, 128))
 
 
 class Size(NamedTuple):
@@ -63,6 +63,12 @@ class Pass(NamedTuple):
 class _Graph:
     def __init__(self, record: Record) -> None:
         self.record = record
+        self.numbers = np.zeros(len(record.buffer), np.int32)  # the record on the host, and its fields
+        wide = sum(map(len, record[1:8]))
+        fields = (self.numbers[: 2 * wide].view(np.int64), record[1:8]), (self.numbers[2 * wide :], record[8:])
+        self.fields = [
+            each for whole, parts in fields for each in np.split(whole, np.cumsum(list(map(len, parts[:-1]))))
+        ]
         self.vectors: Tensor | None = None
         self.runs = 0
         self.may_capture = True
@@ -89,12 +95,14 @@ class Runner:
             width *= 4
         return 1 if pages == 1 and self._is_gpu else width
 
-    @torch.inference_mode(False)  # a later call may be outside it, and could then not write what graphs keep
-    @torch.no_grad()
     def run(self, chunks: list[Chunk], picks: Tensor | None = None) -> Pass:
         """Nothing waits for the device. `picks` has the tokens of the chunks that have a source."""
         if self._version != self.cache.version:
             self._forget_graphs()
+        if torch.is_inference_mode_enabled() or torch.is_grad_enabled():
+            # A later call may be outside inference mode, and could then not write what graphs keep.
+            with torch.inference_mode(False), torch.no_grad():
+                return self.run(chunks, picks)
         if len(chunks) == 1:
             return self._run_alike(chunks, picks)
         chunks = sorted(chunks, key=lambda chunk: (self._kind(chunk), chunk.source is None))
@@ -129,9 +137,8 @@ class Runner:
             return Pass(chunks, logits, [None] * len(chunks), False)
         size, counts = self._measure(chunks)
         graph = self._graph_for(size)
-        graph.record.buffer.copy_(self._numbers(chunks, size, counts), non_blocking=True)
-        if sources := [chunk.source for chunk in chunks if chunk.source is not None]:
-            assert picks is not None
+        graph.record.buffer.copy_(self._numbers(graph, chunks, size, counts), non_blocking=True)
+        if picks is not None and (sources := [chunk.source for chunk in chunks if chunk.source is not None]):
             count = len(sources)
             fed = picks[:count] if sources == list(range(count)) else picks[graph.record.sources[:count]]
             torch.clamp(fed, min=0, out=graph.record.tokens[:count])  # a failed pick must not index the embedding
@@ -171,14 +178,10 @@ class Runner:
         )
         return size, counts
 
-    def _lengths_of(self, size: Size) -> tuple[list[int], list[int]]:
-        """Of a record's int64 fields, and of its int32 ones."""
-        tables = len(self.cache.pools) * size.rows * size.width
-        return [size.tokens] * 3 + [size.wanted] + [size.rows] * 3, [size.rows] * 3 + [tables]
-
     def _graph_for(self, size: Size) -> _Graph:
         if (graph := self._graphs.pop(size, None)) is None:
-            wide, narrow = self._lengths_of(size)
+            wide = [size.tokens] * 3 + [size.wanted] + [size.rows] * 3
+            narrow = [size.rows] * 3 + [len(self.cache.pools) * size.rows * size.width]
             buffer = torch.empty(2 * sum(wide) + sum(narrow), dtype=torch.int32, device=self.device)
             longs, ints = buffer.split([2 * sum(wide), sum(narrow)])
             graph = _Graph(Record(buffer, *longs.view(torch.int64).split(wide), *ints.split(narrow)))
@@ -191,16 +194,13 @@ class Runner:
             del self._graphs[next(iter(self._graphs))]
         return graph
 
-    def _numbers(self, chunks: list[Chunk], size: Size, counts: list[int]) -> Tensor:
+    def _numbers(self, graph: _Graph, chunks: list[Chunk], size: Size, counts: list[int]) -> Tensor:
         """The record's buffer, on the host."""
-        wide, narrow = self._lengths_of(size)
-        host = torch.empty(2 * sum(wide) + sum(narrow), dtype=torch.int32, pin_memory=self._is_gpu)
-        (numbers := host.numpy()).fill(0)
-        longs, ints = numbers[: 2 * sum(wide)].view(np.int64), numbers[2 * sum(wide) :]
-        tokens, positions, offsets = longs[: 3 * size.tokens].reshape(3, -1)
-        sources, old_slots, new_slots = longs[-3 * size.rows :].reshape(3, -1)
-        ends, lengths, starts = ints[: 3 * size.rows].reshape(3, -1)
-        tables = ints[3 * size.rows :].reshape(-1, size.rows, size.width)
+        graph.numbers.fill(0)
+        tokens, positions, offsets, wanted_tokens, sources, old_slots, new_slots, ends, lengths, starts, tables = (
+            graph.fields
+        )
+        tables = tables.reshape(-1, size.rows, size.width)
         begin, wanted, attention_chunk = 0, list[int](), self.model.attention_chunk
         for row, (chunk, count) in enumerate(zip(chunks, counts, strict=False)):
             sequence, end, indices = chunk.sequence, begin + len(chunk.tokens), np.arange(chunk.start, chunk.end)
@@ -216,8 +216,9 @@ class Runner:
                 table[row, : len(pages)] = pages
             begin += count
         ends[:] = list(itertools.accumulate(counts))
-        longs[3 * size.tokens :][: len(wanted)] = wanted
-        return host
+        wanted_tokens[: len(wanted)] = wanted
+        host = torch.from_numpy(graph.numbers)
+        return host.pin_memory() if self._is_gpu else host
 
     def _fill_vectors(self, graph: _Graph, size: Size, chunks: list[Chunk], begins: list[int]) -> None:
         for chunk, begin in zip(chunks, begins, strict=False):
