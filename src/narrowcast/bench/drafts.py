@@ -43,6 +43,7 @@ _TASKS = {
     "summary": f"Summarize this text.\n\n{_PASSAGE}",
     "repeat": f'{_PASSAGE}\n\nRepeat the text above word for word, but write "eight" in place of "seven".',
 }
+_BEGUN = {"repeat": "The ferry leaves"}  # of the answer. Left to itself, the smaller model says "Eight."
 
 
 # The prompts on which a model that counts from 0 to n has all, two of three, or none of its drafts accepted.
@@ -97,7 +98,9 @@ def measure_task(case: Case, settings: Settings, task: str, name: str, assistant
     """On real weights, which it downloads."""
     drafting = optimize(load(name, settings.device, format=case.format))
     drafts = {"assistant_model": optimize(load(assistant, settings.device, format=case.format))} if assistant else {}
-    ids = encode_prompt(load_tokenizer(locate(name)), _TASKS[task]).to(settings.device)
+    tokenizer = load_tokenizer(locate(name))
+    begun = tokenizer.encode(_BEGUN.get(task, ""))
+    ids = torch.tensor([encode_prompt(tokenizer, _TASKS[task])[0].tolist() + begun], device=settings.device)
     plain = functools.partial(step_milliseconds, optimize(copy.deepcopy(drafting), speculate=False), ids, _ANSWER)
     yield _cell(case, settings, drafting, functools.partial(step_milliseconds, drafting, ids, _ANSWER, **drafts), plain)
 

@@ -17,6 +17,7 @@ _LENGTHS = (1, 2, 3, 4, 5, 7, 11, LONGEST_DRAFT)
 _LEAST_CHANCE = 0.05  # of a token that is worth drafting
 _LEAST_GAIN = 1.04
 _TIMES_KEPT = 5
+_STEPS_REMEMBERED = 1024
 _TIMES_NEEDED = 2  # of plain steps, before anything can be weighed against them
 
 
@@ -78,6 +79,7 @@ class Pace:
         self._scheduler, self._runner = scheduler, runner
         self._seconds: dict[Step, deque[float]] = {}  # of plain steps
         self._ratios: dict[Step, deque[float]] = {}  # of other steps' times to those
+        self._noted = 0
 
     def lengths(self, drafter: Drafter, in_lockstep: bool, ahead: int = 0) -> dict[Sequence, int]:
         """Empty if no draft pays. With `ahead`, as far as can be told while that many tokens are still unknown."""
@@ -94,7 +96,7 @@ class Pace:
         chances = [own[: scheduler.most_drafted(each)] for each, own in zip(running, chances, strict=True)]
         best, best_rate, unread = 0, _LEAST_GAIN, sum(max(each.unread, 1) for each in running)
         gains, counts = self._gains(chances, in_lockstep), list(map(len, chances))
-        for length in sorted({min(each, len(gains)) for each in _LENGTHS} - {0}):
+        for length in (each for each in _LENGTHS if each <= len(gains)):
             tokens = self._runner.padded(unread + sum(min(count, length) for count in counts))
             ratios = sorted(self._ratios_of(Step(plain.rows, plain.width, tokens, length, drafter.name), drafter))
             if (rate := (1 + gains[length - 1]) / ratios[len(ratios) // 2]) > best_rate:
@@ -104,6 +106,9 @@ class Pace:
     def note(self, chunks: list[Chunk], drafter: Drafter, seconds: float) -> None:
         counts, length = [len(chunk.tokens) for chunk in chunks], max(chunk.drafted for chunk in chunks)
         step = self._step(counts, max(chunk.end - chunk.drafted for chunk in chunks))
+        self._noted += 1
+        if self._noted % _STEPS_REMEMBERED == 0:  # a busy spell must not rule a length out for good
+            self._ratios.clear()
         if max(counts) == 1:
             self._seconds.setdefault(step, deque(maxlen=_TIMES_KEPT)).append(seconds)
         elif length and step.plain in self._seconds:

@@ -114,9 +114,9 @@ class Reasoning(Strict):
 
 
 class ResponseBody(Body):
-    input: Annotated[
-        list[Item], Field(fail_fast=True), listed(is_text, lambda it: {"role": "user", "content": it})
-    ] = Field([])
+    input: Annotated[list[Item], Field(fail_fast=True), listed(is_text, lambda it: {"role": "user", "content": it})] = (
+        Field([])
+    )
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     include: list[str] = Field([])
