@@ -57,7 +57,7 @@ def test_a_replay_may_end_in_scaled_mm(format, casts_first, monkeypatch):
         options = {"activations": format if casts_first else None, "activation_scale": scale}
         with dispatch.record_kernels() as used:
             expected = without_replay(nc.linear, x, w, bias, **options)
-        assert "scaled_mm" in [entry.name for entry in used]
+        assert ("scaled_mm" if "tensor" in format else "hopper_fp8") in [entry.name for entry in used]
         dispatched.clear()
         assert_equal(nc.linear(x, w, bias, **options), expected)
     assert dispatched == []
