@@ -56,7 +56,9 @@ def test_a_checkpoint_alone_and_against_a_reference(cli, model, text, tmp_path):
     options = ("--text", text, "--length", 16, "--samples", 2, "--no-speed", "--worst", 0)
     alone, compared = cli("eval", quantized, *options), cli("eval", quantized, "--reference", model, *options)
     assert alone.out.splitlines()[0].split() == ["Model", "Size", "Bits", "Perplexity"]
-    assert compared.out.splitlines()[0].split()[-4:] == ["KL", "KL", "p99", "Top-1"]
+    titles = [line.split()[1:] for line in compared.out.splitlines() if line.startswith("Model")]
+    assert sum(titles, []) == ["Size", "Bits", "Perplexity", "KL", "KL", "p99", "Top-1"]  # noqa: RUF017
+    assert max(map(len, compared.out.splitlines())) <= 80
     assert "30 tokens" in alone.err
 
 

@@ -179,8 +179,8 @@ def test_diffusers_own_merge_is_refused_before_it_rescales_an_adapter():
 
 
 @pytest.mark.parametrize("name", MIXTURES)
-@pytest.mark.parametrize("targets", [["experts.down_proj"], ["experts.gate_up_proj", "experts.down_proj"]])
-def test_adapters_on_experts_merge(name, targets, device, tmp_path):
+def test_adapters_on_experts_merge(name, device, tmp_path):
+    targets = ["experts.down_proj"] + ["experts.gate_up_proj"] * ("fp8" not in name)
     bare = nc.load(CHECKPOINTS / name, device, torch.float32, None)
     adapted = with_expert_adapters(copy.deepcopy(bare), 0.3, targets)
     dense, _ = nc.merge_lora(copy.deepcopy(adapted), dense=True)

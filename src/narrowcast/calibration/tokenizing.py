@@ -127,9 +127,9 @@ def _message(given: Mapping[str, Any]) -> Message:
     if "from" in message and "role" not in message:
         message |= {"role": _SHAREGPT_ROLES.get(str(message["from"]), message["from"]), "content": message.get("value")}
     has_content = isinstance(message.get("content"), str | list) or "tool_calls" in message
-    if not isinstance(message.get("role"), str) or not has_content:
+    if not (isinstance(message.get("role"), str) and message["role"].strip() and has_content):
         raise ArgumentError(f"a message needs a role and a content, unlike {dict(given)!r:.80}")
-    return {"content": ""} | message | {"role": message["role"].lower()}
+    return {"content": ""} | message | {"role": message["role"].strip().lower()}
 
 
 def _token_ids(value: object) -> Tensor:

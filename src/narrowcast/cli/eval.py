@@ -30,7 +30,7 @@ from narrowcast.ops.compute import checked_compute
 from narrowcast.targets import usable_device
 
 _ROWS_FOR_LAYERS = 4  # a backward pass costs three forward ones, and a ranking needs few tokens
-
+_WIDTH, _NAME_WIDTH = 80, 30
 _SHARED_TOKENS = 0.95  # a fine-tuned model may rename a few special ones
 
 
@@ -164,7 +164,7 @@ def _print_table(rows: list[Row]) -> None:
         return "" if value is None else f"{value:{spec}}" + (f" ± {error:{spec}}" if error else "")
 
     columns = {
-        "Model": [row.name for row in rows],
+        "Model": [row.name if len(row.name) <= _NAME_WIDTH else f"...{row.name[3 - _NAME_WIDTH :]}" for row in rows],
         "Size": [decimal(row.bytes) for row in rows],
         "Bits": [shown(row.bits, ".2f") for row in rows],
         "Perplexity": [shown(row.score.perplexity, ".2f", row.score.perplexity_error) for row in rows],
@@ -174,10 +174,18 @@ def _print_table(rows: list[Row]) -> None:
         "Prompt tok/s": [shown(row.prompt_speed, ".0f") for row in rows],
         "Decode tok/s": [shown(row.decode_speed, ".1f") for row in rows],
     }
-    kept = [[title, *cells] for title, cells in columns.items() if any(cells)]
-    widths = [max(map(len, cells)) for cells in kept]
-    for name, *figures in zip(*kept, strict=True):
-        print("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
+    names, *others = (_aligned(title, cells) for title, cells in columns.items() if any(cells))
+    tables = [[names]]
+    for column in others:  # what does not fit goes into another table below
+        if sum(len(each[0]) + 2 for each in tables[-1]) + len(column[0]) > _WIDTH:
+            tables.append([names])
+        tables[-1].append(column)
+    print("\n\n".join("\n".join(map("  ".join, zip(*table, strict=True))) for table in tables))
+
+
+def _aligned(title: str, cells: list[str]) -> list[str]:
+    width = max(map(len, [title, *cells]))
+    return [(str.ljust if title == "Model" else str.rjust)(cell, width) for cell in (title, *cells)]
 
 
 def _print_worst(rows: list[Row], count: int) -> None:
