@@ -14,8 +14,8 @@ project = tomllib.load(open("pyproject.toml", "rb"))["project"]
 extras = project["optional-dependencies"]
 needs = project["dependencies"] + extras["transformers"] + extras["serve"]
 print(*(each for each in needs if not each.startswith(("torch", "narrowcast"))), sep="\n")')
-"${pip[@]}" --no-deps "$2"
-"${pip[@]}" "${ours[@]}" filelock typing-extensions sympy networkx jinja2 fsspec colorama pytest openai
+"${pip[@]}" --no-deps "$2" peft accelerate "triton-windows==3.7.*"
+"${pip[@]}" "${ours[@]}" filelock typing-extensions sympy networkx jinja2 fsspec colorama psutil pytest
 
 # Wine 8 lacks the random numbers that Rust extensions import, part of the C runtime, and OpenMP's NUMA calls.
 printf 'LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n' > "$dir/random.def"
