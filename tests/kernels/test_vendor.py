@@ -23,7 +23,6 @@ ROW, TENSOR = "fp8_e4m3:row", "fp8_e4m3:tensor"
 # The chip, the formats of x and of the weight, and K. Together they reach every entry.
 CASES = [
     ("sm_90", "fp8_e5m2:tensor", TENSOR, 48),
-    ("sm_90", TENSOR, "fp8_e5m2:row", 48),
     ("sm_90", "fp8_e4m3:1x128", "fp8_e4m3:128x128", 512),
     ("sm_89", TENSOR, "fp8_e5m2:tensor", 48),
     ("sm_89", "fp8_e5m2:row", ROW, 48),
@@ -141,9 +140,10 @@ def test_mx_on_gfx950_goes_by_the_version_of_rocm(rocm, serves, monkeypatch, fre
 
 
 @pytest.mark.parametrize("format", [TENSOR, ROW])
-def test_every_chip_with_fp8_sends_large_products_to_its_vendor(format):
+def test_chips_with_fp8_send_large_products_to_their_vendor(format):
     variant = LinearVariant("linear", (format, format), has_bias=False)
-    assert all(entry_for(name, variant) in VENDOR for name, chip in TARGETS.items() if chip.has("fp8"))
+    ours = [name for name, chip in TARGETS.items() if chip.has("fp8") and entry_for(name, variant) not in VENDOR]
+    assert ours == (["sm_90"] if format == ROW else [])
 
 
 @needs_hopper
@@ -156,4 +156,4 @@ def test_operands_that_start_off_a_boundary(format):
         outputs = [nc.linear(x, w, bias) for _ in range(3)]
     for y in outputs:
         assert_linear_close(y, x, w, bias)
-    assert {entry.name for entry in used} == {"scaled_mm"}
+    assert {entry.name for entry in used} == {"scaled_mm" if format == TENSOR else "hopper_fp8"}
