@@ -172,3 +172,14 @@ def test_a_missing_folder_or_tokenizer(cli, tmp_path):
         == f"error: there is no folder {tmp_path / 'absent'}\n"
     )
     assert "has no tokenizer" in cli("generate", GOLDEN / "checkpoints" / "base_bf16", "--prompt", "hi").err
+
+
+@pytest.mark.usefixtures("drafts_are_free")
+def test_a_drafter_changes_only_the_tokens_a_pass(cli, byte_model, tiny_model):
+    command = ("generate", byte_model, "--prompt", "abc", "--max-new-tokens", 17, "--device", "cpu")
+    plain, drafted = cli(*command, "--no-compile"), cli(*command, "--draft", byte_model)
+    assert (drafted.code, drafted.out) == (0, plain.out)
+    assert float(re.search(r"([\d.]+) tokens a pass", drafted.err)[1]) > 4
+    for draft, cause in ((tiny_model, "their tokenizers differ"), ("MTP", "has no such head")):
+        refused = cli(*command, "--draft", draft)
+        assert (refused.code != 0, cause in refused.err) == (True, True)
