@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from narrowcast.ops.recurrent import Slots
 from narrowcast.ops.step import Paging, attend, empty_cache
 
 
@@ -59,11 +60,12 @@ class Batch(NamedTuple):
     layers: Mapping[int, LayerCache]
     states: list[Tensor] | None  # [rows, ...] for each of the model's states; None at the start of the texts
     horizon: int
+    slots: Slots | None = None  # for a model that takes them. Its `states` are then [slots, ...], and it writes them
 
 
 class Output(NamedTuple):
     logits: Tensor  # [wanted, vocabulary]
-    states: list[Tensor]  # after the pass
+    states: list[Tensor]  # after the pass, unless it has written them
     hidden: Tensor | None = None  # [tokens, size], for a drafter that reads it
 
 
@@ -77,6 +79,7 @@ class Model:
     device: torch.device
     layers: Mapping[int, Layer]
     states: tuple[Tensor, ...] = ()  # like one sequence's, for layers that carry a state of fixed size, as Mamba's do
+    takes_slots: bool = False  # whether it reads and writes those where they are kept, and knows padding from tokens
     # Which rows may share a pass: any; those with as many tokens; or those that are also as far into their texts.
     rows: Literal["ragged", "even", "aligned"] = "ragged"
     can_capture: bool = True

@@ -13,6 +13,7 @@ from narrowcast.engine.cache import Cache
 from narrowcast.engine.model import Batch, LayerCache, Output
 from narrowcast.engine.scheduler import LONGEST_STEP
 from narrowcast.engine.sequence import Chunk
+from narrowcast.ops.recurrent import Slots
 from narrowcast.ops.step import Paging
 from narrowcast.runtime.dispatch import record_kernels
 from narrowcast.runtime.graph import Graphs
@@ -20,6 +21,7 @@ from narrowcast.runtime.graph import Graphs
 _MOST_CAPTURED = 2048  # tokens; over more, even a mixture of experts keeps a GPU about as busy as Python
 _MOST_CAPTURED_ON_A_CPU = 16  # such a graph keeps all that the pass makes
 _MOST_GRAPHS = 128
+_READ_THE_RECORD = ("attention", "write_cache", "short_conv", "recurrence")  # their twins do that on the host
 _TOKEN_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, *range(128, 512, 64), *range(512, _MOST_CAPTURED + 1, 128))
 
 
@@ -32,7 +34,7 @@ class Size(NamedTuple):
     longest: int  # of the rows' tokens, or more
     width: int  # of the page tables
     horizon: int
-    is_start: bool  # of texts with states
+    is_start: bool  # of texts whose states are copied
     has_vectors: bool
 
 
@@ -47,7 +49,8 @@ class Record(NamedTuple):
     sources: Tensor
     old_slots: Tensor
     new_slots: Tensor
-    ends: Tensor  # these four are int32
+    ends: Tensor  # these five are int32
+    counts: Tensor
     lengths: Tensor
     starts: Tensor
     tables: Tensor
@@ -82,6 +85,7 @@ class Runner:
         # Surplus tokens let passes of many sizes share a graph, and cost a GPU next to nothing.
         self.pads = self._is_gpu and self.model.can_capture and self.model.rows == "ragged"
         self.pads &= not self.model.mixes_tokens
+        self._copies_states = bool(self.model.states) and not self.model.takes_slots
         self._forget_graphs()
 
     def padded(self, tokens: int) -> int:
@@ -99,10 +103,13 @@ class Runner:
         """Nothing waits for the device. `picks` has the tokens of the chunks that have a source."""
         if self._version != self.cache.version:
             self._forget_graphs()
-        if torch.is_inference_mode_enabled() or torch.is_grad_enabled():
-            # A later call may be outside inference mode, and could then not write what graphs keep.
-            with torch.inference_mode(False), torch.no_grad():
-                return self.run(chunks, picks)
+        if not torch.is_inference_mode_enabled() and not torch.is_grad_enabled():
+            return self._run(chunks, picks)
+        # A later call may be outside inference mode, and could then not write what graphs keep.
+        with torch.inference_mode(False), torch.no_grad():
+            return self._run(chunks, picks)
+
+    def _run(self, chunks: list[Chunk], picks: Tensor | None) -> Pass:
         if len(chunks) == 1:
             return self._run_alike(chunks, picks)
         chunks = sorted(chunks, key=lambda chunk: (self._kind(chunk), chunk.source is None))
@@ -125,7 +132,7 @@ class Runner:
             id(sequence.prefill.write) if sequence.prefill and chunk.is_prefill else 0,
             chunk.has_vectors,
             sequence.text.horizon,
-            bool(self.model.states) and chunk.start == 0,
+            self._copies_states and chunk.start == 0,
             0 if rows == "ragged" or chunk.is_prefill else len(chunk.tokens),
             chunk.start + sequence.padding if rows == "aligned" else 0,
         )
@@ -172,7 +179,7 @@ class Runner:
             counts += [0] * ((1 << (len(counts) - 1).bit_length()) - len(counts))
         first = chunks[0]
         width = self.width_for(max(chunk.start + count for chunk, count in zip(chunks, counts, strict=False)))
-        is_start = bool(self.model.states) and first.start == 0
+        is_start = self._copies_states and first.start == 0
         size = Size(
             sum(counts), len(counts), wanted, longest, width, first.sequence.text.horizon, is_start, first.has_vectors
         )
@@ -181,7 +188,7 @@ class Runner:
     def _graph_for(self, size: Size) -> _Graph:
         if (graph := self._graphs.pop(size, None)) is None:
             wide = [size.tokens] * 3 + [size.wanted] + [size.rows] * 3
-            narrow = [size.rows] * 3 + [len(self.cache.pools) * size.rows * size.width]
+            narrow = [size.rows] * 4 + [len(self.cache.pools) * size.rows * size.width]
             buffer = torch.empty(2 * sum(wide) + sum(narrow), dtype=torch.int32, device=self.device)
             longs, ints = buffer.split([2 * sum(wide), sum(narrow)])
             graph = _Graph(Record(buffer, *longs.view(torch.int64).split(wide), *ints.split(narrow)))
@@ -197,9 +204,8 @@ class Runner:
     def _numbers(self, graph: _Graph, chunks: list[Chunk], size: Size, counts: list[int]) -> Tensor:
         """The record's buffer, on the host."""
         graph.numbers.fill(0)
-        tokens, positions, offsets, wanted_tokens, sources, old_slots, new_slots, ends, lengths, starts, tables = (
-            graph.fields
-        )
+        tokens, positions, offsets, wanted_tokens, sources, old_slots, new_slots, *narrow = graph.fields
+        ends, real_counts, lengths, starts, tables = narrow
         tables = tables.reshape(-1, size.rows, size.width)
         begin, wanted, attention_chunk = 0, list[int](), self.model.attention_chunk
         for row, (chunk, count) in enumerate(zip(chunks, counts, strict=False)):
@@ -211,6 +217,7 @@ class Runner:
             if attention_chunk:
                 starts[row] = chunk.start - chunk.start % attention_chunk
             if states := sequence.text.states:
+                real_counts[row] = len(chunk.tokens)
                 old_slots[row], new_slots[row] = states[-2].slot if chunk.start else 0, states[-1].slot
             for table, pages in zip(tables, sequence.text.pages.values(), strict=True):
                 table[row, : len(pages)] = pages
@@ -239,10 +246,7 @@ class Runner:
         elif graph.may_capture and self._is_gpu:  # the first run compiles and checks kernels, as a capture may not
             with record_kernels() as kernels:
                 output = self._forward(graph, size)
-            # The twins read the tables on the host.
-            graph.may_capture = not any(
-                each.is_reference and each.op in ("attention", "write_cache") for each in kernels
-            )
+            graph.may_capture = not any(each.is_reference and each.op in _READ_THE_RECORD for each in kernels)
         else:
             output = self._forward(graph, size)
         return output
@@ -259,22 +263,15 @@ class Runner:
             )
             for index, (_, window, is_chunked) in self.model.layers.items()
         }
-        states = None if size.is_start else [each.index_select(0, record.old_slots) for each in cache.slots.buffers]
-        wanted = None if size.longest == 1 else record.wanted
-        output = self.model.forward(
-            Batch(
-                record.tokens,
-                graph.vectors,
-                record.positions,
-                record.offsets,
-                wanted,
-                size.rows,
-                layers,
-                states,
-                size.horizon,
-            )
-        )
-        for buffer, state in zip(cache.slots.buffers, output.states, strict=True):
+        wanted, buffers = None if size.longest == 1 else record.wanted, cache.slots.buffers
+        inputs = (record.tokens, graph.vectors, record.positions, record.offsets)
+        batch = Batch(*inputs, wanted, size.rows, layers, None, size.horizon)
+        if not self._copies_states:
+            slots = Slots(record.ends, record.counts, record.old_slots, record.new_slots, size.longest)
+            return self.model.forward(batch._replace(states=buffers, slots=slots))
+        states = None if size.is_start else [each.index_select(0, record.old_slots) for each in buffers]
+        output = self.model.forward(batch._replace(states=states))
+        for buffer, state in zip(buffers, output.states, strict=True):
             buffer.index_copy_(0, record.new_slots, state.to(buffer.dtype))
         return output._replace(states=[])
 
