@@ -22,7 +22,7 @@ WAYS = {
 
 @pytest.mark.parametrize("make", WAYS.values(), ids=WAYS)
 def test_a_layer_multiplies_as_linear_does(make):
-    layer, x = make("INT8").get_submodule(LAYER), randn(64, 128)
+    layer, x = make("INT8").get_submodule(LAYER), randn(128, 128)
     assert_equal(layer(x), nc.linear(x, layer.weight, compute="int8"))
     assert not torch.equal(layer(x), nc.linear(x, layer.weight))
     with pytest.raises(ValueError, match="compute must be"):
@@ -44,7 +44,7 @@ def test_fused_layers_follow_it():
         nc.load(NVFP4, "cpu", torch.float32, compute=compute, fuse=fuse).model.layers[0].mlp
         for compute, fuse in ((None, True), ("int8", False), ("int8", True))
     )
-    x = randn(64, 128, dtype=torch.float32)
+    x = randn(128, 128, dtype=torch.float32)
     assert fused.is_joined()
     assert relative_error(fused(x), apart(x)) < 1e-3 < relative_error(fused(x), exact(x))
 
