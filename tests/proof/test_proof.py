@@ -35,7 +35,9 @@ def test_the_sample_reaches_every_target_and_entry():
 
 
 def as_fitted(entry, tile, target):
-    """A matmul's step may be shorter on a chip with little shared memory."""
+    """A matmul's step may be shorter on a chip with little shared memory, and not every chip recurs in chunks."""
+    if entry.op == "recurrence":
+        return entry.fit_tile(tile, next(each for each in COVERING if each.op == entry.op), target)
     return entry.fit_tile(tile, LinearVariant("linear", ("bf16", "mxfp8")), target) if entry.op == "linear" else tile
 
 

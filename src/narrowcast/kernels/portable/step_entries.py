@@ -6,6 +6,7 @@ from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES
 from narrowcast.kernels.contract.entry import Defect, Entry, Tile, any_formats
 from narrowcast.kernels.contract.families import NO_SM_110
 from narrowcast.kernels.contract.specs.attention import AttentionVariant
+from narrowcast.kernels.contract.specs.recurrent import RecurrenceVariant
 from narrowcast.kernels.contract.specs.write_cache import Stored, WriteVariant
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.targets import Target, any_gpu, having
@@ -71,8 +72,14 @@ def _fitted(tile: Tile, variant: AttentionVariant, target: Target) -> Tile | Non
     return tile
 
 
-def _entry(op: str, how: str, tile: Tile, **options: object) -> Entry:
-    described = {"accepts": any_formats, "chips": any_gpu, "tiles": (tile,), "defects": (NO_SM_110,)} | options
+def _fitted_recurrence(tile: Tile, variant: RecurrenceVariant, target: Target) -> Tile:
+    """Chunks are for matrix units that multiply in TF32, which is too coarse for a float32 model."""
+    has_chunks = target.has("mma.sync") and variant.formats[0] != "fp32" and variant.key_size <= 128
+    return tile if has_chunks or tile.m == 1 else tile._replace(m=1, n=8, warps=1, stages=1)
+
+
+def _entry(op: str, how: str, *tiles: Tile, **options: object) -> Entry:
+    described = {"accepts": any_formats, "chips": any_gpu, "tiles": tiles, "defects": (NO_SM_110,)} | options
     return Entry(op, op, f"portable.{op}", how=how, backend=TRITON, **described)  # type: ignore[arg-type]
 
 
@@ -140,4 +147,25 @@ STEP = (
     ),
     _entry("sample", "our kernels narrow the vocabulary down and draw from it", Tile(1, 32, 4096, 16)),
     _entry("gated", "our kernel applies the gate", Tile(1, 1, 1024, 4)),
+    # In these two, a tile's m counts tokens, and its n channels or a head's values.
+    _entry(
+        "short_conv",
+        "our kernel convolves, and keeps the last inputs",
+        Tile(1, 128, 1, 4, role="token"),
+        Tile(16, 128, 1, 4, role="prompt"),
+    ),
+    _entry(
+        "recurrence",
+        "our kernel keeps the state in registers",
+        Tile(1, 32, 1, 4, 1, role="token"),
+        Tile(16, 32, 1, 4, 2, role="prompt"),
+        fit_tile=_fitted_recurrence,
+        fits=lambda variant: variant.key_size <= _LARGEST_HEAD,
+    ),
+    _entry(
+        "gated_norm",
+        "our kernel gates and norms",
+        Tile(1, 1, 1024, 4),
+        fits=lambda variant: variant.group <= _LONGEST_ROW,
+    ),
 )

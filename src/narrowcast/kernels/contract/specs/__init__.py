@@ -17,6 +17,7 @@ from narrowcast.kernels.contract.specs import (
     linear,
     plain_linear,
     recast,
+    recurrent,
     routing,
     sample,
     unpack,
@@ -39,6 +40,7 @@ SPECS = (
     routing.SPEC,
     gated.SPEC,
     sample.SPEC,
+    *recurrent.SPECS,
 )
 SPEC_OF = {op: spec for spec in SPECS for op in spec.ops}
 COVERING = tuple(variant for spec in SPECS for variant in spec.covering)
