@@ -37,6 +37,8 @@ _GPT_OSS_20B = _shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, 64, num_local_ex
 _PHI_4 = _shape("phi3", 100352, 5120, 17920, 40, 40, 10, 128)
 _QWEN3_5_9B = _shape("qwen3_5_text", 248320, 4096, 12288, 32, 16, 4, 256)
 _QWEN3_5_35B = _shape("qwen3_5_moe_text", 248320, 2048, 512, 40, 16, 2, 256, num_experts=256, num_experts_per_tok=8)
+_NEMOTRON_H_8B = _shape("nemotron_h", 131072, 4096, 21504, 52, 32, 8, 128)
+_NEMOTRON_H_8B["hybrid_override_pattern"] = "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"
 _GEMMA_4 = _shape("gemma4_text", 262144, 2304, 9216, 30, 8, 4, 256)
 _DEEPSEEK_V2_LITE = _shape(
     "deepseek_v2", 102400, 2048, 10944, 27, 16, 16, 64, q_lora_rank=None, first_k_dense_replace=1
@@ -81,6 +83,7 @@ RUNS = {
     "model-phi-4": Run("Phi-4 in NVFP4", _PHI_4, peer=ORDINARY),
     "model-qwen3.5": Run("Qwen3.5-9B in NVFP4", _QWEN3_5_9B, peer=ORDINARY, long_prompt=2048),
     "model-qwen3.5-moe": Run("Qwen3.5-35B-A3B in NVFP4", _QWEN3_5_35B, peer=ORDINARY),
+    "model-nemotron-h": Run("Nemotron-H-8B in NVFP4", _NEMOTRON_H_8B, peer=ORDINARY, long_prompt=2048),
     "model-gemma-4": Run("Gemma 4 in NVFP4", _GEMMA_4, peer=ORDINARY),
     "model-deepseek": Run("DeepSeek-V2-Lite in NVFP4", _DEEPSEEK_V2_LITE, peer=ORDINARY),
     "model-1b": Run(
@@ -157,7 +160,8 @@ def random_model(run: Run, format: str | None, device: torch.device) -> Any:
         if name != "layers":
             fill(child)
     fill(model.lm_head, format and run.head_format)
-    base.rotary_emb = type(base.rotary_emb)(config).to(device)
+    if hasattr(base, "rotary_emb"):
+        base.rotary_emb = type(base.rotary_emb)(config).to(device)
     return model
 
 
