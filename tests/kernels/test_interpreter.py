@@ -8,7 +8,14 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "name", ["test_portable.py", "test_cast_kernels.py", "test_compute_kernels.py", "test_step_kernels.py"]
+    "name",
+    [
+        "test_portable.py",
+        "test_cast_kernels.py",
+        "test_compute_kernels.py",
+        "test_step_kernels.py",
+        "test_recurrent_kernels.py",
+    ],
 )
 def test_interpreted(name):
     """Triton picks its interpreter as it is imported, so that takes a process of its own."""

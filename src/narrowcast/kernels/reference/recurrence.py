@@ -36,4 +36,4 @@ def run(call: RecurrenceCall) -> None:
 
 
 def _heads(x: Tensor, start: int, heads: int, size: int) -> Tensor:
-    return x[:, start : start + heads * size].float().unflatten(1, (heads, size))
+    return x[:, start : start + heads * size].float().reshape(-1, heads, size)

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,13 +32,16 @@ class Forward:
     is_flat: bool  # whether the model's own forward gets the tokens of all rows as one
     may_join: bool
     taps: tuple[int, ...]
+    mixers: int = 0  # how many run on our ops: all or none
     fused: Counter[str] = field(default_factory=Counter)
     _programs: dict[bool, Program | None] = field(default_factory=lambda: {False: None, True: None})
 
     def __call__(self, batch: Batch) -> Output:
-        layers = [] if batch.states is None else states.with_tensors(self.state_layers, batch.states)
-        if self.state_layers and batch.states is None:
+        layers = []
+        if self.state_layers and not self.mixers and batch.states is None:
             layers = states.empty_states(self.shadow.config)
+        elif batch.states and not self.mixers:
+            layers = states.with_tensors(self.state_layers, batch.states)
         this_pass, has_vectors = CachedPass(batch, layers, self.length), batch.vectors is not None
         if has_vectors not in self._programs:
             self._programs[has_vectors] = self._program(batch.tokens.device, batch.vectors)
@@ -74,12 +77,9 @@ class Forward:
         graph = graph_of(*(self._trace(sample_batch(count, device, vectors)) for count in TOKEN_COUNTS))
         graph.may_join = self.may_join
         with Trial([], device).running():
-            self.fused = fuse(graph)
-        left = Counter(
-            node.kind.__name__
-            for node in graph.nodes()
-            if hasattr(node.op, "overloadpacket") and node.kind not in VIEWS
-        )  # type: ignore[attr-defined]
+            self.fused = fuse(graph) + Counter(mixers=self.mixers)
+        of_torch = (node.op for node in graph.nodes() if hasattr(node.op, "overloadpacket") and node.kind not in VIEWS)
+        left = Counter(op.__name__.partition(".")[0] for op in of_torch)
         name, lists = type(self.shadow).__name__, (_counted(self.fused), _counted(left))
         _log.info("fused in %s: %s. Left to torch: %s", name, *lists)
         return Program(graph)
@@ -89,7 +89,7 @@ class Forward:
         trial = Trial(layers, batch.tokens.device)
         with tracing() as trace:
             if self.reads_length:
-                trial.length = leaf(self.length, BATCH, stub=functools.partial(self.length, batch))
+                trial.length = cast(Tensor, leaf(self.length, BATCH, stub=functools.partial(self.length, batch)))
             outputs = self._call(trial, self.traced, batch, (1, -1))
         if trace.kernels:
             raise Untraceable("multiplies by a quantized weight outside its layer")

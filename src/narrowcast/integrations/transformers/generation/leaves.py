@@ -1,7 +1,7 @@
 """The modules that a trace lists whole, so that it need not run or understand them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 
 from narrowcast.engine.fusing.capture import Experts, Module, Projection, Tables, leaf
 from narrowcast.integrations.transformers.generation.attention import Pass, current_pass
-from narrowcast.integrations.transformers.generation.shadow import stand_in_of
+from narrowcast.integrations.transformers.generation.shadow import shadow_of, stand_in_of
 from narrowcast.models.experts import QuantizedExperts
 from narrowcast.models.linear import QuantizedLinear
 from narrowcast.models.packed import PackedModule
@@ -17,22 +17,34 @@ from narrowcast.models.packed import PackedModule
 Forward = Callable[..., Any]
 
 
-def leaf_of(head: nn.Module | None, module: nn.Module, parent: nn.Module | None) -> Forward | None:
-    """A forward for a shadow that is only traced, or None to trace the module's own."""
-    has_hooks = any(
+def has_hooks(module: nn.Module) -> bool:
+    return any(
         not hook.__module__.startswith("transformers.")  # its own only note outputs that we never ask for
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     )
+
+
+def leaf_of(
+    head: nn.Module | None, mixers: Mapping[nn.Module, Forward], module: nn.Module, parent: nn.Module | None
+) -> Forward | None:
+    """A forward for a shadow that is only traced, or None to trace the module's own.
+
+    `mixers` are those that run on our ops, with forwards that take their shadows first.
+    """
     if stand_in := stand_in_of(head, module, parent):
         op = Module(stand_in) if module is head else Tables(stand_in, None)
-        is_linear = module is head and isinstance(module, nn.Linear)
-        return functools.partial(_linear, op, module) if is_linear else functools.partial(leaf, op)
-    if type(module) in (QuantizedLinear, nn.Linear) and parent is not None:
-        return functools.partial(_linear, Module(module) if has_hooks else Projection(module, parent), module)
+        if module is head and isinstance(module, nn.Linear):
+            return functools.partial(_linear, op, module)
+        return functools.partial(leaf, op)
+    if isinstance(module, nn.Linear) and type(module) in (QuantizedLinear, nn.Linear) and parent is not None:
+        return functools.partial(_linear, Module(module) if has_hooks(module) else Projection(module, parent), module)
     if isinstance(module, QuantizedExperts):
-        return functools.partial(_experts, Module(module) if has_hooks else Experts(module))
+        return functools.partial(_experts, Module(module) if has_hooks(module) else Experts(module))
     if any(name.endswith("inv_freq") for name in module._buffers) and not module._modules:
         return functools.partial(leaf, Tables(module, module))
+    if module in mixers:
+        inner = shadow_of(module, lambda each, its: None if each is module else leaf_of(head, {}, each, its), {})
+        return functools.partial(mixers[module], inner)
     if is_mixer(module):
         return functools.partial(_mixer, module)
     swaps_weights = type(module).__module__.startswith("peft.") and hasattr(module, "parameter_name")

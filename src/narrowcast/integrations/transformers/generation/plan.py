@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 import logging
 import math
 import sys
@@ -22,7 +21,9 @@ from narrowcast.integrations.transformers.generation import OrdinaryPath, states
 from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, Mask, current_pass
 from narrowcast.integrations.transformers.generation.forward import Forward
 from narrowcast.integrations.transformers.generation.leaves import leaf_of
+from narrowcast.integrations.transformers.generation.mixers import replacements
 from narrowcast.integrations.transformers.generation.shadow import (
+    StandIn,
     own_class,
     rotary_limits,
     shadow_of,
@@ -60,11 +61,8 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tu
     if not {"input_ids", "attention_mask", "position_ids"} <= set(inspect.signature(model.forward).parameters):
         raise OrdinaryPath("its forward does not take token ids with their positions")
     head, state_layers = model.get_output_embeddings(), states.empty_states(model.config)
-    shadow = shadow_of(model, functools.partial(stand_in_of, head), {})
-    traced = shadow_of(model, functools.partial(leaf_of, head), {}, is_apart=True)
-    vars(shadow)["_fast_path"] = vars(traced)["_fast_path"] = None  # a cycle would keep a deleted model's memory
-    for each, tap in itertools.product((shadow, traced), taps):
-        _tap(each, tap)
+    shadow = _shadow(model, functools.partial(stand_in_of, head), taps, is_apart=False)
+    traced = _shadow(model, functools.partial(leaf_of, head, {}), taps, is_apart=True)
     zero = torch.zeros((1, 1), dtype=torch.long, device=model.device)
     with no_state_in_modules(model, traced) as between:  # a first token sets states up, and only the next is a step
         Trial(state_layers, model.device).try_on(traced, input_ids=zero, position_ids=zero)
@@ -77,21 +75,26 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tu
     layers = {index: _layer(index, trial, chunked, kv_format) for index in sorted({call.layer for call in trial.calls})}
     foreign = first_foreign(bindings_of(model))
     why_no_graph = trial.why_no_graph or (foreign and f"a graph would not run the Python of {foreign}")
-    resumes = not state_layers or _resumes(traced, state_layers, zero)
     is_aligned = trial.reads_length == "otherwise" or (bool(state_layers) and trial.reads_length is not None)
     is_flat, limits = not (state_layers or is_aligned), _all_rotary_limits(model)
     length = functools.partial(_length, trial.reads_length, is_flat, why_no_graph)
     forward = Forward(shadow, traced, state_layers, length, trial.reads_length is not None, is_flat, may_join, taps)
-    if why_unfused := why_no_graph or (is_aligned and "it counts its tokens itself") or forward.fuse(model.device):
+    why_unfused = why_no_graph or ("it counts its tokens itself" if is_aligned else None)
+    if state_layers and not why_unfused and (mixers := replacements(model, state_layers)):
+        forward.traced = _shadow(model, functools.partial(leaf_of, head, mixers), taps, is_apart=True)
+        forward.mixers = len(mixers)
+    if why_unfused := why_unfused or forward.fuse(model.device):
         logging.getLogger("narrowcast").info("nothing is fused in %s: %s", type(model).__name__, why_unfused)
+        forward.traced, forward.mixers = traced, 0
     described = Model(
         forward,
         model.device,
         layers,
         tuple(each[0] for each in states.tensors_of(state_layers)),
-        "ragged" if is_flat else "aligned" if is_aligned else "even",
+        takes_slots=bool(forward.mixers),
+        rows="ragged" if is_flat or forward.mixers else "aligned" if is_aligned else "even",
         can_capture=not why_no_graph,
-        resumes=resumes,
+        resumes=not state_layers or bool(forward.mixers) or _resumes(traced, state_layers, zero),
         mixes_tokens=any(map(_scales_all_tokens_alike, model.modules())),
         horizon=functools.partial(_horizon, limits),
         restarts=bool(limits) and _drops_its_cache(model, min(limits)),
@@ -107,6 +110,14 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tu
         why_no_graph,
         taps,
     )
+
+
+def _shadow(model: nn.Module, stand_in: StandIn, taps: tuple[int, ...], is_apart: bool) -> nn.Module:
+    shadow: nn.Module = shadow_of(model, stand_in, {}, is_apart=is_apart)
+    vars(shadow)["_fast_path"] = None  # a cycle would keep a deleted model's memory
+    for tap in taps:
+        _tap(shadow, tap)
+    return shadow
 
 
 def _tap(shadow: Any, index: int) -> None:

@@ -20,26 +20,34 @@ STATE_LAYERS = (
     LinearAttentionAndFullAttentionLayer,
     LinearAttentionAndSlidingWindowAttentionLayer,
 )
+CacheLayer = Any  # transformers' cache layers have no common base
 _FIELDS = tuple(vars(LinearAttentionLayer()))
 
 
-def empty_states(config: Any) -> list[Any]:
+def empty_states(config: Any) -> list[CacheLayer]:
     """A cache layer for each of the model's layers, or none if no layer has a state."""
-    layers: list[Any] = DynamicCache(config=config).layers
+    layers: list[CacheLayer] = DynamicCache(config=config).layers
     return layers if layers_with_states(layers) else []
 
 
-def layers_with_states(layers: list[Any]) -> list[int]:
+def emptied(layer: CacheLayer) -> CacheLayer:
+    """A copy of a layer with a state, as it is at the start of a text."""
+    empty = copy.copy(layer)
+    vars(empty).update(_fields(LinearAttentionLayer(layer.number_of_states)))
+    return empty
+
+
+def layers_with_states(layers: list[CacheLayer]) -> list[int]:
     return [index for index, layer in enumerate(layers) if isinstance(layer, STATE_LAYERS)]
 
 
-def tensors_of(layers: list[Any]) -> list[Tensor]:
+def tensors_of(layers: list[CacheLayer]) -> list[Tensor]:
     """Each has a row for each text."""
     fields = [_fields(each) for each in layers if isinstance(each, STATE_LAYERS)]
     return [each for each in tree_leaves(fields) if isinstance(each, Tensor) and each.ndim]
 
 
-def with_tensors(layers: list[Any], tensors: list[Tensor]) -> list[Any]:
+def with_tensors(layers: list[CacheLayer], tensors: list[Tensor]) -> list[CacheLayer]:
     """Copies of the layers that hold these in place of their own."""
     rest, copies = iter(tensors), list(map(copy.copy, layers))
     for layer in copies:
@@ -50,7 +58,7 @@ def with_tensors(layers: list[Any], tensors: list[Tensor]) -> list[Any]:
     return copies
 
 
-def hand_over(targets: list[Any], sources: list[Any], length: int) -> None:
+def hand_over(targets: list[CacheLayer], sources: list[CacheLayer], length: int) -> None:
     """The states after `length` tokens. Keys and values in the same layers stay."""
     for target, source in zip(targets, sources, strict=False):
         if isinstance(source, STATE_LAYERS):
@@ -59,5 +67,5 @@ def hand_over(targets: list[Any], sources: list[Any], length: int) -> None:
                 target.cumulative_length_linear = target.cumulative_length_linear.new_tensor(length)
 
 
-def _fields(layer: Any) -> dict[str, Any]:
+def _fields(layer: CacheLayer) -> dict[str, Any]:
     return {name: vars(layer)[name] for name in _FIELDS}
