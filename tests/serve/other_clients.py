@@ -65,7 +65,8 @@ def test_langchains_streamed_call_and_its_result(url, use_responses_api):
     messages = [HumanMessage("How is the weather in Paris?")]
     answer = asyncio.run(ask())
     assert [each["args"] for each in answer.tool_calls] == [{"city": "Paris"}]
-    assert chat.bind_tools([weather]).invoke([*messages, answer, weather.invoke(answer.tool_calls[0])]).text
+    messages += [answer, weather.invoke(answer.tool_calls[0])]
+    assert chat.bind_tools([weather], tool_choice="none").invoke(messages).text
 
 
 @pytest.mark.parametrize("tokenized_requests", [True, False])

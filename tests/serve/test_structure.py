@@ -49,6 +49,7 @@ def test_a_stop_string_ends_only_the_answers_own_text(ask, stream):
     assert ended("one, two", stop="tw", max_tokens=7) == ("one, ", "stop")
     assert ended("one, two", stop="two!", max_tokens=7) == ("one, tw", "length")
     assert ended("one", max_tokens=4) == ("one", "stop")
+    assert ended("one<|im_start|>two", stop="<|im_start|>") == ("one", "stop")
     assert ended("one", stop=":o") == ("one", "stop")  # the prompt ends with a colon
     assert ended("<think>a\n\nb</think>\n\nŁódź\n\nc", stop="\n\n") == ("Łódź", "stop")
 
@@ -177,12 +178,19 @@ def nested(depth):
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ({"enum": list(range(30_000))}, "longer than 100000 bytes"),
         (nested(70), "more than 64 deep"),
+        ({"properties": {str(index): {} for index in range(1001)}}, "1000 properties"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(ask, schema, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refusal:
         ask("", True, response_format=format_of(schema))
     assert refusal.value.param == "response_format"
+
+
+def test_the_longest_chain_of_references_is_followed(ask):
+    links = {str(at): {"allOf": [{"allOf": [{"$ref": f"#/$defs/{at + 1}"}]}, {"type": "null"}]} for at in range(999)}
+    format = format_of({"$ref": "#/$defs/0", "$defs": links | {"999": {"type": "null"}}})
+    assert ask("", response_format=format, reasoning_effort="none").message.content == "null"
 
 
 def respond(server, stream, **fields):

@@ -96,13 +96,17 @@ class Answer:
             if self.finish_reason is None:
                 self._add(token, update.logprobs[index] if update.logprobs else None)
         if update.finish_reason is not None and self.finish_reason is None:
-            self._read(self._text.end(), is_last=True)
-            if self.finish_reason is None:
-                self._release(len(self._held.text))
-                if self._scored and self._is_completion:  # harnesses count on an entry for the end token
-                    self.pieces.append(Piece("content", "", tuple(self._scored)))
-                self._finish(update.finish_reason)
+            self._end(update.finish_reason)
         return self.pieces[known:]
+
+    def _end(self, reason: str) -> None:
+        """Lets go of all that is held back."""
+        self._read(self._text.end(), is_last=True)
+        if self.finish_reason is None:
+            self._release(len(self._held.text))
+            if self._scored and self._is_completion:  # harnesses count on an entry for the end token
+                self.pieces.append(Piece("content", "", tuple(self._scored)))
+            self._finish(reason)
 
     def _add(self, token: int, logprobs: Logprobs | None) -> None:
         special = self._special.get(token)
@@ -114,6 +118,8 @@ class Answer:
         self._read(text, is_last=False)
         self.tokens += 1
         self.reasoning_tokens += was_reasoning or self._parser.is_reasoning
+        if not is_shown and special in self._stops and self.finish_reason is None:
+            self._end("stop")
 
     def _read(self, text: str, is_last: bool) -> None:
         for span in self._parser.feed(text, is_last):

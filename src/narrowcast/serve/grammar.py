@@ -3,7 +3,9 @@
 import copy
 import functools
 import json
-from collections.abc import Collection
+import threading
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
@@ -19,10 +21,13 @@ from narrowcast.serve.markup import Json, Markup, Tools
 from narrowcast.serve.template import Rendered
 
 MOST_SCHEMA_BYTES, DEEPEST_SCHEMA = 100_000, 64  # the first is for all that one request has enforced
+MOST_PROPERTIES = 1000  # of one object; the time to compile them grows with the square
 # With free whitespace, a weak model may write nothing else.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _END = "<|end of the grammar|>"
 _MASKS_KEPT, _GRAMMARS_KEPT = 256, 16
+# llguidance follows $ref by recursion. A chain of those within our limits would overflow a usual stack.
+_STACK_BYTES, _stack_lock = 200 << 20, threading.Lock()
 
 
 class Grammars:
@@ -53,10 +58,7 @@ class Grammars:
         if isinstance(self._tokenizer, str):
             raise RequestError(self._tokenizer, param, "unsupported_parameter")
         schemas = [*tools.values(), *([] if schema is None else [schema])]
-        if sum(len(json.dumps(each)) for each in schemas) > MOST_SCHEMA_BYTES:
-            raise RequestError(f"the schemas are longer than {MOST_SCHEMA_BYTES} bytes", param, "invalid_json_schema")
-        if max(map(_depth, schemas)) > DEEPEST_SCHEMA:
-            raise RequestError(f"a schema is nested more than {DEEPEST_SCHEMA} deep", param, "invalid_json_schema")
+        _check_size(schemas, param)
         matcher = self._compiled(self._lark(markup, prompt, schema, tools, must_call, is_parallel)).deep_copy()
         if matcher.is_error():
             raise RequestError(f"the schema cannot be enforced: {_cause(matcher)}", param, "invalid_json_schema")
@@ -65,7 +67,14 @@ class Grammars:
     def _compile(self, lark: str) -> llguidance.LLMatcher:
         assert not isinstance(self._tokenizer, str)
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
+        with ThreadPoolExecutor(1) as own_thread:
+            with _stack_lock:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    made = own_thread.submit(llguidance.LLMatcher, self._tokenizer, lark, log_level=0, limits=limits)
+                finally:
+                    threading.stack_size(usual)
+            matcher = made.result()
         matcher.compute_bitmask()
         return matcher
 
@@ -122,9 +131,22 @@ def _json(schema: Json) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}"
 
 
-def _depth(value: object) -> int:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
+def _check_size(schemas: list[Json], param: str) -> None:
+    refusal = functools.partial(RequestError, param=param, code="invalid_json_schema")
+    if sum(len(json.dumps(each)) for each in schemas) > MOST_SCHEMA_BYTES:
+        raise refusal(f"the schemas are longer than {MOST_SCHEMA_BYTES} bytes")
+    for depth, value in _nested(schemas):
+        if depth > DEEPEST_SCHEMA:
+            raise refusal(f"a schema is nested more than {DEEPEST_SCHEMA} deep")
+        if isinstance(value, dict) and len(value) > MOST_PROPERTIES:
+            raise refusal(f"a schema has more than {MOST_PROPERTIES} properties or definitions in one place")
+
+
+def _nested(value: object, depth: int = 0) -> Iterator[tuple[int, object]]:
+    if isinstance(value, dict | list):
+        yield depth, value
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _nested(each, depth + 1)
 
 
 def _cause(matcher: llguidance.LLMatcher) -> str:

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,11 +33,15 @@ class Vision:
         if not hasattr(self._processor, "image_processor"):
             raise ValueError("it has no image processor")
         self.template = Template(self._processor.tokenizer, self._processor.chat_template or template)
-        self._processor.tokenizer = self.template.tokenizer
+        self._processor.tokenizer, self._lock = self.template.tokenizer, threading.Lock()
 
     def encode(self, text: str, urls: list[ImageUrl]) -> tuple[list[int], dict[str, Tensor]]:
         """The prompt's tokens, and the model's other inputs."""
-        images, first = _decoded(urls), self.template.tokenizer.bos_token
+        with self._lock:  # a small file may take a gigabyte until it has been scaled down
+            return self._encode(text, _decoded(urls))
+
+    def _encode(self, text: str, images: list["Image"]) -> tuple[list[int], dict[str, Tensor]]:
+        first = self.template.tokenizer.bos_token
         try:
             options = {"add_special_tokens": False} if first and text.startswith(first) else {}
             inputs = dict(self._processor(text=[text], images=[images], return_tensors="pt", **options))

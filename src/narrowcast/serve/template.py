@@ -6,6 +6,7 @@ into the messages' text.
 
 import copy
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Mapping
@@ -221,10 +222,10 @@ class Template:
             or (each.content in marks and not each.content.strip().isalnum())
             or each.content.startswith(("<|", "<\uff5c"))
         ]
-        texts = sorted((each.content for each in control), key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, texts)) or "(?!)")
+        texts = [each.content for each in control]
+        self._control = re.compile(_any_of(texts) if texts else "(?!)")
         self._beginnings = {text[:end] for text in texts for end in range(1, len(text)) if not text[0].isalnum()}
-        self._longest = len(texts[0]) if texts else 0
+        self._longest = max(map(len, texts), default=1)
         normalizer = getattr(getattr(tokenizer, "backend_tokenizer", None), "normalizer", None)
         self._normalizer = normalizer if any(each.normalized for each in control) else None
         opening = markup.reasoning[0]
@@ -246,6 +247,14 @@ class Template:
         end = value.rstrip()[-self._longest :]
         is_open = any(end[at:] in self._beginnings for at in range(len(end)))  # what follows it could complete one
         return value + _BREAK * is_open
+
+
+def _any_of(texts: list[str]) -> str:
+    """A pattern in the shape of a trie, since a tokenizer may have a thousand that begin alike."""
+    if "" in texts:
+        return ""
+    groups = itertools.groupby(sorted(texts), lambda text: text[0])
+    return f"(?:{'|'.join(re.escape(first) + _any_of([each[1:] for each in own]) for first, own in groups)})"
 
 
 def _broken(token: re.Match[str]) -> str:

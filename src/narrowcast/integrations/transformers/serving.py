@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import math
 import sys
 from collections import deque
@@ -157,6 +158,7 @@ def _cache_tokens(model: Model, rows: int, share: float, asked: int | None) -> i
         return max(int(asked * share), 1)
     size = max(bytes_a_token(model), 1)
     if model.device.type == "cuda":
+        gc.collect()  # for the cache of an engine that has failed
         torch.cuda.empty_cache()
         states = 4 * rows * sum(each.nbytes for each in model.states)
         tokens = int((torch.cuda.mem_get_info(model.device)[0] * _SHARE_OF_A_GPU * share - states) / size)
