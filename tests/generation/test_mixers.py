@@ -12,6 +12,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import narrowcast as nc
 from narrowcast.integrations.transformers.generation import mixers
+from narrowcast.ops import recurrent
+from narrowcast.targets import TARGETS
 
 FALCON = model_sweep.MAMBA2 | {"mamba_d_ssm": 128, "mamba_n_groups": 2, "ssm_in_multiplier": 0.5}
 FALCON |= {"ssm_multipliers": [0.5, 1.5, 0.7, 1.2, 0.9]}
@@ -84,6 +86,22 @@ def test_a_mixer_that_computes_something_else_is_left_as_it_is(change, monkeypat
     fast = nc.optimize(copy.deepcopy(ordinary))
     assert_generates_alike(ordinary, fast, **prompt(7, 3), eos_token_id=None)
     assert (plan_of(fast).fused["mixers"], plan_of(fast).model.rows) == (0, "even")
+
+
+def test_a_device_without_our_kernels_keeps_the_models_own_code(monkeypatch):
+    monkeypatch.setattr(recurrent, "target_of", lambda device: TARGETS["cpu"].without(*TARGETS["cpu"].features))
+    assert plan_of(nc.optimize(hybrid("qwen3_5", monkeypatch))).fused["mixers"] == 0
+
+
+def test_a_text_goes_on_from_either_paths_states(device, monkeypatch):
+    ordinary = hybrid("nemotron_h", monkeypatch).to(device)
+    fast, settings = nc.optimize(copy.deepcopy(ordinary)), {"eos_token_id": None, "max_new_tokens": 3}
+    ours, theirs = assert_generates_alike(ordinary, fast, **prompt(5, device=device), **settings)
+    more = {"input_ids": torch.cat([ours.sequences, ours.sequences[:, :2]], 1), **settings}
+    expected = generated(ordinary, **more, past_key_values=copy.deepcopy(theirs.past_key_values))
+    for model, earlier in ((fast, theirs), (ordinary, ours)):
+        actual = generated(model, **more, past_key_values=earlier.past_key_values)
+        assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
 
 
 def test_mixers_of_one_kind_are_confirmed_once(monkeypatch):

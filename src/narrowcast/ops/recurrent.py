@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.kernels.contract.calls import Call
 from narrowcast.kernels.contract.specs.recurrent import ConvCall, Decay, GatedNormCall, Gating, RecurrenceCall, Slots
 from narrowcast.runtime import dispatch
-from narrowcast.runtime.selection import entries_for
-from narrowcast.targets import TARGETS
+from narrowcast.runtime.selection import entries_for, serving_entries
+from narrowcast.targets import TARGETS, target_of
 
 __all__ = ["Decay", "Gating", "Slots"]
 
@@ -21,6 +22,12 @@ Run = Callable[[Call], None]
 def run_twin(call: Call) -> None:
     """As an op's `run`, it computes in plain PyTorch, and so compiles nothing."""
     entries_for(call.op, call.formats, TARGETS["cpu"])[-1].load().run(call)
+
+
+def has_kernels(x: Tensor) -> bool:
+    """For its type and device. The twin takes a prompt a token at a time, which is slower than a model's own code."""
+    formats = (PLAIN_FORMATS[x.dtype],) * 2
+    return not serving_entries(RecurrenceCall.op, formats, target_of(x.device))[0].is_reference
 
 
 def short_conv(

@@ -134,6 +134,8 @@ def _recipe(mixer: Part, layers: list[states.CacheLayer], conv_state: Tensor, st
     layout = next((each for each, names in _PROJECTIONS.items() if {*names, "out_proj"} <= children.keys()), None)
     if layout is None or state.ndim != 4 or state.dtype != torch.float32 or conv_state.dtype not in PLAIN_FORMATS:
         return None
+    if not recurrent.has_kernels(conv_state):
+        return None
     projections = {name: children.pop(name) for name in (*_PROJECTIONS[layout], "out_proj")}
     weights = [*mixer.parameters(recurse=False), *(each for part in children.values() for each in part.parameters())]
     if any(map(has_hooks, (mixer, *children.values()))) or not all(map(_is_plain, weights)):
