@@ -33,8 +33,9 @@ test-serve: .venv/.installed .venv/clients
 test-vllm: .venv-vllm/.installed
 	$(VLLM_BIN)/pytest -q tests/vllm_engine
 
+# That one test uses torch's profiler, after which no process ends under Wine.
 test-windows: .venv-windows/.installed
-	PYTHONPATH=src .venv-windows/python -m pytest -q -p pytest_narrowcast $(WINDOWS_TESTS)
+	PYTHONPATH=src .venv-windows/python -m pytest -q -p pytest_narrowcast -k "not neither_pass_widens" $(WINDOWS_TESTS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -33,9 +33,11 @@ def test_older_amd_chips_borrow_no_matrix_instruction(name):
     assert not listed_or_alike(name).features
 
 
-def test_supports_knows_intels_gpus():
-    answer = nc.supports("linear", "bf16", "nvfp4", target="xpu")
+@pytest.mark.parametrize("name", ["mps", "xpu"])
+def test_supports_knows_apples_and_intels_gpus(name):
+    answer = nc.supports("linear", "bf16", "nvfp4", target=name)
     assert (answer.level, answer.evidence) == ("reference", None)
+    assert f"do not run on {name} devices" in answer.reason
 
 
 class AsOnMps(TorchDispatchMode):

@@ -106,17 +106,9 @@ def test_every_import_is_declared():
         *(each for name, each in PROJECT["optional-dependencies"].items() if name != "dev"),
     ]
     declared = {Requirement(text).name.replace("-", "_") for each in lists for text in each}
-    # Triton comes with torch, vLLM and pytest load our plugins themselves, and the last are parts of fastapi.
-    known = {
-        *declared,
-        *sys.stdlib_module_names,
-        "narrowcast",
-        "triton",
-        "vllm",
-        "pytest",
-        "starlette",
-        "pydantic_core",
-    }
+    # Triton comes with torch, and vLLM and pytest load our plugins themselves.
+    known = {*declared, *sys.stdlib_module_names, "narrowcast", "triton", "vllm", "pytest"}
+    known |= {"starlette", "pydantic_core", "PIL"}  # of fastapi, pydantic and pillow
     for path in Path(ROOT, "src").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):

@@ -85,7 +85,7 @@ def test_bench_and_tune(succeeds, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     sizes = ("--format", "nvfp4", "--shapes", "64x64", "--rows", 1, *CPU)
     assert json.loads(succeeds("bench", *sizes, "--json", "--out", tmp_path / "run.json"))["results"]
-    assert "linear" in succeeds("tune", *sizes)
+    assert "nvfp4 64x64" in succeeds("tune", *sizes)
 
 
 @pytest.mark.parametrize("arch", ["avx2", "sm_89"])
