@@ -177,13 +177,14 @@ def nested(depth):
         ({"type": "string", "pattern": "("}, "regex"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ({"enum": list(range(30_000))}, "longer than 100000 bytes"),
+        ({"type": "array", "minItems": 1, "items": {"$ref": "#/items"}}, "could not be enforced"),  # after a token
         (nested(70), "more than 64 deep"),
         ({"properties": {str(index): {} for index in range(1001)}}, "1000 properties"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(ask, schema, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refusal:
-        ask("", True, response_format=format_of(schema))
+        ask("", response_format=format_of(schema), reasoning_effort="none")
     assert refusal.value.param == "response_format"
 
 

@@ -101,6 +101,15 @@ def test_drafts_change_no_token(device, drafts_are_free):
     assert (plain, plain[0] != plain[1], few < many) == (drafted, True, True)
 
 
+def test_an_adapter_that_lengthens_the_prompt_is_applied():
+    model = peft.get_peft_model(random_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
+    expected = [(greedy(each, [4, 5, 6], 5), 0) for each in (model.eval(), random_model())]
+    with pytest.warns(UserWarning, match="works on the prompt"):
+        worker = ServedModel(nc.optimize(model), TOKENIZER, ["default", None], cache_tokens=512).worker
+    assert answered(worker, Job([4, 5, 6], 5, adapter="default"), Job([4, 5, 6], 5)) == expected
+    assert expected[0] != expected[1]
+
+
 def test_each_request_gets_its_own_adapter_and_never_anothers_cache(device, monkeypatch):
     monkeypatch.setattr(workers, "_TURN", 0)
     base, prompt = random_model(device=device), list(range(3, 40))

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -115,9 +115,8 @@ def _typed() -> Iterator[str]:
             buffer.validate_and_handle()
 
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    session = PromptSession[str](
-        "> ", multiline=True, prompt_continuation="  ", key_bindings=keys, output=create_output(sys.stderr)
-    )
+    options: dict[str, Any] = {"multiline": True, "prompt_continuation": "  ", "output": create_output(sys.stderr)}
+    session = PromptSession[str]([("ansicyan", "> ")], key_bindings=keys, **options)
     note("/help lists the keys")
     while True:
         try:

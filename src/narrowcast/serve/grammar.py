@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import os
 import threading
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from typing import Any
 
 import llguidance
 import llguidance.hf
+import llguidance.numpy
 import numpy as np
 import regex
 import torch
@@ -25,7 +27,7 @@ MOST_PROPERTIES = 1000  # of one object; the time to compile them grows with the
 # With free whitespace, a weak model may write nothing else.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _END = "<|end of the grammar|>"
-_MASKS_KEPT, _GRAMMARS_KEPT = 256, 16
+_MASKS_KEPT, _GRAMMARS_KEPT, _MOST_THREADS = 256, 16, 8
 # llguidance follows $ref by recursion. A chain of those within our limits would overflow a usual stack.
 _STACK_BYTES, _stack_lock = 200 << 20, threading.Lock()
 
@@ -49,6 +51,8 @@ class Grammars:
         self._special = {each.content: token for token, each in added if self._tokenizer.is_special_token(token)}
         self.banned = functools.lru_cache(_MASKS_KEPT)(self._banned)  # few masks make up most of any JSON
         self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
+        self._threads = llguidance.LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+        self.moved: dict[Constraint, None] = {}  # those whose next mask is not known
 
     def constraint(
         self, markup: Markup, prompt: Rendered, schema: Json | None, tools: Tools, must_call: bool, is_parallel: bool
@@ -63,6 +67,16 @@ class Grammars:
         if matcher.is_error():
             raise RequestError(f"the schema cannot be enforced: {_cause(matcher)}", param, "invalid_json_schema")
         return Constraint(self, matcher, param)
+
+    def find_masks(self) -> None:
+        """Side by side, since a batch's would take as long as a GPU's pass one after another."""
+        assert not isinstance(self._tokenizer, str)
+        moved, self.moved = list(self.moved), {}
+        masks = llguidance.numpy.allocate_token_bitmask(len(moved), self._tokenizer.vocab_size)
+        rows = [(each.matcher, row) for row, each in enumerate(moved)]
+        llguidance.numpy.fill_next_token_bitmask_par(self._threads, rows, masks)
+        for each, mask in zip(moved, masks, strict=True):
+            each.next_mask = mask.tobytes()
 
     def _compile(self, lark: str) -> llguidance.LLMatcher:
         assert not isinstance(self._tokenizer, str)
@@ -158,13 +172,16 @@ class Constraint:
     """One answer's place in its grammar."""
 
     def __init__(self, grammars: Grammars, matcher: llguidance.LLMatcher, param: str) -> None:
-        self._grammars, self._matcher, self._param = grammars, matcher, param
+        self._grammars, self.matcher, self._param = grammars, matcher, param
+        self.next_mask = matcher.compute_bitmask()
 
     def mask(self, logits: Tensor, draft: list[int]) -> None:
         """The rows after a token that the grammar refuses are left alone, since none of them can count."""
-        matcher, taken = self._matcher, 0
+        if self in self._grammars.moved:
+            self._grammars.find_masks()
+        matcher, taken = self.matcher, 0
         while True:
-            banned = self._grammars.banned(matcher.compute_bitmask(), logits.shape[1])
+            banned = self._grammars.banned(matcher.compute_bitmask() if taken else self.next_mask, logits.shape[1])
             (logits[taken] if draft else logits).masked_fill_(banned, -torch.inf)
             if taken == len(draft) or draft[taken] in self._grammars.end_tokens:
                 break
@@ -177,11 +194,13 @@ class Constraint:
             matcher.rollback(taken)
 
     def follow(self, tokens: list[int]) -> int | None:
+        self._grammars.moved.pop(self, None)
         for count, token in enumerate(tokens, 1):
             is_end = token in self._grammars.end_tokens
-            if self._matcher.is_error() or not (is_end or self._matcher.consume_token(token)):
-                message = f"the schema could not be enforced: {_cause(self._matcher)}"
+            if self.matcher.is_error() or not (is_end or self.matcher.consume_token(token)):
+                message = f"the schema could not be enforced: {_cause(self.matcher)}"
                 raise RequestError(message, self._param, "invalid_json_schema")
-            if is_end or self._matcher.is_stopped():
+            if is_end or self.matcher.is_stopped():
                 return count
+        self._grammars.moved[self] = None
         return None

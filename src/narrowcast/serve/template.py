@@ -6,21 +6,16 @@ into the messages' text.
 
 import copy
 import hashlib
-import itertools
 import json
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from transformers import AddedToken
-
 from narrowcast.errors import CheckpointError
+from narrowcast.serve.control_tokens import ControlTokens
 from narrowcast.serve.errors import RequestError
 from narrowcast.serve.markup import HERMES, Json, markup_of
 
-# Goes inside a control token that a user wrote, and is taken out of the tokens. Unicode keeps it for such uses.
-_BREAK = "\ufdd0"
-_WORD = "zyzzyva"
+_WORD = "zyzzyva"  # in a made-up chat, the part that is looked for
 _TOOLS = (
     "You may call these functions:\n{}\n"
     'To call one, write <tool_call>{{"name": NAME, "arguments": ARGUMENTS}}</tool_call>.'
@@ -60,9 +55,11 @@ class Template:
         self._try_out()
         self.own_markup = markup_of(self._source)
         self.markup = self.own_markup or HERMES
-        self._find_control_tokens(tokenizer)
-        self.tokenizer.add_tokens([AddedToken(_BREAK, normalized=False)])
-        self.break_token: int = self.tokenizer.convert_tokens_to_ids(_BREAK)
+        opening, closing = self.markup.reasoning
+        marks = (self._source, self.generation_prompt, opening, closing, self.markup.opening, self.markup.closing)
+        self.control = ControlTokens(self.tokenizer, "".join(marks))
+        self._knows_reasoning = opening in self._source or closing in self._source or bool(self.markup.answer)
+        self._knows_reasoning |= opening in tokenizer.get_added_vocab()
 
     def render(
         self, messages: list[Message], tools: list[Json], instruction: str | None, options: Mapping[str, object]
@@ -72,7 +69,9 @@ class Template:
             listed = _TOOLS.format("\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools))
             tools, instruction = [], listed if instruction is None else f"{listed}\n\n{instruction}"
         messages = self._with_system([each for given in messages for each in self._rewritten(given)], instruction)
-        text = self._apply(self._defused(list(map(self._as_json, messages))), self._defused(tools), options)
+        text = self._apply(
+            self.control.defused(list(map(self._as_json, messages))), self.control.defused(tools), options
+        )
         opening, closing = self.markup.reasoning
         is_reasoning = text.rstrip().endswith(opening) and opening in self._source
         if is_reasoning and options.get("enable_thinking") is False:
@@ -83,7 +82,7 @@ class Template:
 
     def encode(self, text: str) -> list[int]:
         tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return [token for token in tokens if token != self.break_token]
+        return [token for token in tokens if token != self.control.break_token]
 
     def _try_out(self) -> None:
         user, answer, word = _user("Hello"), Message("assistant", ("Hello",)), Message("system", (_WORD,))
@@ -209,58 +208,6 @@ class Template:
         except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(f"the model's chat template cannot take these messages: {error}", "messages") from error
         return text
-
-    def _find_control_tokens(self, tokenizer: Any) -> None:
-        """The special ones, and those added ones that mark turns, reasoning or calls without being called special."""
-        markup = self.markup
-        marks = "".join((self._source, self.generation_prompt, *markup.reasoning, markup.opening, markup.closing))
-        added = [each for each in tokenizer.added_tokens_decoder.values() if len(each.content.strip()) > 1]
-        control = [
-            each
-            for each in added
-            if each.special
-            or (each.content in marks and not each.content.strip().isalnum())
-            or each.content.startswith(("<|", "<\uff5c"))
-        ]
-        texts = [each.content for each in control]
-        self._control = re.compile(_any_of(texts) if texts else "(?!)")
-        self._beginnings = {text[:end] for text in texts for end in range(1, len(text)) if not text[0].isalnum()}
-        self._longest = max(map(len, texts), default=1)
-        normalizer = getattr(getattr(tokenizer, "backend_tokenizer", None), "normalizer", None)
-        self._normalizer = normalizer if any(each.normalized for each in control) else None
-        opening = markup.reasoning[0]
-        self._knows_reasoning = markup.reasoning[1] in self._source or opening in self._source or bool(markup.answer)
-        self._knows_reasoning |= any(each.content == opening for each in added)
-
-    def _defused(self, value: Any) -> Any:
-        """With every control token in its strings broken, so that it is read as the text that it is."""
-        if isinstance(value, dict):
-            return {self._defused(key): self._defused(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [self._defused(each) for each in value]
-        if not isinstance(value, str):
-            return value
-        while self._control.search(value):  # they may overlap
-            value = self._control.sub(_broken, value)
-        if self._normalizer is not None and (found := self._control.search(self._normalizer.normalize_str(value))):
-            raise RequestError(f"the tokenizer would read part of a message as its token {found[0]}", "messages")
-        end = value.rstrip()[-self._longest :]
-        is_open = any(end[at:] in self._beginnings for at in range(len(end)))  # what follows it could complete one
-        return value + _BREAK * is_open
-
-
-def _any_of(texts: list[str]) -> str:
-    """A pattern in the shape of a trie, since a tokenizer may have a thousand that begin alike."""
-    if "" in texts:
-        return ""
-    groups = itertools.groupby(sorted(texts), lambda text: text[0])
-    return f"(?:{'|'.join(re.escape(first) + _any_of([each[1:] for each in own]) for first, own in groups)})"
-
-
-def _broken(token: re.Match[str]) -> str:
-    """Before its first letter, where a tokenizer would mostly cut it anyway."""
-    at = next((at for at, char in enumerate(token[0]) if char.isalnum()), 0) or 1
-    return token[0][:at] + _BREAK + token[0][at:]
 
 
 def _user(text: str) -> Message:
