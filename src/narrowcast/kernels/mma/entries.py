@@ -14,6 +14,7 @@ from narrowcast.kernels.common.tiled.conditions import (
 )
 from narrowcast.kernels.common.tiled.schedule import MIN_STEP
 from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile
+from narrowcast.kernels.contract.families import NO_SM_110
 from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.mma.costs import ring_size
 from narrowcast.kernels.triton_backend import TRITON
@@ -63,6 +64,8 @@ MMA = (
     _mma(
         "mma_fp4",
         accepts=fp4_in_16_bits,
+        chips=having("mma.sync", "cp.async", without=("wgmma",)),  # few rows are bound by memory, even with tcgen05
+        defects=(NO_SM_110,),
         layout=FRAGMENTS,
         fits=has_whole_strips,
         tiles=(

@@ -2,11 +2,13 @@
 
 from functools import partial
 
+import torch
+
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
 from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Defect, Entry, Tile, any_formats
 from narrowcast.kernels.contract.families import NO_SM_110, OCP_FP8, WGMMA_FP8, WIDENS_ON_SM_121, both_in
-from narrowcast.kernels.contract.specs.linear import has_narrow_indices
+from narrowcast.kernels.contract.specs.linear import LinearVariant, has_narrow_indices
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.targets import having
 
@@ -19,6 +21,12 @@ def _mixed_widths(x: str, w: str) -> bool:
     return FORMATS[x].element.bits != FORMATS[w].element.bits
 
 
+def _is_one_bf16_product(variant: LinearVariant) -> bool:
+    has_options = variant.experts or variant.epilogue or variant.out_format or variant.batch_invariant
+    is_bf16 = {variant.out_dtype, variant.bias_dtype} <= {None, torch.bfloat16}
+    return is_bf16 and not has_options and has_narrow_indices(variant)
+
+
 def _on_amd(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
     """Two stages, to fit 64 KiB of shared memory."""
     return tuple(tile._replace(stages=2) for tile in tiles)
@@ -28,6 +36,9 @@ def _on_amd(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
 _FP8_TILES = (Tile(16, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 128, 8, 3))
 _SCALED_TILES = (Tile(16, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3))
 _WIDENED_TILES = (Tile(16, 64, 256, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 8, 3))
+# A wave has half the lanes there, and on gfx11 holds its operands twice: larger shares spill registers.
+_RDNA_TILES = (Tile(16, 64, 128, 4, 2), Tile(64, 64, 64, 4, 2), Tile(128, 128, 64, 16, 2))
+_LEAST_ROWS_FOR_SLABS = 512
 
 _matmul = partial(Entry, backend=TRITON, fits=has_narrow_indices, max_rows=MOST_NARROW_INDEX)
 _portable_linear = partial(_matmul, op="linear", module="portable.linear")
@@ -52,6 +63,15 @@ _widened = partial(
     accepts=any_formats,
     how="our kernel widens the operands to 16 bits",
     tiles=_WIDENED_TILES,
+)
+_by_slabs = partial(
+    _matmul,
+    "widened_mm",
+    "linear",
+    "portable.widened_mm",
+    how="our kernel widens the weight to bf16, a slab at a time, and torch multiplies",
+    fits=_is_one_bf16_product,
+    min_rows=_LEAST_ROWS_FOR_SLABS,
 )
 _MX = both_in("mxfp8", "mxfp8_e5m2", "mxfp4")
 
@@ -114,9 +134,26 @@ NATIVE_LINEAR = (
         tiles=_on_amd(_SCALED_TILES),
     ),
 )
+# No kernel of ours is tuned for many rows on these chips.
+SLAB_LINEAR = (
+    _by_slabs(
+        chips=having("tcgen05"),
+        accepts=lambda x, w: x == "bf16" and w in ("nvfp4", "mxfp4"),
+        layout=FRAGMENTS,
+        tiles=(Tile(8, 1, 512, 4, 1),),
+        defects=(NO_SM_110,),
+    ),
+    _by_slabs(
+        chips=lambda target: target.has("tcgen05") or target.has("hip"),
+        accepts=lambda x, w: x == "bf16",
+        tiles=(Tile(4, 1, 1024, 4, 1),),
+        defects=(NO_SM_110,),
+    ),
+)
 WIDENED_LINEAR = (
     _widened(chips=having("mma.sync"), defects=(NO_SM_110,)),
-    _widened(chips=having("hip"), tiles=_on_amd(_WIDENED_TILES)),
+    _widened(chips=having("mfma"), tiles=_on_amd(_WIDENED_TILES)),
+    _widened(chips=having("hip", without=("mfma",)), tiles=_RDNA_TILES),
     _widened(
         chips=having("cuda", without=("mma.sync",)),
         how="our kernel widens the operands and multiplies without tensor cores, which Triton does not use there",

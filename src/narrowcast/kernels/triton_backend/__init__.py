@@ -1,13 +1,14 @@
 """The back end for kernels in Triton and Gluon.
 
 An entry's module has `choose_tile(call, entry, target)`, and `plan(call, entry, target, tile)`, which lists launches.
+One that calls torch between its launches also has `run(call, entry, target, tile, start)`, and gives each to `start`.
 """
 
 import functools
 import importlib
 import importlib.util
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -48,6 +49,20 @@ def compile_together(launches: Iterable[Launch]) -> None:
             launch.compile()
 
 
+def run_launches(entry: Entry, call: Call, target: Target, tile: Tile | None, start: Callable[[Launch], None]) -> None:
+    module = entry.load()
+    tile = tile or module.choose_tile(call, entry, target)
+    if hasattr(module, "run"):
+        module.run(call, entry, target, tile, start)
+    else:
+        for launch in module.plan(call, entry, target, tile):
+            start(launch)
+
+
+def _start(launch: Launch) -> None:
+    note_step(functools.partial(direct.launcher, launch, launch.run()))
+
+
 class _Triton:
     name = "Triton"
 
@@ -69,10 +84,8 @@ class _Triton:
             compile_together(launch for plan in plans for launch in plan)
 
     def run(self, entry: Entry, call: Call, target: Target, tile: Tile | None) -> None:
-        module = entry.load()
         with torch.cuda.device(call.device):  # Triton launches on the current device and its current stream
-            for launch in module.plan(call, entry, target, tile or module.choose_tile(call, entry, target)):
-                note_step(functools.partial(direct.launcher, launch, launch.run()))
+            run_launches(entry, call, target, tile, _start)
 
     def cross_compile(self, entry: Entry, call: Call, target: Target, tile: Tile, cache: Path | None) -> MachineCode:
         from narrowcast.kernels.triton_backend.cross import compile_for
