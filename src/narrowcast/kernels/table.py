@@ -5,7 +5,7 @@ from narrowcast.kernels.hopper.entries import HOPPER
 from narrowcast.kernels.mma.entries import MMA
 from narrowcast.kernels.portable.cast_entries import CASTS
 from narrowcast.kernels.portable.compute_entries import COMPUTE
-from narrowcast.kernels.portable.entries import INPUT_GRADIENT, NATIVE_LINEAR, UNPACK, WIDENED_LINEAR
+from narrowcast.kernels.portable.entries import INPUT_GRADIENT, NATIVE_LINEAR, SLAB_LINEAR, UNPACK, WIDENED_LINEAR
 from narrowcast.kernels.portable.step_entries import STEP
 from narrowcast.kernels.reference.entries import REFERENCE
 from narrowcast.kernels.vendor.entries import VENDOR
@@ -16,6 +16,7 @@ TABLE = (
     *VENDOR_STEP,
     *HOPPER,
     *NATIVE_LINEAR,
+    *SLAB_LINEAR,
     *MMA,
     *WIDENED_LINEAR,
     *UNPACK,

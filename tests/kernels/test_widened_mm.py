@@ -1,0 +1,47 @@
+"""Which kernel serves plain inputs where none is tuned for many rows, and the slabs' values."""
+
+import pytest
+import torch
+from helpers import assert_linear_close, linear_call, needs_hopper, operand, randn
+
+from narrowcast.formats.layouts import LAYOUTS
+from narrowcast.kernels.common import slabs
+from narrowcast.kernels.contract.specs.linear import LinearVariant
+from narrowcast.kernels.portable.entries import SLAB_LINEAR
+from narrowcast.kernels.triton_backend import TRITON
+from narrowcast.runtime.runner import run_entry
+from narrowcast.runtime.selection import first_fitting, usable_entries
+from narrowcast.targets import TARGETS, target_of
+
+
+@pytest.mark.parametrize(
+    ("chips", "rows", "options", "name"),
+    [
+        ("sm_100 sm_103 sm_110", 1, {}, "mma_fp4"),
+        ("sm_100 sm_103 sm_110", 4096, {"experts": 8}, "mma_fp4"),
+        ("sm_100 sm_103 sm_110 gfx90a gfx942 gfx950 gfx1100 gfx1201", 4096, {}, "widened_mm"),
+        ("gfx942 gfx1100", 1, {}, "widened_dot"),
+        ("gfx942", 4096, {"out_dtype": torch.float32}, "widened_dot"),
+        ("gfx942", 4096, {"batch_invariant": True}, "widened_dot"),
+        ("sm_80 sm_120", 4096, {}, "mma_fp4"),
+    ],
+)
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_the_kernel_for_fp4_weights(chips, rows, options, name, format):
+    variant = LinearVariant("linear", ("bf16", format), **options)
+    for chip in chips.split():
+        entries = usable_entries("linear", variant.formats, TARGETS[chip], {TRITON: (3, 7)})
+        assert first_fitting(entries, variant, rows).name == name
+
+
+@needs_hopper
+@pytest.mark.parametrize("entry", SLAB_LINEAR, ids=lambda entry: entry.layout)
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize(("n", "k", "has_bias"), [(256, 512, False), (333, 1001, True)])
+def test_slabs_give_the_product(entry, format, n, k, has_bias, monkeypatch):
+    monkeypatch.setattr(slabs, "GPU_SLAB_BYTES", 1 << 18)
+    x, w = randn(515, k, device="cuda"), operand(format, n, k, device="cuda", seed=1)
+    bias = randn(n, device="cuda") if has_bias else None
+    call = linear_call(x, w, bias, torch.bfloat16).reordered(LAYOUTS[entry.layout].pack)
+    run_entry(entry, call, target_of(x.device))
+    assert_linear_close(call.out, x, w, bias)
