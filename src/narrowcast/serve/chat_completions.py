@@ -14,7 +14,9 @@ from narrowcast.serve.conversation import (
     Function,
     JsonSchema,
     PlainFormat,
+    RefusalPart,
     TemplateOptions,
+    TextPart,
     ToolChoice,
     answers_to,
     logprob_of,
@@ -36,14 +38,6 @@ from narrowcast.serve.fields import (
 from narrowcast.serve.images import ImageUrl
 from narrowcast.serve.markup import Json
 from narrowcast.serve.reply import ChoicesReply, Target
-
-
-class TextPart(Loose):
-    text: str
-
-
-class RefusalPart(Loose):
-    text: str = Field(alias="refusal")
 
 
 class Url(Loose):

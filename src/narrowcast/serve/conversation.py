@@ -21,6 +21,14 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _NO_PARAMETERS: Json = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
+class TextPart(Loose):
+    text: str
+
+
+class RefusalPart(Loose):
+    text: str = Field(alias="refusal")
+
+
 class TemplateOptions(Strict):
     enable_thinking: bool | None = None
     reasoning_effort: Effort | None = None

@@ -16,7 +16,9 @@ from narrowcast.serve.conversation import (
     Function,
     JsonSchema,
     PlainFormat,
+    RefusalPart,
     TemplateOptions,
+    TextPart,
     ToolChoice,
     answers_to,
     logprob_of,
@@ -37,14 +39,6 @@ from narrowcast.serve.fields import (
 from narrowcast.serve.images import ImageUrl
 from narrowcast.serve.markup import Json
 from narrowcast.serve.reply import Reply, Target
-
-
-class TextPart(Loose):
-    text: str
-
-
-class RefusalPart(Loose):
-    text: str = Field(alias="refusal")
 
 
 class ImagePart(Loose):
