@@ -15,6 +15,7 @@ from PIL import Image
 from serve_helpers import SIZE, byte_tokenizer, greedy, random_model, running, user
 
 import narrowcast as nc
+from narrowcast.integrations.transformers import serving
 from narrowcast.serve import images
 from narrowcast.serve import worker as workers
 from narrowcast.serve.model import Prompt, ServedModel, Settings
@@ -62,6 +63,14 @@ def test_a_turn_reuses_the_tokens_that_its_template_left_alone(kv_cache):
     rewritten = [*prompt[:6], 1, 2]
     for each, reused in ((prompt, 11), (rewritten, 6), (rewritten, 7), ([1], 0)):
         assert answered(worker, Job(each, 4)) == [(greedy(model, each, 4), reused)]
+
+
+def test_on_a_cpu_finished_texts_take_little_memory_but_the_last_is_kept(monkeypatch):
+    monkeypatch.setattr(serving, "_BYTES_ON_A_CPU", 1)
+    worker = ServedModel(nc.optimize(random_model()), TOKENIZER).worker
+    assert [answered(worker, Job([token] * 300, 3))[0][1] for token in (1, 2, 3, 3, 1)] == [0, 0, 0, 299, 0]
+    (pool,) = worker.engines[None].fast.cache.pools.values()
+    assert (pool.size, len(pool.free)) == (8, 6)
 
 
 def test_a_model_with_states_goes_on_from_its_last_turn(device):

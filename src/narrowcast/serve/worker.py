@@ -156,9 +156,8 @@ class Worker:
                 self._start(job)
             except Exception as error:  # the model reads a prompt's images here, and only this job need fail
                 self._fail(job, RequestError(str(error), status=400 if isinstance(error, ArgumentError) else 500))
-        for engine in self.engines[adapter].busy if adapter in self.engines else ():
-            for sequence in engine.step():
-                self._report(sequence)
+        for sequence in self.engines[adapter].step() if adapter in self.engines else ():
+            self._report(sequence)
 
     def _start(self, job: Job) -> None:
         if job.adapter not in self.engines:

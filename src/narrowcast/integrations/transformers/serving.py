@@ -116,12 +116,26 @@ class Engines:
         budget = _BUDGET_ON_A_CPU if described.device.type == "cpu" and share is not None else BUDGET
         self.fast = Engine(described, cache_tokens=tokens, budget=budget, most_rows=rows, shares_prefixes=True)
         self.fast.drafter = drafter
+        self._most_kept = tokens or 0  # in the cache, before finished texts are dropped
+        if described.device.type == "cpu" and share is not None and cache_tokens is None:
+            self._most_kept = _tokens_on_a_cpu(described, share)
         if tokens is not None:
             self.context = min(self.context, self.fast.cache.capacity)
 
-    @property
-    def busy(self) -> list["Engine | OrdinaryEngine"]:
-        return [each for each in (self.fast, self.ordinary) if each is not None and each.is_busy]
+    def step(self) -> list[Sequence]:
+        """One pass of each that has work."""
+        stepped = self.ordinary.step() if self.ordinary.is_busy else []
+        if self.fast is not None and self.fast.is_busy:
+            stepped += self.fast.step()
+            self._forget_old_texts(self.fast)
+        return stepped
+
+    def _forget_old_texts(self, engine: Engine) -> None:
+        """Only while some run, which have taken what they share. So the last text stays, however long."""
+        while engine.scheduler.running and not engine.scheduler.waiting:
+            pages = max((pool.size - len(pool.free) for pool in engine.cache.pools.values()), default=0)
+            if pages * engine.cache.page_size <= self._most_kept or not engine.scheduler.evict():
+                return
 
     def sequence_for(
         self, prompt: list[int], most_new_tokens: int, images: Images | None
@@ -156,15 +170,22 @@ class Engines:
 def _cache_tokens(model: Model, rows: int, share: float, asked: int | None) -> int:
     if asked is not None:
         return max(int(asked * share), 1)
-    size = max(bytes_a_token(model), 1)
     if model.device.type == "cuda":
         gc.collect()  # for the cache of an engine that has failed
         torch.cuda.empty_cache()
         states = 4 * rows * sum(each.nbytes for each in model.states)
-        tokens = int((torch.cuda.mem_get_info(model.device)[0] * _SHARE_OF_A_GPU * share - states) / size)
+        tokens = int((torch.cuda.mem_get_info(model.device)[0] * _SHARE_OF_A_GPU * share - states) / _size(model))
     else:  # memory is taken only as it is written, so there can be room for one whole text
-        tokens = max(int(_BYTES_ON_A_CPU * share / size), model.context if model.context < sys.maxsize else 0)
+        tokens = max(_tokens_on_a_cpu(model, share), model.context if model.context < sys.maxsize else 0)
     return max(min(tokens, 2 * rows * max(model.context, PAGE_SIZE)), PAGE_SIZE)
+
+
+def _tokens_on_a_cpu(model: Model, share: float) -> int:
+    return int(_BYTES_ON_A_CPU * share / _size(model))
+
+
+def _size(model: Model) -> int:
+    return max(bytes_a_token(model), 1)
 
 
 def _inputs(model: Any, tokens: list[int], images: Images | None) -> dict[str, Tensor]:
