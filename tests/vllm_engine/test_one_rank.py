@@ -19,7 +19,7 @@ from engine_helpers import (
     served_together,
     with_expert_adapter,
 )
-from helpers import operand, relative_error
+from helpers import GOLDEN, operand, relative_error
 from peft import LoraConfig, get_peft_model
 from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
@@ -71,6 +71,13 @@ def test_every_dialect(engine, name):
     with engine(CHECKPOINTS / name) as llm:
         assert formats_in(llm)
         assert_serves(llm, nc.load(CHECKPOINTS / name, **FLOAT))
+
+
+@pytest.mark.parametrize("name", ["auto_round_fp8_block", "auto_round_mx", "auto_round_nvfp4", "torchao_model"])
+def test_other_writers(engine, name):
+    with engine(folder := GOLDEN / "writers" / name) as llm:
+        assert formats_in(llm)
+        assert_serves(llm, nc.load(folder, **FLOAT))
 
 
 def test_the_dialect_of_gpt_oss(engine, tmp_path):
