@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from narrowcast.kernels.portable.linear_kernel import fnuz_bytes
+from narrowcast.kernels.portable.widening import fnuz_words
 
 
 @triton.jit
-def convert_to_fnuz(codes, E: tl.constexpr):
-    at = codes + tl.arange(0, 256)
-    tl.store(at, fnuz_bytes(tl.load(at), E))
+def convert_to_fnuz(words, E: tl.constexpr):
+    at = words + 4 * tl.arange(0, 256)[:, None] + tl.arange(0, 4)[None, :]
+    tl.store(at, fnuz_words(tl.load(at), E))

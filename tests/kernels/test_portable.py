@@ -4,10 +4,10 @@ import dataclasses
 import random
 from unittest import mock
 
+import every_code
 import pytest
 import torch
 from helpers import (
-    ALL_FORMATS,
     EPILOGUES,
     INTERPRETED,
     KERNEL_DEVICE,
@@ -33,10 +33,10 @@ import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts import fragments
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
-from narrowcast.formats.packing import pack
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
 from narrowcast.kernels.contract.specs.unpack import unpack_call
+from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
 from narrowcast.tensor import stored_parts
@@ -59,16 +59,23 @@ def run_call(call, entry, chip, tile=None, processors=0):
 
 
 def for_interpreter(launch):
-    import triton.language as tl
-
     args = dict(zip(launch.kernel.arg_names, launch.args, strict=True))
     if args.get("DOT") == "bf16":  # its bf16 arithmetic is wrong, and float32 holds the same values
         args["DOT"] = "fp32"
-    for bound in {"n", "share", "parts_to_add"} & set(
-        args
-    ):  # with numpy 2.4, Triton 3.6 cannot loop to a run-time bound
-        args[bound] = tl.constexpr(args[bound])
     return launch._replace(args=tuple(args.values()))
+
+
+@pytest.fixture(autouse=True)
+def loops_to_run_time_bounds(monkeypatch):
+    """Triton 3.6's interpreter calls `int` on arrays of one element, which numpy 2.4 refuses."""
+    if INTERPRETED and TRITON.version() == (3, 6):
+        from triton.runtime import interpreter
+
+        def patch(tensor, scope, original=interpreter._patch_lang_tensor):
+            original(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
 
 
 def entry_of(name, formats, chip):
@@ -88,24 +95,12 @@ def check_every_tile(name, chip, x_format, w_format, shape, tolerance=None):
 
 @runs_kernels
 @pytest.mark.parametrize("chip", ["sm_86"] if INTERPRETED else ["sm_75", "sm_90", "gfx1100"])
-@pytest.mark.parametrize("format", [name for name in ALL_FORMATS if name.endswith(":tensor") or ":" not in name])
-def test_every_finite_code(chip, format):
-    described = FORMATS[format]
-    codes = (torch.arange(256) % 2**described.element.bits).to(torch.uint8).repeat(16, 1)
-    ones = nc.quantize(torch.ones(16, 256), format)
-
-    def weight(codes):
-        return nc.QTensor.from_parts(format, pack(codes, described.element.bits), ones.scales, ones.global_scale).to(
-            KERNEL_DEVICE
-        )
-
-    finite = weight(codes).dequantize(torch.float32).isfinite().cpu()
-    codes[1:] *= finite[1:]
-    w = weight(codes)
-    assert w.codes.numel() * 8 == w.numel() * described.element.bits
-    y = run("widened_dot", chip, torch.eye(256, dtype=torch.bfloat16, device=KERNEL_DEVICE), w).T
-    assert_equal(y[1:], w.dequantize(torch.float32)[1:])
-    assert y[0].isnan().all() == (not finite.all())
+@pytest.mark.parametrize("format", every_code.KINDS)
+def test_every_code_and_scale(chip, format):
+    for x, w in every_code.operands(format):
+        tile = entry_of("widened_dot", ("bf16", format), chip).tiles[-1 if INTERPRETED else 0]
+        y = run("widened_dot", chip, x.to(KERNEL_DEVICE), w.to(KERNEL_DEVICE), tile=tile)
+        assert every_code.difference(y, w) is None
 
 
 @runs_kernels
@@ -251,10 +246,13 @@ def test_ocp_bytes_become_fnuz_as_in_the_reference(format):
 
     from narrowcast.kernels.common.encoding import encoding_of
 
-    codes = torch.arange(256, device=KERNEL_DEVICE).to(torch.uint8)
+    code = torch.arange(256, device=KERNEL_DEVICE)[:, None]
+    codes = torch.where(code % 16 == torch.arange(16, device=KERNEL_DEVICE), code, code % 120).to(torch.uint8)
     expected = nc.QTensor.from_parts(format, codes.cpu(), torch.ones(())).to_fnuz().codes.clone()
-    convert_to_fnuz[(1,)](codes, encoding_of(FORMATS[format], TARGETS["gfx942"]))
-    assert_equal(codes, expected)
+    convert_to_fnuz[(1,)](codes.view(torch.int32), encoding_of(FORMATS[format], TARGETS["gfx942"]))
+    has_nan = (expected == 0x80).any(1)  # it may move within its row
+    assert_equal((codes.cpu() == 0x80).any(1), has_nan)
+    assert_equal(codes.cpu()[~has_nan], expected[~has_nan])
 
 
 @runs_kernels

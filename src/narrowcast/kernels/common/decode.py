@@ -70,7 +70,7 @@ def decode_bits(codes: tl.tensor, E: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def place_fp4(data: tl.tensor) -> tl.tensor:
+def _place_fp4(data: tl.tensor) -> tl.tensor:
     """Each byte's two values times 2^-126: as `decode_bits` places them, but both at once."""
     MASK: tl.constexpr = 0x01C00000 - (1 << 31)
     signed = data.to(tl.int8, bitcast=True).to(tl.int32)
@@ -108,7 +108,7 @@ def load_elements(
         if E.hardware_converts:
             return data.to(named_dtype(E.hardware_type), bitcast=True).to(tl.float32)
         elif E.bits == 4:
-            return place_fp4(data) * 2.0**126
+            return _place_fp4(data) * 2.0**126
         else:
             return decode_bits(data.to(tl.int32), E)
 

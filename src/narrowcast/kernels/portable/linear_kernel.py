@@ -9,69 +9,44 @@ sums. Then one block a tile, with a share of nothing, adds those in order and fi
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_hip
 
-from narrowcast.kernels.common.decode import (
-    Operand,
-    decode_block_scales,
-    load_block_scales,
-    load_bytes,
-    load_elements,
-    named_dtype,
-    operand_rows,
-    place_fp4,
-)
+from narrowcast.kernels.common.decode import Operand, load_block_scales, load_bytes, named_dtype, operand_rows
 from narrowcast.kernels.common.encode import store_bytes
 from narrowcast.kernels.common.epilogue import Destination, activate, copy_scale, destination, quantize_tile
 from narrowcast.kernels.common.groups import read_tile
+from narrowcast.kernels.portable.widening import HALVED, load_as_fnuz, load_values
 
 # Row tiles of x that blocks running together share in L2.
 GROUP = tl.constexpr(8)
-NVFP4_GAIN = tl.constexpr(128.0)
 _PARTS_IN_FLIGHT = tl.constexpr(4)
 
 
 @triton.jit
-def _load_nvfp4(operand: Operand, step: tl.tensor, BK: tl.constexpr, E: tl.constexpr) -> tl.tensor:
-    """Its values over NVFP4_GAIN. The scales make up for the rest of the 2^-126 that `place_fp4` leaves."""
-    values = place_fp4(load_bytes(operand.data, step * BK, operand.width, BK, E.bits))
-    ROWS: tl.constexpr = values.shape[0]
-    # `decode_bits` in fewer instructions: every lane that shares a block repeats them.
-    signed = load_block_scales(operand, step, BK, E).to(tl.int8, bitcast=True).to(tl.int32)
-    scales = (signed << 20 & (0x07F00000 - (1 << 31))).to(tl.float32, bitcast=True) * 2.0**120
-    scales = tl.where(tl.abs(scales) > 448.0, float("nan"), scales * (2.0**126 / NVFP4_GAIN))
-    return (values.reshape(ROWS, BK // 16, 16) * scales[:, :, None]).reshape(ROWS, BK)
-
-
-@triton.jit
-def _load_values(operand: Operand, step: tl.tensor, BK: tl.constexpr, E: tl.constexpr) -> tl.tensor:
-    """Elements times their one-byte block scales. Those products are exact in bf16, and NVFP4's in fp16."""
-    if E.element == "plain":
-        at = step * BK + tl.arange(0, BK)[None, :]
-        return tl.load(operand.data + at, mask=at < operand.width, other=0.0)
-    elif E.block_scale == "e4m3":
-        return _load_nvfp4(operand, step, BK, E)
-    else:
-        values = load_elements(operand.data, step * BK, operand.width, BK, E)
-        if E.block_scale == "e8m0":
-            ROWS: tl.constexpr = values.shape[0]
-            scales = decode_block_scales(load_block_scales(operand, step, BK, E), E)
-            values = (values.reshape(ROWS, BK // E.block_cols, E.block_cols) * scales[:, :, None]).reshape(ROWS, BK)
-        return values
-
-
-@triton.jit
-def _narrowed(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """Of values that the type holds exactly. Most AMD chips round to bf16 in software, with five instructions."""
-    if TYPE == "bf16" and values.dtype == tl.float32:
-        return (values.to(tl.int32, bitcast=True) >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    else:
-        return values.to(named_dtype(TYPE))
+def _operand(
+    data: tl.tensor,
+    scales: tl.tensor,
+    matrix: tl.tensor,
+    height: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    blocks: tl.tensor,
+    E: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
+) -> Operand:
+    if data.dtype.element_ty == tl.int32:
+        width = width // 16 * 4  # from bytes to words, so that Triton sees that loads of four are aligned
+    found = operand_rows(data, scales, matrix, height, rows, width, blocks, E)
+    if WHOLE_STEPS:  # no index reaches this bound, so the compiler drops the masks
+        width = tl.full([], 1 << 32, tl.int64)
+        blocks = width
+    return Operand(found.data, found.scales, width, blocks)
 
 
 @triton.jit
 def _widened_dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, TYPE: tl.constexpr, PIECES: tl.constexpr) -> tl.tensor:
     """An x with more than bf16's eight bits goes in as the exact sum of several bf16 pieces."""
-    w = _narrowed(w, TYPE)
+    w = w.to(TYPE)
     for _ in tl.static_range(PIECES - 1):
         x = x.to(tl.float32)
         high = (x.to(tl.int32, bitcast=True) & -(1 << 16)).to(tl.float32, bitcast=True)
@@ -81,17 +56,11 @@ def _widened_dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, TYPE: tl.constexpr,
 
 
 @triton.jit
-def fnuz_bytes(data: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    """The conversion of formats/fnuz.py: -0 becomes 0, and what is not finite becomes NaN."""
-    FIRST_NON_FINITE: tl.constexpr = 0x7F if E.specials == "fn" else 0x7C
-    return tl.where(data & 0x7F >= FIRST_NON_FINITE, 0x80, tl.where(data == 0x80, 0, data)).to(tl.uint8)
-
-
-@triton.jit
-def _fp8_operand(data: tl.tensor, E: tl.constexpr) -> tl.tensor:
+def _fp8_operand(operand: Operand, step: tl.tensor, BK: tl.constexpr, E: tl.constexpr) -> tl.tensor:
     if E.as_fnuz != "":
-        return fnuz_bytes(data, E).to(named_dtype(E.as_fnuz), bitcast=True)
+        return load_as_fnuz(operand, step, BK, E)
     else:
+        data = load_bytes(operand.data, step * BK, operand.width, BK, E.bits)
         return data.to(named_dtype(E.hardware_type), bitcast=True)
 
 
@@ -107,21 +76,21 @@ def _accumulate(
     DOT: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> tl.tensor:
-    if DOT == "scaled" or DOT == "fp8":
+    if DOT == "fp8":
+        return tl.dot(_fp8_operand(w, step, BK, W), _fp8_operand(x, step, BK, X).T, acc)
+    elif DOT == "scaled":
         w_bytes = load_bytes(w.data, step * BK, w.width, BK, W.bits)
         x_bytes = load_bytes(x.data, step * BK, x.width, BK, X.bits)
-        if DOT == "fp8":
-            return tl.dot(_fp8_operand(w_bytes, W), _fp8_operand(x_bytes, X).T, acc)
-        else:
-            w_scales, x_scales = load_block_scales(w, step, BK, W), load_block_scales(x, step, BK, X)
-            if W.block_scale == "e4m3":
-                w_scales = w_scales.to(tl.float8e4nv, bitcast=True)
-                x_scales = x_scales.to(tl.float8e4nv, bitcast=True)
-            W_TYPE: tl.constexpr = W.element
-            X_TYPE: tl.constexpr = X.element
-            return tl.dot_scaled(w_bytes, w_scales, W_TYPE, x_bytes.T, x_scales, X_TYPE, acc)
+        w_scales, x_scales = load_block_scales(w, step, BK, W), load_block_scales(x, step, BK, X)
+        if W.block_scale == "e4m3":
+            w_scales = w_scales.to(tl.float8e4nv, bitcast=True)
+            x_scales = x_scales.to(tl.float8e4nv, bitcast=True)
+        W_TYPE: tl.constexpr = W.element
+        X_TYPE: tl.constexpr = X.element
+        return tl.dot_scaled(w_bytes, w_scales, W_TYPE, x_bytes.T, x_scales, X_TYPE, acc)
     else:
-        return _widened_dot(_load_values(w, step, BK, W), _load_values(x, step, BK, X), acc, DOT, PIECES)
+        TYPE: tl.constexpr = named_dtype(DOT)
+        return _widened_dot(load_values(w, step, BK, W, TYPE), load_values(x, step, BK, X, TYPE), acc, TYPE, PIECES)
 
 
 @triton.jit
@@ -192,6 +161,7 @@ def linear(
     R: tl.constexpr,
     DOT: tl.constexpr,  # "fp8" or "scaled" for the chip's own instruction, else the type to widen to
     PIECES: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,  # K is a multiple of BK
     PROMOTES: tl.constexpr,  # start a fresh sum each step
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -215,21 +185,20 @@ def linear(
     # Rows past the end repeat the last one, so that the loop needs no row masks.
     x_rows = tl.minimum(rows, end_row - 1)
     w_rows = tl.minimum(col + place // SIDES, out_cols - 1) + place % SIDES * out_cols
-    x = operand_rows(x_data, x_scales, 0, m, x_rows, x_width, x_blocks, X)
-    if X.element == "plain" and BM == 16:  # but one row, loaded 16 times by every block, costs 6%
+    x = _operand(x_data, x_scales, 0, m, x_rows, x_width, x_blocks, X, WHOLE_STEPS)
+    if X.element == "plain" and BM == 16 and not is_hip():  # but one row, loaded 16 times by every block, costs 6%
         x = Operand(x.data, x.scales, tl.where(rows[:, None] < end_row, x_width, 0), x.blocks)
-    w = operand_rows(w_data, w_scales, expert, n, w_rows, w_width, w_blocks, W)
+    w = _operand(w_data, w_scales, expert, n, w_rows, w_width, w_blocks, W, WHOLE_STEPS)
 
     acc = tl.zeros([BN, BM], tl.float32)
     start = 0 if parts is None else tl.program_id(0) // tiles * share
-    for done in range(share):
-        step = start + done  # the last share may pass the end, where all loads give 0
+    for step in range(start, tl.minimum(start + share, tl.cdiv(k, BK))):
         if PROMOTES:
             part = _accumulate(tl.zeros([BN, BM], tl.float32), w, x, step, BK, W, X, DOT, PIECES)
             if W.block_scale == "float32":
-                part *= tl.load(w.scales + step * BK // W.block_cols, step * BK < k, 0.0)[:, None]
+                part *= tl.load(w.scales + step * BK // W.block_cols)[:, None]
             if X.block_scale == "float32":
-                part *= tl.load(x.scales + step * BK // X.block_cols, step * BK < k, 0.0)[None, :]
+                part *= tl.load(x.scales + step * BK // X.block_cols)[None, :]
             acc = tl.fma(part, 1.0, acc)  # Triton would fold a plain addition back into the dot
         else:
             acc = _accumulate(acc, w, x, step, BK, W, X, DOT, PIECES)
@@ -245,8 +214,8 @@ def linear(
 
     if DOT == "fp8" and W.as_fnuz + X.as_fnuz != "":  # an OCP byte read as FNUZ is half its value
         acc *= 4.0 if W.as_fnuz != "" and X.as_fnuz != "" else 2.0
-    if DOT != "scaled" and (W.block_scale == "e4m3" or X.block_scale == "e4m3"):
-        acc *= NVFP4_GAIN * NVFP4_GAIN if W.block_scale == X.block_scale else NVFP4_GAIN
+    if DOT != "fp8" and (W.as_fnuz == HALVED or X.as_fnuz == HALVED):
+        acc *= 4.0 if W.as_fnuz == X.as_fnuz else 2.0
     if W.has_row_scale:
         acc *= tl.load(w_row_scales + expert * w_expert_scale_stride + w_rows * w_row_scale_stride)[:, None]
     if X.has_row_scale:
