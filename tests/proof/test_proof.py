@@ -2,17 +2,19 @@
 
 import dataclasses
 import itertools
+from unittest import mock
 
 import pytest
 from helpers import ALL_FORMATS
 
 from narrowcast import stores
-from narrowcast.kernels.contract.entry import Defect, Tile
+from narrowcast.kernels.contract.entry import Defect, MachineCode, Tile
 from narrowcast.kernels.contract.specs import COVERING
 from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.reference.entries import REFERENCE
 from narrowcast.kernels.table import TABLE
-from narrowcast.kernels.triton_backend import TRITON, TRITON_VERSIONS
+from narrowcast.kernels.triton_backend import TRITON, TRITON_VERSIONS, reading
+from narrowcast.proof.main_loop import counted_jobs
 from narrowcast.proof.prove import check, defect_of, proof_jobs, prove
 from narrowcast.proof.sample import sampled_jobs
 from narrowcast.runtime import selection
@@ -62,6 +64,41 @@ def test_the_proof_reaches_every_entry_tile_and_defect():
     assert blamed == {(entry, defect) for entry in TABLE for defect in entry.defects}
     elements = {name.partition(":")[0] for variant in COVERING for name in variant.formats}
     assert elements >= {name.partition(":")[0] for name in ALL_FORMATS}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({}, None),
+        ({"reduces_scattered_lanes": True}, "lanes that are not adjacent"),
+        ({"spilled_registers": 2}, "spills 2 registers"),
+        ({"loop_instructions": 5 * 64}, "5.00 vector instructions a weight"),
+        ({"loop_instructions": 0}, "0.00 vector instructions a weight"),
+    ],
+)
+def test_what_is_read_from_a_kernel_can_fail_it(change, message):
+    job, code = counted_jobs()[0], MachineCode(loop_instructions=3 * 64)._replace(**change)
+    with mock.patch("narrowcast.proof.prove.compile_jobs", return_value={job: code}):
+        failures = check([job]).failures
+    assert [message in failure for failure in failures] == [True] * bool(message)
+
+
+@pytest.mark.parametrize(
+    ("axis", "layout", "is_scattered"),
+    [
+        (2, "#linear", True),
+        (1, "#linear", False),
+        (1, "#ttg.slice<{dim = 0, parent = #linear}>", True),
+        (1, "#ttg.slice<{dim = 2, parent = #linear}>", False),
+        (2, "#blocked", False),
+    ],
+)
+def test_scattered_lanes_are_found_along_the_reduced_axis(axis, layout, is_scattered):
+    lanes = "[[0, 0, 1], [0, 1, 0], [0, 2, 0], [0, 0, 2], [1, 0, 0]]"
+    text = f"""#linear = #ttg.linear<{{register = [], lane = {lanes}, warp = [], block = []}}>
+    %1 = "tt.reduce"(%0) <{{axis = {axis} : i32}}> ({{
+    }}) : (tensor<2x4x4xf32, {layout}>) -> tensor<2x4xf32>"""
+    assert reading.reduces_scattered_lanes(text) == is_scattered
 
 
 FP8 = ("fp8_e4m3:tensor", "fp8_e5m2:tensor")

@@ -9,6 +9,7 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Defect, MachineCode
 from narrowcast.kernels.contract.specs import COVERING, SPEC_OF
+from narrowcast.proof import main_loop
 from narrowcast.runtime.selection import INSTALLED, Assumed, entries_for, version_of
 from narrowcast.targets import TARGETS, Target
 
@@ -26,13 +27,18 @@ class Proof(NamedTuple):
 
 def prove(
     targets: Iterable[str] = TARGETS,
-    variants: Iterable[Variant] = COVERING,
+    variants: Iterable[Variant] | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Proof:
-    """Cross-compile, with the installed compilers, every tile that the dispatcher picks for these requests."""
-    chips, variants = [TARGETS[name] for name in targets], list(variants)
+    """Cross-compile, with the installed compilers, every tile that the dispatcher picks for these requests.
+
+    By default they are the covering variants, and those whose main loops are counted.
+    """
+    chips, asked = [TARGETS[name] for name in targets], COVERING if variants is None else list(variants)
     require_compiler(chips)
-    return check([job for chip in chips for variant in variants for job in proof_jobs(variant, chip)], progress)
+    jobs = [job for chip in chips for variant in asked for job in proof_jobs(variant, chip)]
+    counted = [job for job in main_loop.counted_jobs() if job.target in chips and variants is None]
+    return check(jobs + counted, progress)
 
 
 def check(jobs: list[Job], progress: Callable[[int, int], None] | None = None) -> Proof:
@@ -75,7 +81,9 @@ def _fault(job: Job, outcome: MachineCode, defect: Defect | None) -> str | None:
         return f"is listed as emulated, but has {unlisted[0]}"
     if _TWO_ROUNDINGS in outcome.instructions:
         return f"rounds twice, through {_TWO_ROUNDINGS}"
-    return misfit(job, outcome)
+    if outcome.reduces_scattered_lanes:
+        return "reduces over lanes that are not adjacent, which Triton before 3.8 shuffles wrongly"
+    return misfit(job, outcome) or main_loop.excess(job, outcome)
 
 
 def _wanted_instruction(job: Job) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from narrowcast.aot.jobs import Job
 from narrowcast.kernels.contract.specs import COVERING
+from narrowcast.proof.main_loop import counted_jobs
 from narrowcast.proof.prove import defect_of, proof_jobs
 from narrowcast.runtime.selection import INSTALLED, Assumed
 from narrowcast.targets import TARGETS
@@ -23,7 +24,7 @@ def sampled_jobs(assumed: Assumed = INSTALLED) -> list[Job]:
             if len(gain := _claims(job, assumed) - reached) >= least_gain:
                 reached |= gain
                 sample.append(job)
-    return sample
+    return sample + counted_jobs()[::6]
 
 
 def _claims(job: Job, assumed: Assumed) -> set[Hashable]:

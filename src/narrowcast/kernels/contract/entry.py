@@ -88,6 +88,10 @@ class MachineCode(NamedTuple):
     instructions: frozenset[str] = frozenset()  # mnemonics: at least those that multiply or convert
     shared_bytes: int = 0
     tensor_memory: int = 0  # columns
+    reduces_scattered_lanes: bool = False  # some reduction runs over bits of the lane's number that are not adjacent
+    # Known for AMD only.
+    spilled_registers: int = 0
+    loop_instructions: int = 0  # vector instructions in the loop that multiplies, but for those that do
 
 
 class Backend(Protocol):

@@ -5,18 +5,14 @@ import re
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import triton
 
 from narrowcast.compat.triton_internals import compile_for_absent_chip, triton_key
 from narrowcast.kernels.contract.entry import MachineCode
 from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.triton_backend import reading
 from narrowcast.targets import Target
-
-_INSTRUCTION = re.compile(
-    r"(?<![\w.])(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|cp\.async|cvt\.|v_mfma|v_wmma|v_cvt)[\w.:]*"
-)
 
 triton_key()  # hashes the compiler: once here, not in every process forked from this one
 
@@ -38,12 +34,12 @@ def compile_for(target: Target, launches: list[Launch], cache: Path | None) -> M
             log.seek(0)
             cause = re.search(r"(?:error|fatal)\s*: (.*)", log.read())
             return MachineCode(error=cause[1] if cause else str(error).strip().splitlines()[-1])
+    assemblies = [binary.asm.get("ptx") or binary.asm.get("amdgcn") or "" for binary in binaries]
     return MachineCode(
-        instructions=frozenset(name for binary in binaries for name in _INSTRUCTION.findall(_assembly(binary))),
+        instructions=frozenset(name for text in assemblies for name in reading.instructions(text)),
         shared_bytes=max(binary.metadata.shared for binary in binaries),
         tensor_memory=max(getattr(binary.metadata, "tmem_size", None) or 0 for binary in binaries),
+        reduces_scattered_lanes=any(reading.reduces_scattered_lanes(each.asm.get("ttgir", "")) for each in binaries),
+        spilled_registers=max(map(reading.spilled_registers, assemblies)),
+        loop_instructions=max(map(reading.loop_instructions, assemblies)),
     )
-
-
-def _assembly(binary: Any) -> str:
-    return str(binary.asm.get("ptx") or binary.asm.get("amdgcn") or "")
