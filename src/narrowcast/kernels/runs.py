@@ -33,9 +33,26 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
     ("sm_90", "torch", (2, 11)): {"linear": ("scaled_mm",), "attention": ("sdpa",)},
 }
 
+_AMD: dict[str, tuple[str, ...]] = {
+    "linear": ("widened_dot", "widened_mm"),
+    "grouped_input_gradient": ("widened_dot",),
+    "int8_linear": ("int8_dot",),
+    "attention": ("flash",),
+    **dict.fromkeys(("quantize", "dequantize"), ("cast",)),
+    **{op: (op,) for op in ("hadamard", "recast", "write_cache", "add_rms_norm", "plain_linear", "route", "gated")},
+    **{op: (op,) for op in ("sample", "short_conv", "recurrence", "gated_norm")},
+}
+_AMD_FP8 = _AMD | {"linear": (*_AMD["linear"], "fp8_dot")}
+_AMD_MX = _AMD | {"linear": (*_AMD_FP8["linear"], "scaled_dot")}
 
 # Likewise, those whose machine code was right in tests/amd_interpreter, for every covering variant and tile.
-INTERPRETED: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {}
+INTERPRETED: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
+    ("gfx90a", "Triton", (3, 7)): _AMD,
+    **{("gfx942", "Triton", version): _AMD_FP8 for version in [(3, 6), (3, 7)]},
+    **{("gfx950", "Triton", version): _AMD_MX for version in [(3, 6), (3, 7)]},
+    ("gfx1100", "Triton", (3, 7)): _AMD,
+    ("gfx1201", "Triton", (3, 7)): _AMD_FP8,
+}
 
 
 def was_interpreted(entry: Entry, target: Target, version: Version | None) -> bool:

@@ -64,8 +64,11 @@ def _cell(request: tuple[str, ...], target: Target) -> str:
 
 def _evidence(target: Target) -> str:
     found = [each.evidence for each in _answers(("linear", "nvfp4"), target)]
-    run_with = [dotted(version) for version, each in zip(TRITON_VERSIONS, found, strict=True) if each == "run"]
-    return f"run with {', '.join(run_with)}" if run_with and target.is_gpu else found[-1] or "none"
+    for word in ("run", "interpreted"):
+        versions = [dotted(version) for version, each in zip(TRITON_VERSIONS, found, strict=True) if each == word]
+        if versions and target.is_gpu:
+            return f"{word} with {', '.join(versions)}"
+    return found[-1] or "none"
 
 
 def refreshed(page: str) -> str:
