@@ -47,11 +47,15 @@ _AMD_MX = _AMD | {"linear": (*_AMD_FP8["linear"], "scaled_dot")}
 
 # Likewise, those whose machine code was right in tests/amd_interpreter, for every covering variant and tile.
 INTERPRETED: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
-    ("gfx90a", "Triton", (3, 7)): _AMD,
-    **{("gfx942", "Triton", version): _AMD_FP8 for version in [(3, 6), (3, 7)]},
-    **{("gfx950", "Triton", version): _AMD_MX for version in [(3, 6), (3, 7)]},
-    ("gfx1100", "Triton", (3, 7)): _AMD,
-    ("gfx1201", "Triton", (3, 7)): _AMD_FP8,
+    (chip, "Triton", version): names
+    for chip, names in {
+        "gfx90a": _AMD,
+        "gfx942": _AMD_FP8,
+        "gfx950": _AMD_MX,
+        "gfx1100": _AMD,
+        "gfx1201": _AMD_FP8,
+    }.items()
+    for version in [(3, 6), (3, 7)]
 }
 
 
