@@ -46,11 +46,12 @@ def test_answers_go_on_while_a_long_prompt_is_read(device, monkeypatch):
     worker.submit(short)
     updates = worker.step()
     worker.submit(long)
+    worker.submit(later := Job([4] * 40, 1))
     while worker.jobs:
         updates += worker.step()
     order = [update.job for update in updates]
-    assert 5 <= order.index(long) < 10
-    for job in (short, long):
+    assert order.index(later) < 5 <= order.index(long) < 11
+    for job in (short, long, later):
         tokens = [token for update in updates if update.job is job for token in update.tokens]
         assert tokens == greedy(model, job.prompt, job.most_new_tokens)
 

@@ -16,7 +16,7 @@ _MOST_RETAINED, _MOST_RETAINED_WITH_STATES = 128, 16
 
 
 class Scheduler:
-    """A pass takes every sequence's step, and of prompts what `budget` tokens allow, the oldest first."""
+    """A pass takes every sequence's step, and of prompts what `budget` tokens allow: short ones, then the oldest."""
 
     def __init__(self, cache: Cache, budget: int, most_rows: int, shares_prefixes: bool) -> None:
         self.cache, self.model, self.budget, self._most_rows = cache, cache.model, budget, most_rows
@@ -31,7 +31,7 @@ class Scheduler:
         self._admit()
         for sequence in self.running:
             self._follow_horizon(sequence, sequence in in_flight)
-        queue = deque(sorted(self.running, key=lambda each: each.unread > LONGEST_STEP))
+        queue = deque(sorted(self.running, key=lambda each: (each.unread > LONGEST_STEP, each.unread > self.budget)))
         holds_back, budget, chunks = self.together and not self._can_all_finish(), self.budget, []
         while queue:
             sequence = queue.popleft()

@@ -2,21 +2,35 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Collection
 
 from torch import Tensor, nn
 
 from narrowcast.engine.fusing.capture import Projection
 from narrowcast.engine.fusing.program import Graph, Node, Value, aten, is_a, unshaped
+from narrowcast.formats.layouts.fragments import STRIP_ROWS
+from narrowcast.formats.parts import CANONICAL
 from narrowcast.models.fusing import FusedParent, joined, multiply
 from narrowcast.models.linear import QuantizedLinear
 from narrowcast.ops import step
 from narrowcast.ops.plain_linear import plain_linear
+from narrowcast.tensor import QTensor, stored_parts
 
 _MOST_NARROW = 1024  # outputs of an unquantized layer that a block each can make
 
 
 def _narrow(x: Tensor, layer: nn.Linear) -> Tensor:
     return plain_linear(x, layer.weight, layer.bias)
+
+
+def _joinable(parent: nn.Module, layers: Collection[nn.Module]) -> Collection[nn.Module]:
+    """A kernel's own order pads a layer to whole strips, so none can follow one that ends inside a strip."""
+    ordered = [child for child in parent.children() if isinstance(child, QuantizedLinear) and child in layers]
+    for count, layer in enumerate(ordered, 1):
+        is_padded = isinstance(layer.weight, QTensor) and stored_parts(layer.weight).layout != CANONICAL
+        if is_padded and layer.out_features % STRIP_ROWS:
+            return ordered[:count]
+    return layers
 
 
 def join_projections(graph: Graph) -> int:
@@ -28,7 +42,10 @@ def join_projections(graph: Graph) -> int:
         elif layer.out_features <= _MOST_NARROW and not layer.weight.is_cpu:
             node.become(_narrow, node.args[0], layer)
     for (_, parent), nodes in groups.items():
-        if len(nodes) > 1 and (whole := joined(parent, nodes, graph.may_join)) is not None:
+        if (
+            len(layers := _joinable(parent, nodes)) > 1
+            and (whole := joined(parent, layers, graph.may_join)) is not None
+        ):
             first, start = nodes[whole.members[0]], 0
             product = Node(FusedParent.multiply, (whole, first.args[0]))
             for layer in whole.members:
