@@ -101,7 +101,7 @@ class Engine:
         if not chunks:
             return None
         done = self.runner.run(chunks, choice and choice.picks)
-        for watch in filter(None, (self.watcher, self.drafter and self.drafter.watch)):
+        for watch in filter(None, (self.watcher, self.drafter.watch if self.drafter else None)):
             watch(done)
         return done
 

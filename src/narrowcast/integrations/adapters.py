@@ -91,7 +91,7 @@ def attach(model: nn.Module, adapters: Mapping[str, Path]) -> nn.Module:
         for keys, fault in ((report.missing_keys, "it lacks"), (report.unexpected_keys, "the model has no place for")):
             if keys:
                 raise CheckpointError(f"the adapter in {folder} does not fit this model: {fault} {min(keys)}")
-    return adapted.eval() if adapters else model  # type: ignore[no-any-return]
+    return adapted.eval() if adapters else model
 
 
 def _checked_name(name: object) -> str:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -41,13 +41,13 @@ def rounded_forward(
         (x,) = (*args, *kwargs.values())
         values, stored, activations, scale_of = rounded("weight")
         scale = scale_of(x)
-        y = linear(x, stored if dim == -1 else stored.T, bias, activations, activation_scale=scale)
+        y = linear(x, stored if dim == -1 else cast(QTensor, stored.T), bias, activations, activation_scale=scale)
         return with_weight_gradient(y, x, values.movedim(dim, -1), None, activations, scale)
 
     def project(name: str, rows: Tensor, experts: Tensor, offsets: Tensor, epilogue: str | None = None) -> Tensor:
         values, stored, activations, scale_of = rounded(name)
         if layer.is_transposed:
-            values, stored = values.mT, stored.transpose(1, 2)
+            values, stored = values.mT, cast(QTensor, stored.transpose(1, 2))
         scale = None if (scales := scale_of(rows)) is None else scales.expand(len(stored))[experts, None]
         own_bias, dtype = (
             getattr(layer, f"{name}_bias") if layer.has_bias else None,

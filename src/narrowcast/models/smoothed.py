@@ -134,7 +134,7 @@ def _magnitude_factors(
     """DoRA divides each row by its length and multiplies it by a magnitude. That ratio must stay."""
     layer = wrapper.base_layer
     weight = layer.weight.dequantize(torch.float32) if isinstance(layer.weight, QTensor) else layer.weight.float()
-    weight = weight.movedim(input_dim(layer), -1)
+    weight = weight.movedim(input_dim(layer) or -1, -1)
     down, up = (given[f"lora_{factor}.{adapter}.weight"].to(weight) for factor in "AB")
     factors = outputs.unsqueeze(1).to(weight) * inputs.to(weight)
     before = (weight / factors if power == 1 else weight) + wrapper.scaling[adapter] * up @ down

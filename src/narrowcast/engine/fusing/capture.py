@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -95,7 +95,8 @@ class _Builder:
         if id(value) in self._outdated:
             raise Untraceable("changes a tensor through a view of it")
         if isinstance(value, Tensor) or value is BATCH:
-            is_constant = value is other or (value.shape == other.shape and value.numel() <= 1 and bool(value == other))
+            is_scalar = isinstance(value, Tensor) and value.numel() <= 1 and value.shape == other.shape
+            is_constant = value is other or (is_scalar and bool(value == other))
             if id(value) not in self._nodes and not is_constant:
                 raise Untraceable("makes a tensor out of Python's numbers")
             return self._nodes.get(id(value), value)
@@ -135,9 +136,9 @@ class _Builder:
             raise Untraceable(f"calls {op.func} on what it has not made")
         self._outdated |= set(sharing) - {id(target)}
         node.op, node.sample = twin, twin(*op.args, **op.kwargs)
-        if node.sample.dtype == target.dtype:
+        if node.sample.dtype == (dtype := cast(Tensor, target).dtype):
             return node
-        return Node(aten._to_copy.default, (node,), {"dtype": target.dtype})
+        return Node(aten._to_copy.default, (node,), {"dtype": dtype})
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def fuse_routing(graph: Graph) -> int:
 
 def _rows(experts: QuantizedExperts, routing: Routing, gate: GateKind | None) -> Tensor:
     limits = (experts.alpha, experts.limit) if gate == "clamped" else ()
-    activate = None if gate in (None, "silu") else lambda x: step.gated(x, gate, *limits)  # type: ignore[arg-type]
+    activate = None if gate in (None, "silu") else lambda x: step.gated(x, gate, *limits)
     return expert_rows(experts, experts._project, gate == "silu", *routing[:3], activate)
 
 
@@ -110,8 +110,8 @@ def _routes_alike(router: Router, bias: Tensor | None, logits: Node, chosen: Nod
     theirs = [evaluate(each, known, constants) for each in (chosen, weights)]
     route.run(call := route_call(x, x, router, shifts))
     ours = call.out.experts[call.out.slots], call.out.weights
-    dense = [torch.zeros_like(ranks).scatter(1, index, value.float()) for index, value in (theirs, ours)]
-    return torch.allclose(*dense, rtol=max(2 * torch.finfo(router.dtype).eps, 1e-5), atol=0)
+    wanted, got = (torch.zeros_like(ranks).scatter(1, index, value.float()) for index, value in (theirs, ours))
+    return torch.allclose(wanted, got, rtol=max(2 * torch.finfo(router.dtype).eps, 1e-5), atol=0)
 
 
 def _cheap_logits(logits: Node) -> Node:

@@ -72,7 +72,7 @@ def _weighted(normed: Node, x: Node, users: dict[Node, list[Node]]) -> tuple[Nod
             if isinstance(one, int | float) and one == 1 and is_weight(uncast(weight)):
                 return end, uncast(weight), "gemma"
     end = rounded(normed)
-    return end and (end, x.sample.new_ones(x.sample.shape[-1]), "llama")
+    return None if end is None else (end, x.sample.new_ones(x.sample.shape[-1]), "llama")
 
 
 def fuse_adds(graph: Graph) -> int:

@@ -16,7 +16,7 @@ Value = Any  # whatever a traced call takes or gives
 Leaf = TypeVar("Leaf")
 
 RESHAPES = {aten.reshape, aten.unsqueeze, aten.squeeze, aten.alias, aten.detach, aten.clone}
-VIEWS = RESHAPES | {aten.transpose, aten.permute, aten.t, aten.slice, aten.select, aten.expand, aten.split}
+VIEWS: set[object] = RESHAPES | {aten.transpose, aten.permute, aten.t, aten.slice, aten.select, aten.expand, aten.split}
 VIEWS |= {aten.split_with_sizes, operator.getitem}
 
 

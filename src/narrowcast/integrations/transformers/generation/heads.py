@@ -78,7 +78,7 @@ def _one_layer(model: Any, weights: dict[str, Tensor]) -> Any:
     config.update({"num_hidden_layers": 1, "vocab_size": 1, "pad_token_id": None, "tie_word_embeddings": True})
     config.update({"first_k_dense_replace": 0, "bos_token_id": None, "eos_token_id": None})
     weights["model.embed_tokens.weight"] = torch.zeros(1, config.hidden_size, dtype=model.dtype)
-    kind = AutoModelForCausalLM._model_mapping[type(config)]
+    kind: Any = AutoModelForCausalLM._model_mapping[type(config)]
     head, report = kind.from_pretrained(
         None, config=config, state_dict=weights, dtype=model.dtype, output_loading_info=True
     )
@@ -108,7 +108,8 @@ class _Join(nn.Module):
 
 def dflash_taps(model: Any, drafter: Any) -> tuple[int, ...]:
     """The layers whose outputs it reads."""
-    own, theirs = model.config.get_text_config(), getattr(drafter, "config", None)
+    own = model.config.get_text_config()
+    theirs: Any = getattr(drafter, "config", None)
     if not all(hasattr(theirs, name) for name in ("target_layer_ids", "block_size", "mask_token_id")):
         raise ArgumentError(
             f"speculation_type='dflash' needs a DFlash model as the assistant, not {type(drafter).__name__}"

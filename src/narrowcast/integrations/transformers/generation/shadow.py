@@ -77,7 +77,7 @@ def stand_in_of(head: nn.Module | None, module: nn.Module, parent: nn.Module | N
     return None
 
 
-def _wanted_logits(head: nn.Linear, x: Tensor) -> Tensor:
+def _wanted_logits(head: Any, x: Tensor) -> Tensor:
     this_pass = current_pass.get()
     if this_pass.wanted is not None:
         x, this_pass.wanted = x.flatten(0, 1).index_select(0, this_pass.wanted)[None], None
