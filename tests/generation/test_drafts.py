@@ -136,14 +136,16 @@ def test_a_model_whose_tokens_share_a_scale_gets_no_drafts_unasked(monkeypatch):
         assert (tokens_a_pass(sequences[-1:]) > 1) == has_drafts
 
 
-def test_no_draft_passes_the_last_position(monkeypatch):
+@pytest.mark.parametrize("speculate", [False, True])
+def test_no_guess_passes_the_last_position(monkeypatch, drafts_are_free, speculate):
     like_a_gpu(monkeypatch)
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=48, n_positions=24, n_embd=32, n_layer=1, n_head=2, eos_token_id=None)
     ordinary = transformers.GPT2LMHeadModel(config).eval()
     call = prompt(5) | {"max_new_tokens": 99, "stopping_criteria": [lambda ids, _: torch.tensor([ids.shape[1] > 24])]}
+    fast = nc.optimize(copy.deepcopy(ordinary), speculate=speculate)
     with on_the_fast_path():
-        assert nc.optimize(copy.deepcopy(ordinary)).generate(**call).tolist() == ordinary.generate(**call).tolist()
+        assert fast.generate(**call).tolist() == ordinary.generate(**call).tolist()
 
 
 def test_an_assistant_that_does_not_fit():

@@ -93,7 +93,9 @@ class Engine:
             keeps_all = sequence.keeps_all or self.scheduler.shares_prefixes
             self.cache.settle(sequence.text, min(len(sequence.tokens) - 1, sequence.returns_to), keeps_all)
             self._let_go_if_read(sequence)
-        if self.runs_ahead and self._ahead is None and self.scheduler.running and not self.picker.in_lockstep:
+        # The caller may yet end a sequence whose next position the model does not have.
+        may_go_on = self.runs_ahead and all(each.last_position < self.model.context for each in self.scheduler.running)
+        if may_go_on and self._ahead is None and self.scheduler.running and not self.picker.in_lockstep:
             self._ahead = self._run(self.scheduler.schedule(self._drafts(), {}))  # the caller's work is then hidden
         return [chunk.sequence for chunk in chunks]
 
