@@ -28,9 +28,9 @@ FOUND = {
 
 @pytest.mark.parametrize("model_type", FOUND)
 def test_patterns_are_found_in_any_architecture(model_type, device, monkeypatch):
-    monkeypatch.setattr(
-        model_sweep, "SMALL", model_sweep.SMALL | {"vocab_size_per_layer_input": 80, "global_head_dim": 32}
-    )
+    # On a GPU, only layers of whole strips can be joined.
+    sizes = {"vocab_size_per_layer_input": 80, "global_head_dim": 32, "intermediate_size": 128}
+    monkeypatch.setattr(model_sweep, "SMALL", model_sweep.SMALL | sizes)
     ordinary = build(model_type).to(device, torch.bfloat16)
     fast = nc.optimize(copy.deepcopy(ordinary))
     with on_the_fast_path():

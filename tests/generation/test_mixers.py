@@ -1,6 +1,7 @@
 """The gated delta rule and Mamba 2 run on our ops, where those compute what the model does."""
 
 import copy
+import weakref
 
 import generation_helpers
 import model_sweep
@@ -8,10 +9,12 @@ import pytest
 import torch
 from generation_helpers import assert_generates_alike, build, generated, graphs_of, like_a_gpu, plan_of, prompt
 from helpers import relative_error
+from transformers.models.nemotron_h import modeling_nemotron_h as nemotron
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import narrowcast as nc
 from narrowcast.integrations.transformers.generation import mixers
+from narrowcast.models import patches
 from narrowcast.ops import recurrent
 from narrowcast.targets import TARGETS
 
@@ -109,3 +112,20 @@ def test_mixers_of_one_kind_are_confirmed_once(monkeypatch):
     monkeypatch.setattr(mixers, "_agrees", lambda *args: confirmed.append(args) or agrees(*args))
     assert plan_of(nc.optimize(hybrid("nemotron_h", monkeypatch))).fused["mixers"] == 2
     assert len(confirmed) == 1
+
+
+def test_the_trial_pass_keeps_nothing_that_a_mixer_makes(monkeypatch):
+    """At Nemotron-H's size, that is gigabytes for each layer."""
+    made, alive, segment_sum = [], [], nemotron.segment_sum
+
+    def watched(x):
+        alive.append(sum(each() is not None for each in made))
+        made.append(weakref.ref((result := segment_sum(x)).untyped_storage()))
+        return result
+
+    monkeypatch.setattr(nemotron, "segment_sum", watched)
+    monkeypatch.setattr(patches, "_KNOWN_PACKAGES", patches._KNOWN_PACKAGES | {__name__})  # as if transformers had it
+    fast = nc.optimize(hybrid("nemotron_h", monkeypatch))
+    generated(fast, **prompt(5))
+    assert alive
+    assert not any(alive)

@@ -76,9 +76,11 @@ class Pace:
     """Chooses the length of drafts that gives most tokens a second, by the times that this engine's steps took."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
-        self._scheduler, self._runner = scheduler, runner
+        self._scheduler, self._runner, self._is_gpu = scheduler, runner, runner.device.type == "cuda"
         self._seconds: dict[Step, deque[float]] = {}  # of plain steps
         self._ratios: dict[Step, deque[float]] = {}  # of other steps' times to those
+        # A GPU stands idle while a draft is made and launched, for any length. By rows, in plain steps.
+        self._idle: dict[int, deque[float]] = {}
         self._noted = 0
 
     def lengths(self, drafter: Drafter, in_lockstep: bool, ahead: int = 0) -> dict[Sequence, int]:
@@ -109,24 +111,29 @@ class Pace:
         self._noted += 1
         if self._noted % _STEPS_REMEMBERED == 0:  # a busy spell must not rule a length out for good
             self._ratios.clear()
+            self._idle.clear()
         if max(counts) == 1:
             self._seconds.setdefault(step, deque(maxlen=_TIMES_KEPT)).append(seconds)
         elif length and step.plain in self._seconds:
-            ratios = self._ratios_of(step._replace(length=length, drafter=drafter.name), drafter)
-            ratios.append(seconds / statistics.median(self._seconds[step.plain]))
+            ratio = seconds / statistics.median(self._seconds[step.plain])
+            step = step._replace(length=length, drafter=drafter.name)
+            self._ratios.setdefault(step, deque(maxlen=_TIMES_KEPT)).append(ratio)
+            if self._is_gpu:
+                self._idle.setdefault(step.rows, deque([0.0], _TIMES_KEPT)).append(ratio - self._guess(step, drafter))
 
     def _step(self, counts: list[int], longest: int) -> Step:
         runner = self._runner
         return Step(runner.padded(len(counts)), runner.width_for(longest), runner.padded(sum(counts)))
 
-    def _ratios_of(self, step: Step, drafter: Drafter) -> deque[float]:
+    def _ratios_of(self, step: Step, drafter: Drafter) -> list[float]:
         """They start from a hopeful guess, so that a length is tried, and one slow step does not rule it out."""
-        if step not in self._ratios:
-            more = step.tokens - step.rows
-            # A GPU multiplies many tokens in the time of one, but stands idle while a draft is made.
-            guess = 1.1 + more / 128 if self._runner.device.type == "cuda" else 1 + 0.15 * more / step.rows
-            self._ratios[step] = deque([guess + step.length * drafter.cost] * 3, _TIMES_KEPT)
-        return self._ratios[step]
+        measured = self._ratios.get(step, ())
+        guess = self._guess(step, drafter) + max(statistics.median_low(self._idle.get(step.rows, [0.0])), 0.0)
+        return ([guess] * 3 + [*measured])[-_TIMES_KEPT:]
+
+    def _guess(self, step: Step, drafter: Drafter) -> float:
+        more = step.tokens - step.rows  # which a GPU multiplies in nearly the time of one
+        return (1.1 + more / 128 if self._is_gpu else 1 + 0.15 * more / step.rows) + step.length * drafter.cost
 
     def _gains(self, chances: list[list[float]], in_lockstep: bool) -> list[float]:
         """The tokens that drafts of each length should add: to the slowest sequence if all are waited for."""

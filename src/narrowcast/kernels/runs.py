@@ -24,6 +24,7 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
         "unpack": ("unpack_fragments",),
         "attention": ("flash",),
         **{op: (op,) for op in ("write_cache", "add_rms_norm", "plain_linear", "route", "gated")},
+        **{op: (op,) for op in ("sample", "short_conv", "recurrence", "gated_norm")},
     },
     ("avx2", "llvmlite", (0, 50)): _AVX2,
     ("avx512", "llvmlite", (0, 50)): _AVX512,

@@ -77,10 +77,12 @@ class Trace:
 
     `events` has the code's own ops and kernel calls, in order. What runs inside one of them is not listed again:
     neither a kernel's ops, nor the kernels with which a QTensor answers an op. `kernels` has those as well.
+    With `read`, each of the code's ops goes there and not into `events`, so that its tensors can be freed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, read: Callable[[TorchOp], None] | None = None) -> None:
         self.events: list[TorchOp | KernelCall] = []
+        self._read = read or self.events.append
         self.kernels: list[KernelCall] = []
         self._kernel: KernelCall | None = None  # that is running
         self._is_in_op = False
@@ -107,7 +109,7 @@ class Trace:
         finally:
             self._is_in_op = False
         if self._kernel is None:
-            self.events.append(op)
+            self._read(op)
         else:
             self._kernel._note(op)
         return op.result
@@ -133,12 +135,12 @@ class _Mode(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def tracing(*, torch_ops: bool = True) -> Iterator[Trace]:
+def tracing(*, torch_ops: bool = True, read: Callable[[TorchOp], None] | None = None) -> Iterator[Trace]:
     """Trace this thread. No call is replayed meanwhile, and an outer trace sees nothing of an inner one's block.
 
     Without `torch_ops` it costs next to nothing, and lists only kernels.
     """
-    token = current_trace.set(trace := Trace())
+    token = current_trace.set(trace := Trace(read))
     try:
         with without_importing_dynamo(_Mode)(trace) if torch_ops else contextlib.nullcontext():
             yield trace

@@ -48,31 +48,35 @@ class Trial(Pass):
         # How it uses the number of earlier tokens, if at all: added to a count of its own tokens, or in any other way.
         self.reads_length: Literal["counting", "otherwise"] | None = None
         self.length = torch.zeros((), dtype=torch.long, device=device)
+        self._counts: dict[int, object] = {}  # what `arange` made, by id
+        self._draws = False
 
     def try_on(self, model: Any, **inputs: Any) -> None:
         try:
-            with tracing() as trace, leaves_opened(), _HostReads() as host:
+            with tracing(read=self._read), leaves_opened(), _HostReads() as host:
                 self.run(model, **inputs)
         except (AttributeError, TypeError, IndexError, KeyError, ValueError) as error:
             # Nothing declares that a model reads its mask or its cache itself. It fails on ours.
             raise OrdinaryPath(f"it needs more than transformers' attention interface ({error})") from error
         if not self.calls or sorted({call.layer for call in self.calls}) != sorted(each[0] for each in self.updates):
             raise OrdinaryPath("it does not use transformers' attention interface and cache once in each layer")
-        self._read(trace.ops)
+        if self._draws:
+            raise OrdinaryPath("it draws random numbers, as dropout does; call model.eval()")
         if host.called:
             self.why_no_graph = f"it calls {host.called}, which waits for the GPU"
 
-    def _read(self, ops: list[TorchOp]) -> None:
-        counts = {id(op.result) for op in ops if op.func.overloadpacket is torch.ops.aten.arange}
-        for func, args, _, result in ops:
-            if torch.Tag.nondeterministic_seeded in func.tags:
-                raise OrdinaryPath("it draws random numbers, as dropout does; call model.eval()")
-            tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
-            if _waits_for_the_gpu(func, tensors):
-                self.why_no_graph = f"it calls {func.name()}, which may wait for the GPU"
-            if any(each is self.length for each in tensors):
-                is_counting = func is torch.ops.aten.add.Tensor and any(id(each) in counts for each in args)
-                self.reads_length = "counting" if is_counting and self.reads_length != "otherwise" else "otherwise"
+    def _read(self, op: TorchOp) -> None:
+        """As each runs: transformers' Mamba 2 makes gigabytes in every layer, even for a few tokens."""
+        func, args, _, result = op
+        self._draws |= torch.Tag.nondeterministic_seeded in func.tags
+        if func.overloadpacket is torch.ops.aten.arange:
+            self._counts[id(result)] = result
+        tensors = [each for each in tree_leaves((args, result)) if isinstance(each, Tensor)]
+        if _waits_for_the_gpu(func, tensors):
+            self.why_no_graph = f"it calls {func.name()}, which may wait for the GPU"
+        if any(each is self.length for each in tensors):
+            is_counting = func is torch.ops.aten.add.Tensor and any(id(each) in self._counts for each in args)
+            self.reads_length = "counting" if is_counting and self.reads_length != "otherwise" else "otherwise"
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self.length  # the trace shows what is done with it
