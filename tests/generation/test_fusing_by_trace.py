@@ -72,7 +72,7 @@ def through_a_view(self, x):
 )
 def test_what_only_looks_like_a_pattern_is_left_as_it_is(place, name, patch, found, monkeypatch):
     monkeypatch.setattr(patches, "_KNOWN_PACKAGES", patches._KNOWN_PACKAGES | {__name__})  # as if transformers had it
-    monkeypatch.setattr("narrowcast.models.fusing._is_patched", lambda _: True)
+    monkeypatch.setattr("narrowcast.models.fusing._is_patched", lambda *_: True)
     monkeypatch.setattr(place, name, patch)
     ordinary, fast = pair(initializer_range=0.2)
     assert_generates_alike(ordinary, fast, **prompt(9, 3))

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["TorchDispatchMode", "is_fake"]
 
 Op = torch._ops.OpOverload
+Function = TypeVar("Function", bound=Callable[..., object])
 
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 int_mm = torch._int_mm
@@ -40,6 +42,12 @@ def is_watched() -> bool:
     """Whether a dispatch mode, a torch.func transform or torch.jit's tracer has to see every op."""
     core = torch._C
     return bool(core._len_torch_dispatch_stack() or core._are_functorch_transforms_active() or core._is_tracing())
+
+
+def assume_constant_result(function: Function) -> Function:
+    """As in torch.compiler, whose own imports Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def without_importing_dynamo(mode: Callable[..., TorchDispatchMode]) -> Callable[..., TorchDispatchMode]:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from narrowcast.compat.torch_internals import assume_constant_result
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import Parts
 from narrowcast.formats.surgery import by_row_format, scaled_by_row
@@ -149,13 +150,15 @@ class FusedMLP(FusedParent):
         children: Any = self
         is_watched = any(map(_is_watched, (*self.members, children.act_fn)))
         is_wrapped = children.gate_proj is not self.members[0] or children.up_proj is not self.members[1]
-        if is_watched or is_wrapped or not is_silu(children.act_fn) or not self.is_joined() or _is_patched(self):
+        is_patched = _is_patched(type(self), type(children.act_fn))
+        if is_watched or is_wrapped or is_patched or not is_silu(children.act_fn) or not self.is_joined():
             return super().forward(x)
         return children.down_proj(self.multiply(x, "silu_mul"))
 
 
-def _is_patched(mlp: nn.Module) -> bool:
-    kinds = (type(mlp).__bases__[-1], type(mlp.act_fn), QuantizedLinear)
+@assume_constant_result  # torch 2.11's compiler cannot follow is_shipped
+def _is_patched(mlp: type, activation: type) -> bool:
+    kinds = (mlp.__bases__[-1], activation, QuantizedLinear)
     return not all(is_shipped(kind.forward) for kind in kinds)  # type: ignore[attr-defined]
 
 

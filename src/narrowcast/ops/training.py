@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowcast.compat.torch_internals import unsafe_view
+from narrowcast.compat.torch_internals import assume_constant_result, unsafe_view
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.fnuz import fnuz_twin
@@ -40,7 +40,7 @@ Cast = tuple[Tensor | None, ...]
 _UNWANTED: Cast = (None, None, None)
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def format_on(device: torch.device, format: str) -> str:
     """`format`, or its FNUZ twin where that is what the chip multiplies."""
     twin = fnuz_twin(FORMATS[format])
@@ -177,7 +177,7 @@ def _tensor_scale(x: Tensor, format: str) -> Tensor:
     return (amax.double() / largest).float().clamp(min=least_scale)
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _limits(format: str) -> tuple[float, float]:
     """With dynamic=True, Dynamo would make these floats symbolic, and then fail to use them in both passes."""
     return FORMATS[format].element.max, MIN_FP8_SCALE
