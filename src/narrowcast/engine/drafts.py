@@ -16,6 +16,7 @@ LONGEST_DRAFT = LONGEST_STEP - 1
 _LENGTHS = (1, 2, 3, 4, 5, 7, 11, LONGEST_DRAFT)
 _LEAST_CHANCE = 0.05  # of a token that is worth drafting
 _LEAST_GAIN = 1.04
+_LEAST_GAIN_TO_TRY = 1.25  # on a CPU, whose first two passes of a size take ten steps' time to make its graph
 _TIMES_KEPT = 5
 _STEPS_REMEMBERED = 1024
 _TIMES_NEEDED = 2  # of plain steps, before anything can be weighed against them
@@ -129,6 +130,8 @@ class Pace:
         """They start from a hopeful guess, so that a length is tried, and one slow step does not rule it out."""
         measured = self._ratios.get(step, ())
         guess = self._guess(step, drafter) + max(statistics.median_low(self._idle.get(step.rows, [0.0])), 0.0)
+        if not measured and not self._is_gpu:
+            guess *= _LEAST_GAIN_TO_TRY
         return ([guess] * 3 + [*measured])[-_TIMES_KEPT:]
 
     def _guess(self, step: Step, drafter: Drafter) -> float:
