@@ -32,6 +32,9 @@ class Layer(NamedTuple):
     window: int | None = None
     is_chunked: bool = False  # as in Llama 4: the text is cut into windows, and a token sees only its own
 
+    def in_pass(self, buffers: list[Tensor], lengths: Tensor, paging: Paging, starts: Tensor) -> "LayerCache":
+        return LayerCache(buffers, lengths, paging, starts if self.is_chunked else None)
+
 
 class LayerCache(NamedTuple):
     """A layer's part of the cache, as one pass reads and writes it."""
