@@ -1,6 +1,6 @@
 """Every case, in the order of the report. A new suite is a function that yields cells, and its entries here."""
 
-from narrowcast.bench import attention, cpu, drafts, experts, host, linear, llama_cpp, whole
+from narrowcast.bench import attention, cpu, drafts, experts, host, images, linear, llama_cpp, prompts, whole
 from narrowcast.bench.case import Case
 from narrowcast.bench.humming import HUMMING
 from narrowcast.bench.model import RUNS
@@ -58,6 +58,8 @@ WHOLE_CASES = {
     for case in [
         *(_model_case(name) for name, run in RUNS.items() if not run.fits_a_cpu),
         *drafts.LARGE_CASES,
+        *prompts.CASES,
+        *images.CASES,
         *(
             Case(f"{name}-8bit", f"{name.upper()} x {{x}}, in 8 bits", linear.measure_compute, format, compute="8bit")
             for name, format in (("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"), ("fp8", _ROW))

@@ -35,10 +35,12 @@ def matmul_tables(cells: list[Cell]) -> Iterator[Table]:
                 *(_figure(cell.microseconds.get(name), ".1f") for name in names),
                 _ratio(cell),
                 _share(cell),
+                _figure(cell.errors.get(OURS), ".2g"),
             ]
             for cell in group
         )
-        yield _table(f"{group[0].title}: microseconds a call", ["shape", "M", *names, "ratio", "of the limit"], rows)
+        heads = ["shape", "M", *names, "ratio", "of the limit", "our error"]
+        yield _table(f"{group[0].title}: microseconds a call", heads, rows)
     counts = values_of_m(cells)
     heads = ["case", "over", *(f"M={m}" for m in counts), "all"]
     yield _table("Their time over ours (geometric mean)", heads, _mean_rows(cells, counts))

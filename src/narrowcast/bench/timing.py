@@ -17,6 +17,7 @@ _MIN_CALLS = 16
 _GRAPH_MICROSECONDS = 4000
 _CPU_SAMPLE_MICROSECONDS = 20000
 _EAGER_CALLS = 200  # too few to fill the launch queue, which would make the host wait
+_LONG_CALLS = 5
 _SAMPLES = 12  # two, three or four contenders then go through their orders equally often
 
 
@@ -43,7 +44,12 @@ def time_side_by_side(
 
 def time_on_host(contenders: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
     """Median microseconds until an eager call returns, without waiting for a GPU to finish it."""
-    return medians({name: _host_sampler(call, device) for name, call in contenders.items()})
+    return medians({name: _host_sampler(call, device, _EAGER_CALLS, waits=False) for name, call in contenders.items()})
+
+
+def time_to_the_end(contenders: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
+    """Median microseconds a call, of several in a row: the host's time or the GPU's, whichever is longer."""
+    return medians({name: _host_sampler(call, device, _LONG_CALLS, waits=True) for name, call in contenders.items()})
 
 
 def medians(samplers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
@@ -99,9 +105,9 @@ def _cpu_sampler(calls: Calls) -> Callable[[], float]:
     return sample
 
 
-def _host_sampler(call: Callable[[], object], device: torch.device) -> Callable[[], float]:
+def _host_sampler(call: Callable[[], object], device: torch.device, gpu_calls: int, waits: bool) -> Callable[[], float]:
     on_gpu = device.type == "cuda"
-    repeats = _EAGER_CALLS if on_gpu else 1
+    repeats = gpu_calls if on_gpu else 1
 
     def sample() -> float:
         if on_gpu:
@@ -109,6 +115,8 @@ def _host_sampler(call: Callable[[], object], device: torch.device) -> Callable[
         started = time.perf_counter()
         for _ in range(repeats):
             call()
+        if on_gpu and waits:
+            torch.cuda.synchronize()
         return (time.perf_counter() - started) * 1e6 / repeats
 
     return sample
