@@ -192,7 +192,7 @@ def test_a_decoded_layer_shows_its_values_and_reloads_in_place():
         lambda weight: X @ weight,
         lambda weight: nn.functional.linear(X, weight=weight),
         lambda weight: weight.data_ptr(),
-        lambda weight: torch.ops.narrowcast_vllm.weighted_sum(weight, X, X),
+        lambda weight: torch.ops.narrowcast_vllm.product(X, weight),
     ],
 )
 def test_reading_a_packed_weight_is_refused_by_name(read):

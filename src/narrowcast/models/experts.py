@@ -1,13 +1,20 @@
-"""transformers' mixture-of-experts modules, run through `grouped_linear`."""
+"""The forward of a mixture of experts, and transformers' modules run through it.
+
+It has three steps: deal the tokens' rows to their experts, take them `through_experts`, and sum each token's. The
+engine and vLLM take the first and the last from `ops.step`, as a kernel each. Those here have gradients, and compile.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import FORMATS
+from narrowcast.kernels.contract.step_operands import Routing
+from narrowcast.kernels.reference.deal import sort_by_expert
 from narrowcast.models.adapted_experts import AdaptedWeight
 from narrowcast.models.packed import PackedModule, mix_in, set_origin, set_weight
 from narrowcast.models.transforms import clamped
@@ -16,6 +23,31 @@ from narrowcast.tensor import QTensor
 
 # What transformers' use_experts_implementation gives a module, to describe it to other implementations.
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
+
+
+class Projection(Protocol):
+    """The product of rows, sorted by expert, with one stack of weights."""
+
+    def __call__(self, rows: Tensor, experts: Tensor, offsets: Tensor, epilogue: str | None = None, /) -> Tensor: ...
+
+
+def deal(x: Tensor, chosen: Tensor, weights: Tensor, experts: int) -> Routing:
+    tokens, *places = sort_by_expert(chosen, experts)
+    return Routing._make((x[tokens], *places, weights))
+
+
+def through_experts(
+    routing: Routing, up: Projection, activation: Callable[[Tensor], Tensor] | None, down: Projection
+) -> Tensor:
+    """Without `activation`, the first product itself takes SiLU of the gate times up. Nothing waits for the GPU."""
+    places = routing.experts, routing.offsets
+    hidden = up(routing.rows, *places, "silu_mul") if activation is None else activation(up(routing.rows, *places))
+    return down(hidden, *places)
+
+
+def weighted_sum(rows: Tensor, routing: Routing) -> Tensor:
+    by_token = rows.index_select(0, routing.slots.flatten()).view(*routing.slots.shape, rows.shape[-1])
+    return (by_token.float() * routing.weights.unsqueeze(-1)).sum(1)
 
 
 def expert_weights(module: Any) -> tuple[str, ...]:
@@ -45,7 +77,6 @@ class QuantizedExperts(PackedModule):
     act_fn: Any
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """Nothing here waits for the GPU, so it can be captured."""
         if type(self.down_proj) is nn.Parameter:  # accelerate.disk_offload hands back dense values
             return super().forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         is_still_silu = self.gate_is_silu and is_silu(self.act_fn) and "_apply_gate" not in self.__dict__
@@ -92,33 +123,24 @@ def run_experts(
     top_k_weights: Tensor,
 ) -> Tensor:
     """The forward of a set of experts, packed or in training. `project` is as `QuantizedExperts._project`."""
-    tokens, top_k = top_k_index.shape
-    experts, order = top_k_index.flatten().sort(stable=True)
-    every_expert = torch.arange(module.down_proj.shape[0], device=experts.device)
-    offsets = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-    rows = expert_rows(module, project, fuses_gate, hidden_states[order // top_k], experts, offsets)
-    by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[-1])
-    return (by_token.float() * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+    routing = deal(hidden_states, top_k_index, top_k_weights, module.down_proj.shape[0])
+    return weighted_sum(expert_rows(module, project, fuses_gate, routing), routing).to(hidden_states.dtype)
 
 
 def expert_rows(
     module: Any,
     project: Callable[..., Tensor],
     fuses_gate: bool,
-    rows: Tensor,
-    experts: Tensor,
-    offsets: Tensor,
+    routing: Routing,
     gate: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """Each row, sorted by expert, through its expert. `gate` is a faster form of the module's own."""
-    if fuses_gate:
-        rows = project("gate_up_proj", rows, experts, offsets, "silu_mul")
-    elif module.has_gate:
-        rows = (gate or module._apply_gate)(project("gate_up_proj", rows, experts, offsets))
-    else:
-        rows = module.act_fn(project("up_proj", rows, experts, offsets))
-    rows = project("down_proj", rows, experts, offsets)
-    return module._apply_post_expert_norm(rows, experts) if getattr(module, "has_post_expert_norm", False) else rows
+    """Through the experts of one of transformers' modules. `gate` is a faster form of the module's own."""
+    up, activation = ("gate_up_proj", gate or module._apply_gate) if module.has_gate else ("up_proj", module.act_fn)
+    rows = through_experts(
+        routing, partial(project, up), None if fuses_gate else activation, partial(project, "down_proj")
+    )
+    is_normed = getattr(module, "has_post_expert_norm", False)
+    return module._apply_post_expert_norm(rows, routing.experts) if is_normed else rows
 
 
 def has_silu_gate(module: Any) -> bool:

@@ -13,6 +13,7 @@ from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.parts import Parts, empty_parts
 from narrowcast.kernels.contract.specs.add_rms_norm import NormCall
 from narrowcast.kernels.contract.specs.attention import AttentionCall
+from narrowcast.kernels.contract.specs.deal import deal_call
 from narrowcast.kernels.contract.specs.gated import GateCall
 from narrowcast.kernels.contract.specs.routing import route_call
 from narrowcast.kernels.contract.specs.sample import NO_TOKEN, Rule, SampleCall
@@ -158,6 +159,13 @@ def _add_rms_norm(x: Tensor, residual: Tensor | None, norm: Any, first: Any, slo
 def route(x: Tensor, logits: Tensor, router: Router, bias: Tensor | None = None) -> Routing:
     """Deal the tokens [tokens, hidden] to their experts. `bias` is added to the scores that choose them."""
     call = route_call(x.contiguous(), logits.contiguous(), router, bias)
+    dispatch.run(call)
+    return call.out
+
+
+def deal(x: Tensor, chosen: Tensor, weights: Tensor, experts: int, expert_map: Tensor | None = None) -> Routing:
+    """As `route`, where another router has chosen and weighted the experts. `DealCall` has the details."""
+    call = deal_call(x.contiguous(), chosen.int().contiguous(), weights.contiguous(), experts, expert_map)
     dispatch.run(call)
     return call.out
 

@@ -49,7 +49,7 @@ def fuse_routing(graph: Graph) -> int:
 def _rows(experts: QuantizedExperts, routing: Routing, gate: GateKind | None) -> Tensor:
     limits = (experts.alpha, experts.limit) if gate == "clamped" else ()
     activate = None if gate in (None, "silu") else lambda x: step.gated(x, gate, *limits)
-    return expert_rows(experts, experts._project, gate == "silu", *routing[:3], activate)
+    return expert_rows(experts, experts._project, gate == "silu", routing, activate)
 
 
 def _gate_kind(experts: QuantizedExperts, like: Tensor) -> GateKind | None:

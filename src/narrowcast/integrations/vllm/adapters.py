@@ -23,19 +23,18 @@ class Adapters(NamedTuple):
 
 
 class AdaptedRows:
-    """Rows that belong to these tokens and experts. Expert number `count` is none.
+    """Rows that belong to these adapters and experts. Expert number `count` is none.
 
     They are put into blocks of one height, each of one adapter and one expert, so that one batched matmul serves all.
     With the height of an average group, blocks are at most twice the groups, and padding at most doubles the rows.
     """
 
-    def __init__(self, adapters: Adapters, tokens: Tensor, experts: Tensor, count: int) -> None:
-        self.adapters, rows, slots = adapters, len(tokens), len(adapters.factors[0][0].a)
-        adapter = adapters.of_tokens[tokens]
+    def __init__(self, adapters: Adapters, adapter: Tensor, experts: Tensor, count: int) -> None:
+        self.adapters, rows, slots = adapters, len(experts), len(adapters.factors[0][0].a)
         self.is_adapted = (adapter >= 0) & (adapter < slots) & (experts < count)
         groups, order = torch.where(self.is_adapted, adapter * count + experts, 0).sort()
         self.height = max(-(-rows // (slots * count)), 1)
-        within = (torch.arange(rows, device=tokens.device) - torch.searchsorted(groups, groups)) % self.height
+        within = (torch.arange(rows, device=experts.device) - torch.searchsorted(groups, groups)) % self.height
         blocks = (within == 0).cumsum(0) - 1
         self.places = torch.empty_like(order).scatter_(0, order, blocks * self.height + within)
         of_blocks = groups.new_zeros(min(rows, rows // self.height + slots * count)).scatter_(0, blocks, groups)

@@ -16,9 +16,13 @@ from narrowcast.integrations.vllm.adapters import AdaptedRows, Adapters
 from narrowcast.integrations.vllm.checkpoint import inputs_of
 from narrowcast.integrations.vllm.parameters import add_placeholder, register_packed
 from narrowcast.integrations.vllm.shards import joined, share_of
-from narrowcast.integrations.vllm.weights import Options, PackedWeight, overwrite, running_recipe, weighted_sum
-from narrowcast.models.experts import with_dynamic_scales
+from narrowcast.integrations.vllm.weights import Options, PackedWeight, overwrite, running_recipe
+from narrowcast.kernels.reference.deal import own_experts
+from narrowcast.kernels.reference.linear import EPILOGUES
+from narrowcast.models.experts import deal, through_experts, weighted_sum, with_dynamic_scales
+from narrowcast.ops import step
 from narrowcast.ops.quantize import quantize
+from narrowcast.ops.step import Routing
 from narrowcast.tensor import QTensor
 from narrowcast.weights.recipes import RecipeChooser, joined_recipe
 
@@ -112,37 +116,35 @@ class ExpertsMethod:
             overwrite(self.name, self.weights, stacks)
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Nothing here waits for the GPU, so it can be captured."""
-        tokens, top_k = topk_ids.shape
-        chosen = topk_ids.flatten().long()
-        local = chosen if layer.expert_map is None else layer.expert_map[chosen.clamp(min=0)].long()
-        # Padding and other ranks' experts sort last, past every offset, where the products are zero.
-        experts, order = torch.where((chosen < 0) | (local < 0), self.count, local).sort(stable=True)
-        offsets = torch.searchsorted(experts, torch.arange(self.count, device=x.device), right=True, out_int32=True)
-        rows, weights = x[order // top_k], topk_weights.float().contiguous()
-        if layer.apply_router_weight_on_input:
-            rows, weights = rows.mul_(weights.flatten()[order, None]), torch.ones_like(weights)
-        adapted = None if self.adapters is None else AdaptedRows(self.adapters, order // top_k, experts, self.count)
-        project = partial(self._project, experts=experts, offsets=offsets, adapted=adapted)
-        if self.activation is None and adapted is None:
-            rows = project(0, rows, layer.w13_bias, "silu_mul")
+        """Padding and other ranks' experts get rows past every offset, where the products are zero."""
+        is_traced = torch.compiler.is_compiling()  # only on a CPU; elsewhere vLLM keeps this call from its compiler
+        if is_traced:
+            routing = deal(x, own_experts(topk_ids, self.count, layer.expert_map), topk_weights, self.count)
         else:
-            rows = (self.activation or _silu_mul)(project(0, rows, layer.w13_bias))
+            routing = step.deal(x, topk_ids, topk_weights, self.count, layer.expert_map)
+        if layer.apply_router_weight_on_input:
+            routing.rows.mul_(_by_row(topk_weights, routing)[:, None])
+            routing = routing._replace(weights=torch.ones_like(routing.weights))
+        adapted, activation = None, self.activation
+        if self.adapters is not None:
+            adapters = _by_row(self.adapters.of_tokens[: len(x), None], routing)
+            adapted = AdaptedRows(self.adapters, adapters, routing.experts, self.count)
+            activation = activation or EPILOGUES["silu_mul"]
+        up = partial(self._project, 0, layer.w13_bias, adapted)
         # Under tensor parallelism each rank has a part of the sum, and only one may add the bias.
-        rows = project(1, rows, layer.w2_bias if self.rank == 0 else None)
-        places = torch.arange(tokens * top_k, dtype=torch.int32, device=x.device)
-        return weighted_sum(rows, torch.empty_like(places).scatter_(0, order, places).view(tokens, top_k), weights)
+        down = partial(self._project, 1, layer.w2_bias if self.rank == 0 else None, adapted)
+        rows = through_experts(routing, up, activation, down)
+        return weighted_sum(rows, routing).to(x.dtype) if is_traced else step.combine(rows, routing)
 
     def _project(
         self,
         index: int,
-        rows: Tensor,
         bias: Tensor | None,
-        epilogue: str | None = None,
-        *,
+        adapted: AdaptedRows | None,
+        rows: Tensor,
         experts: Tensor,
         offsets: Tensor,
-        adapted: AdaptedRows | None,
+        epilogue: str | None = None,
     ) -> Tensor:
         stack, scales = self.weights[index], None
         if stack.scale is not None and stack.activations is not None:
@@ -180,9 +182,10 @@ class ExpertsMethod:
         return share_of(self.name, weight, slice(self.rank * rows, (self.rank + 1) * rows), 0, 1)
 
 
-def _silu_mul(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, -1)
-    return F.silu(gate) * up
+def _by_row(values: Tensor, routing: Routing) -> Tensor:
+    """From one value a token, or one a choice."""
+    slots = routing.slots.flatten().long()
+    return values.new_empty(slots.shape).scatter_(0, slots, values.expand_as(routing.slots).flatten())
 
 
 def _receive(

@@ -1,6 +1,6 @@
 """A weight as a running vLLM holds it: in memory that never moves, and as plain tensors to its compiler."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -14,12 +14,9 @@ from narrowcast.formats.layouts import in_layout
 from narrowcast.formats.parts import Parts
 from narrowcast.ops.linear import grouped_linear, linear
 from narrowcast.ops.prepare import prepare
-from narrowcast.ops.step import Routing, combine
 from narrowcast.runtime.replay import replayed
 from narrowcast.tensor import QTensor, stored_parts, wrap
 from narrowcast.weights.recipes import RecipeChooser
-
-_TOKENS_AT_ONCE = 512
 
 
 class Options(NamedTuple):
@@ -156,17 +153,6 @@ def _empty_product(x: Tensor, *args: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], rows // 2 if epilogue == "silu_mul" else rows))
 
 
-def _weighted_sum(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-    """Some tokens at a time, since without a kernel for it each of their rows is copied in float32."""
-    pieces = zip(slots.split(_TOKENS_AT_ONCE), weights.split(_TOKENS_AT_ONCE), strict=True)
-    sums = [combine(rows, Routing(rows, slots, slots, *piece)) for piece in pieces]  # it reads only the last two
-    return sums[0] if len(sums) == 1 else torch.cat(sums)
-
-
-def _empty_sum(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-    return rows.new_empty((slots.shape[0], rows.shape[1]))
-
-
 _LIBRARY = torch.library.Library("narrowcast_vllm", "DEF")
 _LIBRARY.define(
     "product(Tensor x, Tensor codes, Tensor scales, Tensor? global_scale, str format, str layout, int[] shape, "
@@ -179,9 +165,3 @@ for _device in ("CPU", "CUDA"):  # putting the QTensor together again would doub
 _LIBRARY.impl("product", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake("narrowcast_vllm::product", _empty_product, lib=_LIBRARY)
 _opaque_product = torch.ops.narrowcast_vllm.product.default
-
-_LIBRARY.define("weighted_sum(Tensor rows, Tensor slots, Tensor weights) -> Tensor")
-_LIBRARY.impl("weighted_sum", _weighted_sum, "CompositeExplicitAutograd")
-_LIBRARY.impl("weighted_sum", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("narrowcast_vllm::weighted_sum", _empty_sum, lib=_LIBRARY)
-weighted_sum: Callable[[Tensor, Tensor, Tensor], Tensor] = torch.ops.narrowcast_vllm.weighted_sum.default

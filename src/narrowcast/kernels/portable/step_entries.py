@@ -145,6 +145,12 @@ STEP = (
             variant.size <= _LONGEST_ROW and variant.experts <= _MOST_EXPERTS and variant.router.groups <= 32
         ),
     ),
+    _entry(
+        "deal",
+        "our kernel sorts the rows",
+        Tile(1, 512, _LONGEST_ROW, 4),
+        fits=lambda variant: variant.size <= _LONGEST_ROW,
+    ),
     _entry("sample", "our kernels narrow the vocabulary down and draw from it", Tile(1, 32, 4096, 16)),
     _entry("gated", "our kernel applies the gate", Tile(1, 1, 1024, 4)),
     # In these two, a tile's m counts tokens, and its n channels or a head's values.
