@@ -3,8 +3,8 @@
 import json
 import random
 
+import numpy as np
 import pytest
-import torch
 from serve_helpers import CITY, PLAIN, SIZE, WEATHER, WITH_TOOLS, byte_tokenizer, scripted, user
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -196,14 +196,14 @@ def test_each_familys_marks(source):
 def test_whatever_a_familys_grammar_allows_is_read_as_a_call(source):
     special = ["<|channel|>", "<|message|>", "<|constrain|>", "<|tool_call>", "<tool_call|>", "[TOOL_CALLS]", "[ARGS]"]
     tokenizer, markup = byte_tokenizer(special=special), markup_of(source)
-    grammars, vocabulary = Grammars(tokenizer, SIZE, [], torch.device("cpu")), Vocabulary(tokenizer)
-    generator = torch.Generator().manual_seed(0)
+    grammars, vocabulary = Grammars(tokenizer, SIZE, []), Vocabulary(tokenizer)
+    draw = random.Random(0)
     for _ in range(3):
         constraint = grammars.constraint(markup, Rendered("", False, False), None, {"weather": CITY}, True, False)
         tokens = []
         while not tokens or constraint.follow(tokens[-1:]) is None:
-            constraint.mask(logits := torch.rand((1, SIZE), generator=generator), [])
-            tokens.append(int(logits.argmax()))
+            allowed = np.unpackbits(constraint.masks([(constraint, 0, [])], 1), bitorder="little")
+            tokens.append(draw.choice(np.flatnonzero(allowed).tolist()))
         parser = MarkupParser(markup, {"weather": CITY}, False)
         assert all(parser.sees(vocabulary.special[each]) for each in tokens if each in vocabulary.special)
         assert parsed(parser, tokenizer.decode(tokens)) in [

@@ -38,7 +38,7 @@ def answered(worker, *jobs):
 
 
 def test_answers_go_on_while_a_long_prompt_is_read(device, monkeypatch):
-    monkeypatch.setattr(workers, "_BETWEEN_DELIVERIES", 0)
+    monkeypatch.setattr(workers, "_BETWEEN_DELIVERIES", 1e-9)
     model = random_model(device=device)
     worker = ServedModel(nc.optimize(copy.deepcopy(model), speculate=False), TOKENIZER, cache_tokens=4096).worker
     worker.engines[None].fast.scheduler.budget = 256

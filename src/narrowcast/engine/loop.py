@@ -73,6 +73,12 @@ class Engine:
             sequence.finish_reason = reason
             self._let_go_if_read(sequence)
 
+    def extend(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Go on with tokens that need not be chosen, as those that a grammar forces. One pass reads them all."""
+        self.cache.trim(sequence.text, len(sequence.tokens))  # of a draft that is being checked
+        self._append(Chunk(sequence, len(sequence.tokens), [], 0, 0), tokens)
+        self._let_go_if_read(sequence)
+
     def step(self) -> list[Sequence]:
         """One pass. Returns the sequences that were in it."""
         current, self._ahead = self._ahead, None
@@ -87,7 +93,7 @@ class Engine:
         new_tokens = choice.wait()
         self._time(current)
         for chunk, tokens in zip(pickers, new_tokens, strict=True):
-            if chunk.sequence.finish_reason is None:
+            if chunk.is_awaited:
                 self._accept(chunk, tokens)
         for sequence in (chunk.sequence for chunk in chunks if not chunk.sequence.is_done):
             keeps_all = sequence.keeps_all or self.scheduler.shares_prefixes
@@ -127,8 +133,8 @@ class Engine:
         """Not if the next pass should check a draft, which needs the tokens first."""
         if not self.runs_ahead or any(chunk.drafted for chunk in pickers) or self._draft_lengths(1):
             return None
-        chunks = self.scheduler.schedule({}, {chunk.sequence: place for place, chunk in enumerate(pickers)})
-        return self._run(chunks, choice)
+        in_flight = {chunk.sequence: place for place, chunk in enumerate(pickers) if chunk.is_awaited}
+        return self._run(self.scheduler.schedule({}, in_flight), choice)
 
     def _time(self, done: Pass) -> None:
         started, self._clock = self._clock, time.perf_counter()
@@ -136,8 +142,16 @@ class Engine:
             self.pace.note(done.chunks, self.drafter, self._clock - started)
 
     def _accept(self, chunk: Chunk, tokens: list[int]) -> None:
-        sequence, before = chunk.sequence, len(chunk.sequence.tokens)
+        sequence = chunk.sequence
         sequence.passes += 1
+        self._append(chunk, tokens)
+        if chunk.drafted:
+            self.cache.trim(sequence.text, len(sequence.tokens) - 1)
+        for index in range(len(sequence.tokens), chunk.end + 1):
+            sequence.logprobs.pop(index, None)
+
+    def _append(self, chunk: Chunk, tokens: list[int]) -> None:
+        sequence, before = chunk.sequence, len(chunk.sequence.tokens)
         for token in tokens:
             if token == NO_TOKEN:
                 sequence.finish_reason = "error"
@@ -146,10 +160,6 @@ class Engine:
             if token in sequence.stop_tokens or not sequence.room:
                 sequence.finish_reason = "stop" if token in sequence.stop_tokens else "length"
                 break
-        if chunk.drafted:
-            self.cache.trim(sequence.text, len(sequence.tokens) - 1)
-        for index in range(len(sequence.tokens), chunk.end + 1):
-            sequence.logprobs.pop(index, None)
         if self.drafter is not None:
             self.drafter.learn(chunk, sequence.tokens[before:].tolist())
 

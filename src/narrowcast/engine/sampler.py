@@ -8,11 +8,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from narrowcast.engine.sequence import Chunk, Logprobs
 from narrowcast.ops.step import Rule, sample
 from narrowcast.runtime.graph import capture_lock
+from narrowcast.stores import remembered
 
 
 class Choice(NamedTuple):
@@ -57,8 +59,9 @@ class Sampler:
         if any(chunk.sequence.sampling.adjust for chunk in chunks):
             logits = logits.to(torch.float32, copy=True)
             for chunk, rows in zip(chunks, logits.split([each.picks for each in chunks]), strict=True):
-                if chunk.sequence.sampling.adjust is not None and chunk.sequence.finish_reason is None:
+                if chunk.sequence.sampling.adjust is not None and chunk.is_awaited:
                     chunk.sequence.sampling.adjust(rows, chunk.draft)
+        logits = _constrained(chunks, logits)
         rules = [chunk.sequence.sampling.rule for chunk in chunks for _ in range(chunk.picks)]
         is_drawn, has_penalty = any(rule.temperature for rule in rules), any(rule.has_penalty for rule in rules)
         if not (is_drawn or has_penalty):
@@ -113,6 +116,25 @@ def to_host(*tensors: Tensor) -> Callable[[], list[Tensor]]:
         return copies
 
     return wait
+
+
+def _constrained(chunks: list[Chunk], logits: Tensor) -> Tensor:
+    rows = itertools.accumulate((chunk.picks for chunk in chunks), initial=0)
+    places = [
+        (constraint, row, chunk.draft)
+        for chunk, row in zip(chunks, rows, strict=False)
+        if (constraint := chunk.sequence.sampling.constraint) is not None and chunk.is_awaited
+    ]
+    if not places:
+        return logits
+    masks = to_device(places[0][0].masks(places, len(logits)), logits.device)
+    is_allowed = (masks[..., None] & _bits(logits.device)).bool().flatten(1)
+    return logits.where(F.pad(is_allowed, (0, logits.shape[1] - is_allowed.shape[1])), -torch.inf)
+
+
+@remembered
+def _bits(device: torch.device) -> Tensor:
+    return to_device(1 << np.arange(8, dtype=np.uint8), device)
 
 
 def _noise(chunks: list[Chunk], logits: Tensor) -> Tensor:

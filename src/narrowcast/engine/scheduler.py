@@ -9,9 +9,12 @@ import numpy as np
 
 from narrowcast.engine.cache import Cache, Text
 from narrowcast.engine.sequence import Chunk, Sequence
+from narrowcast.formats.catalog import ceil_div
 
 LONGEST_STEP = 16  # tokens of one sequence: the last one chosen, and a draft. Such a step never waits for a prompt.
 _MOST_SCORED = 512  # tokens of a prompt in one pass, since each gets a row of logits
+_SHARED_PASS = 256  # tokens; the fewest with which a GPU multiplies at its full rate
+_PASSES_A_BACKLOG = 12  # with more waiting than so many such passes take, they grow
 _MOST_RETAINED, _MOST_RETAINED_WITH_STATES = 128, 16
 
 
@@ -22,6 +25,7 @@ class Scheduler:
         self.cache, self.model, self.budget, self._most_rows = cache, cache.model, budget, most_rows
         self.shares_prefixes = shares_prefixes and self.model.resumes
         self.together = False  # whether every sequence gets its next token in the same pass
+        self.spreads = False  # whether prompts are spread over the passes that answers need anyway
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._retained: dict[Text, array[int]] = {}  # finished texts, the least recently used first
@@ -32,7 +36,7 @@ class Scheduler:
         for sequence in self.running:
             self._follow_horizon(sequence, sequence in in_flight)
         queue = deque(sorted(self.running, key=lambda each: (each.unread > LONGEST_STEP, each.unread > self.budget)))
-        holds_back, budget, chunks = self.together and not self._can_all_finish(), self.budget, []
+        holds_back, budget, chunks = self.together and not self._can_all_finish(), self._budget_now(), []
         while queue:
             sequence = queue.popleft()
             if sequence in in_flight:
@@ -69,6 +73,14 @@ class Scheduler:
             self._drop(text)
             return True
         return False
+
+    def _budget_now(self) -> int:
+        """A GPU's step waits for the weights, and a prompt for arithmetic. In one pass, each hides the other."""
+        prompts = [each.unread for each in self.running if each.unread > LONGEST_STEP]
+        if not self.spreads or not 0 < len(prompts) < len(self.running):
+            return self.budget
+        tokens = len(self.running) - len(prompts) + ceil_div(sum(prompts), _PASSES_A_BACKLOG)
+        return min(ceil_div(tokens, _SHARED_PASS) * _SHARED_PASS, self.budget)
 
     def _step_ahead(self, sequence: Sequence, source: int) -> Chunk | None:
         """For a token that is not known yet. If it ends the answer, the step is wasted and nothing sees it."""

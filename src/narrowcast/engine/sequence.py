@@ -4,8 +4,9 @@ import sys
 from array import array
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import KW_ONLY, InitVar, dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol, Self
 
+import numpy as np
 from torch import Tensor
 
 from narrowcast.engine.cache import Cache, Text
@@ -15,17 +16,29 @@ from narrowcast.ops.step import Rule
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
+class Constraint(Protocol):
+    """Limits one answer, as a grammar does. Its owner keeps it up with the answer."""
+
+    @classmethod
+    def masks(cls, places: list[tuple[Self, int, list[int]]], rows: int) -> np.ndarray:
+        """For a whole pass: [rows, bytes] with a bit for each token, the lowest first, which is set if that is allowed.
+
+        Each constraint comes with its first row and its draft, as for `Sampling.adjust`. Other rows allow everything.
+        """
+
+
 class Sampling(NamedTuple):
     rule: Rule = Rule()
     # Fills a vector with exponential noise for the answer's token of that index, the same each time it is asked.
     # Without it, the noise comes from torch's own generator.
     noise: Callable[[int, Tensor], object] | None = None
-    # Changes float32 logits in place, as a grammar does. Row 0 is for the token after all that the sequence has,
+    # Changes float32 logits in place. Row 0 is for the token after all that the sequence has,
     # and each further row for that after one more token of the draft, which is the second argument.
     adjust: Callable[[Tensor, list[int]], object] | None = None
     penalized: "array[int] | None" = None  # the prompt as penalties see it, if that is not the sequence's
     logprobs: int | None = None  # note each new token's log-probability, and those of so many likeliest ones
     scores_prompt: bool = False  # and those of the prompt's tokens after the first
+    constraint: Constraint | None = None
 
 
 class Logprobs(NamedTuple):
@@ -119,6 +132,11 @@ class Chunk(NamedTuple):
     @property
     def draft(self) -> list[int]:
         return self.tokens[len(self.tokens) - self.drafted :]
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether its picks still count. Its sequence may have ended, or got tokens, while the pass was queued."""
+        return self.sequence.finish_reason is None and len(self.sequence.tokens) <= self.end - self.drafted
 
     @property
     def is_prefill(self) -> bool:

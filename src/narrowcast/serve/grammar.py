@@ -7,17 +7,14 @@ import os
 import threading
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Self
 
 import llguidance
 import llguidance.hf
 import llguidance.numpy
 import numpy as np
 import regex
-import torch
-from torch import Tensor
 
-from narrowcast.engine.sampler import to_device
 from narrowcast.serve.errors import RequestError
 from narrowcast.serve.markup import Json, Markup, Tools
 from narrowcast.serve.template import Rendered
@@ -27,7 +24,7 @@ MOST_PROPERTIES = 1000  # of one object; the time to compile them grows with the
 # With free whitespace, a weak model may write nothing else.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _END = "<|end of the grammar|>"
-_MASKS_KEPT, _GRAMMARS_KEPT, _MOST_THREADS = 256, 16, 8
+_GRAMMARS_KEPT, _MOST_THREADS = 16, 8
 # llguidance follows $ref by recursion. A chain of those within our limits would overflow a usual stack.
 _STACK_BYTES, _stack_lock = 200 << 20, threading.Lock()
 
@@ -35,24 +32,22 @@ _STACK_BYTES, _stack_lock = 200 << 20, threading.Lock()
 class Grammars:
     """Of one tokenizer."""
 
-    def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int], device: torch.device) -> None:
+    def __init__(self, tokenizer: Any, size: int, end_tokens: Collection[int]) -> None:
         """`size` is that of the model's logits."""
         if not end_tokens:  # llguidance would take token 0 for one
             (tokenizer := copy.deepcopy(tokenizer)).add_tokens([_END], special_tokens=True)
             end_tokens = [tokenizer.convert_tokens_to_ids(_END)]
-        self.end_tokens, self._device = end_tokens, device
+        self.end_tokens, self.size = end_tokens, max(size, len(tokenizer))
         self._tokenizer: llguidance.LLTokenizer | str
         try:
-            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, max(size, len(tokenizer)), [*end_tokens])
+            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, self.size, [*end_tokens])
         except ValueError as error:
             self._tokenizer = f"no grammar can be enforced with this model's tokenizer: {error}"
             return
         added = tokenizer.added_tokens_decoder.items()
         self._special = {each.content: token for token, each in added if self._tokenizer.is_special_token(token)}
-        self.banned = functools.lru_cache(_MASKS_KEPT)(self._banned)  # few masks make up most of any JSON
         self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
-        self._threads = llguidance.LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
-        self.moved: dict[Constraint, None] = {}  # those whose next mask is not known
+        self.threads = llguidance.LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
     def constraint(
         self, markup: Markup, prompt: Rendered, schema: Json | None, tools: Tools, must_call: bool, is_parallel: bool
@@ -67,16 +62,6 @@ class Grammars:
         if matcher.is_error():
             raise RequestError(f"the schema cannot be enforced: {_cause(matcher)}", param, "invalid_json_schema")
         return Constraint(self, matcher, param)
-
-    def find_masks(self) -> None:
-        """Side by side, since a batch's would take as long as a GPU's pass one after another."""
-        assert not isinstance(self._tokenizer, str)
-        moved, self.moved = list(self.moved), {}
-        masks = llguidance.numpy.allocate_token_bitmask(len(moved), self._tokenizer.vocab_size)
-        rows = [(each.matcher, row) for row, each in enumerate(moved)]
-        llguidance.numpy.fill_next_token_bitmask_par(self._threads, rows, masks)
-        for each, mask in zip(moved, masks, strict=True):
-            each.next_mask = mask.tobytes()
 
     def _compile(self, lark: str) -> llguidance.LLMatcher:
         assert not isinstance(self._tokenizer, str)
@@ -136,10 +121,6 @@ class Grammars:
         pieces = regex.split(r"(\L<special>)", text, special=special) if special else [text]
         return [f"<[{self._special[each]}]>" if each in special else json.dumps(each) for each in pieces if each]
 
-    def _banned(self, mask: bytes, size: int) -> Tensor:
-        allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=size, bitorder="little")
-        return to_device(allowed == 0, self._device)
-
 
 def _json(schema: Json) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}"
@@ -172,35 +153,29 @@ class Constraint:
     """One answer's place in its grammar."""
 
     def __init__(self, grammars: Grammars, matcher: llguidance.LLMatcher, param: str) -> None:
-        self._grammars, self.matcher, self._param = grammars, matcher, param
-        self.next_mask = matcher.compute_bitmask()
+        self._grammars, self._matcher, self._param = grammars, matcher, param
 
-    def mask(self, logits: Tensor, draft: list[int]) -> None:
-        """The rows after a token that the grammar refuses are left alone, since none of them can count."""
-        if self in self._grammars.moved:
-            self._grammars.find_masks()
-        matcher, taken = self.matcher, 0
-        while True:
-            banned = self._grammars.banned(matcher.compute_bitmask() if taken else self.next_mask, logits.shape[1])
-            (logits[taken] if draft else logits).masked_fill_(banned, -torch.inf)
-            if taken == len(draft) or draft[taken] in self._grammars.end_tokens:
-                break
-            if not matcher.try_consume_tokens([draft[taken]]):
-                break
-            taken += 1
-            if matcher.is_stopped():
-                break
-        if taken:
-            matcher.rollback(taken)
+    @classmethod
+    def masks(cls, places: list[tuple[Self, int, list[int]]], rows: int) -> np.ndarray:
+        """Side by side, since one mask can take as long as a GPU's pass."""
+        grammars = places[0][0]._grammars
+        masks = llguidance.numpy.allocate_token_bitmask(rows, grammars.size)
+        if plain := [(each._matcher, row) for each, row, draft in places if not draft]:
+            llguidance.numpy.fill_next_token_bitmask_par(grammars.threads, plain, masks)
+        if drafted := [(each._matcher, row, draft) for each, row, draft in places if draft]:
+            llguidance.numpy.fill_next_token_bitmask_par_with_draft_tokens(grammars.threads, drafted, masks)
+        return masks.view(np.uint8)
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return self._matcher.compute_ff_tokens()
 
     def follow(self, tokens: list[int]) -> int | None:
-        self._grammars.moved.pop(self, None)
         for count, token in enumerate(tokens, 1):
             is_end = token in self._grammars.end_tokens
-            if self.matcher.is_error() or not (is_end or self.matcher.consume_token(token)):
-                message = f"the schema could not be enforced: {_cause(self.matcher)}"
+            if self._matcher.is_error() or not (is_end or self._matcher.consume_token(token)):
+                message = f"the schema could not be enforced: {_cause(self._matcher)}"
                 raise RequestError(message, self._param, "invalid_json_schema")
-            if is_end or self.matcher.is_stopped():
+            if is_end or self._matcher.is_stopped():
                 return count
-        self._grammars.moved[self] = None
         return None

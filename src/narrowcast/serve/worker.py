@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from narrowcast.engine import sequence as sequences
 from narrowcast.engine.loop import Engine
 from narrowcast.engine.sampler import seeded_noise, to_device
 from narrowcast.engine.sequence import Logprobs, Sampling, Sequence
@@ -22,15 +23,15 @@ from narrowcast.ops.step import Rule
 from narrowcast.serve.errors import RequestError
 
 _TURN = 0.25  # seconds for one adapter's requests while another's wait
-_BETWEEN_DELIVERIES = 0.02  # seconds; the thread that sends them competes with this one for the interpreter
+_BETWEEN_DELIVERIES = (
+    0.02  # seconds, for one job; the thread that sends them competes with this one for the interpreter
+)
 _LONGEST_SLEEP = 0.1
 
 
-class Constraint(Protocol):
-    """Limits one answer, as a grammar does."""
-
-    def mask(self, logits: Tensor, draft: list[int]) -> None:
-        """As `Sampling.adjust`."""
+class Constraint(sequences.Constraint, Protocol):
+    def forced(self) -> list[int]:
+        """The answer's next tokens, as far as there is no choice."""
 
     def follow(self, tokens: list[int]) -> int | None:
         """Takes the answer's next tokens. If it is complete with some of them, returns how many."""
@@ -84,8 +85,9 @@ class Worker:
         self._waiting: dict[Job, None] = {}  # for their adapter's turn
         self._started: dict[Job, _Started] = {}
         self._seen: dict[Sequence, tuple[Job, int]] = {}  # with how many of its tokens have been reported
-        self._updates: dict[Job, Update] = {}
-        self._is_urgent, self._delivered = False, 0.0
+        self._updates: dict[Job, Update] = {}  # the oldest first
+        self._urgent: dict[Job, None] = {}
+        self._due, self._stepped = 0.0, 0.0  # how many updates may go out, and when that was counted
         self._activation, self._turns, self._turn_ends = contextlib.ExitStack(), adapters.copy(), 0.0
         self.engines: dict[str | None, serving.Engines] = {}
         for _ in adapters:
@@ -113,17 +115,23 @@ class Worker:
             except Exception as error:  # such as a lack of memory, after which the server must go on
                 logging.getLogger("narrowcast").error("error: generation failed: %r", error)
                 self.reset(RequestError(f"generation failed: {error}", status=500))
-        if not self._is_urgent and time.monotonic() < self._delivered + _BETWEEN_DELIVERIES:
-            return []
-        updates, self._updates = list(self._updates.values()), {}
-        self._is_urgent, self._delivered = False, time.monotonic()
-        return updates
+        return self._due_updates()
 
     def reset(self, error: RequestError) -> None:
         """After a step that was broken off: the active adapter's jobs fail, and its engines are made anew."""
         for job in [each for each in self._started if each.adapter == self._turns[0]]:
             self._fail(job, error)
         self.engines.pop(self._turns[0], None)
+
+    def _due_updates(self) -> list[Update]:
+        """A few at each step. All at once, they would keep the interpreter from the engine for longer than a pass."""
+        before, self._stepped = self._stepped, time.monotonic()
+        urgent, self._urgent = self._urgent, {}
+        updates = [self._updates.pop(job) for job in urgent if job in self._updates]
+        waiting = len(self._updates)
+        self._due = min(self._due + waiting * (self._stepped - before) / _BETWEEN_DELIVERIES, waiting)
+        count, self._due = divmod(self._due, 1)
+        return updates + [self._updates.pop(job) for job in list(self._updates)[: int(count)]]
 
     def _read_inbox(self) -> None:
         with contextlib.suppress(queue.Empty):
@@ -165,7 +173,7 @@ class Worker:
         sequence, engine = self.engines[job.adapter].sequence_for(job.prompt, job.most_new_tokens, job.images)
         noise = None if job.seed is None or not job.rule.temperature else seeded_noise(job.seed, self._model.device)
         sequence.sampling = Sampling(
-            job.rule, noise, self._adjuster(job, sequence), None, job.logprobs, job.scores_prompt
+            job.rule, noise, self._adjuster(job, sequence), None, job.logprobs, job.scores_prompt, job.constraint
         )
         sequence.stop_tokens = self.end_tokens
         engine.add(sequence)
@@ -182,8 +190,6 @@ class Worker:
             tokens = to_device(np.array(list(job.bias), np.int64), device)
             bias = to_device(np.array([list(job.bias.values())], np.float32), device)
             steps.append(lambda logits, _: logits.index_add_(1, tokens, bias.expand(len(logits), -1)))
-        if job.constraint is not None:
-            steps.append(job.constraint.mask)
         return functools.partial(_in_turn, steps) if steps else None
 
     def _report(self, sequence: Sequence) -> None:
@@ -207,9 +213,19 @@ class Worker:
         if job.scores_prompt and is_first:
             update.prompt_logprobs = [sequence.logprobs[index] for index in range(1, seen)]
         self._seen[sequence] = job, seen + len(tokens)
-        self._is_urgent |= is_first or reason is not None
+        if is_first or reason is not None:
+            self._urgent[job] = None
         if reason is not None:
             self._end(job)
+        elif job.constraint is not None and job.logprobs is None:
+            self._skip_ahead(self._started[job], job.constraint)
+
+    def _skip_ahead(self, started: _Started, constraint: Constraint) -> None:
+        """Over tokens that leave no choice, such as a key's."""
+        sequence, engine = started
+        if isinstance(engine, Engine) and engine.model.resumes and (forced := constraint.forced()):
+            engine.extend(sequence, forced)
+            self._report(sequence)
 
     def _end(self, job: Job) -> None:
         if job in self._started:
@@ -221,7 +237,7 @@ class Worker:
         with contextlib.suppress(Exception):  # its engine may be the one that broke
             self._end(job)
         self._forget(job)
-        self._updates[job], self._is_urgent = Update(job, error=error), True
+        self._updates[job], self._urgent[job] = Update(job, error=error), None
 
     def _forget(self, job: Job) -> None:
         self._waiting.pop(job, None)

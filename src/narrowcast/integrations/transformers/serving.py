@@ -115,7 +115,7 @@ class Engines:
         tokens = None if share is None else _cache_tokens(described, rows, share, cache_tokens)
         budget = _BUDGET_ON_A_CPU if described.device.type == "cpu" and share is not None else BUDGET
         self.fast = Engine(described, cache_tokens=tokens, budget=budget, most_rows=rows, shares_prefixes=True)
-        self.fast.drafter = drafter
+        self.fast.drafter, self.fast.scheduler.spreads = drafter, self.fast.runner.pads
         self._most_kept = tokens or 0  # in the cache, before finished texts are dropped
         if described.device.type == "cpu" and share is not None and cache_tokens is None:
             self._most_kept = _tokens_on_a_cpu(described, share)
