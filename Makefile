@@ -10,8 +10,7 @@ WINDOWS_TESTS ?= tests/windows tests/formats tests/test_tensor.py tests/ops/test
 .PHONY: demo test test-amd test-architectures test-neon test-serve test-models test-vllm test-windows lint prove docs
 
 demo: .venv/.installed
-	$(BIN)/narrowcast generate HuggingFaceTB/SmolLM2-135M-Instruct --format nvfp4 --max-new-tokens 32 \
-		--prompt "What is the capital of France?"
+	$(BIN)/narrowcast generate HuggingFaceTB/SmolLM2-135M-Instruct --format nvfp4 --prompt "What is 2 + 2?"
 
 test: .venv/.installed .venv/.triton
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not proof"
@@ -29,6 +28,7 @@ test-neon: .venv/.installed
 test-serve: .venv/.installed .venv/clients
 	SERVE_REQUESTS=5000 $(BIN)/pytest -q -rP tests/serve
 	PYTHONPATH=.venv/clients $(BIN)/pytest -q -rP tests/serve/other_clients.py
+	PYTHONPATH=.venv/clients $(BIN)/pytest -q tests/test_docs.py -k quality
 
 test-vllm: .venv-vllm/.installed
 	$(VLLM_BIN)/pytest -q tests/vllm_engine
@@ -51,7 +51,7 @@ test-models: .venv/.installed
 	$(BIN)/python tests/model_sweep.py docs/models.md
 
 docs: .venv/.installed
-	$(BIN)/python -m narrowcast.proof.support_table docs/support.md
+	$(BIN)/python tests/support_page.py
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""llm-compressor's checkpoint from the samples of docs/which-format.md. It needs llmcompressor, and not narrowcast.
+"""llm-compressor's checkpoint from the samples of docs/quality.md. It needs llmcompressor, and not narrowcast.
 
 python examples/calibration_peer.py calibration.txt DST [--scheme NVFP4] [--first smoothquant]
 narrowcast eval DST --reference MODEL --text test.txt --samples 16 --dtype fp32

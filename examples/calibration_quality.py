@@ -1,4 +1,4 @@
-"""KL from the dense model after calibration, as docs/which-format.md reports it.
+"""KL from the dense model after calibration, as docs/quality.md reports it.
 
 python examples/calibration_quality.py calibration.txt test.txt [--format F] [--activations F] [--bits B]
 """

@@ -28,7 +28,7 @@ from narrowcast.weights.quantize_model import quantize_model
 
 pickles.forward_old_names(pickles.MOVED)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",

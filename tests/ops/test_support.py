@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ALL_FORMATS, ROOT, assert_linear_close, needs_gpu, randn
+from helpers import ALL_FORMATS, assert_linear_close, needs_gpu, randn
 
 import narrowcast as nc
 from narrowcast import targets
@@ -20,7 +20,6 @@ from narrowcast.kernels.common.encoding import convert_method, encoding_of
 from narrowcast.kernels.contract.entry import Entry
 from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.ops.supports import answer
-from narrowcast.proof.support_table import refreshed
 from narrowcast.runtime import dispatch, selection
 from narrowcast.targets import GPU_TARGETS, TARGETS
 
@@ -302,12 +301,6 @@ assert nc.supports("linear", "nvfp4", target="sm_90").kernel == "hopper_fp4"
 assert not [name for name, module in sys.modules.items() if "narrowcast" in name and {"tl", "gl"} & set(vars(module))]
 assert not torch.cuda.is_initialized()
 """)
-
-
-def test_the_table_in_the_docs_is_current():
-    page = (ROOT / "docs" / "support.md").read_text()
-    assert "| sm_90 |" in page
-    assert page == refreshed(page), "run `make docs`"
 
 
 def test_the_support_command(cli):

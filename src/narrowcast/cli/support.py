@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -10,10 +12,43 @@ from rich.table import Table
 
 from narrowcast.cli.terminal import console
 from narrowcast.ops.supports import Support, resolve_target, supports
-from narrowcast.proof.support_table import COLUMNS, MORE_REQUESTS
 from narrowcast.targets import TARGETS
 
-_REQUESTS = (*COLUMNS.values(), *MORE_REQUESTS)
+Request = tuple[str, ...]
+
+# A name, then a request that stands for its kind.
+_MATMULS: dict[str, Request] = {
+    "16-bit x any": ("linear", "bf16", "nvfp4"),
+    "FP8": ("linear", "fp8_e4m3", "fp8_e4m3"),
+    "mixed FP8": ("linear", "fp8_e4m3", "fp8_e5m2"),
+    "FNUZ": ("linear", "fp8_e4m3fnuz", "fp8_e4m3fnuz"),
+    "mixed FNUZ": ("linear", "fp8_e4m3fnuz", "fp8_e5m2fnuz"),
+    "MXFP8": ("linear", "mxfp8", "mxfp8"),
+    "MXFP6": ("linear", "mxfp6_e2m3", "mxfp6_e2m3"),
+    "MXFP4": ("linear", "mxfp4", "mxfp4"),
+    "MXFP8 x MXFP4": ("linear", "mxfp8", "mxfp4"),
+    "NVFP4": ("linear", "nvfp4", "nvfp4"),
+}
+_CASTS: dict[str, Request] = {
+    "FP8": ("quantize", "bf16", "fp8_e4m3"),
+    "FNUZ": ("quantize", "bf16", "fp8_e4m3fnuz"),
+    "FP4": ("quantize", "bf16", "nvfp4"),
+}
+# The other ops follow from those, so only the view of one chip lists them.
+_REQUESTS: tuple[Request, ...] = (
+    *_MATMULS.values(),
+    *_CASTS.values(),
+    ("grouped_linear", "bf16", "nvfp4"),
+    ("grouped_linear", "fp8_e4m3:row", "mxfp4"),
+    ("quantize_both", "bf16", "mxfp8"),
+    ("silu_mul_quantize", "bf16", "nvfp4"),
+    ("rms_norm_quantize", "bf16", "fp8_e4m3:row"),
+    ("dequantize", "fp8_e4m3", "bf16"),
+    ("dequantize", "nvfp4", "bf16"),
+    ("attention", "bf16", "fp8_e4m3:row"),
+)
+TYPICAL = _MATMULS["16-bit x any"]
+CHIPS = [name for name in TARGETS if name != "cpu"]  # that one stands for whichever this machine has
 
 
 def support(
@@ -24,32 +59,50 @@ def support(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
 ) -> None:
     """Say what is native, emulated or plain PyTorch on each chip, and why. Needs no GPU."""
-    answers = {
-        resolve_target(each).name: [supports(*request, target=each, triton=triton) for request in _REQUESTS]
-        for each in (TARGETS if target is None else [target])
-    }
     if as_json:
         records = [
-            {"target": name, "op": op, "formats": formats, **dataclasses.asdict(answer)}
-            for name, row in answers.items()
-            for (op, *formats), answer in zip(_REQUESTS, row, strict=True)
+            {"target": resolve_target(each).name, "op": op, "formats": formats, **dataclasses.asdict(answer)}
+            for each in (TARGETS if target is None else [target])
+            for (op, *formats), answer in zip(_REQUESTS, _answers(each, triton), strict=True)
         ]
         print(json.dumps(records, indent=2))
     elif target is None:
-        _print_overview(answers)
+        console().print(overview([triton]))
+        here, kernel = resolve_target(None).name, supports(*TYPICAL, triton=triton).kernel
+        print("\nA matmul's format is that of both operands. All else is emulated.")
+        print(f"This machine is {here}, with the {kernel} kernel. For reasons, add --target.")
     else:
-        _print_one(*answers.popitem())
+        _print_one(resolve_target(target).name, _answers(target, triton))
 
 
-def _print_overview(answers: dict[str, list[Support]]) -> None:
-    headings = (heading.replace(" ", "\n", 1) for heading in COLUMNS)
-    table = Table("", *headings, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
-    table.columns[0].no_wrap = True
-    for name, row in answers.items():
-        table.add_row(name, *(answer.level[0].upper() for answer in row[: len(COLUMNS)]))
-    console().print(table)
-    print('\nN native, E emulated, R plain PyTorch. Formats are both operands of linear; "to" is a cast.')
-    print(f"This machine is {resolve_target(None).name}. For the reasons, add --target.")
+def _answers(target: str, triton: str | None) -> list[Support]:
+    return [supports(*request, target=target, triton=triton) for request in _REQUESTS]
+
+
+def overview(tritons: Sequence[str | None]) -> Table:
+    """What is native on each chip. Of several Tritons, oldest first, it names the one that an answer needs."""
+    alike = defaultdict(list)
+    for chip in CHIPS:
+        alike[_native(_MATMULS, chip, tritons), _native(_CASTS, chip, tritons)].append(chip)
+    table = Table("Chips", "Native matmuls", "Native casts to", box=box.HORIZONTALS, show_lines=True, show_edge=False)
+    for cells, chips in alike.items():
+        table.add_row(", ".join(chips), *cells)
+    return table
+
+
+def _native(requests: dict[str, Request], chip: str, tritons: Sequence[str | None]) -> str:
+    if supports(*TYPICAL, target=chip, triton=tritons[-1]).level == "reference":
+        return "plain PyTorch"
+    by_first_triton = defaultdict(list)
+    for name, request in requests.items():
+        levels = [supports(*request, target=chip, triton=triton).level for triton in tritons]
+        if levels[-1] == "native":
+            by_first_triton[levels.index("native")].append(name)
+    lines = [
+        (f"from Triton {tritons[first]}: " if first else "") + ", ".join(names)
+        for first, names in sorted(by_first_triton.items())
+    ]
+    return "; ".join(lines) or "none"
 
 
 def _print_one(name: str, row: list[Support]) -> None:
