@@ -20,7 +20,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import narrowcast as nc
-from narrowcast.checkpoints import dialects
+from narrowcast.checkpoints import dialects, rotations
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 WRITTEN = GOLDEN / "writers"
@@ -63,6 +63,47 @@ def test_autorounds_rotation_gives_back_the_model_that_it_was_made_from():
     # Two roundings to e4m3, of about 0.03 each. Without the rotation the error is over 1.
     for name, weight in nc.dequantize_model(rotated).named_parameters():
         assert relative_error(weight, nc.dequantize_model(plain).get_parameter(name)) < 0.06
+
+
+def like_trained(seed):
+    """Its columns differ in size, as little as in the most even layer of SmolLM2."""
+    return randn(256, 1024, dtype=torch.float32, seed=seed) * (0.05 * randn(1024, seed=seed + 1).float()).exp()
+
+
+def exported_by_autoround(folder, layer, weight, format):
+    """Its llm_compressor exports are compressed-tensors' own but for the provider."""
+    model = torch.nn.ModuleDict({"mlp": torch.nn.ModuleDict({layer: torch.nn.Linear(1024, 256, bias=False)})})
+    model.mlp[layer].weight.data = weight
+    nc.save(nc.quantize_model(model, format), folder)
+    edit_settings(folder, lambda settings: settings.update(provider="auto-round"))
+    return folder
+
+
+@pytest.mark.parametrize(("format", "size"), [("mxfp8", 32), ("mxfp4", 32), ("nvfp4", 16), ("nvfp4", 128)])
+def test_a_rotation_that_autoround_leaves_out_of_its_config_is_found(format, size, tmp_path):
+    rotated = rotations.rotate(like_trained(0), rotations.sylvester(size))
+    with pytest.raises(nc.CheckpointError, match=r"mlp\.down_proj\.weight .* mixed by a Hadamard rotation"):
+        nc.load_tensors(exported_by_autoround(tmp_path / "at run time", "down_proj", rotated, format))
+    assert packed(nc.load_tensors(exported_by_autoround(tmp_path / "folded", "up_proj", rotated, format)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_weights_that_were_never_rotated_do_not_look_so(seed):
+    gaussian = randn(256, 1024, dtype=torch.float32, seed=seed)
+    for weight in (like_trained(seed), gaussian, gaussian.abs(), gaussian[:8, :32], gaussian * 0, gaussian * 0 + 1):
+        assert not rotations.look_rotated([nc.quantize(weight, "mxfp4")])
+
+
+def test_autorounds_inplace_rotation_is_known_by_its_folded_norms(tmp_path):
+    settings = json.loads((WRITTEN / "auto_round_rotated/config.json").read_text())["quantization_config"]
+    weight = nc.quantize(rotations.rotate(like_trained(0), rotations.sylvester(32)), "mxfp8")
+    tensors = {f"{LAYER}.weight": weight.codes.view(torch.float8_e4m3fn)}
+    tensors[f"{LAYER}.weight_scale"] = weight.scales.view(torch.uint8)
+    norm = "model.layers.0.input_layernorm.weight"
+    usual = nc.load_tensors(write_checkpoint(tmp_path / "usual", tensors | {norm: randn(1024)}, settings))
+    assert f"{LAYER}.input_rotation" in usual
+    with pytest.raises(nc.CheckpointError, match="inplace_hadamard"):
+        nc.load_tensors(write_checkpoint(tmp_path / "inplace", tensors | {norm: torch.ones(1024)}, settings))
 
 
 @pytest.mark.parametrize(

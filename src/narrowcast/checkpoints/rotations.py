@@ -6,6 +6,8 @@ int8: that matrix, or only [2, size] signs of its rows and columns if it is Sylv
 """
 
 import math
+from collections.abc import Iterable
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -14,7 +16,11 @@ from narrowcast.checkpoints.contents import ROTATIONS, Contents
 from narrowcast.checkpoints.dialect import Settings
 from narrowcast.checkpoints.reading import listed, table
 from narrowcast.errors import CheckpointError
+from narrowcast.formats.codec import dequantize_window
 from narrowcast.ops.hadamard import hadamard
+from narrowcast.tensor import QTensor, stored_parts
+
+_USUAL_SIZES = (16, 32, 64, 128)
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
@@ -58,6 +64,30 @@ def from_matrix(matrix: Tensor, name: str) -> Tensor:
         raise CheckpointError(f"{name} must hold only ones and minus ones, as a Hadamard matrix does")
     signs = torch.stack([rotation[:, 0], rotation[0] * rotation[0, 0]])
     return signs if len(matrix).bit_count() == 1 and torch.equal(to_matrix(signs), rotation) else rotation
+
+
+def look_rotated(weights: Iterable[QTensor]) -> bool:
+    """Whether the inputs of the first few of these matrices have been mixed by Sylvester's matrix.
+
+    A trained weight's columns differ in size, and mixing evens them out. So mixing once more, which undoes it, makes
+    them differ more. In SmolLM2 that multiplies the unevenness of each down_proj by 1.7 or more if it was mixed, and
+    by 0.6 or less if not. Independent Gaussian weights give 1 either way; of those nothing can be told.
+    """
+    for weight in islice((each for each in weights if each.ndim == 2 and each.numel() and not each.is_meta), 8):
+        window = slice(0, min(len(weight), 512)), slice(0, min(weight.shape[1], 2048))
+        values = torch.nn.functional.normalize(dequantize_window(stored_parts(weight), window).cpu())
+        for size in (size for size in _USUAL_SIZES if size <= values.shape[1]):
+            blocks = values[:, : values.shape[1] // size * size].unflatten(1, (-1, size))
+            gain = _unevenness(blocks @ to_matrix(torch.ones(2, size, dtype=torch.int8)).float()) / _unevenness(blocks)
+            # By chance alone, its logarithm has a standard deviation of 2 over the root of the number of columns.
+            if gain > max(1.5, math.exp(12 / math.sqrt(blocks[0].numel()))):
+                return True
+    return False
+
+
+def _unevenness(blocks: Tensor) -> Tensor:
+    """Of the columns' sizes. Mixing gathers a block's mean in its first column, so that one is left out."""
+    return blocks[..., 1:].square().mean(0).log().var(-1).nanmean()
 
 
 def without_folded(settings: Settings) -> Settings:

@@ -140,6 +140,7 @@ def interpret(
         if dialect.methods:
             fine_grained_fp8.read_what_is_left(settings, contents)
         reading.take_bounds(contents, bounds)
+        auto_round.check_names_its_rotations(settings, contents)
     for name, tensor in contents.tensors.items():
         if dialect is None or not name.endswith(dialect.transforms):
             check_is_explained(name, tensor)

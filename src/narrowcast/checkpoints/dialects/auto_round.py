@@ -27,6 +27,8 @@ _FORMATS = {
     "nv_fp 4 16": "nvfp4",
 }
 _LARGEST_ROTATION = 2**16
+_AFTER_AN_ACTIVATION = re.compile(r"\.(down_proj|fc2|w2|dense_4h_to_h)\.weight$")
+_LAYER_NORM = re.compile(r"layer_?norm\.weight$")
 _KNOWN = (
     *(prefix + key for prefix in ("", "act_") for key in ("bits", "data_type", "group_size", "sym")),
     *("quant_method", "packing_format", "extra_config", "act_dynamic", "activation_scheme", "fmt", "weight_block_size"),
@@ -81,14 +83,24 @@ def read(settings: Settings, contents: Contents) -> None:
 
 
 def _take_rotations(own: Settings, contents: Contents) -> None:
-    """The usual one is Sylvester's, at the input of every linear layer but the head. Its backend "inplace" is not
-    meant for export, and "auto" stands for that only with fuse_online_to_weight.
+    """The usual one is Sylvester's, at the input of every linear layer but the head.
+
+    Its backend "inplace" is not meant for export. The settings hide it if it was chosen as "inplace_hadamard", but it
+    folds every norm's gains into the weights.
     """
     size, packed = own.get("block_size"), contents.packed
     rotation = rotations.sylvester(size) if isinstance(size, int) and 0 < size <= _LARGEST_ROTATION else None
     is_usual = word(own.get("hadamard_type")) == "hadamard" and word(own.get("backend")) in ("auto", "transform")
     if rotation is None or not is_usual or own.get("fuse_online_to_weight"):
         raise rotations.refusal(f"the rotation_config {own!r:.200}")
+    gains = [each for name, each in contents.tensors.items() if _LAYER_NORM.search(name) and not each.is_meta]
+    are_folded = gains and all(bool((each == 1).all()) for each in gains)
+    if are_folded and rotations.look_rotated(packed.values()):  # or else the model is merely untrained
+        raise CheckpointError(
+            "the checkpoint's norms are folded into its rotated weights, as by AutoRound's inplace_hadamard. Its "
+            "rotation_config does not say which layers then rotate their inputs, and AutoRound misreads it too; "
+            "quantize the model again with rotation_config='default'"
+        )
     for name, weight in contents.tensors.items():
         if name in packed:
             fits = not packed[name].format.startswith("fp8") and weight.shape[-1] % rotation.shape[1] == 0
@@ -97,6 +109,22 @@ def _take_rotations(own: Settings, contents: Contents) -> None:
         if not fits or ".experts." in name:
             raise rotations.refusal(f"a rotation_config, and {name} is no linear layer in whole MX or NVFP4 blocks")
     contents.tensors |= {reading.layer_of(name) + INPUT_ROTATION: rotation for name in packed}
+
+
+def check_names_its_rotations(settings: Settings, contents: Contents) -> None:
+    """In other tools' dialects AutoRound leaves its rotation_config out. One that follows an activation function
+    cannot have been folded into the layer before, so it is still to be applied.
+    """
+    if word(settings.get("provider")) != NAME and "autoround_version" not in settings:
+        return
+    packed = contents.packed
+    unrotated = (name for name in packed if reading.layer_of(name) + INPUT_ROTATION not in contents.tensors)
+    names = list(filter(_AFTER_AN_ACTIVATION.search, unrotated))
+    if rotations.look_rotated(packed[name] for name in names):
+        raise CheckpointError(
+            f"the columns of {names[0]} and its like are mixed by a Hadamard rotation that config.json does not "
+            "describe. AutoRound leaves it out of llm_compressor exports; export the model with format='auto_round'"
+        )
 
 
 def _scheme(entry: Settings, layer: str) -> Scheme:
