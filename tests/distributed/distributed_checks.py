@@ -261,6 +261,26 @@ def a_distributed_checkpoint_loads_sharded_or_whole(mesh):
 
 
 @check
+def an_asynchronous_checkpoint_holds_the_weights_as_they_were(mesh):
+    folders, group = [tempfile.mkdtemp() if dist.get_rank() == 0 else None], dist.new_group(backend="gloo")
+    dist.broadcast_object_list(folders)
+    for at, (format, kind, has_writer) in enumerate(itertools.product(SHARING_SCALES[::3], PLACEMENTS, (False, True))):
+        source, path = seeded(mesh, format, 0, 256), f"{folders[0]}/{at}"
+        model = PLACEMENTS[kind](copy.deepcopy(source), mesh)
+        state = get_model_state_dict(model)
+        # A writer brings a stager of its own.
+        where = {"storage_writer": dcp.FileSystemWriter(path)} if has_writer else {"checkpoint_id": path}
+        saving = dcp.async_save(state, process_group=group, **where)
+        model.load_state_dict(PLACEMENTS[kind](seeded(mesh, format, 1, 256), mesh).state_dict())
+        saving.result()
+        dcp.load(get_model_state_dict(model), checkpoint_id=path)
+        assert_holds(model, source)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(folders[0])
+
+
+@check
 def training_recipes_shard(mesh):
     x = inputs(mesh, 32, 64)
     for recipe in ("fp8_hybrid", "mxfp8"):

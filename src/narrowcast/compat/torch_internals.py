@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import itertools
 import sys
+import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -32,6 +34,8 @@ current_raw_stream = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
 )
 
+_STAGERS = ("torch.distributed.checkpoint._state_dict_stager", "torch.distributed._state_dict_utils")
+
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """A DTensor's shard itself, without importing DTensor; any other tensor as it is."""
@@ -42,6 +46,12 @@ def is_watched() -> bool:
     """Whether a dispatch mode, a torch.func transform or torch.jit's tracer has to see every op."""
     core = torch._C
     return bool(core._len_torch_dispatch_stack() or core._are_functorch_transforms_active() or core._is_tracing())
+
+
+def is_called_by_a_stager() -> bool:
+    """Whether torch.distributed.checkpoint is copying a tensor for `async_save`. It has no hook for a subclass."""
+    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 8)  # past any torch function modes
+    return any(frame.f_globals.get("__name__") in _STAGERS for frame, _ in callers)
 
 
 def assume_constant_result(function: Function) -> Function:

@@ -109,7 +109,17 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
-_SAME_ON_WHOLE = (aten.detach, aten.alias, aten.clone, aten.empty_like, aten._to_copy, aten.constant_pad_nd)
+def _new_empty(q: ColumnShard, size: Sequence[int], **options: object) -> QTensor:
+    if tuple(size) != q.shape:
+        q._refuse()
+    return ColumnShard(aten.empty_like.default(q.whole, **options), q.skip)
+
+
+_SAME_ON_WHOLE = (
+    *(aten.detach, aten.alias, aten.clone, aten._to_copy),
+    *(aten.empty_like, aten.zeros_like, aten.constant_pad_nd),
+)
 ColumnShard._function_handlers[F.linear] = _linear
 ColumnShard._handlers.update({op.default: _on_whole(op.default) for op in _SAME_ON_WHOLE})
 ColumnShard._handlers.update({aten.slice.Tensor: _slice, aten.view.default: _view, aten.copy_.default: _copy})
+ColumnShard._handlers[aten.new_empty.default] = _new_empty

@@ -6,7 +6,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from narrowcast.compat.torch_internals import without_torch_function
+from narrowcast.compat.torch_internals import is_called_by_a_stager, without_torch_function
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.formats.layouts import in_layout
@@ -33,6 +33,16 @@ def _empty_like(
 ) -> QTensor:
     parts = canonical_parts(q).map(lambda part: torch.empty_like(part, device=device))
     return wrap(parts, q._block_dim, dtype or q.dtype)
+
+
+@handles(aten.zeros_like.default)
+def _zeros_like(
+    q: QTensor, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
+) -> Tensor:
+    if dtype not in (None, q.dtype):
+        return torch.zeros(q.shape, dtype=dtype, device=device or q.device)
+    parts = canonical_parts(q).map(lambda part: torch.ones_like(part, device=device))
+    return wrap(parts._replace(codes=parts.codes.zero_()), q._block_dim, q.dtype)
 
 
 @handles(aten._to_copy.default)
@@ -121,8 +131,11 @@ def _is_pinned(q: QTensor, device: torch.device | None = None) -> bool:
 
 @handles(Tensor.data_ptr)
 def _data_ptr(q: QTensor) -> int:
-    """accelerate tells tied weights by their address, and torch's own answer is 0 for every QTensor."""
-    return q._codes.data_ptr()
+    """accelerate tells tied weights by their address, so it must not get torch's own answer, which is always 0.
+
+    By that very 0, `async_save` knows a tensor that is made of others. It would crash, or save dense values.
+    """
+    return 0 if is_called_by_a_stager() else q._codes.data_ptr()
 
 
 @handles(Tensor.share_memory_)
