@@ -1,13 +1,10 @@
 """Layers that do not hold keys and values for the whole text."""
 
-import copy
-
 import pytest
 import torch
 import transformers
 from generation_helpers import (
     assert_generates_alike,
-    build,
     generated,
     like_a_gpu,
     on_the_fast_path,
@@ -16,8 +13,6 @@ from generation_helpers import (
 )
 from helpers import relative_error
 
-import narrowcast as nc
-from narrowcast.integrations.transformers.generation import prompt as prompts
 from narrowcast.integrations.transformers.generation.optimize import fast_path_of
 
 
@@ -71,13 +66,3 @@ def test_llama_4_attends_within_chunks_that_begin_after_the_padding(lengths, dev
     sizes = {"attention_chunk_size": 6, "floor_scale": 4, "intermediate_size_mlp": 64, "num_local_experts": 2}
     models = pair("llama4_text", device, no_rope_layers=[1, 0], **sizes)
     assert_generates_alike(*models, **prompt(*lengths, device=device), max_new_tokens=16)
-
-
-def test_latent_attention_is_expanded_only_while_that_is_small(monkeypatch):
-    ordinary = build("deepseek_v3")
-    fast, inputs = nc.optimize(copy.deepcopy(ordinary)), {"eos_token_id": None, "max_new_tokens": 2}
-    bytes_a_token = 2 * 2 * (32 + 32) * 4  # layers, heads, a key and a value, float32
-    monkeypatch.setattr(prompts, "_MOST_EXPANDED", 10 * bytes_a_token)
-    assert_generates_alike(ordinary, fast, **prompt(8), **inputs)
-    with pytest.warns(UserWarning, match="ordinary path: its latent attention"):
-        generated(fast, **prompt(9), **inputs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.engine.cache import Cache
-from narrowcast.engine.model import Batch, LayerCache, Output
+from narrowcast.engine.model import Batch, Output
 from narrowcast.engine.scheduler import LONGEST_STEP
 from narrowcast.engine.sequence import Chunk
 from narrowcast.ops.recurrent import Slots
@@ -258,10 +258,8 @@ class Runner:
             window: Paging(table, record.ends, size.longest) for window, table in zip(cache.pools, tables, strict=True)
         }
         layers = {
-            index: LayerCache(
-                cache.buffers(index), record.lengths, paging[window], record.starts if is_chunked else None
-            )
-            for index, (_, window, is_chunked) in self.model.layers.items()
+            index: layer.in_pass(cache.buffers(index), record.lengths, paging[layer.window], record.starts)
+            for index, layer in self.model.layers.items()
         }
         wanted, buffers = None if size.longest == 1 else record.wanted, cache.slots.buffers
         inputs = (record.tokens, graph.vectors, record.positions, record.offsets)

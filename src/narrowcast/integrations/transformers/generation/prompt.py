@@ -20,7 +20,6 @@ _IMAGE_INPUTS = (
     *("mm_encoder_outputs", "pixel_values", "pixel_values_videos", "pixel_attention_mask", "image_sizes"),
     *("image_grid_thw", "video_grid_thw", "second_per_grid_ts", "image_position_ids"),
 )
-_MOST_EXPANDED = 4 << 30  # bytes; the latents that they come from are up to 70 times smaller
 
 
 class Prompt(NamedTuple):
@@ -48,8 +47,7 @@ class Prompt(NamedTuple):
 
     def check(self, plan: Plan, most_new_tokens: int) -> None:
         """Raises OrdinaryPath if this model's fast path cannot serve it."""
-        (batch, length), layers = self.ids.shape, plan.model.layers
-        length += most_new_tokens
+        length, layers = self.ids.shape[1] + most_new_tokens, plan.model.layers
         if self.cache is not None:
             dynamic_cache.check_layers(self.cache, plan)
         if length > plan.longest:
@@ -59,9 +57,6 @@ class Prompt(NamedTuple):
             raise OrdinaryPath("it may have to read its text again, and part of that is only in a cache")
         if any(length > (each.window or length) for each in layers.values()) and not self.is_padded_on_the_left:
             raise OrdinaryPath("the batch is padded elsewhere than on the left, and may outgrow a sliding window")
-        expanded = (each for index in plan.expanders for each in layers[index].heads[:2])
-        if batch * length * sum(each.number * each.size * each.dtype.itemsize for each in expanded) > _MOST_EXPANDED:
-            raise OrdinaryPath(f"its latent attention's keys and values could take over {_MOST_EXPANDED >> 30} GiB")
 
     def sequences(self, plan: Plan, most_new_tokens: int) -> list[Sequence]:
         rows: dict[Sequence, int] = {}
