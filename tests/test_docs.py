@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import json
 import os
 import re
 import signal
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import tomllib
+from pathlib import Path
 from string import Template
 
 import pytest
@@ -109,7 +111,8 @@ def use_made_up_questions(monkeypatch):
     import datasets
 
     question = {"question": "2 + 2?", "choices": {"text": ["3", "4"], "label": ["A", "B"]}, "answerKey": "B"}
-    splits = dict.fromkeys(["train", "validation", "test"], datasets.Dataset.from_list([question] * 2))
+    Path("questions.json").write_text(json.dumps([question] * 2))
+    splits = dict.fromkeys(["train", "validation", "test"], datasets.Dataset.from_json("questions.json"))
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.DatasetDict(splits))
 
 
