@@ -9,7 +9,7 @@ from generation_helpers import save_byte_model
 from helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL, IMAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "black-forest-labs/FLUX.1-schnell"
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 
 
@@ -26,8 +26,14 @@ def commands_of(script):
     return [words for line in script.replace("\\\n", "").splitlines() if (words := shlex.split(line, comments=True))]
 
 
-def furnish_current_folder():
-    """With the files that the pages name. A folder wins over a hub id, so their model is a tiny random one."""
+def furnish_current_folder(page):
+    """With the files that it names. A folder wins over a hub id, so its models are tiny random ones."""
+    if IMAGE_MODEL in text_of(page):
+        from diffusers import FluxTransformer2DModel
+
+        sizes = {"attention_head_dim": 32, "num_attention_heads": 2, "joint_attention_dim": 32}
+        tiny = FluxTransformer2DModel(num_layers=1, num_single_layers=1, axes_dims_rope=(8, 12, 12), **sizes)
+        tiny.save_pretrained(Path(IMAGE_MODEL, "transformer"))
     folder = save_byte_model(Path(MODEL))
     for name, changes in {
         "config.json": {"max_position_embeddings": 1024},

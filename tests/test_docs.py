@@ -117,14 +117,16 @@ def use_made_up_questions(monkeypatch):
 
 
 @pytest.mark.usefixtures("fresh_stores")
-@every([page for page in PAGES if page not in (README, DOCS / "vllm.md")])  # tests/vllm_engine runs that one's
+@every([page for page in PAGES if page.name != "vllm.md"])  # tests/vllm_engine runs that one's
 def test_its_examples_run_in_order(page, shell, tmp_path, monkeypatch):
-    furnish_current_folder()
+    furnish_current_folder(page)
     monkeypatch.setattr("narrowcast.integrations.config.is_registered", False)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     assert examples_of(page)
     names = {"__name__": "__main__"}
     for language, code in examples_of(page):
+        if page == README and language == "sh":  # the next test runs that on the real model
+            continue
         if language == "sh":
             for words in commands_of(code):
                 shell.run(words)
@@ -138,7 +140,7 @@ def test_its_examples_run_in_order(page, shell, tmp_path, monkeypatch):
 
 
 def test_the_readmes_first_command_gives_the_answer_that_it_shows(shell):
-    ((_, script),) = examples_of(README)
+    (_, script), _ = examples_of(README)
     install, (program, *arguments), test = commands_of(script)
     shell.run(install)
     assert program == "narrowcast"
