@@ -157,8 +157,8 @@ class Script:
 
 
 @contextlib.contextmanager
-def scripted(tokenizer, model_type="llama"):
-    script, model = Script(tokenizer), random_model(model_type, eos_token_id=tokenizer.eos_token_id)
+def scripted(tokenizer, model_type="llama", **settings):
+    script, model = Script(tokenizer), random_model(model_type, **{"eos_token_id": tokenizer.eos_token_id} | settings)
     with running(model, tokenizer) as server, pytest.MonkeyPatch.context() as patch:
         patch.setattr(serving, "processors_of", script.processors)
         yield server, script

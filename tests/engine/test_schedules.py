@@ -1,5 +1,6 @@
 """The engine against the model's own forward, while sequences come, go, share their starts and run out of pages."""
 
+import collections
 import copy
 import functools
 import random
@@ -48,15 +49,15 @@ def finish(engine, *sequences):
     return sequences
 
 
-def assert_is_the_models(sequence, ordinary):
-    """Each token is what its rule picks from the logits of one plain pass over the whole text."""
+def assert_is_the_models(sequence, ordinary, forced=()):
+    """Each token, but for `forced` indices, is what its rule picks from one plain pass over the whole text."""
     ids, sampling, start = (
         torch.tensor(sequence.tokens, device=ordinary.device).long(),
         sequence.sampling,
         sequence.prompt_length,
     )
     logits = ordinary(ids[None]).logits[0]
-    for index in range(start, len(ids)):
+    for index in {*range(start, len(ids))}.difference(forced):
         counts = torch.stack([each.bincount(minlength=logits.shape[1]) for each in (ids[:start], ids[start:index])])
         noise, rules = torch.ones_like(logits[:1]), torch.tensor([sampling.rule], device=ids.device)
         if sampling.noise is not None:
@@ -93,7 +94,7 @@ def random_sequence(draw, earlier, device):
     ("name", "seed"), [("llama", 0), ("llama", 1), ("gpt_oss", 2), ("gpt_oss", 3), ("llama4_text", 4), ("qwen3_5", 5)]
 )
 def test_random_schedules(name, seed, device):
-    draw, sequences = random.Random(seed), []
+    draw, sequences, forced = random.Random(seed), [], collections.defaultdict(set)
     engine = engine_for(
         name, device, cache_tokens=144, budget=draw.choice([20, 64]), most_rows=5, shares_prefixes=seed != 3
     )
@@ -104,12 +105,16 @@ def test_random_schedules(name, seed, device):
             engine.add(sequences[-1])
         if sequences and draw.random() < 0.03:
             engine.finish(draw.choice(sequences))
+        for each in engine.scheduler.running[:]:
+            if each.answer and each.finish_reason is None and each.sampling.logprobs is None and draw.random() < 0.1:
+                forced[each] |= set(range(len(each.tokens), len(each.tokens) + (count := draw.randint(1, 4))))
+                engine.extend(each, [draw.randrange(48) for _ in range(count)])
         engine.step()
     for each in sequences:
         assert each.is_done
         assert each.finish_reason == "cancelled" or not each.room or each.tokens[-1] in each.stop_tokens
         assert not set(each.answer[:-1]) & each.stop_tokens
-        assert_is_the_models(each, models(name, device)[0])
+        assert_is_the_models(each, models(name, device)[0], forced[each])
     assert_holds_nothing(engine)
 
 
@@ -150,6 +155,16 @@ def test_a_long_prompt_does_not_stall_an_answer():
     for count in range(1, 5):
         engine.step()
         assert (len(short.answer), long.answer) == (count, [])
+
+
+def test_a_prompt_is_spread_over_the_passes_of_an_answer_and_read_whole_without_one():
+    scheduler = engine_for("llama").scheduler
+    scheduler.spreads = True
+    for prompts, expected in (([1000], [1000]), ([1, 1000], [1, 255]), ([1, 3000, 3000], [1, 511])):
+        scheduler.running = [Sequence([7] * length, 1) for length in prompts]
+        for each in scheduler.running:
+            each.text = scheduler.cache.new_text()
+        assert [len(chunk.tokens) for chunk in scheduler.schedule({}, {})] == expected
 
 
 def test_a_row_without_a_token_ends_alone():

@@ -10,6 +10,9 @@ import pytest
 import torch
 from serve_helpers import SIZE, byte_tokenizer, greedy, random_model, running, user
 
+import narrowcast as nc
+from narrowcast.serve.model import Prompt, ServedModel, Settings
+
 TOKENIZER = byte_tokenizer()
 PROMPT = TOKENIZER.encode("one, two, one, two")
 LETTERS = {str(token): 100 for token in range(TOKENIZER.encode("!")[0], TOKENIZER.encode("~")[0] + 1)}
@@ -173,6 +176,17 @@ def test_what_a_request_leaves_out_comes_from_the_generation_config(model):
 def test_an_answer_ends_with_the_context(server):
     reply = server.complete([5] * 2045, max_tokens=10**12)
     assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (3, "length")
+
+
+def test_without_a_limit_a_chat_may_fill_the_context_and_a_completion_has_16_tokens(model):
+    own = copy.deepcopy(model)
+    own.generation_config.max_new_tokens = 5
+    served = ServedModel(nc.optimize(own), TOKENIZER, cache_tokens=4096)
+    assert served.answers(Prompt(PROMPT), Settings())[0].job.most_new_tokens == 2048 - len(PROMPT)
+    with running(own, TOKENIZER) as server:
+        assert server.chat("a" * 2000).usage.total_tokens == 2048
+        assert server.client.responses.create(model="m", input="a" * 2000).usage.total_tokens == 2048
+        assert server.complete("a")["usage"]["completion_tokens"] == 16
 
 
 def test_fields_that_cannot_change_the_answer_are_accepted(server):

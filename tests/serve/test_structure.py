@@ -160,6 +160,17 @@ def test_a_grammar_leaves_an_answer_that_fits_alone(ask, stream, drafts_are_free
     assert calls_of(choice) == [("weather", {"city": "Oslo"})]
 
 
+def test_tokens_that_leave_no_choice_take_no_pass_and_are_those_that_it_would_give(ask, pair, monkeypatch):
+    runner, passes = pair[0].served.worker.engines[None].fast.runner, []
+    monkeypatch.setattr(runner, "run", lambda *given, run=runner.run: passes.append(1) or run(*given))
+    fields = {"response_format": format_of(CITY), "reasoning_effort": "none"}
+    text = '{"city": "Łódź"}'
+    assert (ask(text, **fields).message.content, len(passes) <= 5) == (text, True)
+    assert "".join(each.token for each in ask(text, logprobs=True, **fields).logprobs.content[:6]) == text[:6]
+    choice = ask(text, max_tokens=4, **fields)
+    assert (choice.message.content, choice.finish_reason) == (text[:4], "length")
+
+
 def test_a_schemas_descriptions_reach_the_model(ask, pair):
     ask("1", response_format=format_of({"enum": [1], "description": "Always one"}))
     assert "Always one" in pair[1].shown

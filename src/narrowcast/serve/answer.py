@@ -67,13 +67,12 @@ class Answer:
         self,
         job: Job,
         vocabulary: Vocabulary,
-        end_tokens: Collection[int],
         parser: Parser,
         stops: Collection[str],
         is_completion: bool,
         has_one_call: bool = False,
     ) -> None:
-        self.job, self._special, self._end_tokens, self._parser = job, vocabulary.special, end_tokens, parser
+        self.job, self._special, self._parser = job, vocabulary.special, parser
         self._stops, self._is_completion, self._has_one_call = stops, is_completion, has_one_call
         self._text = Text(vocabulary, is_completion and any(each not in self._special for each in job.prompt))
         self._held = Span("content", "", 0)  # text that may begin a stop string
@@ -110,7 +109,7 @@ class Answer:
 
     def _add(self, token: int, logprobs: Logprobs | None) -> None:
         special = self._special.get(token)
-        is_shown = token not in self._end_tokens and (special is None or self._parser.sees(special))
+        is_shown = token not in self.job.end_tokens and (special is None or self._parser.sees(special))
         text, scored = self._text.add(token, is_shown, logprobs)
         if logprobs is not None and (is_shown or self._is_completion):
             self._scored.append(scored)

@@ -56,7 +56,7 @@ class Server:
     """`names` has the adapter for each name that a request may give as its model. The first is the default."""
 
     def __init__(self, model: ServedModel, names: Mapping[str, str | None], access: Access) -> None:
-        grammars = Grammars(model.tokenizer, model.size, model.worker.end_tokens)
+        grammars = Grammars(model.tokenizer, model.size, model.chat_end_tokens)
         self._targets = {name: Target(name, model, adapter, grammars) for name, adapter in names.items()}
         self._worker, self._created, self._open = model.worker, int(time.time()), 0
         limit = min(max(_BYTES_A_TOKEN * model.context, _LEAST_BODY_LIMIT), _MOST_BODY_LIMIT)

@@ -24,7 +24,7 @@ def _prompts(given: object) -> list[str | list[int]]:
 
 class CompletionBody(Body):
     prompt: Annotated[list[str | list[int]], BeforeValidator(_prompts)] = Field([""])
-    max_tokens: int | None = Field(None, ge=0)
+    max_tokens: int = Field(16, ge=0)
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     best_of: int | None = None
     echo: bool = False

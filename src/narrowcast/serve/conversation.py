@@ -4,7 +4,7 @@ import functools
 import json
 from typing import Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from narrowcast.serve.answer import Answer, Scored
 from narrowcast.serve.errors import RequestError
@@ -13,11 +13,10 @@ from narrowcast.serve.images import ImageUrl
 from narrowcast.serve.markup import Json
 from narrowcast.serve.model import Settings
 from narrowcast.serve.reply import Target
-from narrowcast.serve.template import Message, Template
+from narrowcast.serve.template import Effort, Message, Template
 from narrowcast.serve.vocabulary import name_of
 
 MOST_TOOLS = 128
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _NO_PARAMETERS: Json = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -30,7 +29,7 @@ class RefusalPart(Loose):
 
 
 class TemplateOptions(Strict):
-    enable_thinking: bool | None = None
+    enable_thinking: bool | None = Field(None, validation_alias=AliasChoices("enable_thinking", "thinking"))
     reasoning_effort: Effort | None = None
 
 

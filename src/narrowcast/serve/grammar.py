@@ -89,17 +89,19 @@ class Grammars:
             rules[f"call_{index}"] = " ".join((*atoms, *self._atoms(after + markup.closing)))
         if tools:
             rules["call"] = " | ".join(f"call_{index}" for index in range(len(tools)))
-            opening, more = " ".join(self._atoms(markup.opening)), ""
-            if is_parallel and markup.separator is not None:
-                more = f" ({' '.join(self._atoms(markup.separator + markup.opening))} call)*"
-            options.append(f"{opening} call{more}")
+            rest = "call"  # after the first opening
+            # Where any text may stand between calls, only a block needs a rule for more than one.
+            if is_parallel and markup.separator is not None and (must_call or schema is not None or any(markup.block)):
+                rest += f" ({' '.join(self._atoms(markup.separator + markup.opening))} call)*"
+            rules["calls"] = " ".join((rest, *self._atoms(markup.block[1])))
+            options.append(" ".join((*self._atoms(markup.block[0] + markup.opening), "calls")))
         if schema is not None and not must_call:
             rules["value"] = _json(schema)
             options.append(f"{answer} value")
         elif not must_call and markup.separator is None:  # a call is the whole answer
             options.append(f"{answer} TEXT" if markup.opening else r"/\s*[^{\s](.|\n)*/")
         elif not must_call:
-            options = [f"({self._until(markup.opening, 'prose', rules)} call)* TEXT"]
+            options = [f"({self._until(markup.block[0] + markup.opening, 'prose', rules)} calls)* TEXT"]
         rules["answer"] = " | ".join(options)
         start = "answer"
         if prompt.is_reasoning or prompt.may_reason:

@@ -1,5 +1,6 @@
 """How each family of models marks its reasoning and its tool calls. The chat template says which a model has."""
 
+import ast
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -23,6 +24,13 @@ class Markup(NamedTuple):
     answer: str = ""  # what precedes the text for the user
     skipped_pattern: str | None = None
     other_tokens: str = ""  # special ones that `read` or the patterns must see
+    block: tuple[str, str] = ("", "")  # what stands around all of an answer's calls
+    efforts: tuple[str, ...] = ()  # of reasoning, if the model knows fewer than its template takes
+
+    def written(self, calls: Calls) -> str:
+        before, after = self.opening + self.body[0], self.body[1] + self.closing
+        each = (before.replace("NAME", name) + arguments + after for name, arguments in calls)
+        return (self.separator or "").join(each).join(self.block)
 
 
 def _no_number(name: str) -> NoReturn:
@@ -49,14 +57,18 @@ def _parts(pattern: str, text: str) -> tuple[str, ...]:
 
 
 def _json_calls(body: str, tools: Tools) -> Calls:
-    """An object with a name and arguments, or a list of those."""
-    found, calls = _DECODER.decode(body), []
+    """Objects with a name and arguments: a list of those, or one after another."""
+    found, calls, rest = [], [], body.strip()
+    while rest:
+        value, end = _DECODER.raw_decode(rest)
+        found += value if isinstance(value, list) else [value]
+        rest = rest[end:].lstrip("; \n")
     # Arguments keep their spelling, since Python would round a long number.
     spelled = []
     for key in re.finditer(r'"(?:arguments|parameters)"\s*:\s*(?=\{)', body):
         value, end = _DECODER.raw_decode(body, key.end())
         spelled.append((value, body[key.end() : end]))
-    for call in found if isinstance(found, list) else [found]:
+    for call in found:
         if not isinstance(call, dict) or not isinstance(call.get("name"), str):
             raise ValueError("a call has no name")
         arguments = call.get("arguments", call.get("parameters"))
@@ -122,6 +134,63 @@ def _harmony_calls(body: str, tools: Tools) -> Calls:
     return [(name, _object(rest))]
 
 
+def _deepseek_calls(body: str, tools: Tools) -> Calls:
+    if body.startswith(f"function{_SEPARATOR}") and body.endswith("```"):
+        name, rest = _parts(rf"function{_SEPARATOR}([\w.-]+)\s*```json(.*)```", body)
+    else:
+        name, rest = _parts(rf"([\w.-]+){_SEPARATOR}(.*)", body)
+    return [(name, _object(rest))]
+
+
+def _dsml_calls(body: str, tools: Tools) -> Calls:
+    name, rest = _parts(r'([\w.-]+)">(.*)', body)
+    pair = rf'<{_DSML} ?parameter name="([^"]*)" string="(true|false)">(.*?)</{_DSML} ?parameter>'
+    if re.sub(pair, "", rest, flags=re.S).strip():
+        return [(name, _object(rest))]
+    found = re.findall(pair, rest, re.S)
+    return [(name, _written({key: it if is_text == "true" else _DECODER.decode(it) for key, is_text, it in found}))]
+
+
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(_DECODER.decode(node.id))
+
+
+def _python_calls(body: str, tools: Tools) -> Calls:
+    """Calls with keywords, in a list or one to a line. They are parsed, never run."""
+    if forced := re.fullmatch(r"\[?([\w.-]+)\(\*\*(\{.*\})\)\]?", body, re.S):
+        return [(forced[1], _object(forced[2]))]
+    calls: Calls = []
+    for line in ast.parse(body.strip()).body:
+        value = line.value if isinstance(line, ast.Expr) else line
+        for call in value.elts if isinstance(value, ast.List) else [value]:
+            if not isinstance(call, ast.Call) or call.args or not all(each.arg for each in call.keywords):
+                raise ValueError("not a call with keywords")
+            arguments = {each.arg: ast.literal_eval(_JsonConstants().visit(each.value)) for each in call.keywords}
+            calls.append((ast.unparse(call.func).replace(" ", ""), _written(arguments)))
+    return calls
+
+
+def _deepseek_token(words: str) -> str:
+    return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
+
+
+def _dsml(gap: str, block: str) -> Markup:
+    """DeepSeek's, from V3.2 on. Each release names the tags a little differently."""
+    invoke, calls = f"{_DSML}{gap}invoke", f"{_DSML}{gap}{block}"
+    marks = f'<{invoke} name="', ('NAME">\n', "\n"), f"</{invoke}>"
+    return Markup(*marks, _dsml_calls, block=(f"<{calls}>\n", f"\n</{calls}>"))
+
+
+_SEPARATOR, _DSML = _deepseek_token("tool sep"), "\uff5cDSML\uff5c"
+_DEEPSEEK = Markup(
+    _deepseek_token("tool call begin"),
+    (f"NAME{_SEPARATOR}", ""),
+    _deepseek_token("tool call end"),
+    _deepseek_calls,
+    separator="",
+    block=(_deepseek_token("tool calls begin"), _deepseek_token("tool calls end")),
+)
 # Also what we ask of a model whose template knows no tools.
 HERMES = Markup(
     "<tool_call>",
@@ -151,6 +220,7 @@ _HARMONY = Markup(
     skipped_pattern=r"<\|channel\|>(?:final ?(?:<\|constrain\|>\w+)?|commentary)<\|message\|>"
     r"|<\|end\|>|<\|start\|>assistant",
     other_tokens="<|constrain|>",
+    efforts=("low", "medium", "high"),
 )
 _LLAMA = Markup(
     "",
@@ -174,6 +244,17 @@ _MARKUPS = {
     ),
     ("[TOOL_CALLS]", "[ARGS]"): _MISTRAL._replace(body=("NAME[ARGS]", "")),
     ("[TOOL_CALLS]",): _MISTRAL,
+    (_DSML, " invoke"): _dsml(" ", "calls"),
+    (_DSML, "function_calls"): _dsml("", "function_calls"),
+    (_DSML,): _dsml("", "tool_calls"),
+    (_SEPARATOR, "```json"): _DEEPSEEK._replace(body=(f"function{_SEPARATOR}NAME\n```json\n", "\n```"), separator="\n"),
+    (_SEPARATOR,): _DEEPSEEK,
+    ("<|tool_call_start|>",): Markup(
+        "<|tool_call_start|>", ("[NAME(**", ")]"), "<|tool_call_end|>", _python_calls, separator=""
+    ),
+    ("<function_calls>", "<functions>"): Markup(
+        "<function_calls>", ("NAME(**", ")"), "</function_calls>", _python_calls
+    ),
     ("<tool_call>", "<function="): HERMES._replace(body=("\n<function=NAME>\n", "\n</function>\n")),
     ("<tool_call>", "<arg_key>"): HERMES._replace(body=("NAME\n", "\n")),
     ("<tool_call>",): HERMES,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,12 +19,12 @@ from narrowcast.serve.template import Message, Rendered, Template
 from narrowcast.serve.vocabulary import Vocabulary
 from narrowcast.serve.worker import Constraint, Job, Worker
 
-_USUAL_LENGTH = 1024
+_LONGEST_ANSWER = 32768  # if neither the request nor the model has a limit
 _COLDEST = 1e-5  # below it, sampling is greedy in effect, and the scaled logits may overflow
 
 
 class Settings(NamedTuple):
-    """What is None comes from the model's generation config."""
+    """What is None comes from the model's generation config, but an answer may then fill the context."""
 
     most_new_tokens: int | None = None
     temperature: float | None = None
@@ -84,6 +85,9 @@ class ServedModel:
                 self.template = self.vision.template
         except CheckpointError as error:
             self.template = str(error)
+        self.end_tokens = self.chat_end_tokens = frozenset(serving.end_tokens_of(self.config))
+        if self.end_tokens and isinstance(self.template, Template):
+            self.chat_end_tokens |= {*self.template.end_of_turn()}
         made: list[str | None] = []
 
         def make_engines(adapter: str | None) -> serving.Engines:
@@ -145,6 +149,8 @@ class ServedModel:
             raise RequestError(f"the request has token {largest}, but the model has only {self.size}", "logit_bias")
         stops = settings.stops or self.config.stop_strings or []
         stops, answers = [stops] if isinstance(stops, str) else stops, []
+        is_completion = prompt.rendered is None
+        ends = self.end_tokens if is_completion else self.chat_end_tokens
         for index in range(settings.n):
             job = Job(
                 prompt.tokens,
@@ -157,10 +163,10 @@ class ServedModel:
                 settings.scores_prompt and len(prompt.tokens) > 1,
                 prompt.images,
                 settings.adapter,
+                ends,
             )
-            parser, is_completion = self._parser(prompt, tools or {}, constrain is not None), prompt.rendered is None
-            ends = self.worker.end_tokens
-            answers.append(Answer(job, self.vocabulary, ends, parser, stops, is_completion, has_one_call))
+            parser = self._parser(prompt, tools or {}, constrain is not None)
+            answers.append(Answer(job, self.vocabulary, parser, stops, is_completion, has_one_call))
         return answers
 
     def _parser(self, prompt: Prompt, tools: Tools, is_constrained: bool) -> Parser:
@@ -182,7 +188,8 @@ class ServedModel:
             raise RequestError(message, param, "context_length_exceeded")
         if prompt.images is None and (largest := max(prompt.tokens)) >= self.size:
             raise RequestError(f"the prompt has token {largest}, but the model has only {self.size}", param)
-        most = max(self.config.max_new_tokens or 0, _USUAL_LENGTH) if most is None else most
+        if most is None:
+            most = self.context if self.context < sys.maxsize else _LONGEST_ANSWER
         return min(most, self.context - length)
 
     def _rule(self, settings: Settings) -> Rule:

@@ -58,7 +58,7 @@ class MarkupParser:
 
     def sees(self, special_token: str) -> bool:
         markup = self._markup
-        calls = (markup.opening, *markup.body, markup.closing) if self._tools else ()
+        calls = (markup.opening, *markup.body, markup.closing, *markup.block) if self._tools else ()
         return any(special_token in each for each in (*markup.reasoning, markup.answer, markup.other_tokens, *calls))
 
     def feed(self, text: str, is_last: bool) -> list[Span]:
@@ -109,7 +109,7 @@ class MarkupParser:
     def _calls(self, body: str) -> Calls:
         try:
             calls = self._markup.read(body, self._tools)
-        except (ValueError, TypeError, RecursionError):
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return []
         return calls if all(name in self._tools for name, _ in calls) else []
 
@@ -124,6 +124,8 @@ def _marks(markup: Markup, is_reasoning: bool, has_content: bool, has_tools: boo
     marks = {"skipped": markup.skipped_pattern}
     if not has_content:
         marks["reasoning"] = rf"\A{_SPACE}{regex.escape(markup.reasoning[0])}"
+    if has_tools and any(markup.block):
+        marks["block"] = _SPACE + f"(?:{'|'.join(regex.escape(each.strip()) for each in markup.block)})"
     if has_tools and markup.opening:
         marks["call"] = _SPACE + (markup.opening_pattern or regex.escape(markup.opening))
     elif has_tools and not has_content:  # a call without an opening is the whole answer

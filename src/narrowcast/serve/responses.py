@@ -12,7 +12,6 @@ from narrowcast.serve.answer import Piece
 from narrowcast.serve.conversation import (
     MOST_TOOLS,
     Conversation,
-    Effort,
     Function,
     JsonSchema,
     PlainFormat,
@@ -39,6 +38,7 @@ from narrowcast.serve.fields import (
 from narrowcast.serve.images import ImageUrl
 from narrowcast.serve.markup import Json
 from narrowcast.serve.reply import Reply, Target
+from narrowcast.serve.template import Effort
 
 
 class ImagePart(Loose):

@@ -5,7 +5,7 @@ import functools
 import logging
 import queue
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -49,6 +49,7 @@ class Job:
     scores_prompt: bool = False
     images: serving.Images | None = None
     adapter: str | None = None
+    end_tokens: Collection[int] = ()
 
 
 @dataclass
@@ -80,7 +81,6 @@ class Worker:
         self, model: Any, adapters: list[str | None], make_engines: Callable[[str | None], serving.Engines]
     ) -> None:
         self._model, self._make_engines = model, make_engines
-        self.end_tokens = frozenset(serving.end_tokens_of(model.generation_config))
         self._inbox: queue.SimpleQueue[tuple[Job, bool]] = queue.SimpleQueue()  # with whether to start or cancel it
         self._waiting: dict[Job, None] = {}  # for their adapter's turn
         self._started: dict[Job, _Started] = {}
@@ -175,7 +175,7 @@ class Worker:
         sequence.sampling = Sampling(
             job.rule, noise, self._adjuster(job, sequence), None, job.logprobs, job.scores_prompt, job.constraint
         )
-        sequence.stop_tokens = self.end_tokens
+        sequence.stop_tokens = job.end_tokens
         engine.add(sequence)
         del self._waiting[job]
         self._started[job], self._seen[sequence] = _Started(sequence, engine), (job, sequence.prompt_length)
