@@ -16,13 +16,14 @@ from narrowcast.models import patches
 # How many of each pattern two layers have, in bf16, whose roundings a fused op must repeat.
 FOUND = {
     "phi3": {"norms": 5, "rotary embeddings": 2, "residual adds": 4, "gates": 2},
-    "olmo2": {"norms": 9, "residual adds": 4, "joined projections": 4, "gates": 2},
-    "gemma4_text": {"rotary embeddings": 2, "norms of heads": 4, "residual adds": 7, "gates": 2},
+    "olmo2": {"norms": 9, "rotary embeddings": 2, "residual adds": 4, "joined projections": 4, "gates": 2},
+    "gemma4_text": {"rotary embeddings": 2, "norms of heads": 6, "residual adds": 7, "gates": 2},
     "qwen3_5": {"rotary embeddings": 1, "norms of heads": 2, "residual adds": 4, "gates": 2},
-    "deepseek_v2": {"routers": 1},
-    "deepseek_v3": {"routers": 1},
+    "deepseek_v2": {"rotary embeddings": 2, "norms of heads": 2, "routers": 1},  # by complex numbers
+    "deepseek_v3": {"rotary embeddings": 2, "norms of heads": 2, "routers": 1},  # from neighbours to halves
     "glm4_moe": {"rotary embeddings": 2, "routers": 1},
-    "glm4": {"rotary embeddings": 0, "residual adds": 4},  # it turns neighbours as a pair
+    "glm4": {"rotary embeddings": 2, "residual adds": 4},  # neighbours, in half of each head
+    "cohere": {"rotary embeddings": 2},  # neighbours, in float32
 }
 
 
@@ -86,3 +87,16 @@ def test_one_line_says_what_was_fused(caplog):
         "fused in Gemma2ForCausalLM: 9 norms, 4 residual adds, 4 joined projections, 2 rotary embeddings, 2 gates. "
         "Left to torch: 1 div, 1 tanh, 1 mul"
     ]
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "granitemoehybrid"])
+def test_in_bf16_every_token_agrees_if_no_router_can_tie(model_type, device, monkeypatch):
+    """Where two experts' logits are a rounding apart, either path may take either. Here each token takes all."""
+    monkeypatch.setattr(model_sweep, "SMALL", model_sweep.SMALL | {"num_experts_per_tok": 4})
+    ordinary = build(model_type).to(device, torch.bfloat16)
+    fast = nc.optimize(copy.deepcopy(ordinary))
+    result = generated(fast, **prompt(40, device=device, seed=2), eos_token_id=None, max_new_tokens=20)
+    assert plan_of(fast).fused["routers"] == 2
+    with torch.no_grad():
+        expected = ordinary(result.sequences[:, :-1]).logits[0, 39:]
+    assert max(map(relative_error, torch.cat(result.logits), expected)) < 0.03

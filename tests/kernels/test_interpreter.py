@@ -14,6 +14,7 @@ import pytest
         "test_cast_kernels.py",
         "test_compute_kernels.py",
         "test_step_kernels.py",
+        "test_latent_kernels.py",
         "test_deal.py",
         "test_recurrent_kernels.py",
     ],

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from narrowcast.ops.latent import Expansion, attend_latents
 from narrowcast.ops.recurrent import Slots
 from narrowcast.ops.step import Paging, attend, empty_cache
 
@@ -28,12 +29,13 @@ class Heads(NamedTuple):
 class Layer(NamedTuple):
     """A layer with attention."""
 
-    heads: tuple[Heads, ...]  # keys, values, and whatever else it keeps for each token
+    heads: tuple[Heads, ...]  # keys and values; or with latent attention, the latents and the rotary keys
     window: int | None = None
     is_chunked: bool = False  # as in Llama 4: the text is cut into windows, and a token sees only its own
+    expansion: Expansion | None = None  # with latent attention
 
     def in_pass(self, buffers: list[Tensor], lengths: Tensor, paging: Paging, starts: Tensor) -> "LayerCache":
-        return LayerCache(buffers, lengths, paging, starts if self.is_chunked else None)
+        return LayerCache(buffers, lengths, paging, starts if self.is_chunked else None, self.expansion)
 
 
 class LayerCache(NamedTuple):
@@ -43,12 +45,18 @@ class LayerCache(NamedTuple):
     lengths: Tensor  # [rows], with this pass's tokens
     paging: Paging
     starts: Tensor | None  # [rows]: where the chunk begins, in a chunked layer
+    expansion: Expansion | None
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:
-        """Takes [1, heads, tokens, size] and the options of `ops.step.attend`. Gives [1, tokens, heads, size]."""
-        keys, values = self.buffers[:2]
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, q_plain: Tensor | None = None, **options: object) -> Tensor:
+        """Takes [1, heads, tokens, size] and the options of `ops.step.attend`. Gives [1, tokens, heads, size].
+
+        With latent attention, the operands are those of `attend_latents`.
+        """
+        (first, second), lengths, paging, options["starts"], expansion = self
         q, k, v = (each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
-        return attend(q, k, v, keys, values, self.lengths, self.paging, starts=self.starts, **options)  # type: ignore[arg-type]
+        if expansion is None or q_plain is None:
+            return attend(q, k, v, first, second, lengths, paging, **options)  # type: ignore[arg-type]
+        return attend_latents(q_plain, q, k, v, second, first, lengths, paging, expansion, **options)  # type: ignore[arg-type]
 
 
 class Batch(NamedTuple):

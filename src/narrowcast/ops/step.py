@@ -65,27 +65,15 @@ def empty_cache(
 
 def cache_tensors(cache: Tensor) -> list[Tensor]:
     """What a cache stores for each position, as plain tensors with its first three dimensions."""
-    return token_tensors(_stored(cache))
+    return token_tensors(stored(cache))
 
 
 def read_cache(cache: Tensor, length: int) -> Tensor:
     """The first `length` positions as a plain tensor: a view if the cache is plain."""
-    return read(_stored(cache), slice(None), 0, length).to(cache.dtype)
+    return read(stored(cache), slice(None), 0, length).to(cache.dtype)
 
 
 def write_cache(
-    k: Tensor, v: Tensor, keys: Tensor, values: Tensor, lengths: Tensor, paging: Paging | None = None
-) -> None:
-    """Make k and v the last tokens of the caches. Where a length is less than their count, the first are padding."""
-    dispatch.run(WriteCall(_stored(keys), _stored(values), lengths, NewTokens(k, v), paging))
-
-
-def _stored(cache: Tensor) -> Tensor | Parts:
-    return stored_parts(cache) if isinstance(cache, QTensor) else cache
-
-
-def attend(
-    q: Tensor,
     k: Tensor,
     v: Tensor,
     keys: Tensor,
@@ -94,8 +82,33 @@ def attend(
     paging: Paging | None = None,
     *,
     rotary: Rotary | None = None,
+    k_norm: Norm | None = None,
+    v_norm: Norm | None = None,
+) -> None:
+    """Make k and v the last tokens of the caches. Where a length is less than their count, the first are padding."""
+    dispatch.run(
+        WriteCall(stored(keys), stored(values), lengths, NewTokens(k, v, rotary, None, k_norm, v_norm), paging)
+    )
+
+
+def stored(cache: Tensor) -> Tensor | Parts:
+    return stored_parts(cache) if isinstance(cache, QTensor) else cache
+
+
+def attend(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    lengths: Tensor,
+    paging: Paging | None = None,
+    *,
+    rotary: Rotary | None = None,
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
+    v_norm: Norm | None = None,
+    qv: Tensor | None = None,
     starts: Tensor | None = None,
     scale: float | None = None,
     window: int | None = None,
@@ -105,15 +118,19 @@ def attend(
     """Norm and rotate q and k, write k and v as the last tokens of the caches, and take `narrowcast.attention`.
 
     q, k and v are [batch, heads, tokens, size], with any strides. The result is [batch, tokens, heads, size].
+    Without k and v, the caches have those tokens already, and q is taken as it is. `AttentionCall` describes `qv`.
     """
-    steps = [each and list(each) for each in (rotary, q_norm, k_norm, paging)]  # a replay finds tensors in lists
-    return replayed(_attend, q, k, v, keys, values, lengths, steps, scale, starts, window, sinks, softcap)
+    steps = [
+        each and list(each) for each in (paging, rotary, q_norm, k_norm, v_norm)
+    ]  # a replay finds tensors in lists
+    return replayed(_attend, q, qv, k, v, keys, values, lengths, steps, scale, starts, window, sinks, softcap)
 
 
 def _attend(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    qv: Tensor | None,
+    k: Tensor | None,
+    v: Tensor | None,
     keys: Tensor,
     values: Tensor,
     lengths: Tensor,
@@ -125,12 +142,13 @@ def _attend(
     softcap: float | None,
 ) -> Tensor:
     batch, heads, tokens, size = q.shape
-    out = q.new_empty((batch, tokens, heads, v.shape[3]))
-    rotary, q_norm, k_norm, paging = steps
-    new = NewTokens(k, v, rotary and Rotary(*rotary), q_norm and Norm(*q_norm), k_norm and Norm(*k_norm))
+    out = q.new_empty((batch, tokens, heads, values.shape[3]))
+    paging, rotary, *norms = steps
+    norms = [each and Norm(*each) for each in norms]
+    new = None if k is None or v is None else NewTokens(k, v, rotary and Rotary(*rotary), *norms)
     scale = size**-0.5 if scale is None else scale
-    operands = (q, _stored(keys), _stored(values), lengths, out, scale)
-    dispatch.run(AttentionCall(*operands, starts, window, sinks, softcap, new, paging and Paging(*paging)))
+    operands = (q, stored(keys), stored(values), lengths, out, scale)
+    dispatch.run(AttentionCall(*operands, starts, window, sinks, softcap, new, paging and Paging(*paging), qv))
     return out
 
 

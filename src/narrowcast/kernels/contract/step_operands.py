@@ -10,6 +10,9 @@ from narrowcast.kernels.contract.samples import sample_values
 
 # Where an RMS norm n rounds to its input's type: w * round(n), round(w * n), and round((1 + w) * n).
 NormStyle = Literal["llama", "gpt_oss", "gemma"]
+# Which values of a head turn as a pair, of the first R: i and i + R / 2; 2i and 2i + 1; or the latter, with the results
+# in the places of the former.
+RotaryPairs = Literal["halves", "neighbours", "unzipped"]
 GateKind = Literal["clamped", "gelu_tanh", "silu"]
 
 
@@ -22,10 +25,11 @@ class Norm(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    """Tables [batch or 1, tokens, R / 2], which turn values i and i + R / 2 of each head as a pair."""
+    """Tables [batch or 1, tokens, R / 2]. They have the heads' type or float32, and each product is rounded to it."""
 
     cos: Tensor
     sin: Tensor
+    pairs: RotaryPairs = "halves"
 
 
 class NewTokens(NamedTuple):
@@ -36,6 +40,7 @@ class NewTokens(NamedTuple):
     rotary: Rotary | None = None
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    v_norm: Norm | None = None
 
 
 class Paging(NamedTuple):

@@ -6,18 +6,20 @@ a block of positions, as many as a vector has lanes, to float32, and keeps a run
 
 import collections
 import math
-import operator
 from array import array
-from typing import Any
+from typing import Any, get_args
 
+import torch
 from torch import Tensor
 
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.entry import Tile
 from narrowcast.kernels.contract.specs.attention import AttentionCall
+from narrowcast.kernels.contract.step_operands import RotaryPairs
+from narrowcast.kernels.cpu.blocks import MOST_ROWS, Block
 from narrowcast.kernels.cpu.codegen.function import Function, routine
 from narrowcast.kernels.cpu.codegen.values import F32, I32, I64, Value
-from narrowcast.kernels.cpu.codegen.vectors import reduce_each, store_up_to, sum_of
+from narrowcast.kernels.cpu.codegen.vectors import store_up_to, sum_of, unzip
 from narrowcast.kernels.cpu.finish import exp
 from narrowcast.kernels.cpu.instruction_sets import InstructionSet
 from narrowcast.kernels.cpu.launch import launch
@@ -25,26 +27,23 @@ from narrowcast.kernels.cpu.norm import address, as_float, float_bits, norm_oper
 from narrowcast.kernels.cpu.operands import (
     Coding,
     matrix_operands,
-    read_operands,
     read_words,
-    row_scale,
     scratch_of,
     share,
 )
 from narrowcast.kernels.cpu.plain import read_row, rounded, size_of, write_row
-from narrowcast.kernels.cpu.widen import widen
 from narrowcast.kernels.reference import write_cache
 
-_MOST_LANES = 16
+_PAIRS = get_args(RotaryPairs)
 _LOWEST = -3e38  # the running maximum before any score; minus infinity would make NaNs
 # These are read through a table in the operands: a type, then steps in bytes along batch, head and position.
 # A packed cache comes as the address of its Operands as a matrix, and its steps count that matrix's rows.
-_STRIDED = ("q", "k", "v", "keys", "values", "cos", "sin")
-_ADDRESSES = (*_STRIDED, "q_norm", "k_norm", "sinks", "lengths", "starts", "table", "ends", "out")
+_STRIDED = ("q", "qv", "k", "v", "keys", "values", "cos", "sin")
+_ADDRESSES = (*_STRIDED, "q_norm", "k_norm", "v_norm", "sinks", "lengths", "starts", "table", "ends", "out")
 _SETTINGS = (
     *("workspace", "threads", "shared_bytes", "scratch_bytes", "row_bytes"),
     *("batch", "kv_heads", "group", "capacity", "key_size", "value_size", "half", "window", "scale", "softcap"),
-    *("tokens", "page_size", "q_norm_settings", "k_norm_settings", "sinks_type"),
+    *("tokens", "page_size", "q_norm_settings", "k_norm_settings", "v_norm_settings", "sinks_type", "pairs"),
     *(f"{name}_{part}" for name in _STRIDED for part in ("type", "batch", "head", "position")),
 )
 _Operands = collections.namedtuple("_Operands", _ADDRESSES + _SETTINGS)  # type: ignore[misc]
@@ -60,10 +59,11 @@ class _Task:
         self.tokens = self.entry(given.ends, self.row, given.tokens) - self.first_token
         self.length = self.entry(given.lengths, self.row, 0).min(given.capacity)
         self.members, member_bytes = self.tokens * given.group, given.row_bytes * given.group * given.tokens
-        self.block = scratch  # a row for each position
-        self.queries = scratch + given.row_bytes * _MOST_LANES  # and these have one for each member
-        self.sums = self.queries + member_bytes
-        self.softmax = self.sums + member_bytes  # the maximum, the weights' sums, a block's weights
+        self.block = Block(scratch, given.row_bytes)  # a row for each position
+        self.queries = self.block.row(MOST_ROWS)  # and these have one for each member
+        self.value_queries = self.queries + member_bytes
+        self.sums = self.value_queries + member_bytes
+        self.softmax = self.sums + member_bytes  # the maximum, the weights' sums, a block's scores or weights
 
     def entry(self, table: Value, index: Value, otherwise: Value | int, exists: Value | None = None) -> Value:
         """Of an int32 tensor, which the call may lack."""
@@ -95,36 +95,54 @@ class _Task:
     def read(self, target: Value, place: tuple[Value, Value], size: Value) -> None:
         self.f.call(read_row(self.f.isa), target, *place, size, size)
 
+    def read_normed(self, target: Value, name: str, head: Value, token: Value, size: Value) -> None:
+        type, *norm = (getattr(self.given, name + part) for part in ("_type", "_norm", "_norm_settings"))
+        self.read(target, self.new(name, head, token), size)
+        self.f.call(norm_row(self.f.isa), target, self.block.row(1), size, type, *norm)
+
     def read_positioned(self, target: Value, name: str, head: Value, token: Value) -> None:
         """A query or a key, normed and rotated."""
-        f, given, vector = self.f, self.given, self.vector
-        spare, cos, sin, type = *(self.of(self.block, at) for at in (1, 2, 3)), getattr(given, f"{name}_type")
-        self.read(target, self.new(name, head, token), given.key_size)
-        norm = (getattr(given, f"{name}_norm"), getattr(given, f"{name}_norm_settings"))
-        f.call(norm_row(f.isa), target, spare, given.key_size, type, *norm)
+        f, given, vector, half = self.f, self.given, self.vector, self.given.half * 4
+        old, cos, sin, type = *(self.block.row(at) for at in (1, 2, 3)), getattr(given, f"{name}_type")
+        self.read_normed(target, name, head, token, given.key_size)
         self.read(cos, self.new("cos", 0, token), given.half)
         self.read(sin, self.new("sin", 0, token), given.half)
-        for at in f.range(0, given.half * 4, vector.nbytes):
-            places = (target + at, target + given.half * 4 + at)
-            first, second, c, s = (each.load(vector) for each in (*places, cos + at, sin + at))
-            turned = (
-                rounded(first * c, type) - rounded(second * s, type),
-                rounded(second * c, type) + rounded(first * s, type),
+        for at in f.range(0, half * 2, vector.nbytes):
+            (old + at).store((target + at).load(vector))
+        for at in f.range(0, half, vector.nbytes):
+            halves = ((old + at).load(vector), (old + half + at).load(vector))
+            neighbours = unzip((old + at * 2).load(vector), (old + at * 2 + vector.nbytes).load(vector))
+            first, second = map(given.pairs.equals(_PAIRS.index("halves")).choose, halves, neighbours)
+            c, s, wide = (cos + at).load(vector), (sin + at).load(vector), given.cos_type
+            first, second = (
+                rounded(rounded(first * c, wide) - rounded(second * s, wide), type),
+                rounded(rounded(second * c, wide) + rounded(first * s, wide), type),
             )
-            for place, values in zip(places, turned, strict=True):
-                store_up_to(place, rounded(values, type), given.half * 4 - at)
+            for zips in f.branches(given.pairs.equals(_PAIRS.index("neighbours"))):
+                if zips:
+                    lanes = [lane // 2 + lane % 2 * f.isa.lanes for lane in range(2 * f.isa.lanes)]
+                    for start in (0, f.isa.lanes):
+                        place, zipped = at * 2 + 4 * start, first.shuffle(lanes[start:][: f.isa.lanes], second)
+                        store_up_to(target + place, zipped, half * 2 - place)
+                else:
+                    store_up_to(target + at, first, half - at)
+                    store_up_to(target + half + at, second, half - at)
 
     def write_new_token(self, token: Value) -> None:
         f, given, position = self.f, self.given, self.length - self.tokens + token
-        self.read_positioned(self.block, "k", self.head, token)
-        f.call(write_row(f.isa), *self.cached("keys", position), self.block, given.key_size)
-        self.read(self.block, self.new("v", self.head, token), given.value_size)
-        f.call(write_row(f.isa), *self.cached("values", position), self.block, given.value_size)
+        self.read_positioned(self.block.start, "k", self.head, token)
+        f.call(write_row(f.isa), *self.cached("keys", position), self.block.start, given.key_size)
+        self.read_normed(self.block.start, "v", self.head, token, given.value_size)
+        f.call(write_row(f.isa), *self.cached("values", position), self.block.start, given.value_size)
 
     def begin(self, member: Value) -> None:
         """A sink is a score with no value."""
         f, given, head = self.f, self.given, self.head * self.given.group + member % self.given.group
         self.read_positioned(self.of(self.queries, member), "q", head, member // given.group)
+        with f.when(given.qv.differs(0)):
+            self.read(
+                self.of(self.value_queries, member), self.new("qv", head, member // given.group), given.value_size
+            )
         f.call(read_row(f.isa), self.of(self.sums, member), given.q, given.q_type, 0, given.value_size)
         state, has_sink = self.of(self.softmax, member), given.sinks.differs(0)
         sink = given.sinks + head * size_of(given.sinks_type)
@@ -135,26 +153,25 @@ class _Task:
 
     def widen(self, name: str, first: Value, end: Value, size: Value, coding: Coding | None) -> None:
         """Positions past the end become zeros, unread."""
-        f, used, (start, type) = self.f, end - first, self.cached(name, first)
-        if coding is not None:
-            matrix, factors = getattr(self.given, name), f.buffer(4 * f.isa.lanes)
-            top = start - matrix
-            for lane in f.range(0, used):
-                (factors + lane * 4).store(row_scale(read_operands(matrix), top + lane))
-            f.call(widen(f.isa, coding, False), self.block, self.given.row_bytes, matrix, top, used, 0, size, factors)
-        for lane in f.range(0 if coding is None else used, f.isa.lanes):
-            source, count = start + getattr(self.given, f"{name}_position") * lane, (lane < used).choose(size, 0)
-            f.call(read_row(f.isa), self.of(self.block, lane), source, type, count, size)
+        matrix, (start, type) = getattr(self.given, name), self.cached(name, first)
+        if coding is None:
+            self.block.read(start, getattr(self.given, f"{name}_position"), type, end - first, size)
+        else:
+            self.block.widen(coding, matrix, start - matrix, end - first, size)
+
+    def score(self, member: Value) -> None:
+        """While the block holds keys."""
+        (self.of(self.softmax, member) + 128).store(
+            self.block.products(self.of(self.queries, member), self.given.key_size)
+        )
 
     def weigh(self, member: Value, first: Value, end: Value) -> None:
-        """From the block's keys to its weights. The factor for all that came before goes after the maximum."""
+        """From the block's scores to its weights. The factor for all that came before goes after the maximum."""
         f, given, vector, state = self.f, self.given, self.vector, self.of(self.softmax, member)
-        dots = [f.variable(f.constant(vector, 0)) for _ in range(f.isa.lanes)]
-        for at in f.range(0, given.key_size * 4, vector.nbytes):
-            query = (self.of(self.queries, member) + at).load(vector)
-            for lane, dot in enumerate(dots):
-                dot.value = (self.of(self.block, lane) + at).load(vector).fma(query, dot.value)
-        scores = f.variable(reduce_each([dot.value for dot in dots], operator.add) * as_float(given.scale))
+        scores = f.variable((state + 128).load(vector))
+        with f.when(given.qv.differs(0)):
+            scores.value += self.block.products(self.of(self.value_queries, member), given.value_size)
+        scores.value *= as_float(given.scale)
         with f.when(given.softcap.differs(0)):
             cap, one = as_float(given.softcap), f.constant(vector, 1)
             scores.value = (one - one * 2 / (exp(scores.value * 2 / cap) + 1)) * cap  # tanh
@@ -169,14 +186,10 @@ class _Task:
         (state + 192).store(factor)
 
     def add_values(self, member: Value) -> None:
-        f, vector, state = self.f, self.vector, self.of(self.softmax, member)
-        weights, factor = [(state + 128 + 4 * at).load(F32) for at in range(f.isa.lanes)], (state + 192).load(vector)
-        for at in f.range(0, self.given.value_size * 4, vector.nbytes):
-            sums = self.of(self.sums, member) + at
-            chains = [sums.load(vector) * factor, f.constant(vector, 0)]
-            for lane, weight in enumerate(weights):
-                chains[lane % 2] = (self.of(self.block, lane) + at).load(vector).fma(weight, chains[lane % 2])
-            sums.store(chains[0] + chains[1])
+        state = self.of(self.softmax, member)
+        self.block.add_to(
+            self.of(self.sums, member), (state + 192).load(self.vector), state + 128, self.given.value_size
+        )
 
     def finish(self, member: Value) -> None:
         f, given, vector, sums = self.f, self.given, self.vector, self.of(self.sums, member)
@@ -208,9 +221,10 @@ def attend(f: Function, key_coding: Coding | None, value_coding: Coding | None) 
                 first, last = block.max(start), (block + lanes).min(task.length)
                 task.widen("keys", first, last, given.key_size, key_coding)
                 for member in f.range(0, task.members):
-                    task.weigh(member, first, last)
+                    task.score(member)
                 task.widen("values", first, last, given.value_size, value_coding)
                 for member in f.range(0, task.members):
+                    task.weigh(member, first, last)
                     task.add_values(member)
         for member in f.range(0, task.members):
             task.finish(member)
@@ -229,7 +243,7 @@ def _strided(tensor: Tensor | Parts | None, held: list[object]) -> list[int]:
         matrix, (_, heads, capacity, _) = tensor.as_matrix().map(Tensor.contiguous), tensor.shape
         operands = array("q", matrix_operands(matrix))
         held += matrix, operands
-        return [operands.buffer_info()[0], 0, heads * capacity, capacity, 1]
+        return [operands.buffer_info()[0], 0, heads * capacity, capacity * (heads > 1), 1]
     if tensor.stride(-1) != 1:
         held.append(tensor := tensor.contiguous())
     pairs = zip(tensor.shape[:3], tensor.stride()[:3], strict=True)
@@ -240,25 +254,27 @@ def run(call: AttentionCall, isa: InstructionSet, tile: Tile | None) -> None:
     q, new, caches = call.q, call.new, (call.keys, call.values)
     if (write := call.write) and not all(isinstance(each, Tensor) and each.stride(-1) == 1 for each in caches):
         write_cache.run(write)
-        q, new = write_cache.positioned(q, write.new.q_norm, write.new.rotary).to(q.dtype), None
-    k, v, rotary, q_norm, k_norm = new or (None,) * 5
+        q, new = write_cache.positioned(q, write.new.q_norm, write.new.rotary), None
+    k, v, rotary, *norms = new or (None,) * 6
     held: list[object] = []
-    tables_by_head = (None, None) if rotary is None else [each.unsqueeze(1) for each in rotary]
-    strided = [_strided(each, held) for each in (q, k, v, *caches, *tables_by_head)]
-    (q_weight, q_settings), (k_weight, k_settings) = norm_operands(q_norm), norm_operands(k_norm)
+    tables_by_head = (None, None) if rotary is None else [each.unsqueeze(1) for each in rotary[:2]]
+    strided = [_strided(each, held) for each in (q, call.qv, k, v, *caches, *tables_by_head)]
+    weights, settings = zip(*map(norm_operands, norms), strict=True)
     tables = (None, None) if call.paging is None else call.paging[:2]
     vectors = [each if each is None else each.contiguous() for each in (call.sinks, call.lengths, call.starts, *tables)]
     (_, kv_heads, page_size, key_size), value_size = call.keys.shape, call.values.shape[3]
     batch, capacity = len(call.lengths), call.capacity
-    group = call.q.shape[1] // kv_heads
-    row_bytes = 64 * max(max(key_size, value_size) // _MOST_LANES + 2, 4)  # a vector to spare, and the softmax's four
+    if call.qv is not None and kv_heads == 1:  # so that each thread has a task, all of which write the same
+        kv_heads = math.gcd(q.shape[1], 1 << (torch.get_num_threads() // batch).bit_length() >> 1 or 1)
+    group = q.shape[1] // kv_heads
+    row_bytes = 64 * max(max(key_size, value_size) // MOST_ROWS + 2, 4)  # a vector to spare, and the softmax's four
     words = (
         *(each[0] for each in strided),
-        *map(address, (q_weight, k_weight, *vectors, call.out)),
-        *(0, 0, 0, row_bytes * (_MOST_LANES + 3 * group * call.rows), row_bytes),
+        *map(address, (*weights, *vectors, call.out)),
+        *(0, 0, 0, row_bytes * (MOST_ROWS + 4 * group * call.rows), row_bytes),
         *(batch, kv_heads, group, capacity, key_size, value_size, 0 if rotary is None else rotary.cos.shape[2]),
         *(call.window or capacity, float_bits(call.scale), float_bits(call.softcap or 0)),
-        *(call.rows, page_size, q_settings, k_settings, type_code(call.sinks)),
+        *(call.rows, page_size, *settings, type_code(call.sinks), 0 if rotary is None else _PAIRS.index(rotary.pairs)),
         *(word for each in strided for word in each[1:]),
     )
     launch(kernels(call, isa), _Operands._make(words), batch * kv_heads)

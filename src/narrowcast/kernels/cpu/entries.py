@@ -69,14 +69,15 @@ _hadamard = partial(_entry, "hadamard", "hadamard", (_ROW_SEGMENT,), fits=has_ke
 _norm = partial(_entry, "add_rms_norm", "norm", (_ROW_SEGMENT,))
 # A longer prompt is left to the twin, which calls torch's own kernel.
 _attention = partial(_entry, "attention", "attention", (_TOKENS,), max_rows=16)
-_conv, _recurrence, _gated_norm = (
-    partial(_entry, op, op, (_TOKENS,)) for op in ("short_conv", "recurrence", "gated_norm")
+_conv, _recurrence, _gated_norm, _head_linear = (
+    partial(_entry, op, op, (_TOKENS,)) for op in ("short_conv", "recurrence", "gated_norm", "head_linear")
 )
 _OF_EVERY_SET: list[tuple[Callable[..., Entry], str, str]] = [
     (_linear, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
     (_gradient, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
     (_plain, "multiplies in float32", "(vfmadd|fmla)"),
     (_attention, "attends in float32", "(vfmadd|fmla)"),
+    (_head_linear, "decodes the weight and multiplies in float32", "(vfmadd|fmla)"),
     (_norm, "sums, adds and norms in float32", "(vfmadd|fmla)"),
     (_conv, "convolves in float32", "(vfmadd|fmla)"),
     (_recurrence, "updates the state in float32", "(vfmadd|fmla)"),

@@ -1,6 +1,7 @@
 """Attention on any GPU: how the work is cut, and the launch."""
 
 import dataclasses
+import math
 
 import torch
 import triton
@@ -11,10 +12,9 @@ from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.attention import AttentionCall
 from narrowcast.kernels.contract.specs.write_cache import WriteCall
-from narrowcast.kernels.contract.step_operands import NewTokens, Rotary
+from narrowcast.kernels.contract.step_operands import NewTokens
 from narrowcast.kernels.portable import widen_cache, write_cache
 from narrowcast.kernels.portable.attention_kernel import Shape, attention
-from narrowcast.kernels.portable.attention_split import UNSPLIT
 from narrowcast.kernels.portable.heads import heads_of, norm_args, positioning_of
 from narrowcast.kernels.portable.kv_cache import cache_args
 from narrowcast.kernels.portable.pages import ragged_tiles
@@ -23,6 +23,9 @@ from narrowcast.targets import Target
 # A token with room for more positions than this takes the larger of its tiles, if it has two.
 _LONG_CONTEXT = 2048
 _FEW_QUERIES = 64  # for a KV head. With more, a prompt takes the second of its tiles, which reads a widened cache.
+_UNSPLIT = 256  # positions that one block reads in less time than a merge takes (H100)
+_UNSPLIT_LATENTS = 64
+_LATENT_COLUMNS = 4
 _PREFETCH_BYTES = 1 << 17  # for a processor, before the previous kernel ends: worth 1 us on an H100
 _MERGED_A_THREAD, _MOST_MERGED = 64, 16  # float32 values and parts in flight
 
@@ -51,10 +54,10 @@ def _blocks_a_processor(call: AttentionCall, entry: Entry, target: Target, tile:
     return 1 if call.variant.batch == 1 and len(entry.tiles_for(call.variant, target)) > 1 else 2
 
 
-def _spare_blocks(call: AttentionCall, batch: int, blocks_a_column: int, least: int) -> int:
+def _spare_blocks(call: AttentionCall, batch: int, blocks_a_column: int, shape: Shape) -> int:
     """As attention_split.py counts them: for the whole batch if it shares them by length, else for each row."""
     wanted = 1 << max(blocks_a_column, 1).bit_length() - 1
-    useful = 0 if _reach(call) <= UNSPLIT.value else ceil_div(_reach(call), least) - 1
+    useful = 0 if _reach(call) <= shape.unsplit else ceil_div(_reach(call), shape.least) - 1
     if call.variant.batch > 1:  # even a batch that fills the chip may be one long row and many short ones
         return min(max(wanted - batch, wanted // 2), useful * batch)
     return min(max(wanted // batch - 1, 0), useful)
@@ -68,18 +71,26 @@ def _positions_ahead(call: AttentionCall, resident: int) -> int:
     return _PREFETCH_BYTES // (resident * sum(each.shape[3] * each.itemsize for each in stored))
 
 
+def _is_lone_latent(call: AttentionCall) -> bool:
+    return call.qv is not None and call.variant.kv_heads == call.variant.batch == call.rows == 1
+
+
 def _shape(call: AttentionCall, target: Target, tile: Tile, resident: int, value_size: int) -> Shape:
     variant, one_token = call.variant, call.rows == 1
-    kept = min(tile.m, triton.next_power_of_2(variant.group)) if one_token else tile.m
+    # Latents have one wide head, whose parts one block would be slow to merge. So several columns read it.
+    copies = math.gcd(variant.group, _LATENT_COLUMNS) if _is_lone_latent(call) else 1
+    group = variant.group // copies
+    kept = min(tile.m, triton.next_power_of_2(group)) if one_token else tile.m
     parts_in_registers = _MERGED_A_THREAD * tile.warps * target.warp_size // (kept * value_size)
     return Shape(
-        kv_heads=variant.kv_heads,
-        group=variant.group,
+        kv_heads=variant.kv_heads * copies,
+        group=group,
         queries=tile.m,
         kept=kept,
         step=min(tile.n, variant.page or tile.n),
         stages=tile.stages,
-        least=tile.n if one_token else UNSPLIT.value,
+        unsplit=_UNSPLIT_LATENTS if variant.has_qv else _UNSPLIT,
+        least=tile.n if one_token else _UNSPLIT,
         batch=variant.batch if variant.batch > 1 else 0,
         parts_at_once=min(_MOST_MERGED, max(1, parts_in_registers)),
         one_token=one_token,
@@ -106,16 +117,17 @@ def plan(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> list[
     return [*launches, widening, attending]
 
 
-def _by_row(q: Tensor, new: NewTokens) -> tuple[Tensor, NewTokens]:
+def _by_row(new: NewTokens) -> NewTokens:
     """One token for each row, as a batch."""
-    rotary = new.rotary and Rotary(*(table.transpose(0, 1) for table in new.rotary))
-    return q.transpose(0, 2), new._replace(k=new.k.transpose(0, 2), v=new.v.transpose(0, 2), rotary=rotary)
+    if (rotary := new.rotary) is not None:
+        rotary = rotary._replace(cos=rotary.cos.transpose(0, 1), sin=rotary.sin.transpose(0, 1))
+    return new._replace(k=new.k.transpose(0, 2), v=new.v.transpose(0, 2), rotary=rotary)
 
 
 def _launch(call: AttentionCall, target: Target, tile: Tile, resident: int) -> Launch:
-    q, new = call.q, call.new or NewTokens(call.q, call.q)  # a stand-in is not read
+    q, qv, new = call.q, call.qv, call.new or NewTokens(call.q, call.q)  # a stand-in is not read
     if call.paging is not None and call.rows == 1:
-        q, new = _by_row(q, new)
+        q, qv, new = q.transpose(0, 2), None if qv is None else qv.transpose(0, 2), _by_row(new)
     rows, (batch, _, tokens, size) = len(call.lengths), q.shape
     write = WriteCall(call.keys, call.values, call.lengths, new, call.paging)
     args, options = write_cache.write_args(write, target)
@@ -123,14 +135,15 @@ def _launch(call: AttentionCall, target: Target, tile: Tile, resident: int) -> L
     shape = _shape(call, target, tile, resident, value_size)
 
     columns = shape.kv_heads * ragged_tiles(tokens * shape.group, rows if options["P"].is_ragged else 1, tile.m)
-    spare = _spare_blocks(call, batch, target.processors * resident // columns, shape.least)
+    spare = _spare_blocks(call, batch, target.processors * resident // columns, shape)
     blocks = columns * (batch + spare * (1 if shape.batch else batch))
     partials = q.new_empty(blocks * shape.kept * (value_size + 4) if spare else 1, dtype=torch.float32)
     counters = q.new_empty(blocks if spare else 1, dtype=torch.int64)
 
     starts = call.lengths if call.starts is None else call.starts.contiguous()
     sinks = call.out if call.sinks is None else call.sinks.contiguous()
-    args += (heads_of(q), norm_args(write.new.q_norm, q), starts, sinks, call.out, partials, counters)
+    args += (heads_of(q), norm_args(write.new.q_norm, q), None if qv is None else heads_of(qv))
+    args += (starts, sinks, call.out, partials, counters)
     args += (int(call.starts is not None), rows, tokens, call.capacity, _reach(call), spare)
     args += (float(call.scale), float(call.softcap or 0))
     options |= {"A": shape, "QP": positioning_of(size, options["K"].padded, write.new.rotary, write.new.q_norm)}

@@ -23,7 +23,6 @@ from narrowcast.kernels.portable.kv_cache import (
 )
 from narrowcast.kernels.portable.overlap import let_next_kernel_start, prefetch, wait_for_previous_kernel
 from narrowcast.kernels.portable.pages import Pages, Places, find_tile, knowing, place_of, places_from
-from narrowcast.kernels.portable.write_cache import load_values
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -37,6 +36,7 @@ class Shape(NamedTuple):
     kept: int  # of those, how many can be real
     step: int  # positions at a time
     stages: int
+    unsplit: int  # positions that are left to one block
     least: int  # positions worth a block of their own, once a context is split
     batch: int  # at least its rows, if they share the spare blocks by length; else 0
     parts_at_once: int
@@ -50,6 +50,8 @@ class Shape(NamedTuple):
 class Queries(NamedTuple):
     planes: tl.tuple
     factors: tl.tensor  # [queries, 1]: from a product to a score
+    value_planes: tl.tuple  # the same two for `qv`; no planes without it
+    value_factors: tl.tensor
     positions: tl.tensor  # [queries, 1]
     earliest: tl.tensor  # of those
     latest: tl.tensor
@@ -65,6 +67,14 @@ def _in_range(q: tl.tensor, K: tl.constexpr) -> tl.tuple:
         exponent = tl.minimum(tl.maximum(tl.max(magnitude_bits(q), 1, keep_dims=True) >> 23, 1), 253)
         q *= (254 - exponent << 23).to(tl.float32, bitcast=True)
         return q.to(tl.float16), (exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _products(query_planes: tl.tuple, planes: tl.tuple) -> tl.tensor:
+    products = tl.zeros([query_planes[0].shape[0], planes[0].shape[0]], tl.float32)
+    for plane in tl.static_range(len(planes)):
+        products = tl.dot(query_planes[plane], planes[plane].T, products, input_precision="ieee")
+    return products
 
 
 @triton.jit
@@ -97,12 +107,14 @@ def _weighted_sums(
         places, inside = places_from(pages, row, first, stretch.end, STEP, P), first + tl.arange(0, STEP) < stretch.end
         key_planes = load_planes(keys, places, head, inside, K, KE)
         value_planes = load_planes(values, places, head, inside, V, VE)
-        scores = tl.zeros([QUERIES, STEP], tl.float32)
-        for plane in tl.static_range(len(key_planes)):
-            scores = tl.dot(queries.planes[plane], key_planes[plane].T, scores, input_precision="ieee")
-        scores *= queries.factors
+        scores = _products(queries.planes, key_planes) * queries.factors
         if K.by_token:
             scores *= tl.load(head_start(keys.token_scales, places.page, head, places.at), inside, 0.0)[None, :]
+        if len(queries.value_planes) > 0:
+            more = _products(queries.value_planes, value_planes) * queries.value_factors
+            if V.by_token:
+                more *= tl.load(head_start(values.token_scales, places.page, head, places.at), inside, 0.0)[None, :]
+            scores += more
         if A.has_softcap:
             scores = softcap * LOG2_E * (1.0 - 2.0 / (tl.exp2(scores * (2.0 / softcap)) + 1.0))
         if A.one_token:
@@ -164,7 +176,7 @@ def _locate(
     earliest = share.length - tokens + first_query // A.group
     latest = tl.minimum(share.length - tokens + (first_query + A.queries - 1) // A.group, share.length - 1)
     first = tl.maximum(share.start, earliest + 1 - batch.window)
-    return share, split.stretch_of(share, first, latest + 1, A.least), earliest, latest
+    return share, split.stretch_of(share, first, latest + 1, A.unsplit, A.least), earliest, latest
 
 
 @triton.jit(
@@ -179,11 +191,13 @@ def attention(
     cos: Heads,
     sin: Heads,
     k_norm: NormArgs,
+    v_norm: NormArgs,
     lengths: tl.tensor,
     table: tl.tensor,
     ends: tl.tensor,
     q: Heads,
     q_norm: NormArgs,
+    qv: Heads,
     starts: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
@@ -206,6 +220,7 @@ def attention(
     V: tl.constexpr,
     VE: tl.constexpr,
     VR: tl.constexpr,
+    VP: tl.constexpr,
     P: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
@@ -237,6 +252,8 @@ def attention(
         prefetch(q_norm.weight, QP.size, OVERLAPS)
     if KP.norm != "":
         prefetch(k_norm.weight, KP.size, OVERLAPS)
+    if VP.norm != "":
+        prefetch(v_norm.weight, VP.size, OVERLAPS)
     if A.has_sinks:
         prefetch(sinks, A.kv_heads * A.group, OVERLAPS)
     wait_for_previous_kernel(OVERLAPS)
@@ -248,14 +265,20 @@ def attention(
     query = first_query + tl.arange(0, A.queries)[:, None]
     token, heads = query // A.group, head * A.group + query % A.group
     loaded = load_heads(q, cos, sin, q_norm, row, heads, begin + token, token < tokens, QP, A.one_token)
+    if qv is not None:
+        at_qv = tl.arange(0, V.padded)[None, :]
+        of_values = head_start(qv, row, heads, begin + token) + at_qv
+        of_values = tl.load(of_values, (token < tokens) & (at_qv < V.size), 0.0, volatile=A.one_token)
     if A.writes:
         only = tl.zeros([1, 1], tl.int32)
         new_key = load_heads(k, cos, sin, k_norm, row, head, only, only == 0, KP, True)
-        new_value = load_values(v, row, head, only, only == 0, V)
+        new_value = load_heads(v, cos, sin, v_norm, row, head, only, only == 0, VP, True)
+    key_scale = scale
     if K.is_scaled and not K.by_token:
-        scale *= tl.load(head_start(keys.token_scales, row, head, 0), volatile=True)
+        key_scale *= tl.load(head_start(keys.token_scales, row, head, 0), volatile=True)
     if V.planes > 1 and not V.by_token:
         value_scale = tl.load(head_start(values.token_scales, row, head, 0), volatile=True)
+        scale *= value_scale
     if P.size == 0 and A.batch == 0:  # the row did not depend on the lengths, so all these loads are in flight together
         share, stretch, earliest, latest = _locate(batch, place, first_query, tokens, A)
     if (share.index >= stretch.parts) | (first_query >= tokens * A.group):
@@ -267,12 +290,17 @@ def attention(
             page, at = place_of(pages, row, latest, P)
             own, exists = Places(page, only + at), only + latest >= 0
             store_tokens(keys, own, head, exists, positioned(new_key, k_norm, KP), K, KE, KR)
-            store_tokens(values, own, head, exists, new_value, V, VE, VR)
+            store_tokens(values, own, head, exists, positioned(new_value, v_norm, VP), V, VE, VR)
     in_range, units = _in_range(positioned(loaded, q_norm, QP), K)
+    value_planes, value_units = (), units
+    if qv is not None:
+        of_values, value_units = _in_range(of_values, V)
+        value_planes = to_planes(of_values, V.planes)
     if A.writes:
         tl.debug_barrier()
     positions = share.length - tokens + token
-    queries = Queries(to_planes(in_range, K.planes), units * (scale * LOG2_E), positions, earliest, latest)
+    factors, value_factors = units * (key_scale * LOG2_E), value_units * (scale * LOG2_E)
+    queries = Queries(to_planes(in_range, K.planes), factors, value_planes, value_factors, positions, earliest, latest)
     sums, largest, total = _weighted_sums(
         queries, keys, values, pages, row, head, stretch, window, softcap, A, K, KE, V, VE, P
     )

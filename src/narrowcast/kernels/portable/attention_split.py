@@ -13,7 +13,6 @@ import triton.language as tl
 # Arrival counters live in uninitialised scratch memory, so that a call needs no memset. A word counts only while its
 # upper 48 bits hold this tag, which the last arrival erases. Old memory holds it with probability 2^-48.
 COUNTER_TAG = tl.constexpr(0x4C2F_A85B_91D7)
-UNSPLIT = tl.constexpr(256)  # positions that one block reads in less time than a merge takes (H100)
 LOWEST = tl.constexpr(-1e30)  # the largest score so far, before any: finite, so that differences are never NaN
 
 
@@ -85,7 +84,7 @@ def share_of(batch: Batch, place: tl.tensor, ROWS: tl.constexpr) -> Share:
 
 
 @triton.jit
-def stretch_of(share: Share, first: tl.tensor, end: tl.tensor, LEAST: tl.constexpr) -> Stretch:
+def stretch_of(share: Share, first: tl.tensor, end: tl.tensor, UNSPLIT: tl.constexpr, LEAST: tl.constexpr) -> Stretch:
     """Cut the positions `first` to `end` into equal parts, but no more than it takes to bring them down to LEAST."""
     span, parts = end - first, tl.minimum(share.most, 1)
     if (span > UNSPLIT) & (share.most > 1):

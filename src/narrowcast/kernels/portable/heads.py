@@ -1,4 +1,4 @@
-"""Device code that loads heads of queries or keys, norms them and rotates them, rounding as eager PyTorch does."""
+"""Device code that loads heads, norms them and rotates them, rounding as eager PyTorch does."""
 
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class Positioning(NamedTuple):
     padded: int  # to a power of two
     half: int = 0  # of the values that are rotated
     norm: str = ""  # its style
+    pairs: str = "halves"
 
 
 def heads_of(x: Tensor) -> Heads:
@@ -43,11 +44,12 @@ def norm_args(norm: Norm | None, stand_in: Tensor) -> NormArgs:
 
 
 def rotary_args(rotary: Rotary | None, stand_in: Heads) -> tuple[Heads, ...]:
-    return (stand_in, stand_in) if rotary is None else tuple(heads_of(table.unsqueeze(1)) for table in rotary)
+    return (stand_in, stand_in) if rotary is None else tuple(heads_of(table.unsqueeze(1)) for table in rotary[:2])
 
 
 def positioning_of(size: int, padded: int, rotary: Rotary | None, norm: Norm | None) -> Positioning:
-    return Positioning(size, padded, 0 if rotary is None else rotary.cos.shape[2], "" if norm is None else norm.style)
+    plain = Positioning(size, padded, norm="" if norm is None else norm.style)
+    return plain if rotary is None else plain._replace(half=rotary.cos.shape[2], pairs=rotary.pairs)
 
 
 @triton.jit
@@ -79,6 +81,21 @@ def head_start(x: Heads, row: tl.tensor, head: tl.tensor, token: tl.tensor) -> t
 
 
 @triton.jit
+def _pairs(at: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """For places in a result: where each one's value lies, its partner, its angle, and whether it leads its pair."""
+    if P.pairs == "neighbours":
+        return at, at ^ 1, at >> 1, at & 1 == 0
+    else:
+        is_first = at < P.half
+        angle = tl.where(is_first, at, at - P.half)
+        if P.pairs == "halves":
+            return at, tl.where(is_first, at + P.half, at - P.half), angle, is_first
+        else:
+            source = tl.where(at < 2 * P.half, 2 * angle + tl.where(is_first, 0, 1), at)
+            return source, source ^ 1, angle, is_first
+
+
+@triton.jit
 def load_heads(
     x: Heads,
     cos: Heads,
@@ -94,14 +111,14 @@ def load_heads(
     """All that `positioned` needs, for `tokens` [rows, 1]. AT_ONCE keeps the compiler from putting the loads off."""
     at = tl.arange(0, P.padded)[None, :]
     starts = head_start(x, row, heads, tokens)
-    own = tl.load(starts + at, exists & (at < P.size), 0.0, volatile=AT_ONCE)
+    own_at, partner_at, angle, _ = _pairs(at, P)
+    own = tl.load(starts + own_at, exists & (at < P.size), 0.0, volatile=AT_ONCE)
     partner, cosines, sines, weight, partner_weight = own, own, own, own, own
     if P.norm != "":
         weights = norm.weight + tokens * 0  # a copy for each row, which then lies as the heads do
-        weight = tl.load(weights + at, exists & (at < P.size), 0.0, volatile=AT_ONCE)
+        weight = tl.load(weights + own_at, exists & (at < P.size), 0.0, volatile=AT_ONCE)
     if P.half > 0:
         turns = at < 2 * P.half
-        partner_at, angle = tl.where(at < P.half, at + P.half, at - P.half), tl.where(at < P.half, at, at - P.half)
         partner = tl.load(starts + partner_at, exists & turns, 0.0, volatile=AT_ONCE)
         cosines = tl.load(head_start(cos, row, 0, tokens) + angle, exists & turns, 0.0, volatile=AT_ONCE)
         sines = tl.load(head_start(sin, row, 0, tokens) + angle, exists & turns, 0.0, volatile=AT_ONCE)
@@ -124,7 +141,7 @@ def positioned(loaded: tl.tuple, norm: NormArgs, P: tl.constexpr) -> tl.tensor:
         other = weighted(other * factor, partner_weight, dtype, STYLE)
         x = tl.where(at < P.size, x, 0.0)
     if P.half > 0:
-        across = rounded(other * sines.to(tl.float32), dtype)
-        turned = rounded(x * cosines.to(tl.float32), dtype) + tl.where(at < P.half, -across, across)
+        across = rounded(other * sines.to(tl.float32), sines.dtype)
+        turned = rounded(x * cosines.to(tl.float32), cosines.dtype) + tl.where(_pairs(at, P)[3], -across, across)
         x = tl.where(at < 2 * P.half, turned, x)
     return x.to(dtype)

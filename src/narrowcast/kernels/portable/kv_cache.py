@@ -82,6 +82,8 @@ def cache_args(cache: Tensor | Parts, dtype: torch.dtype, target: Target) -> tup
         has_fp8=target.fp8 == "ocp",
     )
     token_scales = Heads(row_scales, *row_scales.stride()[:3])
+    if cache.shape[1] == 1:  # attention may take it for several
+        token_scales = token_scales._replace(head_stride=0)
     return Cache(data, block_scales, token_scales), storage, encoding_of(format, target), rounding_of(format, None, "")
 
 

@@ -3,9 +3,12 @@
 from functools import partial
 
 from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES
+from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
+from narrowcast.formats.parts import CANONICAL
 from narrowcast.kernels.contract.entry import Defect, Entry, Tile, any_formats
 from narrowcast.kernels.contract.families import NO_SM_110
 from narrowcast.kernels.contract.specs.attention import AttentionVariant
+from narrowcast.kernels.contract.specs.head_linear import HeadVariant
 from narrowcast.kernels.contract.specs.recurrent import RecurrenceVariant
 from narrowcast.kernels.contract.specs.write_cache import Stored, WriteVariant
 from narrowcast.kernels.triton_backend import TRITON
@@ -43,11 +46,22 @@ def _bits(kind: Stored) -> int:
     return FORMATS[kind.format].element.bits if kind.format in FORMATS else 8 * PLAIN_DTYPES[kind.format].itemsize
 
 
+def _fitted_to_latents(tile: Tile, target: Target) -> Tile | None:
+    """A tile's sums for 512 values fill the registers."""
+    if tile == _LONG_TOKEN:
+        return None
+    if not target.has("wgmma"):
+        return tile._replace(m=16, n=16, stages=min(tile.stages, 2))
+    return tile._replace(m=min(tile.m, 32), n=64, warps=8, stages=2)
+
+
 def _fitted(tile: Tile, variant: AttentionVariant, target: Target) -> Tile | None:
     """A prompt's tile is listed for heads of up to 128 values, and one token's for heads of up to 128 bytes."""
     size = 1 << (max(variant.keys.size, variant.values.size) - 1).bit_length()
     larger = max(1, size // 128)
     bits = max(_bits(variant.keys), _bits(variant.values))
+    if variant.has_qv and variant.formats[0] != "fp32":
+        return _fitted_to_latents(tile, target)
     if tile == _LONG_TOKEN:
         # Decoding FP4 keeps two blocks busy, and so does FP8 in a batch.
         if variant.formats[0] == "fp32" or bits < (8 if variant.batch == 1 else 16):
@@ -106,6 +120,14 @@ def _attention(chips: Needs, *tiles: Tile, defects: tuple[Defect, ...] = ()) -> 
     )
 
 
+def _head_linear(layout: str) -> Entry:
+    def fits(variant: HeadVariant) -> bool:
+        return layout in (variant.layout, CANONICAL) and max(variant.rank, variant.key_rows) <= _LARGEST_HEAD
+
+    tiles = (Tile(16, 32, 1, 4, role="keys"), Tile(16, 16, 1, 4, role="values"))
+    return _entry("head_linear", "our kernel decodes each head's rows in registers", *tiles, layout=layout, fits=fits)
+
+
 STEP = (
     *_attention(
         having("wgmma"),
@@ -125,6 +147,7 @@ STEP = (
         having("cuda", without=("mma.sync",)), _token(n=32, warps=4, stages=1), _prompt(16, 32, warps=4, stages=1)
     )[1],
     _entry("write_cache", "our kernel rotates, rounds and writes", Tile(8, 1, 1, 4), fits=_fits_caches),
+    *map(_head_linear, (FRAGMENTS, FP8_FRAGMENTS, CANONICAL)),
     _entry(
         "add_rms_norm",
         "our kernel sums, adds and norms",

@@ -53,6 +53,57 @@ def _e4m3_code(half: tl.tensor, is_lower: tl.tensor) -> tl.tensor:
     )
 
 
+@triton.jit
+def _place(rows: tl.tensor, chunks: tl.tensor) -> tl.tuple:
+    """Each row's first chunk, its four threads' number among a strip's, and whether it is the lower of their rows."""
+    return (rows // 64).to(tl.int64) * chunks, rows % 64 // 16 * 8 + rows % 8, rows % 16 // 8
+
+
+@triton.jit
+def canonical_codes(
+    words: tl.tensor,
+    rows: tl.tensor,
+    at: tl.tensor,
+    exists: tl.tensor,
+    chunks: tl.tensor,
+    CHUNK_BYTES: tl.constexpr,
+    FOR_FP8: tl.constexpr,
+) -> tl.tensor:
+    """Bytes `at` of some rows of one matrix, each at the bottom of an int32."""
+    first_chunk, quad, is_lower = _place(rows, chunks)
+    words += first_chunk * (16 * CHUNK_BYTES) + quad * 16 + at // 32 * 512
+    if CHUNK_BYTES == 64:
+        word = tl.load(words + (at % 8 // 2 * 4 + at % 32 // 8), exists, 0)
+        return _e4m3_code(word >> 16 * (at % 2), is_lower)
+    elif FOR_FP8:
+        word = tl.load(words + (at % 8 // 2 * 4 + at % 32 // 16 * 2 + is_lower), exists, 0)
+        return _byte_of_8_bit_order(word, at % 16 // 8, at % 2)
+    else:
+        word = tl.load(words + (at % 4 * 4 + at % 32 // 8), exists, 0)
+        return _byte_of_16_bit_order(word, at % 8 // 4 * 2 + is_lower)
+
+
+@triton.jit
+def canonical_scales(
+    words: tl.tensor,
+    tops: tl.tensor,
+    rows: tl.tensor,
+    block: tl.tensor,
+    exists: tl.tensor,
+    chunks: tl.tensor,
+    CHUNK_BLOCKS: tl.constexpr,
+) -> tl.tensor:
+    """Likewise the codes of their block scales. `tops` points to each row's largest, if they are MX's."""
+    first_chunk, quad, is_lower = _place(rows, chunks)
+    pair = ((first_chunk + block // CHUNK_BLOCKS) * 32 + quad) * (CHUNK_BLOCKS // 2) + block % CHUNK_BLOCKS // 2
+    recoded = tl.load(words + pair, exists, 0) >> (16 * is_lower + 8 * (block % 2)) & 0xFF
+    if CHUNK_BLOCKS == 2:
+        return recoded - 254 + (tl.load(tops).to(tl.int32, bitcast=True) >> 23) & 0xFF
+    else:  # from e5m3, in which e4m3's exponents stand 15 higher
+        subnormal = (8 + recoded % 8) >> tl.minimum(16 - recoded // 8, 4)
+        return tl.where(recoded >= 0xF8, 0x7F, tl.where(recoded >= 16 * 8, recoded - 15 * 8, subnormal))
+
+
 @triton.jit(do_not_specialize=["n", "chunks"], do_not_specialize_on_alignment=["tops"])
 def unpack_fragments(
     ordered_codes: tl.tensor,
@@ -73,33 +124,17 @@ def unpack_fragments(
     """A block takes one warp's rows of a strip."""
     band, piece = tl.program_id(0) // tl.cdiv(width, BYTES), tl.program_id(0) % tl.cdiv(width, BYTES)
     matrix, warp = (band // tl.cdiv(n, ROWS)).to(tl.int64), band % tl.cdiv(n, ROWS)
-    first_chunk = (matrix * tl.cdiv(n, 64) + warp // 4) * chunks
-    within = tl.arange(0, ROWS)[:, None]
-    quad, is_lower, rows = warp % 4 * 8 + within % 8, within // 8, warp * ROWS + within
+    first_chunk, rows = matrix * tl.cdiv(n, 64) * chunks, warp * ROWS + tl.arange(0, ROWS)[:, None]
     out_rows = matrix * n + rows
 
     at = piece * BYTES + tl.arange(0, BYTES)[None, :]
     inside, words = (rows < n) & (at < width), ordered_codes + first_chunk * (16 * CHUNK_BYTES)
-    words += at // 32 * 512 + quad * 16
-    if CHUNK_BYTES == 64:
-        word = tl.load(words + (at % 8 // 2 * 4 + at % 32 // 8), mask=inside)
-        data = _e4m3_code(word >> 16 * (at % 2), is_lower)
-    elif FOR_FP8:
-        word = tl.load(words + (at % 8 // 2 * 4 + at % 32 // 16 * 2 + is_lower), mask=inside)
-        data = _byte_of_8_bit_order(word, at % 16 // 8, at % 2)
-    else:
-        word = tl.load(words + (at % 4 * 4 + at % 32 // 8), mask=inside)
-        data = _byte_of_16_bit_order(word, at % 8 // 4 * 2 + is_lower)
+    data = canonical_codes(words, rows, at, inside, chunks, CHUNK_BYTES, FOR_FP8)
     tl.store(codes + out_rows * width + at, data.to(tl.uint8), mask=inside)
 
     COUNT: tl.constexpr = BYTES // CHUNK_BYTES * CHUNK_BLOCKS
     block = piece * COUNT + tl.arange(0, COUNT)[None, :]
-    exists = (rows < n) & (block < blocks)
-    pair = ((first_chunk + block // CHUNK_BLOCKS) * 32 + quad) * (CHUNK_BLOCKS // 2) + block % CHUNK_BLOCKS // 2
-    recoded = tl.load(ordered_scales + pair, mask=exists) >> (16 * is_lower + 8 * (block % 2)) & 0xFF
-    if CHUNK_BLOCKS == 2:
-        byte = recoded - 254 + (tl.load(tops + out_rows, mask=rows < n).to(tl.int32, bitcast=True) >> 23)
-    else:  # from e5m3, in which e4m3's exponents stand 15 higher
-        subnormal = (8 + recoded % 8) >> tl.minimum(16 - recoded // 8, 4)
-        byte = tl.where(recoded >= 0xF8, 0x7F, tl.where(recoded >= 16 * 8, recoded - 15 * 8, subnormal))
+    exists, words = (rows < n) & (block < blocks), ordered_scales + first_chunk * (16 * CHUNK_BLOCKS)
+    own_tops = tops + matrix * n + tl.minimum(rows, n - 1)
+    byte = canonical_scales(words, own_tops, rows, block, exists, chunks, CHUNK_BLOCKS)
     tl.store(scales + out_rows * blocks + block, byte.to(tl.uint8), mask=exists)

@@ -1,4 +1,4 @@
-"""Norm and rotate new keys, and write them and the values at the end of the caches, on any GPU."""
+"""Norm new keys and values, rotate the keys, and write both at the end of the caches, on any GPU."""
 
 from typing import Any
 
@@ -12,7 +12,6 @@ from narrowcast.kernels.contract.specs.write_cache import WriteCall, capacity_of
 from narrowcast.kernels.portable.heads import (
     Heads,
     NormArgs,
-    head_start,
     heads_of,
     load_heads,
     norm_args,
@@ -35,11 +34,13 @@ def write_args(call: WriteCall, target: Target) -> tuple[tuple[Any, ...], dict[s
     new = call.new
     keys, values = (cache_args(cache, new.k.dtype, target) for cache in (call.keys, call.values))
     k = heads_of(new.k)
-    args = (keys[0], values[0], k, heads_of(new.v), *rotary_args(new.rotary, k), norm_args(new.k_norm, new.k))
+    norms = (norm_args(new.k_norm, new.k), new.v_norm and norm_args(new.v_norm, new.v))
+    args = (keys[0], values[0], k, heads_of(new.v), *rotary_args(new.rotary, k), *norms)
     options: dict[str, Any] = dict(
         zip(("K", "KE", "KR", "V", "VE", "VR"), keys[1:] + values[1:], strict=True)
     ) | overlap_options(target)
     options["KP"] = positioning_of(keys[1].size, keys[1].padded, new.rotary, new.k_norm)
+    options["VP"] = positioning_of(values[1].size, values[1].padded, None, new.v_norm)
     options["P"] = page_kind(call.paging, call.keys.shape[2], target)
     lengths = call.lengths.contiguous()
     table, ends = (lengths, lengths) if call.paging is None else call.paging[:2]
@@ -64,14 +65,6 @@ def launch(call: WriteCall, target: Target) -> Launch:
     return Launch(write_cache, heads * tiles, (*args, rows, tokens, capacity_of(call.keys, call.paging)), options)
 
 
-@triton.jit
-def load_values(
-    v: Heads, row: tl.tensor, head: tl.tensor, tokens: tl.tensor, exists: tl.tensor, V: tl.constexpr
-) -> tl.tensor:
-    at = tl.arange(0, V.padded)[None, :]
-    return tl.load(head_start(v, row, head, tokens) + at, exists & (at < V.size), 0.0, volatile=tokens.shape[0] == 1)
-
-
 @triton.jit(
     do_not_specialize=["rows", "tokens", "capacity"], do_not_specialize_on_alignment=["lengths", "table", "ends"]
 )
@@ -83,6 +76,7 @@ def write_cache(
     cos: Heads,
     sin: Heads,
     k_norm: NormArgs,
+    v_norm: NormArgs,
     lengths: tl.tensor,
     table: tl.tensor,
     ends: tl.tensor,
@@ -96,6 +90,7 @@ def write_cache(
     V: tl.constexpr,
     VE: tl.constexpr,
     VR: tl.constexpr,
+    VP: tl.constexpr,
     P: tl.constexpr,
     HEADS: tl.constexpr,
     COUNT: tl.constexpr,
@@ -111,10 +106,10 @@ def write_cache(
     wait_for_previous_kernel(OVERLAPS)
     token = first + tl.arange(0, COUNT)[:, None]
     loaded = load_heads(k, cos, sin, k_norm, row, head, begin + token, token < tokens, KP, False)
-    new_values = load_values(v, row, head, begin + token, token < tokens, V)
+    new_values = load_heads(v, cos, sin, v_norm, row, head, begin + token, token < tokens, VP, False)
     earlier = tl.minimum(tl.maximum(tl.load(lengths + row), 0), capacity) - tokens
     exists = (token < tokens) & (earlier + token >= 0)
     page, at = places_from(Pages(table, capacity, ()), row, earlier + first, earlier + tokens, COUNT, P)
     places = Places(page[:, None], at[:, None])
     store_tokens(keys, places, head, exists, positioned(loaded, k_norm, KP), K, KE, KR)
-    store_tokens(values, places, head, exists, new_values, V, VE, VR)
+    store_tokens(values, places, head, exists, positioned(new_values, v_norm, VP), V, VE, VR)

@@ -23,6 +23,8 @@ def run(call: AttentionCall) -> None:
     if (write := call.write) is not None:
         q = write_cache.positioned(q, write.new.q_norm, write.new.rotary)
         write_cache.run(write)
+    if call.qv is not None:
+        q = torch.cat([q, call.qv], -1)
     if not q.is_cpu and call.paging is None:
         _attend_masked(call, q, out)
         return
@@ -65,11 +67,11 @@ def _attend_used(call: AttentionCall, q: Tensor, out: Tensor, rows: slice, start
         return
     first = max(start, length - tokens + 1 - window)
     k, v = (read(cache, rows, first, length, call.paging) for cache in (call.keys, call.values))
-    if call.sinks is not None or call.softcap is not None or not q.dtype == k.dtype == v.dtype:
+    if not _suits_sdpa(call) or not q.dtype == k.dtype == v.dtype:
         q, k, v = q.float(), k.float(), v.float()
     if tokens == 1:
         out.copy_(_attend(call, q, k, v, None))
-    elif tokens == k.shape[2] <= window and call.sinks is None and call.softcap is None:
+    elif tokens == k.shape[2] <= window and _suits_sdpa(call):
         out.copy_(F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=call.scale, enable_gqa=True))
     else:
         for some in _token_slices(q, k):
@@ -98,6 +100,10 @@ def _attend_masked(call: AttentionCall, q: Tensor, out: Tensor) -> None:
         out[:, :, some] = _attend_unfused(call, q[:, :, some].float(), k, v, is_used & (ages >= 0) & (ages < window))
 
 
+def _suits_sdpa(call: AttentionCall) -> bool:
+    return call.sinks is None and call.softcap is None and call.qv is None
+
+
 def _token_slices(q: Tensor, k: Tensor) -> list[slice]:
     batch, heads, tokens, _ = q.shape
     step = max(1, _SCORES_AT_ONCE // (batch * heads * k.shape[2]))
@@ -105,7 +111,7 @@ def _token_slices(q: Tensor, k: Tensor) -> list[slice]:
 
 
 def _attend(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
-    if call.sinks is not None or call.softcap is not None:
+    if not _suits_sdpa(call):
         return _attend_unfused(call, q, k, v, visible)
     if visible is not None:
         return F.scaled_dot_product_attention(q, k, v, visible, scale=call.scale, enable_gqa=True)
@@ -115,7 +121,8 @@ def _attend(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, visible: Tenso
 
 
 def _attend_unfused(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
-    scores = (q.reshape(*k.shape[:2], -1, q.shape[3]) @ k.mT).view(*q.shape[:3], -1) * call.scale
+    keys = k if call.qv is None else torch.cat([k, v], -1)
+    scores = (q.reshape(*k.shape[:2], -1, q.shape[3]) @ keys.mT).view(*q.shape[:3], -1) * call.scale
     if call.softcap is not None:
         scores = torch.tanh(scores / call.softcap) * call.softcap
     if visible is not None:

@@ -11,20 +11,26 @@ from narrowcast.kernels.reference.add_rms_norm import rms_norm
 
 
 def positioned(x: Tensor, norm: Norm | None, rotary: Rotary | None) -> Tensor:
-    """Queries or keys as attention takes them: normed, then rotated."""
+    """Heads as attention takes them: normed, then rotated."""
     if norm is not None:
         x = rms_norm(x, norm)
     if rotary is None:
         return x
     cos, sin, half = rotary.cos.unsqueeze(1), rotary.sin.unsqueeze(1), rotary.cos.shape[-1]
     first, second, rest = x.split_with_sizes([half, half, x.shape[-1] - 2 * half], -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+    if rotary.pairs != "halves":
+        first, second = x[..., : 2 * half].unflatten(-1, (half, 2)).unbind(-1)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    if rotary.pairs == "neighbours":
+        turned = [torch.stack(turned, -1).flatten(-2)]
+    return torch.cat([*turned, rest], -1).to(x.dtype)
 
 
 def run(call: WriteCall) -> None:
     new = call.new
     rows, tokens, pages, places = _in_rows(call) if call.paging is None else _in_pages(call, call.paging)
-    for cache, x in ((call.keys, positioned(new.k, new.k_norm, new.rotary)), (call.values, new.v)):
+    k, v = positioned(new.k, new.k_norm, new.rotary), positioned(new.v, new.v_norm, None)
+    for cache, x in ((call.keys, k), (call.values, v)):
         for target, source in [(cache, x)] if isinstance(cache, Tensor) else _packed_pairs(cache, x):
             target[pages, :, places] = source[rows, :, tokens]
 

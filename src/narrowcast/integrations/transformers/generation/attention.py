@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from narrowcast.engine.model import Batch
-from narrowcast.ops.step import write_cache
+from narrowcast.ops.latent import Expand
 
 IMPLEMENTATION = "narrowcast"
 # transformers renamed this argument between the versions that we support.
@@ -33,6 +33,7 @@ class Pass(Cache):
     def __init__(self, states: list[Any]) -> None:
         super().__init__(layers=states)
         self.updates: list[tuple[int, Tensor, Tensor]] = []
+        self.latents: dict[int, tuple[Expand, tuple[Tensor, ...]]] = {}  # by layer, with the function that expands them
         self.tapped: dict[int, Tensor] = {}  # hidden states for a drafter, by layer
 
     @contextlib.contextmanager
@@ -56,16 +57,26 @@ class Pass(Cache):
         self.updates.append((layer_idx, key_states, value_states))
         return key_states, value_states
 
-    def expanded(self, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
-        """Latent attention has just cached `latents`, and makes keys and values of them. Those take their place."""
+    def expanded(self, expand: Expand, *latents: Tensor) -> tuple[Tensor, Tensor]:
+        """Latent attention has just cached `latents`, and makes keys and values of them. Ours reads the latents."""
         if (index := self.layer_of(*latents)) is None:
-            return expand(*latents)  # type: ignore[no-any-return]
-        keys, values = self.store_and_expand(index, expand, *latents)
+            return expand(*latents)
+        self.latents[index] = expand, latents
+        keys, values = self.stand_ins(index)
         self.updates[-1] = (index, keys, values)
         return keys, values
 
-    def store_and_expand(self, index: int, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
+    def stand_ins(self, index: int) -> tuple[Tensor, Tensor]:
+        """With the shapes of that layer's expanded keys and values."""
         raise NotImplementedError
+
+    def operands(self, index: int, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Tensor]:
+        """As `LayerCache.attend` takes them."""
+        if index not in self.latents:
+            return {"q": q, "k": k, "v": v}
+        _, (v, k) = self.latents[index]
+        plain = q.shape[3] - k.shape[3]
+        return {"q": q[..., plain:], "k": k, "v": v, "q_plain": q[..., :plain]}
 
     def layer_of(self, keys: Tensor, values: Tensor) -> int | None:
         """It need not be the last one updated: in Gemma 3n, late layers read the keys of earlier ones."""
@@ -89,20 +100,20 @@ class CachedPass(Pass):
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self._length(self.batch)
 
-    def store_and_expand(self, index: int, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
-        return store_and_expand(self.batch, index, expand, *latents)
+    def stand_ins(self, index: int) -> tuple[Tensor, Tensor]:
+        expansion, (_, (like, _)) = self.batch.layers[index].expansion, self.latents[index]
+        assert expansion is not None
+        keys, values = (
+            like[..., :1].expand(-1, expansion.heads, -1, size) for size in (expansion.key_size, expansion.value_size)
+        )
+        return keys, values
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
         index = self.layer_of(k, v)
         assert index is not None
-        out = self.batch.layers[index].attend(_flat(q), _flat(k), _flat(v), **attention_options(mask, options))
+        operands = {name: _flat(each) for name, each in self.operands(index, q, k, v).items()}
+        out = self.batch.layers[index].attend(**operands, **attention_options(mask, options))
         return out.view(q.shape[0], q.shape[2], *out.shape[2:])
-
-
-def store_and_expand(batch: Batch, index: int, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
-    (_, _, firsts, seconds), lengths, paging, _ = batch.layers[index]
-    write_cache(_flat(latents[0]), _flat(latents[1]), firsts, seconds, lengths, paging)
-    return expand(*latents)  # type: ignore[no-any-return]
 
 
 def _flat(x: Tensor) -> Tensor:

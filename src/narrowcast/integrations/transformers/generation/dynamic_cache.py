@@ -99,19 +99,17 @@ def read_from(theirs: Any, rows: list[int], indices: Tensor, plan: Plan, ours: C
     slots = [text.states[-1].slot for text in texts if text.states]
     for buffer, state in zip(ours.slots.buffers, states.tensors_of(theirs.layers), strict=True):
         buffer[slots] = state[rows].to(buffer)
-    for index, (heads, *_) in plan.model.layers.items():
+    for index, (heads, window, _, expansion) in plan.model.layers.items():
         layer, kept = theirs.layers[index], length
         is_alike = _is_packed(layer) and _is_like(layer.packed[0], ours.buffers(index)[0])
         if is_alike and rows == list(range(len(layer.packed[0]))):
             unpaged = layer.packed
         else:
-            pairs = [[each[rows].to(device, heads[0].dtype).contiguous() for each in (layer.keys, layer.values)]]
-            pairs[:0] = [list(plan.expanders[index](*pairs[0]))] if index in plan.expanders else []
-            kept = pairs[0][0].shape[2]
+            k, v = (each[rows].to(device, heads[0].dtype).contiguous() for each in (layer.keys, layer.values))
+            kept = k.shape[2]
             unpaged, lengths = _unpaged(heads, len(rows), kept, device), torch.full((len(rows),), kept).int().to(device)
-            for at, (first, second) in enumerate(pairs):
-                write_cache(first, second, unpaged[2 * at], unpaged[2 * at + 1], lengths)
-        if plan.model.layers[index].window is not None and heads[0].format:  # it goes back whole
+            write_cache(k if expansion is None else expansion.rounded(k), v, unpaged[0], unpaged[1], lengths)
+        if window is not None and heads[0].format:  # it goes back whole
             behind = _unpaged(heads, len(rows), length - kept, device)
             for tensor in (each for cache in behind for each in cache_tensors(cache)):
                 tensor.zero_()
@@ -135,7 +133,7 @@ def write_to(theirs: Any, start: int, indices: Tensor, plan: Plan, ours: Cache, 
         if is_packed:
             theirs.layers[index] = PackedLayer(unpaged, end)
             continue
-        theirs.update(*(read_cache(each, end - first) for each in unpaged[-2:]), index)  # the latents, if there are any
+        theirs.update(*(read_cache(each, end - first) for each in unpaged), index)
         if first > start:
             layer.cumulative_length += first - start
 

@@ -20,6 +20,7 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.integrations.transformers.generation import OrdinaryPath, states
 from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, Mask, current_pass
 from narrowcast.integrations.transformers.generation.forward import Forward
+from narrowcast.integrations.transformers.generation.latents import expansion_of
 from narrowcast.integrations.transformers.generation.leaves import leaf_of
 from narrowcast.integrations.transformers.generation.mixers import replacements
 from narrowcast.integrations.transformers.generation.shadow import (
@@ -39,14 +40,10 @@ _STEPS_OF_GENERATE = ("prepare_inputs_for_generation", "_update_model_kwargs_for
 _ATTENTION_FLAGS = ("_supports_attention_backend", "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
 BEFORE_THE_HEAD = -1  # as a tap
 
-Expand = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
 
 class Plan(NamedTuple):
     model: Model  # as the engine takes it
     state_layers: list[Any]  # transformers' cache layers after a pass, if any has a state
-    # With latent attention, transformers caches two small tensors and expands them at each step. We keep all four.
-    expanders: dict[int, Expand]
     longest: float  # past this many tokens, transformers' cache drops some that the model's mask would allow
     fused: Counter[str]  # how many of each pattern
     why_no_graph: str | None
@@ -86,6 +83,7 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tu
     if why_unfused := why_unfused or forward.fuse(model.device):
         logging.getLogger("narrowcast").info("nothing is fused in %s: %s", type(model).__name__, why_unfused)
         forward.traced, forward.mixers = traced, 0
+    always_expands = any(each.expansion and each.expansion.projection is None for each in layers.values())
     described = Model(
         forward,
         model.device,
@@ -93,18 +91,16 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tu
         tuple(each[0] for each in states.tensors_of(state_layers)),
         takes_slots=bool(forward.mixers),
         rows="ragged" if is_flat or forward.mixers else "aligned" if is_aligned else "even",
-        can_capture=not why_no_graph,
+        can_capture=not why_no_graph and not (always_expands and model.device.type == "cpu"),
         resumes=not state_layers or bool(forward.mixers) or _resumes(traced, state_layers, zero),
         mixes_tokens=any(map(_scales_all_tokens_alike, model.modules())),
         horizon=functools.partial(_horizon, limits),
         restarts=bool(limits) and _drops_its_cache(model, min(limits)),
         context=getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize,
     )
-    expanders = {index: expand for index, (expand, _) in trial.latents.items()}
     return Plan(
         described,
         state_layers,
-        expanders,
         min(_cut_offs(model, trial), default=math.inf),
         forward.fused,
         why_no_graph,
@@ -253,16 +249,17 @@ def _drops_its_cache(model: Any, limit: int) -> bool:
 def _layer(index: int, trial: Trial, chunked: set[Mask], format: str | None) -> Layer:
     calls = [call for call in trial.calls if call.layer == index]  # the first writes
     scales = getattr(calls[0].module, "kv_scales", {}) if format else {}
-    _, latents = trial.latents.get(index, (None, ()))
-    if latents:
-        scales = {}  # they are the latents'
-    heads = (
-        _heads(calls[0].keys, format, scales.get("k_scale")),
-        _heads(calls[0].values, format, scales.get("v_scale")),
-        *(_heads(each, None, None) for each in latents),
+    expand, cached = trial.latents.get(index, (None, (calls[0].keys, calls[0].values)))
+    heads = tuple(
+        _heads(each, format, scales.get(name)) for each, name in zip(cached, ("k_scale", "v_scale"), strict=True)
     )
     windows = [call.mask.window or 0 for call in calls]
-    return Layer(heads, max(windows) if all(windows) else None, calls[0].mask in chunked)
+    return Layer(
+        heads,
+        max(windows) if all(windows) else None,
+        calls[0].mask in chunked,
+        expand and expansion_of(expand, *cached),
+    )
 
 
 def _heads(sample: Tensor, format: str | None, scale: Tensor | None) -> Heads:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from narrowcast.engine.fusing.capture import BATCH, attend, leaf, leaves_opened
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.integrations.transformers.generation import OrdinaryPath
-from narrowcast.integrations.transformers.generation.attention import Mask, Pass, attention_options, store_and_expand
+from narrowcast.integrations.transformers.generation.attention import Mask, Pass, attention_options
 from narrowcast.runtime.trace import TorchOp, tracing
 from narrowcast.targets import target_of
 
@@ -43,7 +43,6 @@ class Trial(Pass):
     def __init__(self, states: list[Any], device: torch.device) -> None:
         super().__init__(states)
         self.calls: list[Attended] = []
-        self.latents: dict[int, tuple[Any, tuple[Tensor, ...]]] = {}  # by layer, with the function that expands them
         self.why_no_graph: str | None = None
         # How it uses the number of earlier tokens, if at all: added to a count of its own tokens, or in any other way.
         self.reads_length: Literal["counting", "otherwise"] | None = None
@@ -81,9 +80,9 @@ class Trial(Pass):
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self.length  # the trace shows what is done with it
 
-    def store_and_expand(self, index: int, expand: Any, *latents: Tensor) -> tuple[Tensor, Tensor]:
-        self.latents[index] = expand, latents
-        return leaf(store_and_expand, BATCH, index, expand, *latents, stub=lambda: expand(*latents))
+    def stand_ins(self, index: int) -> tuple[Tensor, Tensor]:
+        expand, latents = self.latents[index]
+        return leaf(expand, *latents)  # which a graph drops, since nothing reads it
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return MASK_LENGTH, 0  # Gemma 4's mask looks positions up in a table of this length
@@ -104,7 +103,9 @@ class Trial(Pass):
                 raise OrdinaryPath(f"its attention takes `{name}`")
         self.calls.append(Attended(module, layer, k, v, mask, attention_options(mask, options)))
         shape = (1, q.shape[2], q.shape[1], v.shape[-1])
-        return leaf(attend, BATCH, layer, q, k, v, stub=lambda: q.new_zeros(shape), **self.calls[-1].options)
+        named = self.operands(layer, q, k, v) | self.calls[-1].options
+        q, k, v = (named.pop(name) for name in "qkv")
+        return leaf(attend, BATCH, layer, q, k, v, stub=lambda: q.new_zeros(shape), **named)
 
 
 class _HostReads(TorchFunctionMode):

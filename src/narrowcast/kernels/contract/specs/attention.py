@@ -33,6 +33,7 @@ class AttentionVariant(NamedTuple):
     has_softcap: bool = False
     is_square: bool = False  # a prompt that fills its cache, with no window and no padding
     page: int = 0  # its size; 0 without pages
+    has_qv: bool = False
 
     def __str__(self) -> str:
         return f"{describe(self)} for a {self.role}"
@@ -55,6 +56,9 @@ class AttentionCall(CanonicalCall):
     softcap: float | None = None
     new: NewTokens | None = None
     paging: Paging | None = None
+    # [batch, heads, tokens, the values' size]: queries whose products with the values are added to the scores.
+    # In latent attention, the latents are the values and most of each key.
+    qv: Tensor | None = None
 
     def __post_init__(self) -> None:
         if self.window is not None and self.window >= self.capacity:
@@ -96,8 +100,10 @@ class AttentionCall(CanonicalCall):
             self.new and write_cache.steps_of(self.new),
             self.sinks is not None,
             self.softcap is not None,
-            1 < tokens == self.capacity and self.window is None and self.starts is None and self.paging is None,
+            1 < tokens == self.capacity
+            and all(each is None for each in (self.window, self.starts, self.paging, self.qv)),
             write_cache.page_size(self.keys, self.paging),
+            self.qv is not None,
         )
 
     @property
@@ -108,6 +114,13 @@ class AttentionCall(CanonicalCall):
 def typical(op: str, formats: tuple[str, ...], size: int = 128) -> AttentionVariant:
     kind = Stored(formats[1], size, by_token=formats[1].endswith(":row"))
     return AttentionVariant(op, formats, kind, kind)
+
+
+def latent(format: str, role: str, steps: Steps) -> AttentionVariant:
+    """With DeepSeek-V2-Lite's sizes."""
+    variant = typical(AttentionCall.op, ("bf16", format), 64)
+    values = variant.values._replace(size=512)
+    return variant._replace(values=values, role=role, kv_heads=1, group=16, steps=steps, page=256, has_qv=True)
 
 
 def _sample(variant: AttentionVariant, rows: int, device: torch.device) -> AttentionCall:
@@ -131,6 +144,9 @@ def _sample(variant: AttentionVariant, rows: int, device: torch.device) -> Atten
         call.starts, call.window = torch.full_like(write.lengths, 3), _SAMPLE_CONTEXT - 9
     call.sinks = sample_heads((1, 1, 1, heads), q.dtype, device, seed=9).flatten() * 8 if variant.has_sinks else None
     call.softcap, call.new = 2.0 if variant.has_softcap else None, variant.steps and write.new
+    if variant.has_qv:
+        call.qv = sample_heads((batch, heads, tokens, variant.values.size), q.dtype, device, seed=11)
+        call.scale = 2 * (variant.keys.size + variant.values.size) ** -0.5
     return call
 
 
@@ -160,5 +176,7 @@ SPEC = Spec(
         typical(AttentionCall.op, ("bf16", "bf16"))._replace(steps=Steps(128, "llama", "llama"), page=256),
         typical(AttentionCall.op, ("bf16", "fp8_e4m3:row"), 64)._replace(steps=Steps(64), has_sinks=True),
         typical(AttentionCall.op, ("fp16", "nvfp4"), 64)._replace(batch=32, has_softcap=True),
+        latent("bf16", "token", Steps(64, v_norm="llama", pairs="neighbours", rotates_in_float32=True)),
+        latent("fp8_e4m3:row", "prompt", Steps(64, v_norm="llama", pairs="unzipped")),
     ),
 )

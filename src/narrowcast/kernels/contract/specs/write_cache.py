@@ -1,4 +1,4 @@
-"""Writing new tokens at the end of the caches of keys and values, after the keys' norm and rotation."""
+"""Writing new tokens at the end of the caches of keys and values, after their norms and the keys' rotation."""
 
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -16,6 +16,7 @@ from narrowcast.kernels.contract.step_operands import (
     NormStyle,
     Paging,
     Rotary,
+    RotaryPairs,
     is_scaled_by_token,
     sample_norm,
     token_tensors,
@@ -31,11 +32,14 @@ class Stored(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """What is done to new queries and keys."""
+    """What is done to new queries, keys and values."""
 
     rotated: int = 0  # values of a head
     q_norm: NormStyle | None = None
     k_norm: NormStyle | None = None
+    v_norm: NormStyle | None = None
+    pairs: RotaryPairs = "halves"
+    rotates_in_float32: bool = False
 
 
 class WriteVariant(NamedTuple):
@@ -100,8 +104,11 @@ def capacity_of(cache: Tensor | Parts, paging: Paging | None) -> int:
 
 
 def steps_of(new: NewTokens) -> Steps:
-    rotated = 0 if new.rotary is None else 2 * new.rotary.cos.shape[2]
-    return Steps(rotated, new.q_norm and new.q_norm.style, new.k_norm and new.k_norm.style)
+    steps = Steps(0, new.q_norm and new.q_norm.style, new.k_norm and new.k_norm.style, new.v_norm and new.v_norm.style)
+    if new.rotary is None:
+        return steps
+    cos, _, pairs = new.rotary
+    return steps._replace(rotated=2 * cos.shape[2], pairs=pairs, rotates_in_float32=cos.dtype != new.k.dtype)
 
 
 def sample_heads(shape: tuple[int, int, int, int], dtype: torch.dtype, device: torch.device, seed: int) -> Tensor:
@@ -137,12 +144,14 @@ def sample(variant: WriteVariant, tokens: int, device: torch.device, lengths: li
         shape, batch = (paging.table.numel(), heads, variant.page), 1
     keys, values = (sample_cache(kind, shape, device, seed) for seed, kind in enumerate(kinds))
     k, v = (sample_heads((batch, heads, tokens, kind.size), dtype, device, seed) for seed, kind in enumerate(kinds, 2))
-    cos, sin = (sample_heads((batch, 1, tokens, steps.rotated // 2), dtype, device, seed)[:, 0] for seed in (4, 5))
+    of_tables = torch.float32 if steps.rotates_in_float32 else dtype
+    cos, sin = (sample_heads((batch, 1, tokens, steps.rotated // 2), of_tables, device, seed)[:, 0] for seed in (4, 5))
     norms = (
         sample_norm(steps.q_norm, k.shape[3], dtype, device, 6),
         sample_norm(steps.k_norm, k.shape[3], dtype, device, 7),
+        sample_norm(steps.v_norm, v.shape[3], dtype, device, 10),
     )
-    new = NewTokens(k, v, Rotary(cos, sin) if steps.rotated else None, *norms)
+    new = NewTokens(k, v, Rotary(cos, sin, steps.pairs) if steps.rotated else None, *norms)
     return WriteCall(keys, values, torch.tensor(lengths, dtype=torch.int32).to(device), new, paging)
 
 
