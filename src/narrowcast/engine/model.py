@@ -47,16 +47,16 @@ class LayerCache(NamedTuple):
     starts: Tensor | None  # [rows]: where the chunk begins, in a chunked layer
     expansion: Expansion | None
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, q_plain: Tensor | None = None, **options: object) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:
         """Takes [1, heads, tokens, size] and the options of `ops.step.attend`. Gives [1, tokens, heads, size].
 
-        With latent attention, the operands are those of `attend_latents`.
+        With latent attention, the operands and options are those of `attend_latents`.
         """
         (first, second), lengths, paging, options["starts"], expansion = self
         q, k, v = (each if each.stride(-1) == 1 else each.contiguous() for each in (q, k, v))
-        if expansion is None or q_plain is None:
+        if expansion is None:
             return attend(q, k, v, first, second, lengths, paging, **options)  # type: ignore[arg-type]
-        return attend_latents(q_plain, q, k, v, second, first, lengths, paging, expansion, **options)  # type: ignore[arg-type]
+        return attend_latents(q, k, v, second, first, lengths, paging, expansion, **options)  # type: ignore[arg-type]
 
 
 class Batch(NamedTuple):

@@ -50,7 +50,6 @@ class Expansion(NamedTuple):
 
 
 def attend_latents(
-    q_plain: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -60,6 +59,7 @@ def attend_latents(
     paging: Paging,
     expansion: Expansion,
     *,
+    q_plain: Tensor,
     rotary: Rotary | None = None,
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,

@@ -51,7 +51,8 @@ def _fitted_to_latents(tile: Tile, target: Target) -> Tile | None:
     if tile == _LONG_TOKEN:
         return None
     if not target.has("wgmma"):
-        return tile._replace(m=16, n=16, stages=min(tile.stages, 2))
+        widens = target.has("cuda") and not target.has("mma.sync")  # to float32, in shared memory
+        return tile._replace(m=8 if widens else 16, n=16, stages=min(tile.stages, 2))
     return tile._replace(m=min(tile.m, 32), n=64, warps=8, stages=2)
 
 
