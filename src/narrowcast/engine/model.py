@@ -95,7 +95,7 @@ class Model:
     rows: Literal["ragged", "even", "aligned"] = "ragged"
     can_capture: bool = True
     resumes: bool = True  # whether it can go on from its states with several tokens at once
-    mixes_tokens: bool = False  # whether a pass's tokens share a scale, so that a surplus token would change the others
+    mixes_tokens: bool = False  # whether a surplus token could change a pass's others, as when they share a scale
     # Some rotary frequencies depend on how long the text is. For a text's last position, this gives the least one
     # that has the same frequencies.
     horizon: Callable[[int], int] = _no_horizon

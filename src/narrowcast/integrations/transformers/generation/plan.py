@@ -72,8 +72,9 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tu
     layers = {index: _layer(index, trial, chunked, kv_format) for index in sorted({call.layer for call in trial.calls})}
     foreign = first_foreign(bindings_of(model))
     why_no_graph = trial.why_no_graph or (foreign and f"a graph would not run the Python of {foreign}")
-    is_aligned = trial.reads_length == "otherwise" or (bool(state_layers) and trial.reads_length is not None)
-    is_flat, limits = not (state_layers or is_aligned), _all_rotary_limits(model)
+    keeps_rows = bool(state_layers or foreign)  # a patch may tell rows apart, or go by their last token
+    is_aligned = trial.reads_length == "otherwise" or (keeps_rows and trial.reads_length is not None)
+    is_flat, limits = not (keeps_rows or is_aligned), _all_rotary_limits(model)
     length = functools.partial(_length, trial.reads_length, is_flat, why_no_graph)
     forward = Forward(shadow, traced, state_layers, length, trial.reads_length is not None, is_flat, may_join, taps)
     why_unfused = why_no_graph or ("it counts its tokens itself" if is_aligned else None)
@@ -93,7 +94,7 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tu
         rows="ragged" if is_flat or forward.mixers else "aligned" if is_aligned else "even",
         can_capture=not why_no_graph and not (always_expands and model.device.type == "cpu"),
         resumes=not state_layers or bool(forward.mixers) or _resumes(traced, state_layers, zero),
-        mixes_tokens=any(map(_scales_all_tokens_alike, model.modules())),
+        mixes_tokens=bool(foreign) or any(map(_scales_all_tokens_alike, model.modules())),
         horizon=functools.partial(_horizon, limits),
         restarts=bool(limits) and _drops_its_cache(model, min(limits)),
         context=getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize,
@@ -248,8 +249,9 @@ def _drops_its_cache(model: Any, limit: int) -> bool:
 
 def _layer(index: int, trial: Trial, chunked: set[Mask], format: str | None) -> Layer:
     calls = [call for call in trial.calls if call.layer == index]  # the first writes
-    scales = getattr(calls[0].module, "kv_scales", {}) if format else {}
     expand, cached = trial.latents.get(index, (None, (calls[0].keys, calls[0].values)))
+    # With latents, a file does not say whether its scales are theirs, or the expanded keys' and values'.
+    scales = getattr(calls[0].module, "kv_scales", {}) if format and not expand else {}
     heads = tuple(
         _heads(each, format, scales.get(name)) for each, name in zip(cached, ("k_scale", "v_scale"), strict=True)
     )
