@@ -78,7 +78,7 @@ def test_the_peer_applies_the_rotations_that_we_write(cli, tmp_path):
     assert cli("inspect", tmp_path / "ours").code == 0
     model = tiny("qwen2", intermediate_size=128, num_hidden_layers=2)
     apply_transform_config(model, TransformConfig(**settings_of(tmp_path / "ours")["transform_config"]))
-    tensors, _ = dialects.files.read_tensors(tmp_path / "ours" / "model.safetensors")
+    tensors, _ = dialects.files.read_file(tmp_path / "ours" / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_scale")]:
         tensors[name.removesuffix("_scale")] = tensors[name.removesuffix("_scale")].float() * tensors.pop(name)
     model.load_state_dict({name: each.float() for name, each in tensors.items()}, assign=True)

@@ -51,7 +51,7 @@ def values_for(model, folder):
     """Each quantized weight in the folder, dequantized, as the model's parameter."""
     contents = dialects.read(folder)
     sources = fitting.fit(FromFiles(model), contents)
-    assert not unused_names(contents, sources)
+    assert not unused_names(contents, *sources.values())
     return {key: source.packed().dequantize(torch.float32) for key, source in sources.items() if source.format}
 
 

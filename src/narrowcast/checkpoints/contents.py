@@ -1,8 +1,10 @@
 """A checkpoint, free of its dialect."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
+from safetensors import safe_open
 from torch import Tensor
 
 from narrowcast.tensor import QTensor
@@ -38,10 +40,18 @@ class Contents:
     dialect: str | None = None
     config: dict[str, Any] = field(default_factory=dict)  # config.json, less its quantization settings
     metadata: dict[str, str] = field(default_factory=dict)  # of the safetensors files, less the dialect's entries
+    file_of: dict[str, Path] = field(default_factory=dict)  # by the name that a tensor is stored under
 
     @property
     def packed(self) -> dict[str, QTensor]:
         return {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, QTensor)}
+
+    def read(self, name: str) -> Tensor:
+        """A dense checkpoint's is mapped anew, so that its pages leave memory when it has been rounded and dropped."""
+        if self.dialect or name not in self.file_of:
+            return self.tensors[name].detach()
+        with safe_open(self.file_of[name], "pt") as file:
+            return cast(Tensor, file.get_tensor(name))
 
     def reclaim(self, name: str, own: Tensor | None) -> None:
         """What was taken for a KV scale is an ordinary tensor if the model has one by that name, `own`."""

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from narrowcast.checkpoints import hub, limits
+from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import ArgumentError, ArgumentTypeError, CheckpointError
 
 CONFIG = "config.json"
@@ -136,22 +137,27 @@ def shards_of(weights: Path) -> list[Path]:
     return [weights.parent / name for name in sorted(set(_weight_map(weights).values()))] or [weights]
 
 
-def read_tensors(weights: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """Every tensor of a file, or of an index's shards, mapped rather than copied; and their metadata."""
-    tensors: dict[str, Tensor] = {}
-    metadata: dict[str, str] = {}
-    weight_map = _weight_map(weights)
-    for shard in sorted(set(weight_map.values())) or [weights.name]:
-        content, own = read_file(weights.parent / shard)
-        if repeated := content.keys() & tensors.keys():
-            raise CheckpointError(f"{min(repeated)} is in {weights.parent / shard} and in another shard")
-        tensors |= content
-        metadata |= own
-        limits.check_size(weights, len(tensors), limits.TENSORS, "tensors")
-    if absent := weight_map.keys() - tensors.keys():
+def read_tensors(weights: Path) -> Contents:
+    """Every tensor of a file, or of an index's shards."""
+    contents, weight_map = read_shards(shards_of(weights)), _weight_map(weights)
+    if absent := weight_map.keys() - contents.tensors.keys():
         shard = weight_map[min(absent)]
         raise CheckpointError(f"{min(absent)} is missing from {weights.parent / shard}, despite the index")
-    return tensors, metadata
+    return contents
+
+
+def read_shards(paths: Iterable[Path]) -> Contents:
+    """Their tensors as they are stored, mapped rather than copied."""
+    contents = Contents({})
+    for path in paths:
+        tensors, metadata = read_file(path)
+        if repeated := tensors.keys() & contents.tensors.keys():
+            raise CheckpointError(f"{min(repeated)} is in {path} and in another shard")
+        contents.tensors |= tensors
+        contents.metadata |= metadata
+        contents.file_of |= dict.fromkeys(tensors, path)
+        limits.check_size(path.parent, len(contents.tensors), limits.TENSORS, "tensors")
+    return contents
 
 
 def _weight_map(index: Path) -> dict[str, str]:

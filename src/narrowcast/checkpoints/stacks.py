@@ -7,6 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from narrowcast.checkpoints.contents import Contents, Recipe
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.surgery import scaled_by_row
 from narrowcast.tensor import QTensor, canonical_parts, wrap
@@ -60,6 +61,19 @@ def separate_experts(names: Iterable[str]) -> dict[str, list[str]]:
         if stack := stack_of(name):
             members.setdefault(stack, []).append(name)
     return members
+
+
+def as_stored(
+    contents: Contents, name: str, weight: QTensor, cuts: list[Cut], format: str, recipe: Recipe | None
+) -> dict[str, QTensor]:
+    """A parameter as a file has it, whole or in its `cuts`. Each piece's recipe goes into `contents`."""
+    weight = wrap(canonical_parts(weight), -1, weight.dtype)
+    pieces = cut(weight, cuts, format) if cuts else {name: in_format(weight, format)}
+    contents.recipes |= dict.fromkeys(pieces, recipe) if recipe else {}
+    if recipe and recipe.scale is not None:
+        for own_name, expert, _ in cuts:
+            contents.recipes[own_name] = recipe._replace(scale=recipe.scale.expand(len(weight))[expert])
+    return pieces
 
 
 def cut(stack: QTensor, cuts: Iterable[Cut], format: str) -> dict[str, QTensor]:

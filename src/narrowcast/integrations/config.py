@@ -90,10 +90,9 @@ class QuantizationConfig:
 class LoadConfig(QuantizationConfig):
     """What `load` knows and `from_pretrained` has no argument for."""
 
-    contents: Contents
-    files: list[Path]
+    contents: Contents | None = None  # None until the library has found the files
     device: torch.device | None = None  # for the whole model, where there is no device map
-    has_offload_folder: bool = False
+    may_offload: bool = True  # to a folder; or else what a device map puts on disk stays in the checkpoint
     progress: Progress | None = None
 
 

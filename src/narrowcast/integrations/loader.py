@@ -1,20 +1,17 @@
 """Our share of a `from_pretrained`: the weights that are packed or to be quantized, and all that goes with them."""
 
-import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from narrowcast.checkpoints import dialects, files
 from narrowcast.checkpoints.contents import TRANSFORMS, Contents
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.integrations import placement
-from narrowcast.integrations.config import QuantizationConfig
+from narrowcast.integrations.config import LoadConfig
+from narrowcast.integrations.transformers import fitting
 from narrowcast.integrations.transformers.tensor_names import FromFiles
 from narrowcast.models.experts import expert_weights
-from narrowcast.models.fusing import fuse_layers
 from narrowcast.models.packed import attach_kv_scale
 from narrowcast.models.smoothed import attach_smoothing
 from narrowcast.models.weights import Rounding
@@ -22,66 +19,50 @@ from narrowcast.ops.quantize import quantize
 from narrowcast.printable import warn
 from narrowcast.tensor import QTensor, stored_parts, wrap
 from narrowcast.weights.finishing import finish
-from narrowcast.weights.packing import attach_transforms, set_compute, warn_of_plain_inputs
-from narrowcast.weights.parameters import owner_of, tie_roots
+from narrowcast.weights.packing import attach_transforms, warn_of_plain_inputs
+from narrowcast.weights.parameters import owner_of
 from narrowcast.weights.planning import format_to_apply, planned_formats, planned_roundings
-from narrowcast.weights.progress import Progress, progress_bar
+from narrowcast.weights.progress import progress_bar
 from narrowcast.weights.recipes import RECIPE_MODES, RecipeChooser
-from narrowcast.weights.sources import Source, files_by_tensor, unused_names, with_ties
+from narrowcast.weights.sources import Source, unused_names, with_siblings, with_ties
 from narrowcast.weights.stream import Place, Weight, install, stream
 
 
-def read_files(paths: Iterable[str | Path]) -> Contents:
-    """The files that a library's own loader has found, with the config beside them."""
-    found = [Path(path) for path in paths]
-    config, settings = dialects.read_config(found[0].parent)
-    tensors: dict[str, Tensor] = {}
-    metadata: dict[str, str] = {}
-    for own_tensors, own_metadata in map(files.read_file, found):
-        tensors |= own_tensors
-        metadata |= own_metadata
-    return dialects.interpret(found[0].parent, config, settings, tensors, metadata)
-
-
 class Loader:
-    """Planned and checked on the meta model. The library loads the tensors in `left`, before or after `load`."""
+    """Planned and checked on the meta model. The library loads the tensors in `left`, before or after `load`.
+
+    `written_for` is the checkpoint's own model, if the caller wants another head on it.
+    """
 
     def __init__(
-        self,
-        names: FromFiles,
-        contents: Contents,
-        sources: Mapping[str, Source],
-        config: QuantizationConfig,
-        paths: Iterable[str | Path],
+        self, names: FromFiles, contents: Contents, config: LoadConfig, written_for: nn.Module | None = None
     ) -> None:
         self._model, self._state, self._names, self._contents = names.model, names.state, names, contents
         self._config, self._chooser = config, RecipeChooser(config.activations, may_be_format=True)
         self.dtypes: dict[str, torch.dtype] = {}  # where the library would not keep a parameter's own
-        self._device_map: placement.Places = {"": "cpu"}
+        self._device_map: placement.Places = {"": config.device or "cpu"}
         self._offloaded_buffers: dict[str, Tensor] = {}
 
-        roots, file_of = tie_roots(self._state, names.ties), files_by_tensor(paths)
-        roundings = self._planned()
-        wanted = {roots[key] for key in roundings if key in roots}
-        wanted |= {roots[key] for key, source in sources.items() if not self._is_for_the_library(source, file_of)}
-        taken = {name for key, source in sources.items() if roots[key] in wanted for name in source.names}
-        ours = {
-            key: dataclasses.replace(source, file_of={} if contents.dialect else file_of)
-            for key, source in sources.items()
-            if source.names[0] in taken  # with the other parameters that are cut from the same tensors
-        }
+        fitted = fitting.fit(names if written_for is None else FromFiles(written_for), contents)
+        given = fitted if written_for is None else names.sources(contents)
+        fitting.carry(self._model, contents, unused_names(contents, *fitted.values(), *given.values()))
+        roots, roundings = names.roots, self._planned()
+        wanted = {roots[key] for key, source in given.items() if not self._is_for_the_library(source)}
+        wanted |= {roots[key] for key in roundings if key in roots}
+        ours = with_siblings(given, (key for key in given if roots[key] in wanted))
         self.sources = with_ties(ours, roots)
         self._roundings = {key: rounding for key, rounding in roundings.items() if key in self.sources}
         for key, source in self.sources.items():
             self._check(key, source)
         packed = contents.packed
-        self.left = {name for name in contents.tensors.keys() - packed.keys() - taken if not name.endswith(TRANSFORMS)}
-        if unused := packed.keys() & unused_names(contents, sources):
+        self.left = {name for name in unused_names(contents, *ours.values()) if not name.endswith(TRANSFORMS)}
+        self.left -= packed.keys()
+        if unused := packed.keys() & unused_names(contents, *given.values()):
             warn(f"{type(self._model).__name__} does not use {min(unused)} and its like")
 
-    def _is_for_the_library(self, source: Source, file_of: Mapping[str, Path]) -> bool:
+    def _is_for_the_library(self, source: Source) -> bool:
         is_stacked_by_us = source.are_experts and self._names.rename(source.names[0])[0] != source.key
-        is_in_a_file = not file_of or source.names[0] in file_of
+        is_in_a_file = not self._contents.file_of or source.names[0] in self._contents.file_of
         return is_in_a_file and not (source.format or is_stacked_by_us or source.transforms())
 
     def _planned(self) -> dict[str, Rounding]:
@@ -112,9 +93,10 @@ class Loader:
             return self._roundings[key].format
         return self.sources[key].format if key in self.sources else None
 
-    def bytes_a_value(self, key: str) -> float | None:
-        """None for a parameter that stays dense."""
-        return self._empty(key).element_size() if self.format_of(key) else None
+    def empty(self, key: str) -> QTensor:
+        """On the meta device, as that weight will be packed."""
+        values = torch.empty_like(self._state[key], dtype=self.dtypes.get(key), device="meta")
+        return quantize(values, str(self.format_of(key)), self.sources[key].dim or -1)
 
     def place(self, device_map: placement.Places) -> None:
         if self._config.fuse and placement.is_spread(device_map):
@@ -123,17 +105,20 @@ class Loader:
             placement.device_of(key, device_map)
         self._device_map = device_map
 
-    def load(self, progress: Progress | None = None) -> None:
+    def load(self, is_quiet: bool = False) -> None:
         """A weight that is for the disk gets a placeholder with no memory, since the folder is not known yet."""
         model, on_disk = self._model, self._keys_on_disk()
         if sharded := [name for name, weight in model.named_parameters() if hasattr(weight, "placements")]:
             raise UnsupportedError(f"{sharded[0]} is sharded; load the model whole, and then shard it")
         for key in filter(self.format_of, on_disk):
             recipe = self.sources[key].recipe() if self._chooser.wants_recipes else None
-            self._install(Weight([key], self._placeholder(key), recipe, self._roundings.get(key)))
+            like = self.empty(key)
+            parts = stored_parts(like).map(lambda part: torch.ones((), dtype=part.dtype).expand(part.shape))
+            self._install(Weight([key], wrap(parts, like.block_dim, like.dtype), recipe, self._roundings.get(key)))
         keys = [key for key in self.sources if key not in on_disk]
         total, done = sum(1 for key in keys if self.format_of(key)), 0
-        with progress_bar("Quantizing" if self._roundings else "Loading packed weights", progress) as report:
+        label = "Quantizing" if self._roundings else "Loading packed weights"
+        with progress_bar(label, self._config.progress, is_quiet) as report:
             for weight in self._stream(keys):
                 self._install(weight)
                 if isinstance(weight.tensor, QTensor):
@@ -158,11 +143,7 @@ class Loader:
                 for key in keys:
                     offload.add(key, tensor, is_mapped)
         attach_smoothing(self._model, self._contents.metadata)
-        set_compute(finish(self._model), self._config.compute)
-        if device is not None:
-            self._model.to(device)
-        if self._config.fuse:
-            fuse_layers(self._model)
+        finish(self._model, self._config.compute, device or self._config.device, self._config.fuse)
 
     def _keys_on_disk(self) -> dict[str, None]:
         return dict.fromkeys(key for key in self.sources if placement.is_on_disk(key, self._device_map))
@@ -180,12 +161,3 @@ class Loader:
         install(self._model, weight, self._chooser, self._place_of(weight.keys[0]).running_device)
         for key in weight.keys:  # or transformers would fill it with random values
             getattr(*owner_of(self._model, key))._is_hf_initialized = True
-
-    def _empty(self, key: str) -> QTensor:
-        values = torch.empty_like(self._state[key], dtype=self.dtypes.get(key), device="meta")
-        return quantize(values, str(self.format_of(key)), self.sources[key].dim or -1)
-
-    def _placeholder(self, key: str) -> QTensor:
-        like = self._empty(key)
-        parts = stored_parts(like).map(lambda part: torch.ones((), dtype=part.dtype).expand(part.shape))
-        return wrap(parts, like.block_dim, like.dtype)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -10,10 +11,9 @@ import torch
 from torch import nn
 
 from narrowcast import extras
-from narrowcast.checkpoints import files
+from narrowcast.checkpoints import files, limits
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import CheckpointError
-from narrowcast.integrations.transformers.fitting import bounded_build
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -34,8 +34,21 @@ def meta_model(folder: Path, contents: Contents) -> nn.Module:
 
 @contextlib.contextmanager
 def _building(path: Path, contents: Contents) -> Iterator[None]:
+    """Stops this thread's building of a model that has far more modules than its files have tensors."""
+    tensors, hooks = len(contents.tensors), nn.modules.module
+    thread, left = threading.get_ident(), limits.SPARE_MODULES + limits.MODULES_A_TENSOR * tensors
+
+    def count(*_: object) -> None:
+        nonlocal left
+        if threading.get_ident() == thread and (left := left - 1) < 0:
+            raise CheckpointError(f"config.json describes a far larger model than the {tensors} tensors beside it")
+
     try:
-        with torch.device("meta"), bounded_build(len(contents.tensors)):
+        with (
+            torch.device("meta"),
+            hooks.register_module_module_registration_hook(count),
+            hooks.register_module_parameter_registration_hook(count),
+        ):
             yield
     except CheckpointError:
         raise

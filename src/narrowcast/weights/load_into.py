@@ -57,7 +57,7 @@ def load_into(
     for name in contents.packed.keys() & state.keys():
         contents.tensors[name] = _unpadded(contents.tensors[name], state[name].shape)
     given = {key: source for key, source in sources_of(model, contents).items() if key in state}
-    spare = {name: contents.tensors[name] for name in unused_names(contents, given)} | contents.kv_scales
+    spare = {name: contents.tensors[name] for name in unused_names(contents, *given.values())} | contents.kv_scales
     sources = _fitted(model, state, given)
     modules = dict(model.named_modules(remove_duplicate=False))
     kv_scales = [name for name in spare if name.endswith(_KV_SCALES) and name.rpartition(".")[0] in modules]

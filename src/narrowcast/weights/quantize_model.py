@@ -11,13 +11,12 @@ from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.surgery import by_row_format
-from narrowcast.models.fusing import fuse_layers
 from narrowcast.models.weights import Rounding
 from narrowcast.ops.compute import checked_compute
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype
 from narrowcast.weights.finishing import ModuleT, finish
-from narrowcast.weights.packing import set_compute, warn_of_plain_inputs
+from narrowcast.weights.packing import warn_of_plain_inputs
 from narrowcast.weights.parameters import owner_of, tie_roots
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats, planned_formats, planned_roundings
 from narrowcast.weights.progress import Progress, progress_bar
@@ -73,12 +72,7 @@ def quantize_model(
     while staged:
         weight, home = staged.pop()
         install(model, weight._replace(tensor=weight.tensor.to(home)), chooser)
-    set_compute(finish(model), compute)
-    if device is not None:
-        model.to(device)
-    if fuse:
-        fuse_layers(model)
-    return model
+    return finish(model, compute, device, fuse)
 
 
 def _staged(

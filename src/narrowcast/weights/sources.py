@@ -3,12 +3,10 @@
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import cast
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
 from narrowcast.checkpoints import stacks
@@ -36,7 +34,6 @@ class Source:
     names: list[str]
     are_experts: bool = False  # if so, each one's matrices are named from its first row on
     convert: Callable[[Mapping[str, Tensor]], Tensor] | None = None
-    file_of: Mapping[str, Path] = field(default_factory=dict)  # for the tensors that lie in a file as they are
 
     @functools.cached_property
     def format(self) -> str | None:
@@ -89,8 +86,8 @@ class Source:
             return True
         if self.format or other.format:
             return False
-        own = self._read(self.names[0])
-        return not own.is_meta and torch.equal(own, other._read(other.names[0]).to(own))
+        own = self.contents.read(self.names[0])
+        return not own.is_meta and torch.equal(own, other.contents.read(other.names[0]).to(own))
 
     def recipe(self) -> Recipe | None:
         recipes = self.contents.recipes
@@ -118,12 +115,11 @@ class Source:
 
     def dense(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor | Iterator[Tensor]:
         """The parameter's values. Experts come one at a time, so that a whole stack is never copied."""
+        read = self.contents.read
         if self.are_experts:
-            matrices = (
-                torch.cat([self._read(name).to(device, dtype) for name in own]) for own in self.by_expert.values()
-            )
+            matrices = (torch.cat([read(name).to(device, dtype) for name in own]) for own in self.by_expert.values())
             return (matrix.T for matrix in matrices) if self._has_transposed_experts() else matrices
-        tensors = {name: self._read(name) for name in self.names}
+        tensors = {name: read(name) for name in self.names}
         whole = tensors[self.names[0]] if self.convert is None else self.convert(tensors)
         if whole.ndim == 3 and self.dim is not None:
             return (matrix.to(device, dtype) for matrix in whole)
@@ -138,13 +134,6 @@ class Source:
         if not stored_parts(weight).codes.is_contiguous():  # a transposed stack, which kernels read slowly
             weight = wrap(stored_parts(weight).map(Tensor.contiguous), weight.block_dim, weight.dtype)
         return cast(QTensor, self._as_parameter(weight))
-
-    def _read(self, name: str) -> Tensor:
-        """It is mapped anew, so that its pages leave memory when it has been quantized and dropped."""
-        if name not in self.file_of:
-            return self.contents.tensors[name].detach()
-        with safe_open(self.file_of[name], "pt") as file:
-            return cast(Tensor, file.get_tensor(name))
 
     def _as_parameter(self, tensor: Tensor) -> Tensor:
         """A quantized weight is [N, K] or [E, N, K] in a checkpoint; GPT-2's and gpt-oss's parameters are [K, N]."""
@@ -196,11 +185,17 @@ def add_source(sources: dict[str, Source], source: Source) -> None:
         raise CheckpointError(f"{other.names[0]} and {source.names[0]} are both {source.key}")
 
 
-def unused_names(contents: Contents, sources: Mapping[str, Source]) -> list[str]:
+def unused_names(contents: Contents, *sources: Source) -> list[str]:
     """Of the tensors that none of these sources reads."""
-    used = {name for source in sources.values() for name in source.names}
+    used = {name for source in sources for name in source.names}
     used |= {name.removesuffix(".weight") + suffix for name in used for suffix in TRANSFORMS}
     return [name for name in contents.tensors if name not in used]
+
+
+def with_siblings(sources: Mapping[str, Source], keys: Iterable[str]) -> dict[str, Source]:
+    """The sources of these keys, and of the other parameters that are cut from the same tensors."""
+    names = {name for key in keys if key in sources for name in sources[key].names}
+    return {key: source for key, source in sources.items() if source.names[0] in names}
 
 
 def with_ties(sources: Mapping[str, Source], roots: Mapping[str, str]) -> dict[str, Source]:
@@ -215,14 +210,6 @@ def with_ties(sources: Mapping[str, Source], roots: Mapping[str, str]) -> dict[s
         tied[key] = next((each for each in known if each.equals(sources[key])), sources[key])
         known.append(tied[key])
     return {key: tied.get(key, distinct[root][0]) for key, root in roots.items() if root in distinct}
-
-
-def files_by_tensor(paths: Iterable[str | Path]) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for path in paths:
-        with safe_open(path, "pt") as file:
-            found |= dict.fromkeys(file.keys(), Path(path))
-    return found
 
 
 def on_meta(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,22 +59,28 @@ def load_tensors(
     return contents.tensors | contents.kv_scales
 
 
-def read(path: Path, *, headers_only: bool = False, variant: str | None = None) -> Contents:
+def read(
+    path: Path, *, headers_only: bool = False, variant: str | None = None, shards: Sequence[Path] = ()
+) -> Contents:
     """A folder or a file; of a diffusers pipeline, its denoiser.
 
-    With `headers_only` the tensors are meta tensors, and their values go unchecked.
+    With `headers_only` the tensors are meta tensors, and their values go unchecked. `shards` are the folder's
+    files, if another library's loader has found them.
     """
     path = next(iter(files.denoisers(path)), path)
     folder = path if path.is_dir() else path.parent
     config, settings = read_config(folder)
     if path.is_dir():
         dialect_of(settings, folder)  # an unknown scheme is the cause to report, whatever its files look like
-    tensors, metadata = files.read_tensors(files.weights_of(path, variant))
+    stored = files.read_shards(shards) if shards else files.read_tensors(files.weights_of(path, variant))
+    tensors = stored.tensors
     if headers_only:
         tensors = {name: t if name.endswith(comfyui.LAYER_SETTINGS) else t.to("meta") for name, t in tensors.items()}
     # FP8 without its scales is a loss, and no plain cast, in a part of a checkpoint or beside a config that is silent.
     is_whole = "model_type" not in config if path.is_dir() else not re.search(r"-\d+-of-\d+\.", path.name)
-    return interpret(folder, config, settings, tensors, metadata, may_be_unmarked=is_whole)
+    contents = interpret(folder, config, settings, tensors, stored.metadata, may_be_unmarked=is_whole)
+    contents.file_of = {} if headers_only else stored.file_of
+    return contents
 
 
 def read_hub_headers(hub_id: str, revision: str | None = None, subfolder: str | None = None) -> Contents:

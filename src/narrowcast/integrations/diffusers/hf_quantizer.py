@@ -12,19 +12,19 @@ from diffusers.loaders.single_file_model import FromOriginalModelMixin
 from diffusers.quantizers import DiffusersQuantizer, auto
 from torch import Tensor
 
+from narrowcast.checkpoints import dialects
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import ArgumentError
 from narrowcast.integrations import config as registry
 from narrowcast.integrations import placement
 from narrowcast.integrations.config import LoadConfig, Method, QuantizationConfig
 from narrowcast.integrations.diffusers import single_files
-from narrowcast.integrations.loader import Loader, read_files
+from narrowcast.integrations.loader import Loader
 from narrowcast.integrations.skeleton import meta_model
-from narrowcast.integrations.transformers import fitting, saving
+from narrowcast.integrations.transformers import saving
 from narrowcast.integrations.transformers.tensor_names import FromFiles
 from narrowcast.weights.dequantize_model import dequantize_model
-from narrowcast.weights.finishing import is_packed, needs_hf_quantizer
-from narrowcast.weights.sources import unused_names
+from narrowcast.weights.finishing import is_packed
 
 
 @functools.cache
@@ -53,11 +53,11 @@ def introduce() -> None:
 
 
 def open_model(
-    folder: Path, name: str, request: LoadConfig, options: dict[str, Any]
+    folder: Path, name: str, contents: Contents, request: LoadConfig, options: dict[str, Any]
 ) -> tuple[ModelMixin, dict[str, object]]:
     """The diffusers side of narrowcast.load."""
     introduce()
-    model_class: type[ModelMixin] = type(meta_model(folder, request.contents))
+    model_class: type[ModelMixin] = type(meta_model(folder, contents))
     options |= {"torch_dtype": options.pop("dtype"), "use_safetensors": True}
     model, report = model_class.from_pretrained(
         folder, quantization_config=request, output_loading_info=True, **options
@@ -69,28 +69,23 @@ def open_model(
 class NarrowcastDiffusersQuantizer(DiffusersQuantizer):  # type: ignore[misc]
     """diffusers builds the model, places it and loads its dense tensors. A `Loader` fills in the others."""
 
-    quantization_config: QuantizationConfig
     is_trainable = is_compileable = use_keep_in_fp32_modules = True
+    _dtype: torch.dtype | None = None
+    _loader: Loader | None = None
+    _is_single_file = False
 
     def __init__(self, quantization_config: QuantizationConfig | None = None, **_: object) -> None:
-        super().__init__(quantization_config or QuantizationConfig(), pre_quantized=False)
-        self._reset()
-
-    def _reset(self) -> None:
-        request = self.quantization_config if isinstance(self.quantization_config, LoadConfig) else None
-        self._request = request
-        self._contents: Contents | None = request.contents if request else None
-        self._files: list[str] = []
-        self._dtype: torch.dtype | None = None
-        self._loader: Loader | None = None
-        self._saved: tuple[dict[str, Tensor], dict[str, str]] | None = None
+        super().__init__(QuantizationConfig(), pre_quantized=False)
+        self._given = quantization_config
+        self._contents = quantization_config.contents if isinstance(quantization_config, LoadConfig) else None
 
     def update_torch_dtype(self, torch_dtype: torch.dtype | None) -> torch.dtype | None:
         self._dtype = torch_dtype
         return torch_dtype
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
-        self._files, self._contents = checkpoint_files, self._contents or read_files(checkpoint_files)
+        files = [Path(each) for each in checkpoint_files]
+        self._contents = self._contents or dialects.read(files[0].parent, shards=files)
         return list(self._contents.tensors)
 
     def maybe_update_state_dict(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -103,14 +98,10 @@ class NarrowcastDiffusersQuantizer(DiffusersQuantizer):  # type: ignore[misc]
         return single_files.without_factors(self._contents.tensors)
 
     def _process_model_before_weight_loading(self, model: ModelMixin, **options: Any) -> None:
-        assert self._contents is not None
-        contents: Contents = self._contents
+        contents, request = self.__dict__.pop("_contents"), LoadConfig(**vars(self.__dict__.pop("_given")))
         if (single_file := options.get("state_dict")) is not None:
-            contents = single_files.converted(model, contents, single_file)
-        names = FromFiles(model)
-        sources = fitting.fit(names, contents)
-        fitting.carry(model, contents, unused_names(contents, sources))
-        self._loader = loader = Loader(names, contents, sources, self.quantization_config, self._files)
+            contents, self._is_single_file = single_files.converted(model, contents, single_file), True
+        self._loader = loader = Loader(FromFiles(model), contents, request)
         if self._dtype is not None:
             for key in loader.sources:
                 is_kept = set(key.split(".")).intersection(options["keep_in_fp32_modules"])
@@ -131,33 +122,22 @@ class NarrowcastDiffusersQuantizer(DiffusersQuantizer):  # type: ignore[misc]
 
     def validate_environment(self, *_: object, device_map: placement.Places | None = None, **__: object) -> None:
         if self._loader is not None:  # so the device map is settled, and the dense tensors come next
-            request = self._request
-            self._loader.place(device_map or {"": (request and request.device) or "cpu"})
-            self._loader.load(request.progress if request else None)
+            if device_map:
+                self._loader.place(device_map)
+            self._loader.load()
 
     def _process_model_after_weight_loading(self, model: ModelMixin, **_: object) -> None:
-        loader, request = self._loader, self._request
-        assert loader is not None
-        device = request.device if request else None
-        if not self._files:  # from_single_file tells us nothing of its device
-            devices = (tensor.device for key, tensor in model.state_dict().items() if key in loader.left)
-            device = next(devices, None)
-        if request:
-            self.quantization_config = QuantizationConfig()
-        self._reset()
+        loader: Loader = self.__dict__.pop("_loader")
+        devices = (tensor.device for key, tensor in model.state_dict().items() if key in loader.left)
         _set_settings(model, None)
         model.hf_quantizer = self
-        loader.finish(device)
+        loader.finish(next(devices, None) if self._is_single_file else None)  # from_single_file does not tell us
 
     def follow_weights(self, model: ModelMixin) -> None:
         """After the model's weights have changed."""
         self._model = weakref.ref(model)  # with a cycle, `del model` would not free its memory
         if not is_packed(model):
-            for name in ("is_quantized", "quantization_method"):
-                vars(model).pop(name, None)
             _set_settings(model, None)
-        if not needs_hf_quantizer(model):
-            del model.hf_quantizer
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_model": self._model()}
@@ -175,7 +155,7 @@ class NarrowcastDiffusersQuantizer(DiffusersQuantizer):  # type: ignore[misc]
         model = self._model()
         assert model is not None
         with placement.at_hand(model):
-            tensors, settings, metadata = saving.flattened(model)
+            tensors, settings, metadata = saving.ModelTensors(model).flattened()
         _set_settings(model, settings)
         self._saved = tensors, metadata
         return True
@@ -183,8 +163,7 @@ class NarrowcastDiffusersQuantizer(DiffusersQuantizer):  # type: ignore[misc]
     def get_state_dict_and_metadata(
         self, state_dict: dict[str, Tensor], safe_serialization: bool = False
     ) -> tuple[dict[str, Tensor], dict[str, str]]:
-        saved, self._saved = self._saved, None
-        assert saved is not None
+        saved: tuple[dict[str, Tensor], dict[str, str]] = self.__dict__.pop("_saved")
         if not safe_serialization:
             raise ArgumentError("packed weights are saved only as safetensors; leave safe_serialization on")
         return saved

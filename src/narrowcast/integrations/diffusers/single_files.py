@@ -27,7 +27,7 @@ def arguments(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]
     if contents is None or not contents.packed:
         return source, options
     config = options.get("quantization_config") or QuantizationConfig()
-    request = LoadConfig(**vars(config), contents=contents, files=[])
+    request = LoadConfig(**vars(config), contents=contents)
     return without_factors(contents.tensors), options | {"quantization_config": request}
 
 

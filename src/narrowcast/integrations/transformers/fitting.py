@@ -1,9 +1,7 @@
 """Check a checkpoint against the model that its config describes, before any memory is spent on that model."""
 
-import contextlib
 import re
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from torch import nn
 
@@ -12,29 +10,10 @@ from narrowcast.checkpoints.contents import TRANSFORMS, Contents
 from narrowcast.errors import CheckpointError
 from narrowcast.integrations.transformers.tensor_names import FromFiles
 from narrowcast.printable import warn
-from narrowcast.weights.parameters import tie_roots
 from narrowcast.weights.sources import Source, unused_names
 
 # Tables that older versions of transformers saved and now computes, and scales for a cache that we do not quantize.
 _SPARE = re.compile(r"(inv_freq|position_ids|masked_bias|(attn|attention)\.bias|[qkv]_scale|_extra_state)$")
-
-
-@contextlib.contextmanager
-def bounded_build(tensor_count: int) -> Iterator[None]:
-    """Stops this thread's building of a model that has far more modules than its files have tensors."""
-    thread, left = threading.get_ident(), limits.SPARE_MODULES + limits.MODULES_A_TENSOR * tensor_count
-
-    def count(*_: object) -> None:
-        nonlocal left
-        if threading.get_ident() == thread and (left := left - 1) < 0:
-            raise CheckpointError(f"config.json describes a far larger model than the {tensor_count} tensors beside it")
-
-    hooks = nn.modules.module
-    with (
-        hooks.register_module_module_registration_hook(count),
-        hooks.register_module_parameter_registration_hook(count),
-    ):
-        yield
 
 
 def fit(names: FromFiles, contents: Contents) -> dict[str, Source]:
@@ -45,7 +24,7 @@ def fit(names: FromFiles, contents: Contents) -> dict[str, Source]:
     for key, source in sources.items():
         source.check_shape(names.state[key].shape)
     _check_lacks_nothing(names, sources)
-    spare = [name for name in unused_names(contents, sources) if not name.endswith(TRANSFORMS)]
+    spare = [name for name in unused_names(contents, *sources.values()) if not name.endswith(TRANSFORMS)]
     _check_are_spare(names.model, {name: names.rename(name)[0] for name in spare})
     return sources
 
@@ -62,7 +41,7 @@ def carry(model: nn.Module, contents: Contents, spare: Iterable[str]) -> None:
 
 
 def _check_lacks_nothing(names: FromFiles, sources: dict[str, Source]) -> None:
-    model, state, roots = names.model, names.state, tie_roots(names.state, names.ties)
+    model, state, roots = names.model, names.state, names.roots
     filled = {roots[key] for key in sources}
     absent = [key for key in state if roots[key] not in filled]
     optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()

@@ -8,6 +8,7 @@ import torch
 
 from narrowcast import extras
 from narrowcast.checkpoints import dialects, files
+from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import ArgumentError, CheckpointError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.integrations import adapters
@@ -15,6 +16,7 @@ from narrowcast.integrations.config import LoadConfig, QuantizationConfig
 from narrowcast.integrations.placement import DeviceMap
 from narrowcast.targets import usable_device
 from narrowcast.tensor import check_plain_dtype
+from narrowcast.weights.finishing import drop_quantized_marks
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats
 from narrowcast.weights.progress import Progress
 
@@ -77,25 +79,17 @@ def load(
             "or open it all with DiffusionPipeline.from_pretrained after narrowcast.register()"
         )
     contents = dialects.read(folder, variant=options.get("variant"))
-    request = LoadConfig(
-        **vars(config),
-        contents=contents,
-        files=files.shards_of(files.weights_of(folder, options.get("variant"))),
-        device=place,
-        has_offload_folder=options.get("offload_folder") is not None,
-        progress=progress,
-    )
-    options |= {"dtype": dtype or _own_dtype(request), "device_map": device_map, "max_memory": max_memory}
+    may_offload = options.get("offload_folder") is not None
+    request = LoadConfig(**vars(config), contents=contents, device=place, may_offload=may_offload, progress=progress)
+    options |= {"dtype": dtype or _own_dtype(contents), "device_map": device_map, "max_memory": max_memory}
     if "_class_name" in contents.config:
         extras.require("diffusers", "diffusers")
         from narrowcast.integrations.diffusers.hf_quantizer import open_model
     else:
         extras.require("transformers", "transformers")
         from narrowcast.integrations.transformers.opening import open_model
-    model, report = open_model(folder, name, request, options)
-    # With these, both libraries refuse .half() and .float(), which our layers take.
-    for mark in ("is_quantized", "quantization_method"):
-        vars(model).pop(mark, None)
+    model, report = open_model(folder, name, contents, request, options)
+    drop_quantized_marks(model)
     model = adapters.attach(model, adapter_folders)
     return (model, report) if wants_report else model
 
@@ -109,8 +103,7 @@ def _dtype_named(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return named
 
 
-def _own_dtype(request: LoadConfig) -> torch.dtype:
-    contents = request.contents
+def _own_dtype(contents: Contents) -> torch.dtype:
     named = (vars(torch).get(str(contents.config.get(key))) for key in ("dtype", "torch_dtype"))
     packed = contents.packed
     plain = (tensor.dtype for name, tensor in contents.tensors.items() if name not in packed)

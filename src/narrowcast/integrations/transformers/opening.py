@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.files import CONFIG, GENERATION_CONFIG, read_json
 from narrowcast.errors import ArgumentError, CheckpointError
 from narrowcast.integrations.config import LoadConfig
@@ -15,11 +16,10 @@ from narrowcast.integrations.transformers.hf_quantizer import introduce
 
 
 def open_model(
-    folder: Path, name: str, request: LoadConfig, options: dict[str, Any]
+    folder: Path, name: str, contents: Contents, request: LoadConfig, options: dict[str, Any]
 ) -> tuple[PreTrainedModel, dict[str, object]]:
     """transformers gets the tensors that we have read and checked, and reads no file itself."""
     introduce()
-    contents = request.contents
     meta_model(folder, contents)  # refuses a config that from_pretrained would take too long to build
     config, model_class = architecture(folder / CONFIG, contents.config)
     config = copy.deepcopy(options.pop("config", config))

@@ -2,22 +2,23 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from narrowcast.checkpoints import files, output, shards, stacks, writing
 from narrowcast.checkpoints.contents import Contents, Recipe
+from narrowcast.checkpoints.dialect import Settings
 from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from narrowcast.integrations.transformers import ties
 from narrowcast.integrations.transformers.tensor_names import ToFiles, is_a, is_transformers
-from narrowcast.integrations.transformers.ties import declared, have_same_parts
 from narrowcast.models.experts import QuantizedExperts, scale_buffer
 from narrowcast.models.packed import Origin, PackedModule
 from narrowcast.models.smoothed import smoothing_metadata
 from narrowcast.models.weights import weight_dims
-from narrowcast.tensor import QTensor, canonical_parts, wrap
+from narrowcast.tensor import QTensor, stored_parts
 from narrowcast.training.aware import as_stored
 from narrowcast.weights.parameters import is_input_scale, owner_of
 
@@ -36,50 +37,27 @@ def save(
     is_file, model = encoder.writes_one_file(path), tensors.model
     destination = output.checked_destination(path, overwrite, is_file=is_file)
     with output.drafted(destination, overwrite, is_file=is_file) as draft:
-        if is_transformers(model) and model.can_generate():  # type: ignore[operator]
-            model.generation_config.to_json_file(draft / files.GENERATION_CONFIG)  # type: ignore[union-attr, operator]
+        if is_transformers(model) and model.can_generate():
+            model.generation_config.to_json_file(draft / files.GENERATION_CONFIG)
         shards.write(draft, encoder, tensors.contents, tensors, tensors.facts)
-
-
-def flattened(
-    model: nn.Module, dialect: str | None = None, state: Mapping[str, Tensor] | None = None
-) -> tuple[dict[str, Tensor], dict[str, Any] | None, dict[str, str]]:
-    """What `save` writes: plain tensors by their final names, the quantization_config, and the files' metadata.
-
-    `state` stands in for the model's state dict. The config also needs `config_changes`.
-    """
-    tensors = ModelTensors(model, state)
-    encoder = tensors.encoder(dialect)
-    stored, metadata = writing.parted(encoder.encode_all(tensors.contents, tensors))
-    config = encoder.finish(tensors.contents.config, tensors.facts)
-    return shards.unshared(stored), config.get("quantization_config"), tensors.contents.metadata | metadata
-
-
-def config_changes(model: nn.Module) -> dict[str, Any]:
-    """For the saved config, and for its text_config if it has one."""
-    return untying(model) if _has_broken_ties(model, model.state_dict(keep_vars=True)) else {}
-
-
-def untying(model: Any) -> dict[str, Any]:
-    """Encoder-decoders keep the setting, since in T5's family it also scales the decoder's output."""
-    return {} if getattr(model.config, "is_encoder_decoder", False) else {"tie_word_embeddings": False}
-
-
-def change_config(config: dict[str, Any], changes: dict[str, Any]) -> None:
-    for holder in (config, config.get("text_config")):
-        if isinstance(holder, dict):
-            holder.update(changes)
 
 
 class ModelTensors:
     """A model's tensors by their names in a file. Each weight's recipe is in `contents` by the time it comes."""
 
-    def __init__(self, model: nn.Module, state: Mapping[str, Tensor] | None = None) -> None:
-        self._keeps_stacks = False
+    def __init__(self, model: nn.Module) -> None:
         self.model = model = _checked(model)
-        self._state = _saved_state(model, model.state_dict(keep_vars=True) if state is None else state)
-        self._packed = {key: tensor for key, tensor in self._state.items() if isinstance(tensor, QTensor)}
-        self._files = ToFiles(model, self._packed)
+        state, config = _saved_state(model), _config(model)
+        self._origins = {key: _origin(model, key, each) for key, each in state.items() if isinstance(each, QTensor)}
+        self.config_changes: Settings = {}  # from the model's own config, and from its text_config
+        if is_transformers(model):  # one of each tied pair is saved, unless any pair has come apart
+            tied = {key: to for key, to in ties.declared(model).items() if key != to and {key, to} <= state.keys()}
+            with_recipes = {key for key, origin in self._origins.items() if origin.recipe}
+            if any(key in with_recipes or ties.differ(state[key], state[to]) for key, to in tied.items()):
+                self.config_changes, tied = ties.untie(model, config), {}
+            state = {key: tensor for key, tensor in state.items() if key not in tied}
+        self._packed = {key: tensor for key, tensor in state.items() if isinstance(tensor, QTensor)}
+        self._state, self._files, self._keeps_stacks = state, ToFiles(model, self._packed), False
         self._carried: Contents = getattr(model, "carried_tensors", None) or Contents({})
         kv_scales = {
             _uncompiled(f"{path}.{part}"): scale
@@ -87,49 +65,36 @@ class ModelTensors:
             for part, scale in getattr(module, "kv_scales", {}).items()
         }
         kv_scales = {name: kv_scales[key] for key, name in self._files.names(kv_scales).items()}
-        self.contents = Contents({}, dict(self._carried.recipes), kv_scales | self._carried.kv_scales)
-        self.contents.metadata = smoothing_metadata(model)
-        self.contents.config, self.facts = _config(model), self._files.facts()
+        self.contents = Contents({}, dict(self._carried.recipes), kv_scales | self._carried.kv_scales, config=config)
+        self.contents.metadata, self.facts = smoothing_metadata(model), self._files.facts()
 
     def encoder(self, dialect: str | None) -> writing.Encoder:
         """For the dialect so named, or else the usual one for this model. The tensors will come as it needs them."""
-        encoder = writing.Encoder(writing.dialect_to_write(dialect or self._usual_dialect()))
+        are_plain = not any(origin.recipe for origin in self._origins.values()) and not self.contents.kv_scales
+        weights = (*self._packed.values(), *self._carried.packed.values())
+        usual = writing.usual_dialect(self.contents.config, weights) if are_plain else DEFAULT_DIALECT
+        encoder = writing.Encoder(writing.dialect_to_write(dialect or usual))
         self._keeps_stacks = 2 not in encoder.writer.ranks
         return encoder
 
-    def _usual_dialect(self) -> str:
-        recipes = [self._recipe_of(key) for key in self._packed]
-        are_plain = not any(recipes) and not self.contents.kv_scales
-        weights = (*self._packed.values(), *self._carried.packed.values())
-        return writing.usual_dialect(self.contents.config, weights) if are_plain else DEFAULT_DIALECT
-
-    def _recipe_of(self, key: str) -> Recipe | None:
-        module, leaf = owner_of(self.model, key)
-        return _recipe(module, leaf, getattr(module, "origins", {}).get(leaf, Origin(self._packed[key].format)))
+    def flattened(self) -> tuple[dict[str, Tensor], Settings | None, dict[str, str]]:
+        """For save_pretrained: plain tensors by their final names, the quantization_config, and the files' metadata."""
+        encoder, contents = self.encoder(None), self.contents
+        stored, metadata = writing.parted(encoder.encode_all(contents, self))
+        settings = encoder.finish(contents.config, self.facts).get("quantization_config")
+        return shards.unshared(stored), settings, contents.metadata | metadata
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         for key, name in self._files.names(self._packed).items():
-            for own_name, weight, recipe in self._pieces(key, name):
-                self.contents.recipes.update({own_name: recipe} if recipe else {})
-                yield own_name, weight
+            (module, leaf), weight = owner_of(self.model, key), self._packed[key]
+            if weight.block_dim != weight_dims(module).get(leaf, -1):
+                raise UnsupportedError(f"{key} has its blocks along dim {weight.block_dim}, which no dialect can say")
+            cuts = [] if self._keeps_stacks else self._files.cuts(key, name, stored_parts(weight).shape)
+            format, recipe, _ = self._origins[key]
+            yield from stacks.as_stored(self.contents, name, weight, cuts, format, recipe).items()
         plain = {key: tensor.detach() for key, tensor in self._state.items() if key not in self._packed}
         yield from self._files.plain(plain).items()
         yield from self._carried.tensors.items()
-
-    def _pieces(self, key: str, name: str) -> Iterator[tuple[str, QTensor, Recipe | None]]:
-        """A parameter as the file has it: whole, or a matrix for each expert's gate, up and down."""
-        (module, leaf), weight = owner_of(self.model, key), self._packed[key]
-        if weight.block_dim != weight_dims(module).get(leaf, -1):
-            raise UnsupportedError(f"{key} has its blocks along dim {weight.block_dim}, which no dialect can say")
-        origin = getattr(module, "origins", {}).get(leaf, Origin(weight.format))
-        recipe, weight = _recipe(module, leaf, origin), wrap(canonical_parts(weight), -1, weight.dtype)
-        if self._keeps_stacks or not (cuts := self._files.cuts(key, name, tuple(weight.shape))):
-            yield name, stacks.in_format(weight, origin.format), recipe
-            return
-        matrices = stacks.cut(weight, cuts, origin.format)
-        for own_name, expert, _ in cuts:
-            scale = None if recipe is None or recipe.scale is None else recipe.scale.expand(len(weight))[expert]
-            yield own_name, matrices[own_name], recipe and recipe._replace(scale=scale)
 
 
 def _checked(model: nn.Module) -> nn.Module:
@@ -149,41 +114,18 @@ def _uncompiled(key: str) -> str:
     return key.replace("._orig_mod.", ".")
 
 
-def _saved_state(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without what a recipe holds, and with one of each tied pair unless any pair has come apart."""
+def _saved_state(model: nn.Module) -> dict[str, Tensor]:
+    """Without what a recipe holds."""
+    state = model.state_dict(keep_vars=True)
     if odd := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         raise UnsupportedError(f"{odd[0]} is a {type(state[odd[0]]).__name__}, but safetensors holds only tensors")
-    repeated = () if _has_broken_ties(model, state) else _ties(model, state)
-    kept = {_uncompiled(key): tensor for key, tensor in state.items() if not is_input_scale(model, key)}
-    return {key: tensor for key, tensor in kept.items() if key not in repeated}
+    return {_uncompiled(key): tensor for key, tensor in state.items() if not is_input_scale(model, key)}
 
 
-def _ties(model: Any, state: Mapping[str, Tensor]) -> dict[str, str]:
-    """The source of each tied tensor, as the config will make transformers see them."""
-    if not is_transformers(model):
-        return {}
-    ties = declared(model)
-    return {key: source for key, source in ties.items() if key != source and {key, source} <= state.keys()}
-
-
-def _has_broken_ties(model: nn.Module, state: Mapping[str, Tensor]) -> bool:
-    for key, source in _ties(model, state).items():
-        own, shared = state[key], state[source]
-        if isinstance(own, QTensor) and isinstance(shared, QTensor):
-            module, leaf = owner_of(model, key)
-            has_recipe = _recipe(module, leaf, getattr(module, "origins", {}).get(leaf, Origin(own.format))) is not None
-            if has_recipe or not have_same_parts(own, shared):
-                return True
-        elif own is not shared and (type(own) is not type(shared) or own.data_ptr() != shared.data_ptr()):
-            return True
-    return False
-
-
-def _config(model: Any) -> dict[str, Any]:
+def _config(model: Any) -> Settings:
     if is_transformers(model):
-        config: dict[str, Any] = json.loads(model.config.to_json_string())
+        config: Settings = json.loads(model.config.to_json_string())
         config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
-        change_config(config, config_changes(model))
     else:
         config = json.loads(model.to_json_string()) if is_a(model, "ConfigMixin") else {}  # diffusers'
     for holder in filter(None, (config, config.get("text_config"))):
@@ -191,12 +133,12 @@ def _config(model: Any) -> dict[str, Any]:
     return config
 
 
-def _recipe(module: nn.Module, name: str, origin: Origin) -> Recipe | None:
-    """The one that runs, or else the checkpoint's."""
-    format = module.activations_of(name) if isinstance(module, PackedModule) else None
-    if format is None:
-        return origin.recipe
+def _origin(model: nn.Module, key: str, weight: QTensor) -> Origin:
+    """With the recipe that runs, or else the checkpoint's."""
+    module, name = owner_of(model, key)
+    origin: Origin = getattr(module, "origins", {}).get(name, Origin(weight.format))
+    if (format := module.activations_of(name) if isinstance(module, PackedModule) else None) is None:
+        return origin
     scale = getattr(module, scale_buffer(name) if isinstance(module, QuantizedExperts) else "activation_scale")
-    if origin.recipe is not None and origin.recipe.format == format:
-        return origin.recipe if scale is None else origin.recipe._replace(scale=scale)
-    return Recipe(format, scale)
+    known = origin.recipe if origin.recipe and origin.recipe.format == format else Recipe(format, None)
+    return origin._replace(recipe=known if scale is None else known._replace(scale=scale))

@@ -3,19 +3,19 @@
 import importlib.util
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import nn
 
-from narrowcast.checkpoints import dialects, files, hub, side_files
+from narrowcast.checkpoints import files, hub, side_files
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.dialects.modelopt import SETTINGS_FILE
 from narrowcast.integrations.skeleton import meta_model
 from narrowcast.integrations.transformers import fitting
 from narrowcast.integrations.transformers.tensor_names import FromFiles
 from narrowcast.printable import warn
-from narrowcast.weights.sources import Source, files_by_tensor
+from narrowcast.weights.sources import Source
 
 _EMBEDDING = re.compile(r"(emb(ed(ding)?s?)?(_table)?|embed_(tokens|positions)|shared|wte|wpe|attention_bias)$")
 
@@ -68,32 +68,15 @@ def _downloaded(hub_id: str, revision: str | None, subfolder: str | None) -> Pat
     return files.download(hub_id, at, ["*"], unwanted, revision=revision)
 
 
-def read(path: Path) -> Contents:
-    """A config.json belongs to its folder's own weights, not to another file beside them."""
-    contents = dialects.read(path)
-    if not path.is_dir():
-        contents.config = {}
-    return contents
-
-
-def fitting_model(path: Path, contents: Contents, is_needed: bool) -> tuple[FromFiles, dict[str, Source]] | None:
-    """The checkpoint's model on the meta device, and its parameters' sources. None if neither known nor needed."""
-    folder, config = path if path.is_dir() else path.parent, contents.config
-    if "_class_name" not in config and "model_type" not in config:
-        if not is_needed:
-            return None
-        names = FromFiles(_guessed_model(contents))
-        return names, _mapped_anew(names.sources(contents), path, contents)
+def fitting_model(path: Path, contents: Contents) -> tuple[FromFiles, dict[str, Source]] | None:
+    """The checkpoint's model on the meta device, and its parameters' sources. A quantized one can do without."""
+    config = contents.config
     library, classes = ("diffusers", [config["_class_name"]]) if "_class_name" in config else ("transformers", None)
-    if not is_needed and not _has_class(library, classes or config.get("architectures")):
+    is_described = "_class_name" in config or "model_type" in config
+    if contents.packed and not (is_described and _has_class(library, classes or config.get("architectures"))):
         return None
-    names = FromFiles(meta_model(folder, contents))
-    return names, _mapped_anew(fitting.fit(names, contents), path, contents)
-
-
-def _mapped_anew(sources: dict[str, Source], path: Path, contents: Contents) -> dict[str, Source]:
-    file_of = {} if contents.dialect else files_by_tensor(files.shards_of(files.weights_of(path)))
-    return {key: replace(source, file_of=file_of) for key, source in sources.items()}
+    names = FromFiles(meta_model(path, contents) if is_described else _guessed_model(contents))
+    return names, fitting.fit(names, contents) if is_described else names.sources(contents)
 
 
 def _has_class(library: str, names: object) -> bool:

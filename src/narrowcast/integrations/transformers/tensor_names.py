@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,11 @@ from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.models.experts import expert_weights
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor
-from narrowcast.weights.parameters import owner_of
+from narrowcast.weights.parameters import owner_of, tie_roots
 from narrowcast.weights.sources import Source, add_source, on_meta, sources_of
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
     from transformers.core_model_loading import WeightConverter, WeightTransform
 
 # What transformers does to make one parameter of separate experts: stack each projection, then join gate and up.
@@ -31,7 +32,7 @@ def is_a(model: nn.Module, class_name: str) -> bool:
     return any(kind.__name__ == class_name for kind in type(model).__mro__)
 
 
-def is_transformers(model: nn.Module) -> bool:
+def is_transformers(model: nn.Module) -> "TypeGuard[PreTrainedModel]":
     return is_a(model, "PreTrainedModel")
 
 
@@ -65,6 +66,7 @@ class FromFiles:
     def __init__(self, model: nn.Module, conversions: "list[WeightTransform] | None" = None) -> None:
         self.model, self.state = model, model.state_dict(keep_vars=True)
         self.ties: dict[str, str] = dict(getattr(model, "all_tied_weights_keys", {}))
+        self.roots = tie_roots(self.state, self.ties)
         conversions = _conversions(model) if conversions is None else conversions
         self._renamings = [each for each in conversions if not _steps(each)]
         self._converters = [cast("WeightConverter", each) for each in conversions if _steps(each)]
@@ -163,9 +165,13 @@ class ToFiles:
     def plain(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return self._reverted(tensors, self._for_plain)
 
-    def cuts(self, key: str, name: str, shape: tuple[int, ...]) -> list[stacks.Cut]:
+    def cuts(self, key: str, name: str, shape: tuple[int, ...], source: Source | None = None) -> list[stacks.Cut]:
         """How a packed stack of this [E, N, K] shape, so named in a file, is taken apart; nothing if it stays whole."""
-        if key in self._merged and len(shape) == 3:
+        if len(shape) != 3:
+            return []
+        if source is not None and source.are_experts:  # they go back under the names that they came with
+            return list(stacks.cuts(source.by_expert.values(), shape[1]))
+        if key in self._merged:
             # Undoing the conversion on the rows' numbers tells which rows go where.
             numbers = torch.arange(shape[0] * shape[1]).view(*shape[:2], 1).expand(-1, -1, 2)
             pieces = self._reverted({key: numbers}, self._for_experts)
@@ -175,7 +181,7 @@ class ToFiles:
         module = owner_of(self._model, key)[0]
         is_plain = getattr(module, "is_concatenated", True) and not getattr(module, "has_bias", False)
         has_usual_names = weight_dims(module).keys() == stacks.MATRICES.keys() and name.endswith(key[key.rfind(".") :])
-        if len(shape) != 3 or not (is_transformers(self._model) and is_plain and has_usual_names):
+        if not (is_transformers(self._model) and is_plain and has_usual_names):
             return []
         return list(stacks.cuts((stacks.matrices_of(name, expert) for expert in range(shape[0])), shape[1]))
 

@@ -1,23 +1,27 @@
 """Tied weights, such as a head and its embedding, which quantizing may have made differ."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from narrowcast.checkpoints.dialect import Settings
 from narrowcast.tensor import QTensor, canonical_parts
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def drop_broken(model: Any) -> None:
+
+def drop_broken(model: "PreTrainedModel") -> None:
     """`tie_weights`, which Trainer and PEFT call, would put one of them in the other's place."""
-    state = dict(model.named_parameters(remove_duplicate=False))
-    own = model.get_expanded_tied_weights_keys()
-    if broken := {key: to for key, to in own.items() if _differ(state.get(key), state.get(to))}:
+    state, own = dict(model.named_parameters(remove_duplicate=False)), model.get_expanded_tied_weights_keys()
+    pairs = {key: (state[key], state[to]) for key, to in own.items() if {key, to} <= state.keys()}
+    if broken := {key: own[key] for key, pair in pairs.items() if QTensor in map(type, pair) and differ(*pair)}:
         model._tied_weights_keys = {key: to for key, to in own.items() if key not in broken}
-        model.broken_ties = getattr(model, "broken_ties", {}) | broken
+        vars(model)["broken_ties"] = vars(model).get("broken_ties", {}) | broken
 
 
-def declared(model: Any) -> dict[str, str]:
+def declared(model: "PreTrainedModel") -> dict[str, str]:
     """What each weight is tied to, as the model's config will have it when it is loaded again."""
     ties: dict[str, str] = model.get_expanded_tied_weights_keys(all_submodels=True)
     for path, module in model.named_modules():
@@ -26,14 +30,23 @@ def declared(model: Any) -> dict[str, str]:
     return ties
 
 
-def _differ(first: Tensor | None, second: Tensor | None) -> bool:
-    if isinstance(first, QTensor) and isinstance(second, QTensor):
-        return first.format != second.format if first.is_meta or second.is_meta else not have_same_parts(first, second)
-    return isinstance(first, QTensor) or isinstance(second, QTensor)
-
-
-def have_same_parts(first: QTensor, second: QTensor) -> bool:
-    if first is second or first.format != second.format:
-        return first is second
+def differ(first: Tensor, second: Tensor) -> bool:
+    """Dense tensors by their memory; packed ones by their values, since each layer may hold its own order."""
+    if not (isinstance(first, QTensor) and isinstance(second, QTensor)):
+        return type(first) is not type(second) or first.data_ptr() != second.data_ptr()
+    if first is second or first.format != second.format or first.is_meta or second.is_meta:
+        return first.format != second.format
     pairs = zip(canonical_parts(first).tensors, canonical_parts(second).tensors, strict=True)
-    return all(torch.equal(own.cpu(), other.cpu()) for own, other in pairs)
+    return not all(torch.equal(own.cpu(), other.cpu()) for own, other in pairs)
+
+
+def untie(model: "PreTrainedModel", config: Settings) -> Settings:
+    """Change the config of a checkpoint that holds every tied tensor, and return the changes.
+
+    Encoder-decoders keep the setting, since in T5's family it also scales the decoder's output.
+    """
+    changes = {} if getattr(model.config, "is_encoder_decoder", False) else {"tie_word_embeddings": False}
+    for holder in (config, config.get("text_config")):
+        if isinstance(holder, dict):
+            holder.update(changes)
+    return changes
