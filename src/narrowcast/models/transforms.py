@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from narrowcast.checkpoints.contents import INPUT_ROTATION, OUTPUT_ROTATION
+from narrowcast.checkpoints.reading import beside
 from narrowcast.checkpoints.rotations import rotate
 
 
@@ -13,6 +14,12 @@ def rotate_input(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ..
 
 def rotate_output(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
     return rotate(output, layer.get_buffer(OUTPUT_ROTATION[1:]))
+
+
+def rotations_of(module: nn.Module, weight_name: str) -> tuple[Tensor | None, Tensor | None]:
+    """Those of that weight's input and output. All the experts of a stack have the same."""
+    before, after = (module._buffers.get(beside(weight_name, end[1:])) for end in (INPUT_ROTATION, OUTPUT_ROTATION))
+    return before, after
 
 
 def clamp_input(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
