@@ -3,6 +3,7 @@ BIN := .venv/bin
 # torch 2.13's GPU builds bring Triton 3.7.1. Its CPU builds bring none, and the tests need one to cross-compile.
 TORCH ?= torch==2.13.0
 TRITON_VERSIONS := 3.6.0 3.7.1 3.8.0 3.9.0
+SERVE_REQUESTS ?= 5000
 VLLM_BIN := .venv-vllm/bin
 WINDOWS_TESTS ?= tests/windows tests/formats tests/test_tensor.py tests/ops/test_linear.py tests/runtime/test_replay.py \
 	tests/kernels/cpu tests/checkpoints/test_writers.py
@@ -26,7 +27,7 @@ test-neon: .venv/.installed
 	EMULATE_ALL=1 $(BIN)/pytest -q tests/kernels/cpu -k neon
 
 test-serve: .venv/.installed .venv/clients
-	SERVE_REQUESTS=5000 $(BIN)/pytest -q -rP tests/serve
+	SERVE_REQUESTS=$(SERVE_REQUESTS) $(BIN)/pytest -q -rP tests/serve
 	PYTHONPATH=.venv/clients $(BIN)/pytest -q -rP tests/serve/other_clients.py
 	PYTHONPATH=.venv/clients $(BIN)/pytest -q tests/test_docs.py -k quality
 
