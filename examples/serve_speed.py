@@ -1,8 +1,10 @@
 """Time `narrowcast serve` at its clients, on a model with random weights: serve_speed.py [ROW...].
 
 On a GPU the model has the shape of Llama-3.1-8B, and on a CPU that of SmolLM2-135M. The clients are another process.
+The cost of a schema depends on the vocabulary, so `--tokenizer` can name a real one in place of the made-up one.
 """
 
+import argparse
 import http.client
 import json
 import multiprocessing
@@ -10,7 +12,6 @@ import random
 import socket
 import statistics
 import string
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -146,6 +147,7 @@ def made_up_tokenizer(size: int) -> Any:
 
 def main() -> None:
     import torch
+    from transformers import AutoTokenizer
 
     import narrowcast as nc
     from narrowcast.bench.model import RUNS, random_model
@@ -153,9 +155,13 @@ def main() -> None:
     from narrowcast.serve.app import Server
     from narrowcast.serve.model import ServedModel
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    known = {row.__name__: row for row in (one, many, turn, schema, four)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(known)}")
+    parser.add_argument("--tokenizer", help="a folder or a hub id, with no more tokens than the model")
+    given, device = parser.parse_args(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     usual = (one, many, turn, schema) if device.type == "cuda" else (one, four)
-    rows = [{row.__name__: row for row in (one, many, turn, schema, four)}[name] for name in sys.argv[1:]] or usual
+    rows = [known[name] for name in given.rows] or usual
     run, draw = RUNS["model" if device.type == "cuda" else "generate-135m"], random.Random(2)
     model = nc.optimize(random_model(run, "nvfp4", device), speculate=False)
 
@@ -165,7 +171,9 @@ def main() -> None:
         return 128 / (time.perf_counter() - started)
 
     of_generate = statistics.median([generate() for _ in range(4)][1:])
-    served = ServedModel(model, made_up_tokenizer(run.shape["vocab_size"]), cache_tokens=100_000)
+    size = run.shape["vocab_size"]
+    tokenizer = AutoTokenizer.from_pretrained(given.tokenizer) if given.tokenizer else made_up_tokenizer(size)
+    served = ServedModel(model, tokenizer, cache_tokens=100_000)
     served.warm_up()
     server = Server(served, {"random": None}, Access())
 

@@ -67,7 +67,7 @@ def test_hang_ups_free_their_work_and_a_full_queue_turns_requests_away(monkeypat
 
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):
-    """With an adapter, and with eight pages of cache for it and as many for the model."""
+    """With a drafter and an adapter, and with eight pages of cache for it and as many for the model."""
     folder = tmp_path_factory.mktemp("served")
     for each in (random_model(format=None), TOKENIZER):
         each.save_pretrained(folder)
@@ -75,7 +75,7 @@ def command(tmp_path_factory):
     config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=["o_proj"], init_lora_weights=False)
     (adapted := peft.get_peft_model(model, config).eval()).save_pretrained(folder / "tuned")
     options = ["--format", "nvfp4", "--port", "0", "--device", "cpu", "--served-model-name", "m"]
-    options += ["--cache-tokens", "4096", "--adapter", f"tuned={folder / 'tuned'}"]
+    options += ["--cache-tokens", "4096", "--adapter", f"tuned={folder / 'tuned'}", "--draft", folder]
     arguments, log = [sys.executable, "-m", "narrowcast", "serve", folder, *options], folder / "log"
     variables = os.environ | {"NARROWCAST_API_KEY": "key"}
     with log.open("w") as errors, subprocess.Popen(arguments, stderr=errors, env=variables) as process:

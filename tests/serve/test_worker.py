@@ -3,6 +3,7 @@
 import base64
 import copy
 import io
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -12,7 +13,7 @@ import torch
 import transformers
 from generation_helpers import build
 from PIL import Image
-from serve_helpers import SIZE, byte_tokenizer, greedy, random_model, running, user
+from serve_helpers import CITY, SIZE, byte_tokenizer, greedy, random_model, running, user
 
 import narrowcast as nc
 from narrowcast.integrations.transformers import serving
@@ -109,6 +110,19 @@ def test_drafts_change_no_token(device, drafts_are_free):
         results.append((answered(served.worker, *jobs), len(passes)))
     (plain, many), (drafted, few) = results
     assert (plain, plain[0] != plain[1], few < many) == (drafted, True, True)
+
+
+def test_drafts_and_running_ahead_change_no_answer_that_a_schema_holds(device, drafts_are_free):
+    model, answers = random_model(device=device), []
+    text = {"type": "string", "minLength": 6, "maxLength": 9}
+    schema = CITY | {"properties": {"first": text, **CITY["properties"], "last": text}}
+    format = {"type": "json_schema", "json_schema": {"name": "it", "schema": schema | {"required": ["first", "last"]}}}
+    for runs_ahead, drafting in ((False, None), (True, None), (True, {"assistant_model": copy.deepcopy(model)})):
+        with running(copy.deepcopy(model), TOKENIZER, drafting=drafting, speculates=False) as server:
+            server.served.worker.engines[None].fast.runs_ahead = runs_ahead
+            reply = server.chat(response_format=format, n=3, seed=0, temperature=0.1, logprobs=not runs_ahead)
+        answers.append([json.loads(each.message.content) for each in reply.choices])
+    assert answers[0] == answers[1] == answers[2]
 
 
 def test_an_adapter_that_lengthens_the_prompt_is_applied():

@@ -102,11 +102,17 @@ class ServedModel:
 
     def warm_up(self) -> None:
         """So that no client waits for a compiler, or is the one to find that the model cannot generate."""
-        length = min(600 if self.device.type == "cuda" else 20, self.context - 4)
+        is_gpu = self.device.type == "cuda"
+        length, drawn = min(600 if is_gpu else 20, self.context - 4), Rule(1.0, top_p=0.9)
         for adapter, engines in list(self.worker.engines.items()):
-            for rules in ([Rule()], [Rule(), Rule(1.0, top_p=0.9)], [Rule(1.0, presence_penalty=1.0)]):
-                for index, rule in enumerate(rules):
-                    self.worker.submit(Job([index] * (2 if index else length), 4, rule, seed=0, adapter=adapter))
+            job = functools.partial(Job, most_new_tokens=4, seed=0, adapter=adapter)
+            batches = [[job([0] * length)], [job([0] * length), job([1, 1], rule=drawn)]]
+            batches += [[job([0, 1], rule=rule, bias={0: 1.0})] for rule in (Rule(), Rule(1.0, presence_penalty=1.0))]
+            if is_gpu and engines.fast is not None:  # attention has another kernel for a large batch
+                batches.append([job([0, 1]) for _ in range(64)])
+            for batch in batches:
+                for each in batch:
+                    self.worker.submit(each)
                 while True:
                     for update in self.worker.step():
                         if update.error is not None:
