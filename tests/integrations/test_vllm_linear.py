@@ -14,7 +14,7 @@ X = randn(5, 128)
 
 
 def values_in(layer):
-    return torch.cat([exact_values(segment.weight.weight) for segment in layer.quant_method.weights])
+    return torch.cat([exact_values(each.weight) for each in layer.quant_method.weights])
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
@@ -128,10 +128,10 @@ def test_absent_and_misshapen_weights_are_refused(sizes, columns, message):
 def test_a_reload_keeps_the_memory(format, device):
     """The old parts share their scales, and the new ones do not."""
     layer = Linear(QKV, 128, device=device).load(operand(format, 384, 128).split(QKV))
-    before = [tensor.data_ptr() for tensor in layer.quant_method.weights[0].tensors if tensor is not None]
+    before = [tensor.data_ptr() for tensor in layer.quant_method.weights[0].tensors]
     new = [weight.split(QKV)[index] for index, weight in enumerate(matrices(format, [384] * 3, seed=1))]
     layer.load(new)
-    assert [tensor.data_ptr() for tensor in layer.quant_method.weights[0].tensors if tensor is not None] == before
+    assert [tensor.data_ptr() for tensor in layer.quant_method.weights[0].tensors] == before
     assert_close(layer(X.to(device)).cpu(), torch.cat([exact_linear(X, weight) for weight in new], -1))
 
 
@@ -222,7 +222,7 @@ def test_the_parameters_hold_all_that_a_deep_sleep_should_free():
     before = layer(X)
     for parameter in layer.parameters():
         parameter.data.zero_()
-    assert not any(tensor.any() for segment in layer.quant_method.weights for tensor in segment.tensors)
+    assert not any(tensor.any() for weight in layer.quant_method.weights for tensor in weight.tensors)
     assert_equal(layer.load(weights)(X), before)
 
 

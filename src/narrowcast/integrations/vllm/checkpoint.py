@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrowcast.checkpoints import stacks
 from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Recipe
 from narrowcast.errors import CheckpointError
 from narrowcast.formats.surgery import take_rows
 from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
 
-_GATE_UP, _DOWN = ".experts.gate_up_proj", ".experts.down_proj"
 # The names under which vLLM's gpt-oss takes one expert at a time.
 _GPT_OSS = {
     "gate_up_proj": "w13_weight",
@@ -52,17 +52,12 @@ def stream(contents: Contents) -> Iterator[tuple[str, Tensor]]:
         experts, _, part = name.rpartition(".")
         if is_gpt_oss and experts.endswith(".experts") and part in _GPT_OSS:
             yield from ((f"{experts}.{index}.{_GPT_OSS[part]}", each) for index, each in enumerate(tensor.unbind()))
-        elif isinstance(tensor, QTensor) and name.endswith((_GATE_UP, _DOWN)):
-            yield from _one_matrix_each(experts, ("gate", "up") if name.endswith(_GATE_UP) else ("down",), tensor)
+        elif isinstance(tensor, QTensor) and experts.endswith(".experts") and part in stacks.MATRICES:
+            # Given a whole stack, some of vLLM's models would transpose it, as their dense checkpoints need.
+            cuts = stacks.cuts((stacks.matrices_of(name, index) for index in range(len(tensor))), tensor.shape[1])
+            yield from ((matrix, tensor[index][rows]) for matrix, index, rows in cuts)
         else:
             yield name, tensor
-
-
-def _one_matrix_each(experts: str, parts: tuple[str, ...], stack: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Given a whole stack, some of vLLM's models would transpose it, as their dense checkpoints need."""
-    for index, expert in enumerate(stack.unbind()):
-        for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
-            yield f"{experts}.{index}.{part}_proj.weight", matrix
 
 
 def with_rows_moved(move: Callable[[str, Tensor], tuple[str, Tensor]], name: str, weight: Tensor) -> tuple[str, Tensor]:

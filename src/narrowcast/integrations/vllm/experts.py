@@ -1,11 +1,11 @@
 """The method of vLLM's mixture-of-experts layers. vLLM routes the tokens, and adds up the ranks' results."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from narrowcast.checkpoints.contents import Recipe
@@ -14,40 +14,29 @@ from narrowcast.formats.parts import Parts
 from narrowcast.formats.surgery import with_axis
 from narrowcast.integrations.vllm.adapters import AdaptedRows, Adapters
 from narrowcast.integrations.vllm.checkpoint import inputs_of
-from narrowcast.integrations.vllm.parameters import add_placeholder, register_packed
-from narrowcast.integrations.vllm.shards import joined, share_of
-from narrowcast.integrations.vllm.weights import Options, PackedWeight, overwrite, running_recipe
+from narrowcast.integrations.vllm.method import Method, Olds
+from narrowcast.integrations.vllm.parameters import add_placeholder
+from narrowcast.integrations.vllm.weights import PackedWeight, RunningWeight
 from narrowcast.kernels.reference.deal import own_experts
 from narrowcast.kernels.reference.linear import EPILOGUES
-from narrowcast.models.experts import deal, through_experts, weighted_sum, with_dynamic_scales
+from narrowcast.models.experts import deal, through_experts, weighted_sum
 from narrowcast.ops import step
-from narrowcast.ops.quantize import quantize
-from narrowcast.ops.step import Routing
 from narrowcast.tensor import QTensor
-from narrowcast.weights.recipes import RecipeChooser, joined_recipe
+from narrowcast.weights.recipes import joined_recipe
+
+Received = dict[tuple[int, str], tuple[Tensor, Recipe | None]]  # by this rank's number of the expert, and the matrix
 
 # vLLM's names for an expert's matrices: gate, up and down. gpt-oss has gate and up in one, with their rows in turns.
 _GATE, _UP, _DOWN = "w1", "w3", "w2"
 _GPT_OSS = {"gpt_oss_w13": _GATE, "gpt_oss_w2": _DOWN}
 
 
-class ExpertsMethod:
-    """Serves one layer. `activation` comes between an expert's two matmuls; None is SiLU of the gate times up."""
+@dataclass(eq=False)
+class ExpertsMethod(Method):
+    """Its weights are two stacks: gate and up, then down."""
 
-    def __init__(
-        self,
-        name: str,
-        format: str | None,
-        chooser: RecipeChooser,
-        activation: Callable[[Tensor], Tensor] | None = None,
-        options: Options | None = None,
-    ) -> None:
-        self.name, self.format, self.chooser = name, format, chooser
-        self.activation, self.options = activation, options or Options()
-        self.received: dict[tuple[int, str], tuple[Tensor, Recipe | None]] = {}  # by this rank's number of the expert
-        self.weights: list[PackedWeight] = []  # gate and up, then down
-        self.has_uncalibrated: list[bool] = []  # whether some of each one's static scales are 0
-        self.adapters: Adapters | None = None
+    activation: Callable[[Tensor], Tensor] | None = None  # between the two; None is SiLU of the gate times up
+    adapters: Adapters | None = None
 
     def create_weights(
         self,
@@ -62,6 +51,7 @@ class ExpertsMethod:
         self.count, self.rank, self.ranks = num_experts, config.tp_rank, config.tp_size
         self.hidden, self.width = hidden_size, intermediate_size_per_partition
         self.first_rows = self.width * (2 if config.is_act_and_mul else 1)
+        self.received: Received = {}
         for stem, rows in (("w13", self.first_rows), ("w2", hidden_size)):
             add_placeholder(layer, self.name, f"{stem}_weight", params_dtype, _receive, num_experts * rows)
             bias = None
@@ -96,24 +86,11 @@ class ExpertsMethod:
             self.received[local, part] = weight, recipe
         return True
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if self.received or not self.weights:
-            self._pack(layer)
-        register_packed(layer, (tensor for stack in self.weights for tensor in stack.tensors))
-
-    def _pack(self, layer: Any) -> None:
-        try:
-            olds: list[PackedWeight | None] = [*self.weights] or [None, None]
-            stacks = [self._stack(layer, parts, old) for parts, old in zip([[_GATE, _UP], [_DOWN]], olds, strict=True)]
-        finally:
-            self.received = {}
-        has_zeros = [stack.scale is not None and bool((stack.scale == 0).any()) for stack in stacks]
-        if not self.weights:
-            self.weights, self.has_uncalibrated = stacks, has_zeros
-        elif any(new and not old for new, old in zip(has_zeros, self.has_uncalibrated, strict=True)):
-            raise UnsupportedError(f"cannot reload {self.name} in place: some new experts were never calibrated")
-        else:
-            overwrite(self.name, self.weights, stacks)
+    def build(self, layer: Any, olds: Olds) -> list[RunningWeight] | None:
+        received, self.received = self.received, {}
+        if self.weights and not received:
+            return None
+        return [self._stack(received, parts, layer.w2_weight, next(olds)) for parts in ([_GATE, _UP], [_DOWN])]
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Padding and other ranks' experts get rows past every offset, where the products are zero."""
@@ -146,43 +123,35 @@ class ExpertsMethod:
         offsets: Tensor,
         epilogue: str | None = None,
     ) -> Tensor:
-        stack, scales = self.weights[index], None
-        if stack.scale is not None and stack.activations is not None:
-            scales = F.pad(stack.scale, (0, 1), value=1.0)  # for the rows of no expert
-            if self.has_uncalibrated[index]:
-                scales = with_dynamic_scales(scales, rows, experts, stack.activations)
-            scales = scales[experts, None]
-        product = stack.multiply(rows, bias, scales, self.options, offsets, epilogue)
+        product = cast(PackedWeight, self.weights[index]).multiply(rows, bias, self.options, experts, offsets, epilogue)
         return product if adapted is None else product + adapted.change(index, rows)
 
-    def _stack(self, layer: Any, parts: list[str], old: PackedWeight | None) -> PackedWeight:
-        like, matrices, recipes = layer.w2_weight, [], []
+    def _stack(self, received: Received, parts: list[str], like: Tensor, old: RunningWeight | None) -> PackedWeight:
+        matrices, recipes = [], []
         for expert in range(self.count):
-            found = [self.received[expert, part] for part in parts if (expert, part) in self.received]
+            found = [received[expert, part] for part in parts if (expert, part) in received]
             weights = [weight for weight, _ in found]
             if sum(map(len, weights)) != (self.hidden if _DOWN in parts else self.first_rows * self.ranks):
                 raise CheckpointError(f"the checkpoint lacks a weight of an expert of {self.name}")
             if not all(isinstance(weight, QTensor) for weight in weights):
                 if self.format is None or any(isinstance(weight, QTensor) for weight in weights):
                     raise UnsupportedError(f"some weights of {self.name} are unquantized, but experts need all or none")
-                whole = quantize(torch.cat([weight.to(like) for weight in weights]), self.format)  # as in its stack
+                (whole,) = self.rounded([torch.cat([weight.to(like) for weight in weights])], like)  # as in its stack
                 weights = list(whole.split([len(weight) for weight in weights]))
-            shares = [self._share(weight, _DOWN in parts) for weight in weights]
-            matrices.append(with_axis(joined(self.name, shares, like.device), 0))
+            shares = [self._own_share(weight, _DOWN in parts) for weight in weights]
+            matrices.append(with_axis(self.joined(shares, like.device), 0))
             recipes.append([recipe for _, recipe in found])
-        stack = joined(self.name, matrices, like.device)
         recipe = joined_recipe(self.name, recipes) if self.chooser.wants_recipes else None
-        recipe = running_recipe(self.chooser, recipe, "grouped_linear", stack.format.name, like.device)
-        return PackedWeight(stack, like.dtype, recipe, old)
+        return PackedWeight(self.joined(matrices, like.device), like.dtype, self.chooser, recipe, None, old)
 
-    def _share(self, weight: Any, is_down: bool) -> Parts:
+    def _own_share(self, weight: Tensor, is_down: bool) -> Parts:
         if is_down:
-            return share_of(self.name, weight, slice(0, len(weight)), self.rank, self.ranks)
+            return self.share(weight, slice(0, len(weight)), self.rank, self.ranks)
         rows = len(weight) // self.ranks
-        return share_of(self.name, weight, slice(self.rank * rows, (self.rank + 1) * rows), 0, 1)
+        return self.share(weight, slice(self.rank * rows, (self.rank + 1) * rows), 0, 1)
 
 
-def _by_row(values: Tensor, routing: Routing) -> Tensor:
+def _by_row(values: Tensor, routing: step.Routing) -> Tensor:
     """From one value a token, or one a choice."""
     slots = routing.slots.flatten().long()
     return values.new_empty(slots.shape).scatter_(0, slots, values.expand_as(routing.slots).flatten())

@@ -1,7 +1,8 @@
-"""The method of vLLM's linear layers and output heads. vLLM calls create_weights, then the loader, process, apply."""
+"""The method of vLLM's linear layers and output heads."""
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -12,12 +13,10 @@ from torch import Tensor, nn
 from narrowcast.errors import CheckpointError
 from narrowcast.formats.surgery import padded
 from narrowcast.integrations.vllm.checkpoint import inputs_of
-from narrowcast.integrations.vllm.parameters import add_placeholder, register_decoded, register_packed
-from narrowcast.integrations.vllm.shards import joined, share_of
-from narrowcast.integrations.vllm.weights import Options, PackedWeight, PlainWeight, overwrite, running_recipe
-from narrowcast.models.weights import Rounding, quantized_weights
+from narrowcast.integrations.vllm.method import Method, Olds
+from narrowcast.integrations.vllm.parameters import add_placeholder, register_decoded
+from narrowcast.integrations.vllm.weights import PackedWeight, RunningWeight
 from narrowcast.tensor import QTensor
-from narrowcast.weights.recipes import RecipeChooser
 
 
 class Piece(NamedTuple):
@@ -28,49 +27,12 @@ class Piece(NamedTuple):
     rows: slice
 
 
-class Segment(NamedTuple):
-    """Adjacent rows that one matmul serves. There is one, unless q, k and v, say, differ in format or in input."""
+@dataclass(eq=False)
+class LinearMethod(Method):
+    """It has one weight, unless q, k and v, say, differ in format or in input."""
 
-    weight: PackedWeight | PlainWeight
-    factors: Tensor | None
-
-    @property
-    def tensors(self) -> list[Tensor | None]:
-        return [*self.weight.tensors, self.factors]
-
-    @property
-    def format(self) -> str:
-        return self.weight.format
-
-    def decoded(self) -> Tensor:
-        """The matrix that an unscaled input meets."""
-        stored = self.weight.weight
-        values = stored.dequantize(torch.float32) if isinstance(stored, QTensor) else stored
-        return (values if self.factors is None else values * self.factors).to(stored.dtype)
-
-    def __repr__(self) -> str:
-        return repr(self.weight) + ("" if self.factors is None else ", scaled input")
-
-
-class LinearMethod:
-    """Serves one layer. Weights that arrive unquantized are rounded to `format`, if there is one.
-
-    With `decodes`, the layer keeps the same values as a plain matrix, where vLLM's own code can read them.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        format: str | None,
-        chooser: RecipeChooser,
-        options: Options | None = None,
-        decodes: bool = False,
-    ) -> None:
-        self.name, self.format, self.chooser, self.options = name, format, chooser, options or Options()
-        self.decodes = decodes
-        self.place_rows: Callable[..., None] | None = None  # a model's own loader, in place of its layer's
-        self.pieces: list[Piece] = []
-        self.weights: list[Segment] = []
+    decodes: bool = False  # whether it keeps the values as a plain matrix, where vLLM's own code can read them
+    place_rows: Callable[..., None] | None = None  # a model's own loader, in place of its layer's
 
     def create_weights(
         self,
@@ -83,6 +45,7 @@ class LinearMethod:
         **attributes: Any,
     ) -> None:
         self.rows, self.columns, self.all_columns = sum(output_partition_sizes), input_size_per_partition, input_size
+        self.pieces: list[Piece] = []
         add_placeholder(layer, self.name, "weight", params_dtype, _receive, self.rows)
 
     def adopt_loader(self, layer: Any) -> None:
@@ -110,43 +73,33 @@ class LinearMethod:
             self.pieces += [Piece(at, weight, rows) for at, rows in _runs(numbers.flatten() - 1)]
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self.pieces or not self.weights:
-            self._pack(layer)
-        first, *others = self.weights
-        if isinstance(first.weight, PlainWeight) and not others:
-            register_decoded(layer, first.weight.weight)
-        else:
-            register_packed(layer, (tensor for segment in self.weights for tensor in segment.tensors))
+        super().process_weights_after_loading(layer)
+        if len(self.weights) == 1 and not isinstance(self.weights[0], PackedWeight):
+            register_decoded(layer)
 
-    def _pack(self, layer: Any) -> None:
+    def build(self, layer: Any, olds: Olds) -> list[RunningWeight] | None:
         pieces, self.pieces = sorted(self.pieces, key=lambda piece: piece.at), []
-        # vLLM pads a head's vocabulary with zeros.
-        expected = getattr(layer, "num_org_embeddings_per_partition", self.rows)
+        if self.weights and not pieces:
+            return None
+        expected = getattr(layer, "num_org_embeddings_per_partition", self.rows)  # vLLM pads a head with zeros
         ends = list(itertools.accumulate(piece.rows.stop - piece.rows.start for piece in pieces))
         if [0, *ends] != [*(piece.at for piece in pieces), expected] or not pieces:
             raise CheckpointError(f"{self.name} needs {expected} rows, but the checkpoint gave it {max([0, *ends])}")
-        groups = [list(group) for _, group in itertools.groupby(self._rounded(pieces, layer.weight), _kind)]
+        rounded = self.rounded([piece.source for piece in pieces], layer.weight)
+        pieces = [piece._replace(source=source) for piece, source in zip(pieces, rounded, strict=True)]
+        groups = [list(group) for _, group in itertools.groupby(pieces, _kind)]
         paddings = [0] * (len(groups) - 1) + [self.rows - expected]
-        olds = itertools.chain((segment.weight for segment in self.weights), itertools.repeat(None))
-        segments = [self._segment(layer, *each) for each in zip(groups, paddings, olds, strict=False)]
-        if self.decodes:
-            segments = [Segment(PlainWeight(torch.cat([segment.decoded() for segment in segments])), None)]
-        if self.weights:
-            overwrite(self.name, self.weights, segments)
-        else:
-            self.weights = segments
+        weights = [self._weight(layer, *each) for each in zip(groups, paddings, olds, strict=False)]
+        return [RunningWeight(torch.cat([each.decoded() for each in weights]))] if self.decodes else weights
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if not torch.compiler.is_compiling() and bias is None and self._is_read_back(x):
-            matrices = [segment.decoded() for segment in self.weights]
-            return (matrices[0] if len(matrices) == 1 else torch.cat(matrices)).T.to(x.dtype)
-        outputs, start = [], 0
-        for weight, factors in self.weights:
-            own_bias = bias if bias is None or len(self.weights) == 1 else bias[start : start + weight.shape[0]]
-            scaled = x if factors is None else x * factors
-            outputs.append(weight.multiply(scaled, own_bias, weight.scale, self.options))
-            start += weight.shape[0]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+            return torch.cat([weight.decoded() for weight in self.weights]).T.to(x.dtype)
+        if len(self.weights) == 1:
+            return self.weights[0].multiply(x, bias, self.options)
+        sizes = [weight.rows for weight in self.weights]
+        pairs = zip(self.weights, [None] * len(sizes) if bias is None else bias.split(sizes), strict=True)
+        return torch.cat([weight.multiply(x, own_bias, self.options) for weight, own_bias in pairs], -1)
 
     def _is_read_back(self, x: Tensor) -> bool:
         """vLLM asks for a layer's weight by applying it to the identity matrix, which must not be quantized."""
@@ -154,31 +107,18 @@ class LinearMethod:
             return False
         return bool((x.diagonal() == 1).all()) and int(x.count_nonzero()) == self.columns
 
-    def _rounded(self, pieces: list[Piece], like: Tensor) -> list[Piece]:
-        """As in `narrowcast.load`, the parts of a layer share NVFP4's global scale, and no other."""
-        if self.format is None:
-            return pieces
-        plain = {str(id(piece.source)): piece.source for piece in pieces if not isinstance(piece.source, QTensor)}
-        roundings = dict.fromkeys(plain, Rounding(self.format, -1))
-        rounded = dict(quantized_weights(roundings, lambda key: plain[key].to(like), are_fused=True))
-        return [piece._replace(source=rounded.get(str(id(piece.source)), piece.source)) for piece in pieces]
-
-    def _segment(self, layer: Any, pieces: list[Piece], padding: int, old: object) -> Segment:
-        like, first, ranks = layer.weight, pieces[0].source, self.all_columns // self.columns
+    def _weight(self, layer: Any, pieces: list[Piece], padding: int, old: RunningWeight | None) -> RunningWeight:
+        like, ranks = layer.weight, self.all_columns // self.columns
         rank = layer.tp_rank if ranks > 1 else 0
         columns = slice(rank * self.columns, (rank + 1) * self.columns)
-        if not isinstance(first, QTensor):
-            plain = torch.cat([piece.source[piece.rows, columns].to(like) for piece in pieces])
-            return Segment(PlainWeight(F.pad(plain, (0, 0, 0, padding))), None)
-        shares = [share_of(self.name, source, rows, rank, ranks) for _, source, rows in pieces]  # type: ignore[arg-type]
-        parts = joined(self.name, shares, like.device)
-        recipe, factors = inputs_of(first)
-        recipe = running_recipe(self.chooser, recipe, "linear", first.format, like.device)
-        if recipe is not None and recipe.scale is not None and not recipe.scale > 0:  # calibration never reached it
-            recipe = recipe._replace(scale=None)
+        if not isinstance(pieces[0].source, QTensor):
+            plain = torch.cat([source[rows, columns].to(like) for _, source, rows in pieces])
+            return RunningWeight(F.pad(plain, (0, 0, 0, padding)))
+        parts = self.joined([self.share(source, rows, rank, ranks) for _, source, rows in pieces], like.device)
+        recipe, factors = inputs_of(pieces[0].source)
+        factors = None if factors is None else factors.flatten()[columns].to(like, copy=True)
         parts = padded(parts, 0, padding) if padding else parts
-        weight = PackedWeight(parts, like.dtype, recipe, old)
-        return Segment(weight, None if factors is None else factors.flatten()[columns].to(like, copy=True))
+        return PackedWeight(parts, like.dtype, self.chooser, recipe, factors, old)
 
 
 def _receive(layer: Any, param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> None:

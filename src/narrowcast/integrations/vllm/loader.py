@@ -16,8 +16,8 @@ from narrowcast.checkpoints import dialects, files
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import UnsupportedError
 from narrowcast.integrations.vllm import checkpoint
-from narrowcast.integrations.vllm.experts import ExpertsMethod
 from narrowcast.integrations.vllm.linear import LinearMethod
+from narrowcast.integrations.vllm.method import Method
 from narrowcast.integrations.vllm.plan import Plan
 
 NAME = "narrowcast"
@@ -45,7 +45,7 @@ class NarrowcastLoader(DefaultModelLoader):
         model = super().load_model(vllm_config, model_config, prefix)
 
         methods = [getattr(module, "quant_method", None) for module in model.modules()]
-        ours = [method for method in methods if isinstance(method, LinearMethod | ExpertsMethod)]
+        ours = [method for method in methods if isinstance(method, Method)]
         formats = sorted({weight.format for method in ours for weight in method.weights})
         logger.info("narrowcast runs %d layers, in %s", len(ours), ", ".join(formats) or "no format")
         # A compiled graph holds each weight's format and order, and vLLM's cache of graphs knows only its settings.
@@ -64,7 +64,7 @@ class NarrowcastLoader(DefaultModelLoader):
         if model_config is vllm_config.model_config:
             for name, module in model.named_modules():
                 method = getattr(module, "quant_method", None)
-                is_vllms = method is not None and not isinstance(method, LinearMethod | ExpertsMethod)
+                is_vllms = method is not None and not isinstance(method, Method)
                 if is_vllms and vllm_config.quant_config.plan.names_itself(name):
                     raise UnsupportedError(f"formats names {name}, but in vLLM that layer stays unquantized")
         return model

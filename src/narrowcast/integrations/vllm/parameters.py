@@ -72,15 +72,15 @@ def add_placeholder(
     layer.register_parameter(name, placeholder)
 
 
-def register_packed(layer: nn.Module, tensors: Iterable[Tensor | None]) -> None:
+def register_packed(layer: nn.Module, tensors: Iterable[Tensor]) -> None:
     """vLLM's deepest sleep frees, and its checksums cover, only the memory of parameters."""
     for index, tensor in enumerate(tensors):
-        if tensor is not None:
-            layer.register_parameter(f"packed_{index}", nn.Parameter(tensor, requires_grad=False))
+        layer.register_parameter(f"packed_{index}", nn.Parameter(tensor, requires_grad=False))
 
 
-def register_decoded(layer: nn.Module, weight: Tensor) -> None:
-    """In the placeholder's stead."""
-    decoded = nn.Parameter(weight, requires_grad=False)
+def register_decoded(layer: nn.Module) -> None:
+    """Its one plain matrix takes the placeholder's name and loader."""
+    decoded = layer.get_parameter("packed_0")
     vars(decoded).update(vars(layer.weight))
+    del layer.packed_0
     layer.weight = decoded

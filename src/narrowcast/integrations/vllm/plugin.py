@@ -48,7 +48,7 @@ class NarrowcastExpertsMethod(ExpertsMethod, FusedMoEMethodBase):
     def __init__(self, layer: Any, name: str, format: str | None, plan: Plan) -> None:
         config = layer.moe_config
         FusedMoEMethodBase.__init__(self, config)
-        ExpertsMethod.__init__(self, name, format, plan.chooser, _activation(config), _options(plan))
+        ExpertsMethod.__init__(self, name, format, plan.chooser, _options(plan), _activation(config))
         self.moe_kernel = adapter_hook(layer, self, get_current_vllm_config().lora_config)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:

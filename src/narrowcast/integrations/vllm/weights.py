@@ -1,17 +1,16 @@
 """A weight as a running vLLM holds it: in memory that never moves, and as plain tensors to its compiler."""
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from narrowcast.checkpoints.contents import Recipe
-from narrowcast.errors import UnsupportedError
 from narrowcast.formats.layouts import in_layout
 from narrowcast.formats.parts import Parts
+from narrowcast.models.experts import with_dynamic_scales
 from narrowcast.ops.linear import grouped_linear, linear
 from narrowcast.ops.prepare import prepare
 from narrowcast.runtime.replay import replayed
@@ -26,97 +25,88 @@ class Options(NamedTuple):
     compute: str | None = None
 
 
-class PackedWeight:
-    """A matrix or a stack of experts. With a recipe, its input is quantized."""
+class RunningWeight:
+    """As it is, a plain matrix: rows that the checkpoint leaves unquantized, or that vLLM needs decoded."""
 
-    layout: str
-    activations: str | None
-    bound: float | None
+    format = "unquantized"
 
-    def __init__(self, parts: Parts, dtype: torch.dtype, recipe: Recipe | None, like: object = None) -> None:
-        """With `like`, the weight that this is to replace, it takes that one's order in memory."""
-        self.activations, scale, self.bound = recipe or (None, None, None)
-        if isinstance(like, PackedWeight):
-            parts = in_layout(parts, like.layout)
-        else:
-            parts = stored_parts(prepare(wrap(parts, -1, dtype), self.activations))
-        self.weight = wrap(parts, -1, dtype)
-        self.codes, self.scales, self.global_scale = parts.codes, parts.scales, parts.global_scale
-        self.format, self.layout, self.shape = parts.format.name, parts.layout, parts.shape
-        self.scale = None if scale is None else scale.to(parts.codes.device, copy=True)
-
-    @property
-    def tensors(self) -> list[Tensor | None]:
-        return [self.codes, self.scales, self.global_scale, self.scale]
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.rows, self.tensors = weight, weight.shape[-2], [weight]
 
     def __repr__(self) -> str:
-        bound = "" if self.bound is None else f" within {self.bound}"
-        return f"{self.format} {self.shape} in {self.layout} order, activations {self.activations}{bound}"
+        """All that a compiled graph depends on."""
+        return f"{self.format} {tuple(self.weight.shape)}"
+
+    def decoded(self) -> Tensor:
+        """The matrix that an input meets, if it is not quantized."""
+        return self.weight
+
+    def multiply(self, x: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+        return F.linear(x, self.weight, bias)
+
+
+class PackedWeight(RunningWeight):
+    """A matrix or a stack of experts, with what the checkpoint says of its input. It may be to replace `old`."""
+
+    weight: QTensor
+
+    def __init__(
+        self,
+        parts: Parts,
+        dtype: torch.dtype,
+        chooser: RecipeChooser,
+        recipe: Recipe | None,
+        factors: Tensor | None,
+        old: RunningWeight | None,
+    ) -> None:
+        op, device = "linear" if len(parts.shape) == 2 else "grouped_linear", parts.codes.device
+        self.activations, scale = chooser.running(recipe, op, parts.format.name, device)
+        self.bound = recipe.bound if recipe and self.activations else None
+        self.is_uncalibrated: bool = scale is not None and not (scale > 0).all()  # in all, or in some experts
+        if isinstance(old, PackedWeight):
+            parts = in_layout(parts, old.layout)
+            self.is_uncalibrated |= old.is_uncalibrated and op != "linear"
+        else:
+            parts = stored_parts(prepare(wrap(parts, -1, dtype), self.activations))
+        super().__init__(wrap(parts, -1, dtype))
+        self.codes, self.scales, self.global_scale = parts.codes, parts.scales, parts.global_scale
+        self.format, self.shape, self.factors = parts.format.name, parts.shape, factors
+        self.layout: str = parts.layout
+        self.scale = None if scale is None or (op == "linear" and self.is_uncalibrated) else scale.to(device, copy=True)
+        self.tensors = [each for each in (*parts.tensors, self.scale, factors) if each is not None]
+
+    def __repr__(self) -> str:
+        notes = {f" within {self.bound}": self.bound, ", uncalibrated": self.is_uncalibrated}
+        notes[", scaled input"] = self.factors is not None
+        inputs = f"{self.activations}{''.join(note for note, holds in notes.items() if holds)}"
+        return f"{super().__repr__()} in {self.layout} order, activations {inputs}"
+
+    def decoded(self) -> Tensor:
+        values = self.weight.dequantize(torch.float32)
+        return (values if self.factors is None else values * self.factors).to(self.weight.dtype)
 
     def multiply(
         self,
         x: Tensor,
         bias: Tensor | None,
-        scale: Tensor | None,
         options: Options,
+        experts: Tensor | None = None,
         offsets: Tensor | None = None,
         epilogue: str | None = None,
     ) -> Tensor:
+        x, scale = x if self.factors is None else x * self.factors, self.scale
         if self.bound is not None and self.bound < torch.finfo(x.dtype).max:
             x = torch.where(x.isinf(), x, x.clamp(-self.bound, self.bound))
+        if experts is not None and scale is not None and self.activations is not None:
+            scale = F.pad(scale, (0, 1), value=1.0)  # for the rows of no expert
+            scale = with_dynamic_scales(scale, x, experts, self.activations) if self.is_uncalibrated else scale
+            scale = scale[experts, None]
         settings = (bias, offsets, self.activations, scale, epilogue, options.batch_invariant, options.compute)
         if not torch.compiler.is_compiling():
             return _product(x, self.weight, *settings)
         # vLLM splits, stores and reloads its graphs. An op on plain tensors needs no care at any of those steps.
         weight = (self.codes, self.scales, self.global_scale, self.format, self.layout, self.shape)
         return _opaque_product(x, *weight, *settings)  # type: ignore[no-any-return]
-
-
-def running_recipe(
-    chooser: RecipeChooser, recipe: Recipe | None, op: str, format: str, device: torch.device
-) -> Recipe | None:
-    """What a layer does to its input, given what the checkpoint says."""
-    activations, scale = chooser.running(recipe, op, format, device)
-    return None if activations is None else Recipe(activations, scale, recipe.bound if recipe else None)
-
-
-class PlainWeight:
-    """Rows that the checkpoint leaves unquantized, or that vLLM needs decoded."""
-
-    format, scale = "unquantized", None
-
-    def __init__(self, weight: Tensor) -> None:
-        self.weight, self.shape = weight, tuple(weight.shape)
-
-    @property
-    def tensors(self) -> list[Tensor | None]:
-        return [self.weight]
-
-    def __repr__(self) -> str:
-        return f"{self.format} {self.shape}"
-
-    def multiply(self, x: Tensor, bias: Tensor | None, scale: Tensor | None, options: Options) -> Tensor:
-        return F.linear(x, self.weight, bias)
-
-
-class _Stored(Protocol):
-    @property
-    def tensors(self) -> list[Tensor | None]: ...
-
-
-def overwrite(name: str, old: Sequence[_Stored], new: Sequence[_Stored]) -> None:
-    """Copy into the running weights, whose addresses CUDA graphs hold. All of them change, or none."""
-    targets, sources = ([tensor for each in weights for tensor in each.tensors] for weights in (old, new))
-    shapes = [[None if tensor is None else tensor.shape for tensor in tensors] for tensors in (targets, sources)]
-    if repr(old) != repr(new) or shapes[0] != shapes[1]:
-        raise UnsupportedError(
-            f"cannot reload {name} in place, since its new weights or their scales need other memory: it holds "
-            f"{old}, and was given {new}. Start vLLM again"
-        )
-    with torch.inference_mode():
-        for target, source in zip(targets, sources, strict=True):
-            if target is not None and source is not None:
-                target.copy_(source)
 
 
 def _product(
