@@ -166,6 +166,24 @@ def test_threads_do_not_see_each_others_results():
     assert handed_back == [True, True]
 
 
+@pytest.mark.parametrize(
+    ("model_type", "is_inside"),
+    [
+        ("olmo2", True),
+        ("granite", True),
+        ("gemma2", False),  # GELU
+        ("seed_oss", False),  # dropout follows
+        ("bitnet", False),  # a norm comes before down_proj
+    ],
+)
+def test_any_mlp_with_the_usual_formula_has_its_gate_inside_the_matmul(model_type, is_inside, monkeypatch):
+    fused, apart = (nc.quantize_model(tiny(model_type), "nvfp4", fuse=on) for on in (True, False))
+    epilogues, multiply = [], fusing.multiply
+    monkeypatch.setattr(fusing, "multiply", lambda *args: epilogues.append(args[2]) or multiply(*args))
+    assert relative_error(logits(fused), logits(apart)) < 1e-5
+    assert epilogues == [None, "silu_mul" if is_inside else None]
+
+
 def test_layers_that_differ_stay_apart():
     model = tiny("llama")
     nc.quantize_model(model.model.layers[0].self_attn.k_proj, "mxfp8")

@@ -4,7 +4,10 @@ The layers stay where they are, with their names and hooks. Their weights become
 their parent multiplies by. Any change that the joined product would miss only ends the shortcut.
 """
 
+import contextlib
 from collections.abc import Callable, Collection
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -23,8 +26,6 @@ from narrowcast.ops.prepare import prepare
 from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
 
 _ATTENTION, _GATED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
-# Their forward is down_proj(act_fn(gate_proj(x)) * up_proj(x)), and nothing else.
-_PLAIN_MLPS = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen2MoeMLP", "Qwen3MoeMLP")
 
 
 def fuse_layers(model: nn.Module) -> None:
@@ -67,11 +68,29 @@ def unfuse(module: nn.Module) -> None:
 
 def _make_parent(module: Any, names: tuple[str, ...]) -> None:
     if not isinstance(module, FusedParent):
-        is_plain = type(module).__name__ in _PLAIN_MLPS and type(module).__module__.startswith("transformers.")
-        mix_in(module, FusedMLP if is_plain and is_silu(module.act_fn) else FusedParent)
+        mix_in(module, FusedMLP if _is_gated_mlp(type(module).forward) else FusedParent)
         module.register_load_state_dict_post_hook(rejoin)
     module.members, module.joined = tuple(getattr(module, name) for name in names), None
     rejoin(module)
+
+
+class _Formula(str):
+    """Stands for a tensor, and spells out what was done to make it."""
+
+    def __mul__(self, other: object) -> "_Formula":
+        return _Formula(" * ".join(sorted([self, str(other)])))
+
+    def through(self, name: str) -> "_Formula":
+        return _Formula(f"{name}({self})")
+
+
+def _is_gated_mlp(forward: Callable[..., object]) -> bool:
+    """Whether it computes the usual formula and nothing else. It gets a module that has only those four children."""
+    children = {name: partial(_Formula.through, name=name) for name in (*_GATED, "act_fn", "down_proj")}
+    with contextlib.suppress(Exception):  # it wants something more
+        formula = is_shipped(forward) and forward(SimpleNamespace(**children), _Formula("x"))
+        return formula == "down_proj(act_fn(gate_proj(x)) * up_proj(x))"
+    return False
 
 
 class FusedParent(nn.Module):
@@ -116,10 +135,12 @@ class FusedParent(nn.Module):
         return all(isinstance(layer.weight, QTensor) and layer.weight._codes is codes for layer, codes in pairs)
 
     def multiply(self, x: Tensor, epilogue: str | None = None) -> Tensor:
-        first = self.members[0]
-        bias = None if first.bias is None else self._bias()
+        return multiply(self.members[0], x, epilogue, self.operands())
+
+    def operands(self) -> tuple[QTensor, Tensor | None]:
+        """The joined weight and bias, while `is_joined()`."""
         assert self.joined is not None
-        return multiply(first, x, epilogue, (self.joined, bias))
+        return self.joined, None if self.members[0].bias is None else self._bias()
 
     def _bias(self) -> Tensor:
         """Joining the biases at each call costs a launch, so they are views of one, for as long as they stay so."""
@@ -146,14 +167,14 @@ class FusedParent(nn.Module):
 class FusedMLP(FusedParent):
     """Applies SiLU-mul inside the matmul, unless an adapter or a hook needs to see gate and up."""
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         children: Any = self
         is_watched = any(map(_is_watched, (*self.members, children.act_fn)))
         is_wrapped = children.gate_proj is not self.members[0] or children.up_proj is not self.members[1]
-        is_patched = _is_patched(type(self), type(children.act_fn))
-        if is_watched or is_wrapped or is_patched or not is_silu(children.act_fn) or not self.is_joined():
-            return super().forward(x)
-        return children.down_proj(self.multiply(x, "silu_mul"))
+        is_changed = is_watched or is_wrapped or _is_patched(type(self), type(children.act_fn))
+        if len(args) != 1 or kwargs or is_changed or not is_silu(children.act_fn) or not self.is_joined():
+            return super().forward(*args, **kwargs)
+        return children.down_proj(self.multiply(args[0], "silu_mul"))
 
 
 @assume_constant_result  # torch 2.11's compiler cannot follow is_shipped
