@@ -11,13 +11,15 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from narrowcast.checkpoints.rotations import rotate
+from narrowcast.errors import UnsupportedError
 from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.step_operands import Routing
 from narrowcast.kernels.reference.deal import sort_by_expert
 from narrowcast.models.adapted_experts import AdaptedWeight
 from narrowcast.models.packed import PackedModule, mix_in, set_origin, set_weight
-from narrowcast.models.transforms import clamped
+from narrowcast.models.transforms import clamped, rotations_of
 from narrowcast.ops.linear import grouped_linear
 from narrowcast.tensor import QTensor
 
@@ -78,6 +80,8 @@ class QuantizedExperts(PackedModule):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if type(self.down_proj) is nn.Parameter:  # accelerate.disk_offload hands back dense values
+            if any(each is not None for name in self.activations for each in rotations_of(self, name)):
+                raise UnsupportedError("disk_offload unpacks rotated experts; offload them with a device_map")
             return super().forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         is_still_silu = self.gate_is_silu and is_silu(self.act_fn) and "_apply_gate" not in self.__dict__
         fuses_gate = is_still_silu and not isinstance(self.gate_up_proj, AdaptedWeight)
@@ -87,6 +91,11 @@ class QuantizedExperts(PackedModule):
         self, name: str, rows: Tensor, experts: Tensor, offsets: Tensor, epilogue: str | None = None
     ) -> Tensor:
         weight, format, scales = getattr(self, name), self.activations[name], getattr(self, scale_buffer(name))
+        given, (before, after) = rows, rotations_of(self, name)
+        if epilogue and after is not None:
+            gate, up = self._project(name, rows, experts, offsets).chunk(2, -1)
+            return nn.functional.silu(gate) * up
+        rows = rows if before is None else rotate(rows, before)
         if format is not None:
             rows = clamped(self, name, rows)
         if format is not None and self.uncalibrated[name]:
@@ -105,7 +114,8 @@ class QuantizedExperts(PackedModule):
             activation_scale=None if scales is None else scales[experts, None],
             compute=self.compute,
         )
-        return product + weight.change(rows, experts, self.is_transposed) if is_adapted else product
+        product = product if after is None else rotate(product, after)
+        return product + weight.change(given, experts, self.is_transposed) if is_adapted else product
 
     def activations_of(self, weight_name: str) -> str | None:
         return self.activations[weight_name]
