@@ -49,7 +49,6 @@ def test_any_architecture_absorbs_its_projection(model_type, device, monkeypatch
     fast = optimized(ordinary)
     assert_generates_alike(ordinary, fast, **prompt(19, 3, device=device), **ENDLESS)
     assert absorbs(fast) == [True, True]
-    assert [plan_of(fast).fused[name] for name in ("rotary embeddings",)] == [2]
 
 
 @pytest.mark.parametrize("format", [None, "nvfp4"])

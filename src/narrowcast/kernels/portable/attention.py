@@ -23,6 +23,7 @@ from narrowcast.targets import Target
 # A token with room for more positions than this takes the larger of its tiles, if it has two.
 _LONG_CONTEXT = 2048
 _FEW_QUERIES = 64  # for a KV head. With more, a prompt takes the second of its tiles, which reads a widened cache.
+_FEW_LATENT_QUERIES = 256
 _UNSPLIT = 256  # positions that one block reads in less time than a merge takes (H100)
 _UNSPLIT_LATENTS = 64
 _LATENT_COLUMNS = 4
@@ -32,7 +33,7 @@ _MERGED_A_THREAD, _MOST_MERGED = 64, 16  # float32 values and parts in flight
 
 def choose_tile(call: AttentionCall, entry: Entry, target: Target) -> Tile:
     if call.rows > 1:
-        is_large = call.rows * call.variant.group > _FEW_QUERIES
+        is_large = call.rows * call.variant.group > (_FEW_QUERIES if call.qv is None else _FEW_LATENT_QUERIES)
     else:
         is_large = _reach(call) > _LONG_CONTEXT and (call.variant.batch == 1 or _fills_its_waves(call, target))
     return entry.tiles_for(call.variant, target)[-1 if is_large else 0]

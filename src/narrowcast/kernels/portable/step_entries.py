@@ -53,7 +53,7 @@ def _fitted_to_latents(tile: Tile, target: Target) -> Tile | None:
     if not target.has("wgmma"):
         widens = target.has("cuda") and not target.has("mma.sync")  # to float32, in shared memory
         return tile._replace(m=8 if widens else 16, n=16, stages=min(tile.stages, 2))
-    return tile._replace(m=min(tile.m, 32), n=64, warps=8, stages=2)
+    return tile._replace(m=64, n=32, stages=3) if tile.m > 16 else tile._replace(n=64, warps=8, stages=2)
 
 
 def _fitted(tile: Tile, variant: AttentionVariant, target: Target) -> Tile | None:
