@@ -12,7 +12,7 @@ import narrowcast as nc
 from narrowcast.formats.layouts import in_layout
 from narrowcast.models import fusing
 from narrowcast.models import packed as packed_module
-from narrowcast.models.linear import ahead
+from narrowcast.models.linear import KNOWN_OUTPUTS
 from narrowcast.runtime.dispatch import record_kernels
 from narrowcast.tensor import stored_parts, wrap
 
@@ -157,7 +157,7 @@ def test_threads_do_not_see_each_others_results():
 
     def wait(module, args):
         both_inside.wait(60)
-        handed_back.append(any(x is args[0] for _, x, _ in ahead.results))
+        handed_back.append(module in dict(getattr(args[0], KNOWN_OUTPUTS)))
 
     layer.register_forward_pre_hook(wait)
     with ThreadPoolExecutor(2) as pool:

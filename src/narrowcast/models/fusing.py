@@ -18,7 +18,7 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import Parts
 from narrowcast.formats.surgery import by_row_format, scaled_by_row
 from narrowcast.models.experts import is_silu
-from narrowcast.models.linear import QuantizedLinear, ahead
+from narrowcast.models.linear import KNOWN_OUTPUTS, QuantizedLinear
 from narrowcast.models.packed import mix_in, mix_out
 from narrowcast.models.patches import is_shipped
 from narrowcast.ops.linear import linear
@@ -108,13 +108,14 @@ class FusedParent(nn.Module):
         if not isinstance(x, Tensor) or not self.is_joined() or x.shape[-1] != self.members[0].in_features:
             return super().forward(*args, **kwargs)
         outputs = self.multiply(x).split([layer.out_features for layer in self.members], -1)
-        outer = ahead.results
+        x = x.view_as(x)  # this call's own, which no other thread sees
         # Contiguous, since models call .view on them.
-        ahead.results = tuple((layer, x, y.contiguous()) for layer, y in zip(self.members, outputs, strict=True))
+        setattr(x, KNOWN_OUTPUTS, tuple(zip(self.members, [y.contiguous() for y in outputs], strict=True)))
+        args, kwargs = ((x, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": x})
         try:
             return super().forward(*args, **kwargs)
         finally:
-            ahead.results = outer
+            setattr(x, KNOWN_OUTPUTS, ())  # a hook or an adapter's gradient may keep x
 
     def is_joined(self) -> bool:
         """Whether one product still gives what the members would."""

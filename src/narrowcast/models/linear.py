@@ -1,7 +1,5 @@
 """The quantized counterpart of nn.Linear."""
 
-import threading
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -11,15 +9,8 @@ from narrowcast.ops.linear import linear
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor
 
-
-class _Ahead(threading.local):
-    """While a fused parent runs in this thread: each of its layers, with an input and that layer's output for it."""
-
-    def __init__(self) -> None:
-        self.results: tuple[tuple[nn.Module, Tensor, Tensor], ...] = ()
-
-
-ahead = _Ahead()
+# An input may bring, under this name, the outputs that a joined product has made of it, by layer.
+KNOWN_OUTPUTS = "_narrowcast_outputs"
 
 
 class QuantizedLinear(PackedModule, nn.Linear):
@@ -30,9 +21,9 @@ class QuantizedLinear(PackedModule, nn.Linear):
     activation_scale: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
-        for layer, given, output in ahead.results:
-            if layer is self and given is input:
-                return output
+        for layer, output in getattr(input, KNOWN_OUTPUTS, ()):
+            if layer is self:
+                return output  # type: ignore[no-any-return]
         # Module.__getattr__ costs a microsecond a name, of the thirty that a small call takes.
         weight, scale, bias = self._parameters["weight"], self._buffers["activation_scale"], self.bias
         if isinstance(weight, QTensor):
