@@ -20,6 +20,8 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Atten
 
 import narrowcast as nc
 from narrowcast.engine.cache import bytes_a_token
+from narrowcast.engine.loop import Engine
+from narrowcast.engine.sequence import Sequence
 from narrowcast.models import patches
 from narrowcast.ops import latent
 from narrowcast.runtime.dispatch import record_kernels
@@ -37,6 +39,11 @@ def optimized(model, kv_cache=None):
     return nc.optimize(copy.deepcopy(model), kv_cache)
 
 
+def expand_from(tokens, monkeypatch):
+    for name in ("_LEAST_EXPANDING", "_LEAST_EXPANDING_ON_A_CPU"):
+        monkeypatch.setattr(latent, name, tokens)
+
+
 def absorbs(model):
     return [layer.expansion.projection is not None for layer in plan_of(model).model.layers.values()]
 
@@ -52,18 +59,18 @@ def test_any_architecture_absorbs_its_projection(model_type, device, monkeypatch
 
 
 @pytest.mark.parametrize("format", [None, "nvfp4"])
-@pytest.mark.parametrize(("least_expanding", "products"), [(256, 4), (4, 0)])
+@pytest.mark.parametrize(("least_expanding", "products"), [(256, 4), (17, 0)])
 def test_a_long_prompt_expands_the_cache_and_a_short_one_does_not(
     least_expanding, products, format, device, monkeypatch
 ):
-    like_a_gpu(monkeypatch, budget=24)
-    monkeypatch.setattr(latent, "_LEAST_EXPANDING", least_expanding)
+    like_a_gpu(monkeypatch, budget=40)
+    expand_from(least_expanding, monkeypatch)
     ordinary = deepseek(device, format)
     fast = optimized(ordinary)
     with record_kernels() as used:
         generated(fast, **prompt(20, device=device), max_new_tokens=1)
     assert sum(count for entry, count in used.items() if entry.op == "head_linear") == products
-    actual, expected = assert_generates_alike(ordinary, fast, **prompt(45, 21, device=device))
+    actual, expected = assert_generates_alike(ordinary, fast, **prompt(95, 41, device=device))
     for ours, theirs in zip(actual.past_key_values.layers, expected.past_key_values.layers, strict=True):
         assert relative_error(ours.keys[0], theirs.keys[0]) < 1e-4
         assert relative_error(ours.values[0], theirs.values[0]) < 1e-4
@@ -74,9 +81,9 @@ def test_the_cache_takes_the_bytes_of_the_latents(kv_cache, expected):
     assert bytes_a_token(plan_of(optimized(deepseek(), kv_cache)).model) == 2 * expected
 
 
-@pytest.mark.parametrize("least_expanding", [256, 4])
+@pytest.mark.parametrize("least_expanding", [256, 17])
 def test_a_quantized_cache_can_be_gone_on_from(least_expanding, device, monkeypatch):
-    monkeypatch.setattr(latent, "_LEAST_EXPANDING", least_expanding)
+    expand_from(least_expanding, monkeypatch)
     ordinary = deepseek(device)
     fast = optimized(ordinary, "fp8_e4m3")
     with on_the_fast_path():
@@ -130,3 +137,16 @@ def test_an_adapter_on_the_projection(device):
     config = peft.LoraConfig(r=4, target_modules=["kv_b_proj"], init_lora_weights=False)
     ordinary = peft.get_peft_model(deepseek(device), config).eval()
     assert_generates_alike(ordinary, optimized(ordinary), **prompt(9, 3, device=device))
+
+
+def test_a_text_that_shares_a_prefix_gets_the_same_answer(device, monkeypatch):
+    expand_from(17, monkeypatch)
+    ordinary = deepseek(device)
+    engine = Engine(plan_of(fast := optimized(ordinary)).model, shares_prefixes=True, page_size=16)
+    for tokens, reused in (([*range(3, 43)], 0), ([*range(3, 24), 5, 5], 21), ([*range(3, 40), *range(3, 23)], 37)):
+        engine.add(sequence := Sequence(tokens, 4))
+        while engine.is_busy:
+            with torch.no_grad():
+                engine.step()
+        expected = ordinary.generate(torch.tensor([tokens], device=fast.device), max_new_tokens=4)
+        assert (sequence.reused, sequence.tokens) == (reused, expected[0].tolist())

@@ -20,7 +20,8 @@ from narrowcast.ops.quantize import quantize
 from narrowcast.ops.step import Norm, Paging, Rotary
 from narrowcast.runtime import dispatch
 
-_LEAST_EXPANDING = 256  # tokens a row. With DeepSeek's sizes, both forms take as much arithmetic at 170
+# Tokens a row. With DeepSeek's sizes both forms take as much arithmetic at 170, but a CPU absorbs in float32.
+_LEAST_EXPANDING, _LEAST_EXPANDING_ON_A_CPU = 256, 64
 _MOST_EXPANDED = 1 << 30  # bytes
 
 Expand = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # of latents and rotary keys, [batch, 1, tokens, size]
@@ -44,9 +45,8 @@ class Expansion(NamedTuple):
         """As the projection rounds its input. They are cached so, since an absorbed one never sees them."""
         if self.activations is None:
             return latents
-        return quantize(
-            latents, self.activations, scale=getattr(self.projection, "activation_scale", None)
-        ).dequantize()
+        scale = getattr(self.projection, "activation_scale", None)
+        return quantize(latents, self.activations, scale=scale).dequantize()
 
 
 def attend_latents(
@@ -85,7 +85,7 @@ def attend_latents(
 def _is_worth_expanding(q: Tensor, latents: Tensor, paging: Paging, expansion: Expansion) -> bool:
     """By sizes alone, which a graph keeps."""
     position_bytes = expansion.heads * (expansion.key_size + expansion.value_size) * q.itemsize
-    is_long = q.shape[2] >= _LEAST_EXPANDING * len(paging.table)
+    is_long = q.shape[2] >= (_LEAST_EXPANDING_ON_A_CPU if q.is_cpu else _LEAST_EXPANDING) * len(paging.table)
     return is_long and paging.table.numel() * latents.shape[2] * position_bytes <= _MOST_EXPANDED
 
 

@@ -35,11 +35,8 @@ _Operands = collections.namedtuple("_Operands", Operands._fields + _MORE)  # typ
 def head_linear(f: Function, coding: Coding | None) -> None:
     begin, end, arguments = f.parameters(3)
     given = read_words(_Operands, arguments)
-    is_keys, block, row_bytes = (
-        given.is_keys.differs(0),
-        Block(scratch_of(given, begin), given.row_bytes),
-        given.row_bytes,
-    )
+    is_keys, row_bytes = given.is_keys.differs(0), given.row_bytes
+    block = Block(scratch_of(given, begin), row_bytes)
     inputs, rank, head_rows = block.row(MOST_ROWS), given.k, given.n // given.heads
     sums, count = inputs + row_bytes * given.m, is_keys.choose(given.inputs, given.outputs)
     for head in f.range(*share(begin, end, given.threads, given.heads)):

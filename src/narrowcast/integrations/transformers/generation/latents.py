@@ -27,9 +27,8 @@ def expansion_of(expand: Expand, *latents: Tensor) -> Expansion:
     for layer in owner.children() if isinstance(owner, nn.Module) and key_rows > 0 else ():
         if isinstance(layer, nn.Linear) and _only_multiplies(layer) and layer.weight.shape == shape:
             plain, wanted = layer(vectors).view(1, _PROBES, heads, -1).transpose(1, 2).tensor_split([key_rows], -1)
-            if torch.equal(values, wanted) and torch.equal(
-                keys, torch.cat([plain, rotary_keys.repeat(1, heads, 1, 1)], -1)
-            ):
+            joined = torch.cat([plain, rotary_keys.repeat(1, heads, 1, 1)], -1)
+            if torch.equal(values, wanted) and torch.equal(keys, joined):
                 return Expansion(expand, heads, keys.shape[3], values.shape[3], layer)
     return Expansion(expand, heads, keys.shape[3], values.shape[3], None)
 
