@@ -7,6 +7,7 @@ import pytest
 import torch
 from checkpoint_helpers import edit_settings, edit_tensors, logits, settings_of, tiny, write_checkpoint
 from compressed_tensors.transform import TransformArgs, TransformConfig, TransformScheme, apply_transform_config
+from compressed_tensors.transform.utils.hadamard import deterministic_hadamard_matrix
 from helpers import GOLDEN, assert_equal, randn, relative_error
 from torch import nn
 
@@ -14,6 +15,8 @@ import narrowcast as nc
 from narrowcast.checkpoints import dialects
 
 DOWN = "model.layers.0.mlp.down_proj"
+SIDES = ("input", "output")
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 FP8_ROWS = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}
 
 
@@ -105,7 +108,7 @@ def without_matrices(tensors):
         ({"randomize": True}, {}, None, "permuted"),
         ({"head_dim": 24}, {}, None, "does not divide"),
         ({"head_dim": 32}, {}, None, "a 32 by 32 matrix, is missing"),
-        ({}, {"location": "k_cache"}, None, "at 'k_cache'"),
+        ({}, {"location": "k_cache"}, None, "differs between 'q_attn' and 'k_cache'"),
         ({}, {"targets": [DOWN]}, None, "belongs to no layer"),
         ({}, {"targets": ["Linear"]}, without_matrices, "leaves open whether lm_head"),
         ({}, {}, without_matrices, "is missing"),
@@ -159,3 +162,74 @@ def test_experts_keep_and_apply_a_bound(tmp_path):
 def test_torchaos_bound_is_each_layers_own():
     recipes = dialects.read(GOLDEN / "writers" / "torchao_layers").recipes
     assert (recipes["bounded.weight"].bound, recipes["row.weight"].bound) == (1200, None)
+
+
+def with_rotated_experts(folder, sides):
+    """A checkpoint, and a dense model that computes the same, with each rotation multiplied into its weight."""
+    model = nc.quantize_model(tiny("qwen3_moe", **EXPERTS), "fp8:row", skip=["lm_head", "self_attn"])
+    nc.save(model, folder)
+    group = {
+        "type": "hadamard",
+        "head_dim": 16,
+        "apply": [{"targets": [f"re:.*{at}$"], "location": side} for at, side in sides],
+    }
+    edit_settings(folder, lambda settings: settings.update(transform_config={"config_groups": {"r": group}}))
+    experts = nc.dequantize_model(model).requires_grad_(False).model.layers[0].mlp.experts
+    for at, side in sides:
+        stack = experts.down_proj if at == "down_proj" else experts.gate_up_proj
+        size = stack.shape[-1 if side == "input" else -2]
+        matrix = torch.block_diag(*[deterministic_hadamard_matrix(16, torch.float32) / 4] * (size // 16))
+        stack.copy_(stack @ matrix.T if side == "input" else matrix.T @ stack)
+    return model
+
+
+@pytest.mark.parametrize(
+    "sides", [[("down_proj", "input")], [(at, side) for at in ("(gate|up)_proj", "down_proj") for side in SIDES]]
+)
+def test_experts_are_rotated_saved_and_folded(sides, tmp_path, device):
+    dense = with_rotated_experts(tmp_path / "theirs", sides)
+    expected, model = logits(dense), nc.load(tmp_path / "theirs", device, torch.float32)
+    assert relative_error(logits(model), expected) < 1e-5
+    nc.save(model, tmp_path / "ours")
+    assert_equal(logits(nc.load(tmp_path / "ours", device, torch.float32)), logits(model))
+    for source in (tmp_path / "ours", model.state_dict()):
+        assert relative_error(logits(nc.load_into(tiny("qwen3_moe", 1, **EXPERTS), source)), expected) < 1e-5
+    prompt, greedy = torch.tensor([[3, 14, 15]]), {"max_new_tokens": 4, "do_sample": False}
+    tokens = nc.optimize(copy.deepcopy(model)).generate(prompt.to(device), **greedy)
+    assert_equal(tokens.cpu(), dense.generate(prompt, **greedy))
+    assert relative_error(logits(nc.dequantize_model(model)), expected) < 1e-5
+    assert model.state_dict().keys() == dense.state_dict().keys()
+
+
+def test_an_adapter_on_rotated_experts_sees_unrotated_rows(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    dense, adapted = with_rotated_experts(tmp_path, [("down_proj", side) for side in SIDES]), []
+    for model in (dense, nc.load(tmp_path, "cpu", torch.float32)):
+        torch.manual_seed(0)
+        config = LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+        adapted.append(get_peft_model(model, config))
+    assert relative_error(logits(adapted[1]), logits(adapted[0])) < 1e-5
+    with pytest.raises(nc.UnsupportedError, match="rotated"):
+        nc.merge_lora(adapted[1])
+
+
+def test_experts_that_are_rotated_differently_are_refused(tmp_path):
+    with_rotated_experts(tmp_path, [("1.down_proj", "input")])
+    with pytest.raises(nc.UnsupportedError, match="experts that all have the same"):
+        nc.load(tmp_path, "cpu")
+
+
+def test_a_rotation_of_both_queries_and_keys_cancels(tmp_path):
+    places = [TransformArgs(targets=["re:.*self_attn$"], location=at) for at in ("q_attn", "k_cache")]
+    expected = rotated_by_the_peer(tmp_path, {"R3": TransformScheme(type="random-hadamard", head_dim=16, apply=places)})
+    assert relative_error(logits(nc.load(tmp_path, "cpu", torch.float32)), expected) < 1e-5
+
+    attention = "model.layers.0.self_attn"
+    edit_settings(tmp_path, lambda settings: settings.update(kv_cache_scheme={"type": "float", "num_bits": 8}))
+    edit_tensors(tmp_path, lambda tensors: tensors.update({f"{attention}.k_scale": torch.ones(1)}))
+    with pytest.warns(UserWarning, match="for rotated keys"):
+        assert not dialects.read(tmp_path).kv_scales
+    edit_tensors(tmp_path, lambda tensors: tensors[f"{attention}.R3_k_cache.weight"][0].neg_())
+    with pytest.raises(nc.CheckpointError, match="the same for queries and keys"):
+        nc.load_tensors(tmp_path)

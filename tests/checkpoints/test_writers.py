@@ -84,7 +84,12 @@ def test_a_rotation_that_autoround_leaves_out_of_its_config_is_found(format, siz
     rotated = rotations.rotate(like_trained(0), rotations.sylvester(size))
     with pytest.raises(nc.CheckpointError, match=r"mlp\.down_proj\.weight .* mixed by a Hadamard rotation"):
         nc.load_tensors(exported_by_autoround(tmp_path / "at run time", "down_proj", rotated, format))
-    assert packed(nc.load_tensors(exported_by_autoround(tmp_path / "folded", "up_proj", rotated, format)))
+    folder, norm = exported_by_autoround(tmp_path / "folded", "q_proj", rotated, format), "input_layernorm.weight"
+    edit_tensors(folder, lambda tensors: tensors.update({norm: torch.ones(1024)}))
+    assert packed(nc.load_tensors(folder))
+    edit_tensors(folder, lambda tensors: tensors.update({norm: randn(1024)}))
+    with pytest.raises(nc.CheckpointError, match=r"mlp\.q_proj\.weight .* mixed by a Hadamard rotation"):
+        nc.load_tensors(folder)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -4,11 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from narrowcast.checkpoints import rotations
-from narrowcast.checkpoints.contents import OUTPUT_ROTATION, TRANSFORMS
+from narrowcast.checkpoints.contents import INPUT_FACTORS
+from narrowcast.checkpoints.reading import beside
 from narrowcast.compat.accelerate_internals import is_hooked
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.models.fusing import unfuse
 from narrowcast.models.packed import holds_packed
+from narrowcast.models.transforms import rotations_of
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor
 from narrowcast.weights.finishing import ModuleT, finish
@@ -45,19 +47,19 @@ def dequantize_model(model: ModuleT) -> ModuleT:
         unfuse(module)
     for _, module, name, weight in packed:
         setattr(module, name, dense[id(weight)])
-    for module in {module for _, module, _, _ in packed}:
-        unpack_module(module)
-        rotation, bias = module._buffers.get(OUTPUT_ROTATION[1:]), module._parameters.get("bias")
+        rotation, bias = rotations_of(module, name)[1], module._parameters.get(beside(name, "bias"))
         if rotation is not None and bias is not None:
             bias.copy_(rotations.rotate(bias, rotation))
+    for module in {module for _, module, _, _ in packed}:
+        unpack_module(module)
         detach_transforms(module)
     return finish(model)
 
 
 def _values(module: nn.Module, name: str, weight: QTensor) -> Tensor:
     """A checkpoint's factors and rotations for a layer go into the weight, since a dense layer has no such things."""
-    factors, *rotated = transforms = [module._buffers.get(suffix[1:]) for suffix in TRANSFORMS]
-    if all(each is None for each in transforms):
+    factors, rotated = module._buffers.get(INPUT_FACTORS[1:]), rotations_of(module, name)
+    if all(each is None for each in (factors, *rotated)):
         return weight.dequantize().contiguous()
     dim = weight_dims(module)[name]
     values = rotations.folded(weight.dequantize(torch.float32).movedim(dim, -1), *rotated)

@@ -77,8 +77,9 @@ def load_into(
     for weight in stream({key: source for key, source in sources.items() if key not in packed}, {}):
         install(model, weight._replace(tensor=_assigned(state[weight.keys[0]], weight.tensor)), chooser)
     for key, found in transforms.items():
-        unheld = {name: each for name, each in found.items() if beside(key, name) not in sources}
-        attach_transforms(owner_of(model, key)[0], unheld)
+        module, leaf = owner_of(model, key)
+        unheld = {name: each for name, each in found.items() if key.removesuffix(leaf) + name not in sources}
+        attach_transforms(module, unheld)
     for name in kv_scales:
         attach_kv_scale(model, name, spare[name])
     attach_smoothing(model, contents.metadata)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from narrowcast.checkpoints.contents import INPUT_ROTATION, OUTPUT_ROTATION, TRANSFORMS
+from narrowcast.checkpoints.contents import INPUT_FACTORS, OUTPUT_ROTATION, TRANSFORMS
 from narrowcast.compat.torch_internals import is_fake
 from narrowcast.kernels.contract.calls import aligned
 from narrowcast.models.experts import QuantizedExperts, expert_weights, pack_experts, scale_buffer
@@ -51,15 +51,18 @@ def pack_weight(
 
 
 def attach_transforms(layer: nn.Module, transforms: Mapping[str, Tensor]) -> None:
-    """Make a linear layer apply what its checkpoint has beside its weight: factors for its input, and rotations."""
+    """Make a layer apply what its checkpoint has beside its weight. Experts look their rotations up themselves."""
     for name, tensor in transforms.items():
-        weight = layer.get_parameter("weight")
-        if not hasattr(layer, name) and name == OUTPUT_ROTATION[1:]:
-            layer.register_forward_hook(rotate_output, prepend=True)
-        elif not hasattr(layer, name):
-            layer.register_forward_pre_hook(rotate_input if name == INPUT_ROTATION[1:] else scale_input, prepend=True)
-        device = tensor.device if weight.is_meta else weight.device
-        layer.register_buffer(name, tensor[: weight.shape[input_dim(layer) or -1]].to(device, copy=True))
+        weight = layer.get_parameter(next(iter(weight_dims(layer))))
+        if dim := input_dim(layer):
+            tensor = tensor[: weight.shape[dim]] if name == INPUT_FACTORS[1:] else tensor  # without ComfyUI's padding
+            if not hasattr(layer, name) and name == OUTPUT_ROTATION[1:]:
+                layer.register_forward_hook(rotate_output, prepend=True)
+            elif not hasattr(layer, name):
+                layer.register_forward_pre_hook(
+                    scale_input if name == INPUT_FACTORS[1:] else rotate_input, prepend=True
+                )
+        layer.register_buffer(name, tensor.to(tensor.device if weight.is_meta else weight.device, copy=True))
 
 
 def attach_bound(layer: nn.Module) -> None:
@@ -74,8 +77,8 @@ def detach_transforms(layer: nn.Module) -> None:
             key for key, hook in hooks.items() if hook in (scale_input, rotate_input, rotate_output, clamp_input)
         ]:
             del hooks[key]
-    for suffix in TRANSFORMS:
-        layer._buffers.pop(suffix[1:], None)
+    for name in [name for name in layer._buffers if name.endswith(tuple(suffix[1:] for suffix in TRANSFORMS))]:
+        del layer._buffers[name]
 
 
 def _aligned(weight: QTensor) -> QTensor:

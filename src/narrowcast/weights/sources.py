@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from narrowcast.checkpoints import stacks
-from narrowcast.checkpoints.contents import TRANSFORMS, Contents, Recipe
+from narrowcast.checkpoints.contents import ROTATIONS, TRANSFORMS, Contents, Recipe
+from narrowcast.checkpoints.reading import beside
 from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.formats.surgery import take_rows
-from narrowcast.models.experts import stack
+from narrowcast.models.experts import expert_weights, stack
 from narrowcast.models.linear import input_dim
 from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
@@ -101,16 +102,18 @@ class Source:
 
     def transforms(self) -> dict[str, Tensor]:
         """What the checkpoint has for the layer to apply to its input or output, by the name of the layer's buffer."""
-        found = {}
+        (module, leaf), found = owner_of(self.model, self.key), {}
         for suffix in TRANSFORMS:
-            names = (name.removesuffix(".weight") + suffix for name in self.names)
-            first, *others = tensors = [self.contents.tensors.get(name) for name in names]
+            first, *others = tensors = [self.contents.tensors.get(beside(name, suffix[1:])) for name in self.names]
             if all(each is None for each in tensors):
                 continue
-            is_linear = input_dim(owner_of(self.model, self.key)[0]) is not None
-            if not is_linear or first is None or not all(each is not None and each.equal(first) for each in others):
-                raise UnsupportedError(f"{self.names[0]} has a {suffix[1:]}, which only a linear layer can apply")
-            found[suffix[1:]] = first
+            can_apply = input_dim(module) or (expert_weights(module) and suffix in ROTATIONS)
+            if not can_apply or first is None or not all(each is not None and each.equal(first) for each in others):
+                raise UnsupportedError(
+                    f"{self.names[0]} has a {suffix[1:]}, which only a linear layer can apply, or for a rotation, "
+                    "experts that all have the same"
+                )
+            found[beside(leaf, suffix[1:])] = first
         return found
 
     def dense(self, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor | Iterator[Tensor]:
@@ -188,7 +191,7 @@ def add_source(sources: dict[str, Source], source: Source) -> None:
 def unused_names(contents: Contents, *sources: Source) -> list[str]:
     """Of the tensors that none of these sources reads."""
     used = {name for source in sources for name in source.names}
-    used |= {name.removesuffix(".weight") + suffix for name in used for suffix in TRANSFORMS}
+    used |= {beside(name, suffix[1:]) for name in used for suffix in TRANSFORMS}
     return [name for name in contents.tensors if name not in used]
 
 

@@ -78,12 +78,12 @@ def read(settings: Settings, contents: Contents) -> None:
         tensors[name] = reading.take_weight(tensors, scheme.weights, codes, f"{name}_scale", f"{name}_global_scale")
         scale_name = beside(name, "input_global_scale" if scheme.activations == "nvfp4" else "input_scale")
         reading.take_recipe(contents, name, scheme.activations, scale_name if scheme.is_static else None)
-    transforms.read(settings, contents)
     reading.drop_input_scales(contents, "input_global_scale")
     if cache := settings.get("kv_cache_scheme") or attention:
         cache = table(cache, "kv_cache_scheme")
         bits = cache.get("num_bits") if word(cache.get("type")) == "float" else "int"
         reading.take_kv_scales(contents, "(kv?|v|q)_scale", bits)
+    transforms.read(settings, contents)
 
 
 def _take_zero_points(tensors: dict[str, Tensor]) -> None:

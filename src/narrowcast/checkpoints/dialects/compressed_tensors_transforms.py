@@ -8,7 +8,7 @@ import re
 
 from torch import Tensor
 
-from narrowcast.checkpoints import rotations
+from narrowcast.checkpoints import reading, rotations
 from narrowcast.checkpoints.contents import INPUT_ROTATION, OUTPUT_ROTATION, Contents
 from narrowcast.checkpoints.dialect import Layers, Settings, Stored
 from narrowcast.checkpoints.limits import Patterns
@@ -20,12 +20,13 @@ from narrowcast.tensor import QTensor
 KEY = "transform_config"
 _FOLDED = ("weight_input", "weight_output")
 _SUFFIXES = {"input": INPUT_ROTATION, "output": OUTPUT_ROTATION}
+_IN_ATTENTION = ("q_attn", "k_cache")
 _PLAIN, _RANDOM = "hadamard", "random-hadamard"
 _EMBEDDING = re.compile(r"emb[^.]*$|\.(wte|wpe|shared)$")
 
 
 def read(settings: Settings, contents: Contents) -> None:
-    """After the weights have been read."""
+    """After the weights and the cache's scales have been read."""
     rotations.check_has_none(contents)
     groups = table(settings.get(KEY) or {}, KEY)
     for name, group in table(groups.get("config_groups", groups), KEY).items():
@@ -41,6 +42,8 @@ def _read_group(contents: Contents, name: str, group: Settings, places: list[Set
     tensors, kind = contents.tensors, word(group.get("type"))
     if kind not in (_PLAIN, _RANDOM) or group.get("randomize") or group.get("requires_grad"):
         raise rotations.refusal(f"a transform, {name!r:.40}, that is permuted, learnt or no Hadamard matrix")
+    _cancel_in_attention(contents, name, [place for place in places if word(place.get("location")) in _IN_ATTENTION])
+    places = [place for place in places if word(place.get("location")) not in _IN_ATTENTION]
     if odd := {word(place.get("location")) for place in places} - _SUFFIXES.keys():
         raise rotations.refusal(f"a transform at {min(odd)!r:.40}")
     ends = tuple(f".{name}_{location}.weight" for location in _SUFFIXES)
@@ -67,6 +70,28 @@ def _read_group(contents: Contents, name: str, group: Settings, places: list[Set
         raise CheckpointError(f"{min(unused)} belongs to no layer that config.json's {KEY} names")
 
 
+def _cancel_in_attention(contents: Contents, name: str, places: list[Settings]) -> None:
+    """Queries and keys that are rotated alike have the products that they had, so neither need be."""
+    by_location: dict[str, list[object]] = {location: [] for location in _IN_ATTENTION}
+    for place in places:
+        by_location[word(place["location"])].append(
+            [place.get(key) or None for key in ("targets", "ignore", "inverse")]
+        )
+    if by_location["q_attn"] != by_location["k_cache"]:
+        raise rotations.refusal(f"a transform, {name!r:.40}, that differs between 'q_attn' and 'k_cache'")
+    ends = tuple(f".{name}_{location}.weight" for location in _IN_ATTENTION if places)
+    by_layer: dict[str, Tensor] = {}
+    for key in [key for key in contents.tensors if key.endswith(ends)]:
+        matrix = contents.tensors.pop(key).float()
+        other = by_layer.setdefault(key.rsplit(".", 2)[0], matrix)
+        if not matrix.is_meta and not rotations.cancel(matrix, other):
+            raise CheckpointError(f"{key} must be a Hadamard matrix, and the same for queries and keys")
+    if places:
+        reading.drop(
+            contents.kv_scales, list(contents.kv_scales), "they are for rotated keys, and ours are not rotated"
+        )
+
+
 def _layers(contents: Contents, place: Settings, with_matrix: set[str]) -> list[str]:
     """Those that the place names, outright, by regex or as the class Linear."""
     targets, ignored = ({str(each) for each in listed(place.get(key))} for key in ("targets", "ignore"))
@@ -80,8 +105,11 @@ def _layers(contents: Contents, place: Settings, with_matrix: set[str]) -> list[
         layers = [layer for layer in layers if layer in with_matrix]
     if unsure := set(layers) - named - packed - with_matrix:
         raise CheckpointError(f"config.json's {KEY} leaves open whether {min(unsure)} is a Linear, and so rotated")
-    if odd := [layer for layer in layers if ".experts." in layer or _EMBEDDING.search(layer)]:
-        raise rotations.refusal(f"a transform of {odd[0]}, which is an expert or an embedding")
+    if odd := [layer for layer in layers if _EMBEDDING.search(layer)]:
+        raise rotations.refusal(f"a transform of {odd[0]}, which is an embedding")
+    for stack in (name for name, each in contents.tensors.items() if each.ndim == 3 and ".experts." in name):
+        if "Linear" in targets or chosen.first_match(stack) is not None:
+            raise CheckpointError(f"config.json's {KEY} leaves open whether {stack}, a stack of experts, is rotated")
     if not layers:
         raise CheckpointError(f"config.json's {KEY} has the targets {sorted(targets)!r:.200}, which name no layer")
     return layers

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from narrowcast.checkpoints import files, output, shards, stacks, writing
-from narrowcast.checkpoints.contents import Contents, Recipe
+from narrowcast.checkpoints.contents import ROTATIONS, Contents, Recipe
 from narrowcast.checkpoints.dialect import Settings
 from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
+from narrowcast.checkpoints.reading import beside
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.integrations.transformers import ties
 from narrowcast.integrations.transformers.tensor_names import ToFiles, is_a, is_transformers
@@ -85,6 +86,7 @@ class ModelTensors:
         return shards.unshared(stored), settings, contents.metadata | metadata
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        plain = {key: tensor.detach() for key, tensor in self._state.items() if key not in self._packed}
         for key, name in self._files.names(self._packed).items():
             (module, leaf), weight = owner_of(self.model, key), self._packed[key]
             if weight.block_dim != weight_dims(module).get(leaf, -1):
@@ -92,7 +94,11 @@ class ModelTensors:
             cuts = [] if self._keeps_stacks else self._files.cuts(key, name, stored_parts(weight).shape)
             format, recipe, _ = self._origins[key]
             yield from stacks.as_stored(self.contents, name, weight, cuts, format, recipe).items()
-        plain = {key: tensor.detach() for key, tensor in self._state.items() if key not in self._packed}
+            for end in (end for end in ROTATIONS if weight.ndim == 3 and beside(key, end[1:]) in plain):
+                if not cuts:
+                    raise UnsupportedError(f"{key} is rotated as it runs, which no dialect can say of a whole stack")
+                rotation = plain.pop(beside(key, end[1:]))
+                yield from ((beside(matrix, end[1:]), rotation) for matrix, _, _ in cuts)
         yield from self._files.plain(plain).items()
         yield from self._carried.tensors.items()
 
