@@ -12,8 +12,7 @@ import narrowcast as nc
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.integrations.transformers.converting import convert
 from narrowcast.models.weights import Rounding
-from narrowcast.weights.parameters import tie_roots
-from narrowcast.weights.sources import Source, sources_of, with_ties
+from narrowcast.weights.sources import Source, sources_of, tie_roots, with_ties
 from narrowcast.weights.stream import stream
 
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

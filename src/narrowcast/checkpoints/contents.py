@@ -9,6 +9,8 @@ from torch import Tensor
 
 from narrowcast.tensor import QTensor
 
+Settings = dict[str, Any]  # a JSON object from a file
+
 INPUT_FACTORS = ".pre_quant_scale"  # multiplies a layer's input
 INPUT_ROTATION, OUTPUT_ROTATION = ROTATIONS = ".input_rotation", ".output_rotation"  # as rotations.py has them
 TRANSFORMS = (INPUT_FACTORS, *ROTATIONS)  # tensors of their own beside a weight, for its layer to apply
@@ -38,7 +40,7 @@ class Contents:
     recipes: dict[str, Recipe] = field(default_factory=dict)  # by the weight's name
     kv_scales: dict[str, Tensor] = field(default_factory=dict)  # as <attention>.k_scale and <attention>.v_scale
     dialect: str | None = None
-    config: dict[str, Any] = field(default_factory=dict)  # config.json, less its quantization settings
+    config: Settings = field(default_factory=dict)  # config.json, less its quantization settings
     metadata: dict[str, str] = field(default_factory=dict)  # of the safetensors files, less the dialect's entries
     file_of: dict[str, Path] = field(default_factory=dict)  # by the name that a tensor is stored under
 

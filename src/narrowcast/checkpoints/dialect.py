@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from narrowcast.checkpoints.contents import Contents, Scheme
+from narrowcast.checkpoints.contents import Contents, Scheme, Settings
 from narrowcast.tensor import QTensor
 
-Settings = dict[str, Any]
 Stored = dict[str, Tensor | str]  # a string goes into the file's metadata
 
 

@@ -5,13 +5,12 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from narrowcast.checkpoints import hub, limits
-from narrowcast.checkpoints.contents import Contents
+from narrowcast.checkpoints.contents import Contents, Settings
 from narrowcast.errors import ArgumentError, ArgumentTypeError, CheckpointError
 
 CONFIG = "config.json"
@@ -38,7 +37,7 @@ def locate(
     may_be_file: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
-    **hub_options: Any,
+    **hub_options: object,
 ) -> Path:
     """Where a checkpoint lies, downloaded first if `source` is a hub id."""
     if not isinstance(source, str | os.PathLike):
@@ -56,14 +55,14 @@ def locate(
     return path
 
 
-def download(hub_id: str, at: str, wanted: Sequence[str], unwanted: Sequence[str], **options: Any) -> Path:
+def download(hub_id: str, at: str, wanted: Sequence[str], unwanted: Sequence[str], **options: object) -> Path:
     """The files in the subfolder `at` that match `wanted`. Many repositories hold their weights a second time in
     Mistral's layout, which is fetched only if there are no others.
     """
     mistrals = f"{at}{MISTRAL_STEM}*"
     root = hub.download(hub_id, [at + name for name in wanted], [*unwanted, mistrals], **options)
     if find_weights(root / at) is None and not denoisers(root / at):
-        root = hub.download(hub_id, [mistrals + SUFFIX, mistrals + INDEX_SUFFIX], **options)
+        root = hub.download(hub_id, [mistrals + SUFFIX, mistrals + INDEX_SUFFIX], (), **options)
     return root
 
 
@@ -72,7 +71,7 @@ def denoisers(path: Path) -> list[Path]:
     return [path / name for name in DENOISERS if (path / PIPELINE).is_file() and (path / name).is_dir()]
 
 
-def read_json(path: Path, limit: int = limits.CONFIG_BYTES) -> dict[str, Any]:
+def read_json(path: Path, limit: int = limits.CONFIG_BYTES) -> Settings:
     try:
         limits.check_size(path, path.stat().st_size, limit)
         if not path.is_file():
@@ -82,7 +81,7 @@ def read_json(path: Path, limit: int = limits.CONFIG_BYTES) -> dict[str, Any]:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
 
 
-def parse_json(data: bytes, name: str) -> dict[str, Any]:
+def parse_json(data: bytes, name: str) -> Settings:
     _check_is_no_pointer(data, name)
     try:
         content = json.loads(data, object_hook=_untagged)
@@ -93,16 +92,16 @@ def parse_json(data: bytes, name: str) -> dict[str, Any]:
     return content
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Settings) -> None:
     path.write_text(json.dumps(_tagged(content), indent=2) + "\n", newline="\n")
 
 
-def _untagged(content: dict[str, Any]) -> Any:
+def _untagged(content: Settings) -> object:
     is_tag = len(content) == 1 and content.get(_FLOAT_TAG) in ("Infinity", "-Infinity", "NaN")
     return float(content[_FLOAT_TAG]) if is_tag else content
 
 
-def _tagged(value: Any) -> Any:
+def _tagged(value: object) -> object:
     if isinstance(value, dict):
         return {key: _tagged(each) for key, each in value.items()}
     if isinstance(value, list):

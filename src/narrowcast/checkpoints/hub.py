@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ _DTYPES = {
 }
 
 
-def download(hub_id: str, wanted: Sequence[str], unwanted: Sequence[str] = (), **options: Any) -> Path:
+def download(hub_id: str, wanted: Sequence[str], unwanted: Sequence[str] = (), **options: object) -> Path:
     """The cached folder, with the files that match a wildcard of `wanted` and none of `unwanted`."""
     with _hub(hub_id) as hub:
         try:
@@ -44,7 +44,7 @@ def headers(hub_id: str, shards: Sequence[str], revision: str | None) -> tuple[d
 
 
 @contextlib.contextmanager
-def _hub(hub_id: str) -> Iterator[Any]:
+def _hub(hub_id: str) -> Iterator[ModuleType]:
     hub = extras.require("huggingface_hub", "transformers")
     try:
         yield hub

@@ -4,7 +4,6 @@ import math
 import re
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import regex
 
@@ -43,7 +42,7 @@ def check_names(where: object, names: list[str]) -> None:
     check_size(f"a tensor's name in {where}", max(map(len, names), default=0), NAME_LENGTH, "characters")
 
 
-def check_config(where: object, value: Any, key: str = "", depth: int = 0) -> None:
+def check_config(where: object, value: object, key: str = "", depth: int = 0) -> None:
     check_size(where, depth, NESTING, "levels of nesting")
     if isinstance(value, dict):
         for inner, each in value.items():
@@ -85,7 +84,7 @@ class Patterns:
         return None
 
 
-def _compiled(pattern: str) -> Any:
+def _compiled(pattern: str) -> "regex.Pattern[str]":
     counts = (max(float(count), 1) for count in re.findall(r"\{(\d+)", "".join(pattern.split())))
     if math.prod(counts) > PATTERN_REPEATS:
         raise CheckpointError(f"config.json has the regex {pattern!r:.200}; the limit is {PATTERN_REPEATS:,} repeats")

@@ -6,7 +6,8 @@ models in transformers 5.17 and 5.27; what they refuse by themselves gets no mar
 
 import re
 
-from narrowcast.checkpoints.dialect import Layers, Settings
+from narrowcast.checkpoints.contents import Settings
+from narrowcast.checkpoints.dialect import Layers
 
 # In a group of compressed-tensors, whose parser allows no key of another's and shows this one in its error.
 GROUP_MARK = "transformers_misreads_this_without_narrowcast"

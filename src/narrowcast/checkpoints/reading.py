@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.checkpoints.contents import Contents, Recipe
+from narrowcast.checkpoints.contents import Contents, Recipe, Settings
 from narrowcast.errors import ArgumentError, ArgumentTypeError, CheckpointError
 from narrowcast.formats.catalog import FORMATS, Format, ceil_div
 from narrowcast.formats.elements import E8M0_NAN, decode_e8m0
@@ -20,23 +20,23 @@ _E4M3_NAN = 0x7F  # every larger byte is negative
 _CHANGES_THE_LAYER = re.compile("rot(at|$|_)|hadamard|transform(?!ers)|spars|permut|lora|svd|zero_?point|prescale")
 
 
-def table(value: Any, what: str) -> dict[str, Any]:
+def table(value: object, what: str) -> Settings:
     if not isinstance(value, dict):
         raise CheckpointError(f"the quantization settings do not describe {what}: found {value!r:.80}")
     return value
 
 
-def listed(value: Any) -> list[Any]:
+def listed(value: object) -> list[Any]:
     """A setting that may be a list, one item or nothing."""
     return value if isinstance(value, list) else [value] if value else []
 
 
-def word(value: Any) -> str:
+def word(value: object) -> str:
     """A setting as a name, in any letter case."""
     return str(value).lower()
 
 
-def check_settings(settings: dict[str, Any], known: Collection[str]) -> None:
+def check_settings(settings: Settings, known: Collection[str]) -> None:
     """Name every setting that is in use and that the reader does not know."""
     unknown = [key for key, value in settings.items() if value and key not in known]
     if refused := [key for key in unknown if _CHANGES_THE_LAYER.search(key.lower())]:
@@ -188,14 +188,14 @@ def take_recipe(contents: Contents, weight: str, format: str | None, scale_name:
     contents.recipes[weight] = Recipe(format, scale)
 
 
-def take_bounds(contents: Contents, bounds: Any) -> None:
+def take_bounds(contents: Contents, bounds: object) -> None:
     """A bound that a layer has of its own stays."""
     for name, recipe in contents.recipes.items():
         if recipe.bound is None:
             set_bound(contents, name, bounds.get(layer_of(name)) if isinstance(bounds, dict) else bounds)
 
 
-def set_bound(contents: Contents, weight: str, bound: Any) -> None:
+def set_bound(contents: Contents, weight: str, bound: object) -> None:
     if bound is not None:
         if not isinstance(bound, int | float) or not 0 < bound < 1e38:
             raise CheckpointError(f"the bound on the input of {weight} must be positive and finite, not {bound!r:.40}")
@@ -213,7 +213,7 @@ def drop_input_scales(contents: Contents, part: str) -> None:
     drop(contents.tensors, [beside(name, part) for name in unused], "the settings give those layers no static scale")
 
 
-def take_kv_scales(contents: Contents, pattern: str, cache_format: Any = None) -> None:
+def take_kv_scales(contents: Contents, pattern: str, cache_format: object = None) -> None:
     """`pattern` matches the end of a name, and captures k, v, kv, q or prob. Only an FP8 cache's scales are kept."""
     found = {name: match for name in contents.tensors if (match := re.search(rf"\.{pattern}$", name))}
     for name in found:

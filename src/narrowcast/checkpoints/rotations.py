@@ -11,8 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from narrowcast.checkpoints.contents import ROTATIONS, Contents
-from narrowcast.checkpoints.dialect import Settings
+from narrowcast.checkpoints.contents import ROTATIONS, Contents, Settings
 from narrowcast.checkpoints.reading import listed, table
 from narrowcast.errors import CheckpointError
 from narrowcast.formats.codec import dequantize_window

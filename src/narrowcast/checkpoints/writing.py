@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from narrowcast.checkpoints import dialects, files, misreading
-from narrowcast.checkpoints.contents import INPUT_FACTORS, TRANSFORMS, Contents, Recipe, Scheme
-from narrowcast.checkpoints.dialect import Dialect, Layers, Settings, Stored
+from narrowcast.checkpoints.contents import INPUT_FACTORS, TRANSFORMS, Contents, Recipe, Scheme, Settings
+from narrowcast.checkpoints.dialect import Dialect, Layers, Stored
 from narrowcast.checkpoints.dialects import gpt_oss
 from narrowcast.checkpoints.fused_groups import fused_groups
 from narrowcast.checkpoints.reading import BOUND, check_scales, layer_of, multiplier, word

@@ -2,13 +2,15 @@
 
 import dataclasses
 import json
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 from rich.filesize import decimal
+from torch import Tensor
 
 from narrowcast.checkpoints import dialects, files
-from narrowcast.checkpoints.contents import Contents
+from narrowcast.checkpoints.contents import Contents, Settings
 from narrowcast.cli.terminal import Revision, Subfolder, one_line, warnings_as_notes
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.ops.supports import resolve_target, supports
@@ -39,7 +41,7 @@ def _headers(model: str, revision: str | None, subfolder: str | None) -> Content
     )
 
 
-def _summary(contents: Contents, target: str | None) -> dict[str, Any]:
+def _summary(contents: Contents, target: str | None) -> Settings:
     groups: dict[tuple[str, str, str | None, bool], list[QTensor]] = {}
     for name, weight in contents.packed.items():
         recipe, op = (
@@ -68,12 +70,12 @@ def _summary(contents: Contents, target: str | None) -> dict[str, Any]:
     }
 
 
-def _sizes(tensors: list[Any]) -> dict[str, Any]:
+def _sizes(tensors: Sequence[Tensor]) -> Settings:
     count, size = sum(tensor.numel() for tensor in tensors), sum(tensor.nbytes for tensor in tensors)
     return {"parameters": count, "bytes": size, "bits_per_weight": round(8 * size / max(count, 1), 3)}
 
 
-def _running(op: str, inputs: str | None, dtype: str, format: str, target: str | None) -> dict[str, Any]:
+def _running(op: str, inputs: str | None, dtype: str, format: str, target: str | None) -> Settings:
     """What `load` does by default, and what the checkpoint's recipe would come to."""
     calibrated = supports(op, inputs, format, target=target) if inputs else None
     x_format = inputs if inputs and calibrated and calibrated.level == "native" else dtype
@@ -83,8 +85,8 @@ def _running(op: str, inputs: str | None, dtype: str, format: str, target: str |
     }
 
 
-def _as_text(summary: dict[str, Any]) -> list[str]:
-    def sizes(part: dict[str, Any]) -> str:
+def _as_text(summary: Settings) -> list[str]:
+    def sizes(part: Settings) -> str:
         return f"{part['parameters']:,} weights at {part['bits_per_weight']:.2f} bits, {decimal(part['bytes'])}"
 
     lines = [f"dialect: {summary['dialect'] or 'none (unquantized)'}"]

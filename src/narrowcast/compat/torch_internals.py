@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["TorchDispatchMode", "is_fake"]
+__all__ = ["TorchDispatchMode", "is_fake", "tree_leaves", "tree_map"]
 
 Op = torch._ops.OpOverload
 Function = TypeVar("Function", bound=Callable[..., object])
 
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+functional_collectives = torch.ops._c10d_functional
 int_mm = torch._int_mm
 scaled_mm = torch._scaled_mm
 unsafe_view = torch.ops.aten._unsafe_view

@@ -1,11 +1,13 @@
 """The collectives that DTensor places and gathers tensors with, on a QTensor. Every row travels with its own scales."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import cast
 
 import torch
 from torch import Tensor
 
+from narrowcast.compat.torch_internals import functional_collectives
 from narrowcast.errors import UnsupportedError
 from narrowcast.formats import surgery
 from narrowcast.formats.layouts import in_layout
@@ -14,7 +16,7 @@ from narrowcast.overrides.column_shard import ColumnShard, become_shard, from_bl
 from narrowcast.overrides.flattened import Flattened
 from narrowcast.tensor import QTensor, canonical_parts, replace_storage, stored_parts, wrap
 
-c10d, functional = torch.ops.c10d, torch.ops._c10d_functional
+c10d, functional = torch.ops.c10d, functional_collectives
 
 
 def _scatter(
@@ -83,7 +85,7 @@ def _all_gather(q: QTensor, ranks: int, group: object) -> QTensor:
     parts = surgery.scaled_by_row(canonical_parts(q))
     if q._block_dim == -q.ndim:  # dim 0 is the last of the parts
         stacked = parts.map(lambda part: gather(part.unsqueeze(0)))
-        pieces = [stacked.map(lambda part, rank=rank: part[rank]) for rank in range(ranks)]  # type: ignore[misc]
+        pieces = [stacked.map(itemgetter(rank)) for rank in range(ranks)]
         return wrap(surgery.join(pieces, q.ndim - 1), q._block_dim, q.dtype)
     whole = parts.map(gather)._replace(shape=(ranks * parts.shape[0], *parts.shape[1:]))
     return wrap(whole, q._block_dim, q.dtype)

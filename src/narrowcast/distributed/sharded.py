@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import Format, get_format
 from narrowcast.ops.prepare import prepare
 from narrowcast.overrides.column_shard import ColumnShard, from_block_start, shard_linear
+from narrowcast.tensor import QTensor
 
-LocalLinear = Callable[[Tensor, Any, Tensor | None], Tensor]
+LocalLinear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def on_shards(local_linear: LocalLinear, x: Tensor, weight: Tensor, bias: Tensor | None) -> DTensor:
@@ -49,17 +50,19 @@ def _placements(of_weight: Placement, last: int) -> tuple[Placement, ...]:
 
 
 def sharded_linear(
-    x: Tensor, w: Any, bias: Tensor | None, activations: str | None, scale: Tensor | None, compute: str | None
+    x: Tensor, w: Tensor, bias: Tensor | None, activations: str | None, scale: Tensor | None, compute: str | None
 ) -> DTensor:
     """`linear` for a DTensor that holds a QTensor."""
+    assert isinstance(w, DTensor)
     static_scale = scale.to_local() if isinstance(scale, DTensor) else scale
 
-    def local_linear(local_x: Tensor, local_w: Any, local_bias: Tensor | None) -> Tensor:
+    def local_linear(local_x: Tensor, local_w: Tensor, local_bias: Tensor | None) -> Tensor:
         local_scale = static_scale
         if activations is not None and scale is None and any(each.is_shard(1) for each in w.placements):
             local_scale = _scale_of_whole_rows(local_x.detach(), get_format(activations), w)
+        packed = cast(QTensor, local_w)
         return shard_linear(
-            local_x, local_w, local_bias, activations=activations, activation_scale=local_scale, compute=compute
+            local_x, packed, local_bias, activations=activations, activation_scale=local_scale, compute=compute
         )
 
     return on_shards(local_linear, x, w, bias)
@@ -78,9 +81,10 @@ def _scale_of_whole_rows(x: Tensor, format: Format, w: DTensor) -> Tensor | None
     return scale_rules.fp8_scale(amax, format.element)
 
 
-def prepare_shard(w: Any, activations: str | None) -> DTensor:
+def prepare_shard(w: Tensor | None, activations: str | None) -> DTensor:
     """`prepare` for a DTensor that holds a QTensor."""
-    whole, skip = from_block_start(w.to_local())
-    whole = prepare(whole.clone(), activations)  # type: ignore[arg-type]
+    assert isinstance(w, DTensor)
+    whole, skip = from_block_start(cast(QTensor, w.to_local()))
+    whole = prepare(cast(QTensor, whole.clone()), activations)
     local = ColumnShard(whole, skip) if skip else whole
     return DTensor.from_local(local, w.device_mesh, w.placements, shape=w.shape, stride=w.stride())

@@ -50,7 +50,7 @@ def _broadcast_state_dict(
         for key, each in packed.items()
     }
     plain = {key: each for key, each in full.items() if key not in packed} | ({_PACKED: outlines} if packed else {})
-    held, local[_PACKED] = dict(local), {}
+    existing, local[_PACKED] = dict(local), {}
     usual(plain, local, device=device, pg=pg, cpu_offload=cpu_offload, **options)
     carrier = device if device.type in dist.get_backend_config(pg) else _device_of(pg)
     for key, (parts, block_dim, dtype) in cast(dict[str, _Outline], local.pop(_PACKED, {})).items():
@@ -60,8 +60,8 @@ def _broadcast_state_dict(
         parts = parts.map(lambda part: part.to(carrier).contiguous())
         for part in parts.tensors:
             dist.broadcast(part, 0, pg)
-        if key in held:
-            own = _as_held(wrap(parts, block_dim, dtype).to(device), cast(Tensor, held[key]))
+        if key in existing:
+            own = _share_of(wrap(parts, block_dim, dtype).to(device), cast(Tensor, existing[key]))
             local[key] = own.cpu() if cpu_offload else own
 
 
@@ -70,8 +70,8 @@ def _device_of(group: dist.ProcessGroup | None) -> torch.device:
     return torch.device(dist.get_backend_config(group).partition(":")[0])
 
 
-def _as_held(whole: Tensor, held: Tensor) -> Tensor:
+def _share_of(whole: Tensor, existing: Tensor) -> Tensor:
     """This rank's share, written in place where it can be, so that no rank holds a second model."""
-    if isinstance(held, DTensor):
-        whole = distribute_tensor(whole, held.device_mesh, held.placements, src_data_rank=None).clone()
-    return whole if held.is_meta else held.copy_(whole)
+    if isinstance(existing, DTensor):
+        whole = distribute_tensor(whole, existing.device_mesh, existing.placements, src_data_rank=None).clone()
+    return whole if existing.is_meta else existing.copy_(whole)

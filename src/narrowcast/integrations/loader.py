@@ -14,13 +14,12 @@ from narrowcast.integrations.transformers.tensor_names import FromFiles
 from narrowcast.models.experts import expert_weights
 from narrowcast.models.packed import attach_kv_scale
 from narrowcast.models.smoothed import attach_smoothing
-from narrowcast.models.weights import Rounding
+from narrowcast.models.weights import Rounding, owner_of
 from narrowcast.ops.quantize import quantize
 from narrowcast.printable import warn
 from narrowcast.tensor import QTensor, stored_parts, wrap
 from narrowcast.weights.finishing import finish
 from narrowcast.weights.packing import attach_transforms, warn_of_plain_inputs
-from narrowcast.weights.parameters import owner_of
 from narrowcast.weights.planning import format_to_apply, planned_formats, planned_roundings
 from narrowcast.weights.progress import progress_bar
 from narrowcast.weights.recipes import RECIPE_MODES, RecipeChooser

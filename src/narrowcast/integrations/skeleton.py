@@ -5,17 +5,18 @@ import copy
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
 
 from narrowcast import extras
 from narrowcast.checkpoints import files, limits
-from narrowcast.checkpoints.contents import Contents
+from narrowcast.checkpoints.contents import Contents, Settings
 from narrowcast.errors import CheckpointError
 
 if TYPE_CHECKING:
+    from diffusers import ModelMixin
     from transformers import PreTrainedConfig, PreTrainedModel
 
 
@@ -56,7 +57,7 @@ def _building(path: Path, contents: Contents) -> Iterator[None]:
         raise CheckpointError(f"{path} describes no model: {error!r}") from error
 
 
-def _diffusers_class(path: Path, settings: dict[str, Any]) -> Any:
+def _diffusers_class(path: Path, settings: Settings) -> "type[ModelMixin]":
     diffusers = extras.require("diffusers", "diffusers")
     named = getattr(diffusers, str(settings["_class_name"]), None)
     if not (isinstance(named, type) and issubclass(named, diffusers.ModelMixin)):
@@ -67,7 +68,7 @@ def _diffusers_class(path: Path, settings: dict[str, Any]) -> Any:
     return named
 
 
-def architecture(path: Path, settings: dict[str, Any]) -> "tuple[PreTrainedConfig, type[PreTrainedModel]]":
+def architecture(path: Path, settings: Settings) -> "tuple[PreTrainedConfig, type[PreTrainedModel]]":
     """transformers' config object for the settings in that config.json, and the class of its model."""
     transformers = extras.require("transformers", "transformers")
     if not path.exists():

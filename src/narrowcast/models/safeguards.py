@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +55,7 @@ class WholeApply:
     def __init__(self, module: nn.Module) -> None:
         self._module = weakref.ref(module)  # with a cycle, `del model` would not free its memory
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return WholeApply, (self._module(),)
 
     def __call__(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
@@ -85,7 +84,7 @@ def _shared_weights(module: nn.Module) -> list[list[tuple[PackedModule, str]]]:
 
 
 @torch.no_grad()
-def quantize_dense_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def quantize_dense_weights(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Before `load_state_dict` copies a dense weight into a quantized one, round it as that one was.
 
     A parent does this for its children, since q, k and v share a scale.

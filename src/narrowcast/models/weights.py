@@ -11,6 +11,7 @@ from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.models.experts import expert_weights, stack
 from narrowcast.models.linear import input_dim
+from narrowcast.models.packed import PackedModule
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import QTensor
 
@@ -37,6 +38,19 @@ def weight_dims(module: nn.Module) -> dict[str, int]:
 
 def weight_names(module: nn.Module) -> tuple[str, ...]:
     return tuple(weight_dims(module))
+
+
+def owner_of(model: nn.Module, key: str) -> tuple[nn.Module, str]:
+    path, _, name = key.rpartition(".")
+    return model.get_submodule(path), name
+
+
+def is_input_scale(model: nn.Module, key: str) -> bool:
+    """Whether that key of the model's state dict is a quantized layer's static scale, and no tensor of the user's."""
+    if not key.endswith("activation_scale"):
+        return False
+    module, name = owner_of(model, key)
+    return isinstance(module, PackedModule) and name in module._buffers
 
 
 def is_from_transformers(module: nn.Module) -> bool:

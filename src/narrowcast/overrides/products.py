@@ -1,6 +1,6 @@
 """torch's matrix products with a QTensor, which run our kernels wherever its blocks lie along the sum."""
 
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ def _matmul(input: Tensor, other: Tensor) -> Tensor:
         return _product(other, input) if other.ndim == 1 else _product(other.mT, input).mT.contiguous()
     # Blocks across the sum, as in autograd's backward of the cases above.
     if _runs_along(other, -1) and _is_plain_cpu_product(input, other):
-        return input_gradient(input, other, None)  # type: ignore[arg-type]
+        return input_gradient(input, cast(QTensor, other), None)
     return torch.matmul(values_of(input), values_of(other))
 
 
@@ -44,18 +44,18 @@ def _are_stacks(left: Tensor, right: Tensor) -> bool:
     return is_one_packed and left.ndim == right.ndim == 3 and len(left) == len(right)
 
 
-def _product(x: Tensor, w: Any) -> Tensor:
+def _product(x: Tensor, w: Tensor) -> Tensor:
     """x @ w.mT, for one matrix or for as many as x has."""
     if w.ndim == 2:
-        return linear(x, w)
+        return linear(x, cast(QTensor, w))
     count, rows, _ = x.shape
     offsets = torch.arange(1, count + 1, dtype=torch.int32, device=x.device) * rows
-    return grouped_linear(x.flatten(0, 1), w, offsets).view(count, rows, w.shape[1])
+    return grouped_linear(x.flatten(0, 1), cast(QTensor, w), offsets).view(count, rows, w.shape[1])
 
 
 @handles(aten.addmm.default)
-def _addmm(bias: Tensor, x: Tensor, w: Any, *, beta: float = 1, alpha: float = 1) -> Tensor:
+def _addmm(bias: Tensor, x: Tensor, w: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     if _runs_along(w, -2) and bias.shape == w.shape[1:] and beta == alpha == 1:
-        return linear(x, w.t(), bias)
+        return linear(x, cast(QTensor, w.t()), bias)
     product = _matmul(x, w) * alpha
     return product if beta == 0 else product + bias * beta

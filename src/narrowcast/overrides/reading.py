@@ -1,7 +1,5 @@
 """torch's functions that read a QTensor's values into a plain tensor. The weight itself stays packed."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -18,7 +16,12 @@ def values_of(tensor: Tensor) -> Tensor:
 
 @handles(torch.nn.functional.embedding)
 def _functional_embedding(
-    input: Tensor, weight: QTensor, padding_idx: int | None = None, max_norm: float | None = None, *_: Any, **__: Any
+    input: Tensor,
+    weight: QTensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    *_: object,
+    **__: object,
 ) -> Tensor:
     if max_norm is not None:
         raise UnsupportedError(f"max_norm would rescale the rows of {weight} in place")
@@ -26,7 +29,7 @@ def _functional_embedding(
 
 
 @handles(aten.embedding.default)
-def _embedding(weight: QTensor, indices: Tensor, *_: Any) -> Tensor:
+def _embedding(weight: QTensor, indices: Tensor, *_: object) -> Tensor:
     """Only the rows that are asked for are decoded."""
     if weight.ndim != 2 or weight._block_dim != -1:
         raise UnsupportedError(f"rows can be picked from a matrix whose blocks run along them, unlike {weight}")
@@ -58,7 +61,7 @@ def _add(left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
 
 
 @handles(Tensor.numpy)
-def _numpy(q: QTensor, *, force: bool = False) -> Any:
+def _numpy(q: QTensor, *, force: bool = False) -> object:
     """accelerate.disk_offload writes weights through this, and through the view below."""
     return q.dequantize().numpy(force=force)
 

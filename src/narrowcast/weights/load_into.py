@@ -15,13 +15,12 @@ from narrowcast.errors import ArgumentTypeError, CheckpointError
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS
 from narrowcast.models.packed import attach_kv_scale
 from narrowcast.models.smoothed import attach_smoothing
-from narrowcast.models.weights import weight_dims
+from narrowcast.models.weights import is_input_scale, owner_of, weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, wrap
 from narrowcast.weights.finishing import ModuleT, finish
 from narrowcast.weights.packing import attach_transforms
-from narrowcast.weights.parameters import is_input_scale, owner_of, tie_roots
 from narrowcast.weights.recipes import RecipeChooser
-from narrowcast.weights.sources import Source, sources_of, unused_names, with_ties
+from narrowcast.weights.sources import Source, sources_of, tie_roots, unused_names, with_ties
 from narrowcast.weights.stream import install, stream
 
 _KV_SCALES = (".k_scale", ".v_scale", ".q_scale", ".prob_scale")

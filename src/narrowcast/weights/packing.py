@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -29,7 +29,7 @@ _PLAIN_LINEARS = (nn.Linear, QuantizedLinear, TrainingLinear)
 
 
 def pack_weight(
-    module: Any, name: str, weight: QTensor, activations: str | None = None, scale: Tensor | None = None
+    module: nn.Module, name: str, weight: QTensor, activations: str | None = None, scale: Tensor | None = None
 ) -> None:
     """`weight` has the shape of the parameter `name`. `scale` is the static scale of the `activations`."""
     weight = _aligned(weight)
@@ -38,16 +38,17 @@ def pack_weight(
         return
     set_origin(module, name, weight.format)
     if type(module) in _PLAIN_LINEARS:
-        module.__class__, module.activations = QuantizedLinear, activations
-        is_calibrated = scale is not None and bool(scale > 0)
-        module.register_buffer("activation_scale", scale.to(weight.device) if is_calibrated else None)  # type: ignore[union-attr]
+        module.__class__ = QuantizedLinear
+        assert isinstance(module, QuantizedLinear)
+        module.activations = activations
+        module.register_buffer("activation_scale", scale.to(weight.device) if scale is not None and scale > 0 else None)
         module.hold(name, weight)
     elif input_dim(module) and not hasattr(module, "n_groups"):  # DeepSeek-V4 cuts a layer's rows into groups
         set_weight(module, name, weight, None)  # its own forward, or its parent's, reaches our kernels
-        module._fqn_modifiers = before_distributed_state_dict
+        vars(module)["_fqn_modifiers"] = before_distributed_state_dict
     else:
         mix_in(module, QuantizedWeights)
-        module.hold(name, weight)
+        cast(QuantizedWeights, module).hold(name, weight)
 
 
 def attach_transforms(layer: nn.Module, transforms: Mapping[str, Tensor]) -> None:
@@ -113,7 +114,7 @@ def set_compute(model: nn.Module, compute: str | None) -> None:
         warnings.warn(f"{exact[0]}, with a forward of its own, so it and its like ignore compute", stacklevel=3)
 
 
-def unpack_module(module: Any) -> None:
+def unpack_module(module: nn.Module) -> None:
     """Make it the module that it was. A weight that is still packed is dequantized."""
     for name in weight_dims(module):
         if isinstance(weight := getattr(module, name), QTensor):

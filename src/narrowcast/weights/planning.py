@@ -11,7 +11,7 @@ from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.models.adapter_guards import check_keeps_adapter
 from narrowcast.models.weights import Rounding, is_from_transformers, weight_dims
-from narrowcast.weights.parameters import tie_roots
+from narrowcast.weights.sources import tie_roots
 
 DEFAULT_SKIP = ("lm_head",)
 Formats = Mapping[str, str | None]

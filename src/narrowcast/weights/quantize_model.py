@@ -11,17 +11,16 @@ from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.surgery import by_row_format
-from narrowcast.models.weights import Rounding
+from narrowcast.models.weights import Rounding, owner_of
 from narrowcast.ops.compute import checked_compute
 from narrowcast.targets import usable_device
 from narrowcast.tensor import QTensor, check_plain_dtype
 from narrowcast.weights.finishing import ModuleT, finish
 from narrowcast.weights.packing import warn_of_plain_inputs
-from narrowcast.weights.parameters import owner_of, tie_roots
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats, planned_formats, planned_roundings
 from narrowcast.weights.progress import Progress, progress_bar
 from narrowcast.weights.recipes import RecipeChooser
-from narrowcast.weights.sources import Source, with_ties
+from narrowcast.weights.sources import Source, tie_roots, with_ties
 from narrowcast.weights.stream import Place, Weight, install, stream
 
 

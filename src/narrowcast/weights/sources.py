@@ -16,9 +16,8 @@ from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.formats.surgery import take_rows
 from narrowcast.models.experts import expert_weights, stack
 from narrowcast.models.linear import input_dim
-from narrowcast.models.weights import weight_dims
+from narrowcast.models.weights import owner_of, weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
-from narrowcast.weights.parameters import owner_of
 from narrowcast.weights.recipes import joined_recipe
 
 
@@ -199,6 +198,16 @@ def with_siblings(sources: Mapping[str, Source], keys: Iterable[str]) -> dict[st
     """The sources of these keys, and of the other parameters that are cut from the same tensors."""
     names = {name for key in keys if key in sources for name in sources[key].names}
     return {key: source for key, source in sources.items() if source.names[0] in names}
+
+
+def tie_roots(state: Mapping[str, Tensor], declared: Mapping[str, str] | None = None) -> dict[str, str]:
+    """For each key, the one that stands for all the keys of its tensor.
+
+    `declared` gives the key that each is to be tied to, for a model that ties them only once it is loaded.
+    """
+    declared = {key: root for key, root in (declared or {}).items() if root in state}
+    first = {id(state[root]): root for root in declared.values()}
+    return {key: first.setdefault(id(state[declared.get(key, key)]), key) for key in state}
 
 
 def with_ties(sources: Mapping[str, Source], roots: Mapping[str, str]) -> dict[str, Source]:

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from narrowcast.checkpoints.contents import Recipe
 from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import set_origin
-from narrowcast.models.weights import Rounding, quantized_weights
+from narrowcast.models.weights import Rounding, owner_of, quantized_weights
 from narrowcast.tensor import QTensor, stored_parts, wrap
 from narrowcast.weights.packing import attach_bound, pack_weight, warn_of_plain_inputs
-from narrowcast.weights.parameters import owner_of
 from narrowcast.weights.recipes import RecipeChooser
 from narrowcast.weights.sources import Source
 

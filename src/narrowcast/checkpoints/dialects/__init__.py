@@ -4,12 +4,11 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from narrowcast.checkpoints import files, hub, limits, misreading, reading, rotations
-from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents
+from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Settings
 from narrowcast.checkpoints.dialect import Dialect
 from narrowcast.checkpoints.dialects import (
     auto_round,
@@ -101,7 +100,7 @@ def read_hub_headers(hub_id: str, revision: str | None = None, subfolder: str | 
     return interpret(folder, config, settings, *hub.headers(hub_id, names_in_hub, revision))
 
 
-def read_config(folder: Path) -> tuple[dict[str, Any], Any]:
+def read_config(folder: Path) -> tuple[Settings, object]:
     """config.json without its quantization settings, and those."""
     config = _checked_json(folder / files.CONFIG)
     misreading.unmark(config)
@@ -118,7 +117,7 @@ def read_config(folder: Path) -> tuple[dict[str, Any], Any]:
     return config, settings
 
 
-def _checked_json(path: Path) -> dict[str, Any]:
+def _checked_json(path: Path) -> Settings:
     content = files.read_json(path) if os.path.lexists(path) else {}
     limits.check_config(path, content)
     return content
@@ -126,8 +125,8 @@ def _checked_json(path: Path) -> dict[str, Any]:
 
 def interpret(
     folder: Path,
-    config: dict[str, Any],
-    settings: Any,
+    config: Settings,
+    settings: object,
     tensors: dict[str, Tensor],
     metadata: dict[str, str] | None = None,
     *,
@@ -135,7 +134,7 @@ def interpret(
 ) -> Contents:
     contents = Contents(tensors, config=config, metadata=dict(metadata or {}))
     if (header := modelopt_images.header_settings(contents.metadata)) and (not settings or _is_modelopts(settings)):
-        settings = header | (settings or {})
+        settings = header | table(settings or {}, "a scheme")
     dialect = _writer_of(contents, settings, folder)
     if dialect is None and may_be_unmarked and unmarked_fp8.fits(contents):
         dialect = unmarked_fp8.DIALECT
@@ -156,7 +155,7 @@ def interpret(
     return contents
 
 
-def _writer_of(contents: Contents, settings: Any, folder: Path) -> Dialect | None:
+def _writer_of(contents: Contents, settings: object, folder: Path) -> Dialect | None:
     """Marks inside the file count for more than a config beside it."""
     marked = next((each for each in DIALECTS if each.recognises(contents)), None)
     is_modelopt = modelopt_images.header_settings(contents.metadata) is not None
@@ -172,11 +171,11 @@ def _writer_of(contents: Contents, settings: Any, folder: Path) -> Dialect | Non
     return modelopt.DIALECT if is_modelopt and not comfyui.has_marker_tensors(contents) else marked
 
 
-def _is_modelopts(settings: Any) -> bool:
+def _is_modelopts(settings: object) -> bool:
     return isinstance(settings, dict) and modelopt.NAME in _method(settings)
 
 
-def _method(settings: dict[str, Any]) -> str:
+def _method(settings: Settings) -> str:
     """ModelOpt may leave the label out, and both it and AutoRound may use DeepSeek's."""
     label = word(settings.get("quant_method")).replace("_", "-")
     if label in ("none", *fine_grained_fp8.DIALECT.methods) and settings.keys() & {"quantization", *modelopt.MARKS}:
@@ -184,10 +183,11 @@ def _method(settings: dict[str, Any]) -> str:
     return auto_round.NAME if label == "fp8" and "autoround_version" in settings else label
 
 
-def dialect_of(settings: Any, folder: Path) -> Dialect | None:
+def dialect_of(settings: object, folder: Path) -> Dialect | None:
     if not settings:
         return None
-    method = _method(table(settings, "a scheme"))
+    settings = table(settings, "a scheme")
+    method = _method(settings)
     stated = f"{folder / files.CONFIG} has quant_method {settings.get('quant_method')!r:.80}"
     if method not in _BY_METHOD:
         kind = ", an integer scheme" if method in _INTEGER_METHODS else ""

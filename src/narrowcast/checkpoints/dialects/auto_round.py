@@ -5,8 +5,8 @@ import re
 import torch
 
 from narrowcast.checkpoints import reading, rotations
-from narrowcast.checkpoints.contents import INPUT_ROTATION, Contents, Scheme
-from narrowcast.checkpoints.dialect import Dialect, Settings
+from narrowcast.checkpoints.contents import INPUT_ROTATION, Contents, Scheme, Settings
+from narrowcast.checkpoints.dialect import Dialect
 from narrowcast.checkpoints.dialects.compressed_tensors import invert_divisors
 from narrowcast.checkpoints.limits import Patterns
 from narrowcast.checkpoints.reading import beside, table, word

@@ -1,14 +1,13 @@
 """ComfyUI's single files. They have no config, swizzle their scales and pack FP4 high nibble first."""
 
 import json
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from narrowcast.checkpoints import limits, misreading, reading
-from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Scheme
-from narrowcast.checkpoints.dialect import Dialect, Settings, Stored, Writer
+from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Scheme, Settings
+from narrowcast.checkpoints.dialect import Dialect, Stored, Writer
 from narrowcast.checkpoints.files import parse_json
 from narrowcast.checkpoints.reading import beside, table, word
 from narrowcast.errors import CheckpointError
@@ -56,7 +55,7 @@ def read(_: Settings, contents: Contents) -> None:
         reading.drop_input_scales(contents, part)
 
 
-def _take_layer_settings(metadata: dict[str, str], tensors: dict[str, Tensor]) -> dict[str, Any]:
+def _take_layer_settings(metadata: dict[str, str], tensors: dict[str, Tensor]) -> Settings:
     layers = {}
     if LAYER_LIST in metadata:
         layers = table(parse_json(metadata.pop(LAYER_LIST).encode(), LAYER_LIST).get("layers"), "layers")

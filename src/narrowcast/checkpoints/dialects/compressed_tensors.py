@@ -1,14 +1,13 @@
 """The compressed-tensors dialect, which llm-compressor writes. Its NVFP4 global scales are divisors."""
 
 import contextlib
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from narrowcast.checkpoints import misreading, reading, stacks
-from narrowcast.checkpoints.contents import ROTATIONS, Contents, Scheme
-from narrowcast.checkpoints.dialect import Dialect, Layers, Settings, Stored, Writer
+from narrowcast.checkpoints.contents import ROTATIONS, Contents, Scheme, Settings
+from narrowcast.checkpoints.dialect import Dialect, Layers, Stored, Writer
 from narrowcast.checkpoints.dialects import compressed_tensors_transforms as transforms
 from narrowcast.checkpoints.dialects.compressed_tensors_targets import (
     Targets,
@@ -126,7 +125,7 @@ def _codes_suffix(scheme: Scheme) -> str:
     return "" if FORMATS[scheme.weights].element.bits == 8 else "_packed"
 
 
-def _groups(settings: Settings) -> tuple[list[tuple[Scheme, list[str]]], Any]:
+def _groups(settings: Settings) -> tuple[list[tuple[Scheme, list[str]]], object]:
     """Each scheme with its targets, and the settings of a group without weights: that one is for attention."""
     reading.check_settings(settings, _KNOWN)
     storage = word(table(settings.get("sparsity_config") or {}, "sparsity_config").get("format", "dense"))
@@ -148,7 +147,7 @@ def _groups(settings: Settings) -> tuple[list[tuple[Scheme, list[str]]], Any]:
     return groups, attention
 
 
-def _format(settings: Any, what: str) -> str:
+def _format(settings: object, what: str) -> str:
     settings = {"type": "int", "num_bits": 8, "symmetric": True} | table(settings, what)
     reading.check_settings(settings, _KNOWN_OF_FORMAT)
     size = settings.get("group_size")

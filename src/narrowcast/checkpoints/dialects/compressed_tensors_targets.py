@@ -4,8 +4,8 @@ import bisect
 import re
 from collections.abc import Iterable
 
-from narrowcast.checkpoints.contents import Scheme
-from narrowcast.checkpoints.dialect import Layers, Settings
+from narrowcast.checkpoints.contents import Scheme, Settings
+from narrowcast.checkpoints.dialect import Layers
 from narrowcast.checkpoints.limits import Patterns
 
 

@@ -9,8 +9,8 @@ import re
 from torch import Tensor
 
 from narrowcast.checkpoints import reading, rotations
-from narrowcast.checkpoints.contents import INPUT_ROTATION, OUTPUT_ROTATION, Contents
-from narrowcast.checkpoints.dialect import Layers, Settings, Stored
+from narrowcast.checkpoints.contents import INPUT_ROTATION, OUTPUT_ROTATION, Contents, Settings
+from narrowcast.checkpoints.dialect import Layers, Stored
 from narrowcast.checkpoints.limits import Patterns
 from narrowcast.checkpoints.reading import layer_of, listed, table, word
 from narrowcast.errors import CheckpointError

@@ -1,8 +1,8 @@
 """Meta's FBGEMM FP8, as in Llama 3.1 405B: a scale for each row of the weight, and one for each token."""
 
 from narrowcast.checkpoints import reading, stacks
-from narrowcast.checkpoints.contents import Contents
-from narrowcast.checkpoints.dialect import Dialect, Settings
+from narrowcast.checkpoints.contents import Contents, Settings
+from narrowcast.checkpoints.dialect import Dialect
 
 _FORMAT = "fp8_e4m3:row"
 _KNOWN = ("quant_method", "modules_to_not_convert")

@@ -1,12 +1,10 @@
 """The FP8 dialect of DeepSeek, Mistral, MiniMax and transformers. Despite its name, weight_scale_inv multiplies."""
 
-from typing import Any
-
 import torch
 
 from narrowcast.checkpoints import reading, stacks
-from narrowcast.checkpoints.contents import Contents
-from narrowcast.checkpoints.dialect import Dialect, Settings
+from narrowcast.checkpoints.contents import Contents, Settings
+from narrowcast.checkpoints.dialect import Dialect
 from narrowcast.checkpoints.reading import beside, spelling, word
 from narrowcast.errors import CheckpointError
 
@@ -47,7 +45,7 @@ def read(settings: Settings, contents: Contents) -> None:
         if block and scale.endswith(".weight_scale") and tensors[scale].ndim < 2:  # an embedding, in transformers
             tensors[name] = reading.take_weight(tensors, _BY_TENSOR, name, scale)
             continue
-        format, rows = weights, block[0] if block else 1
+        format, rows = weights, reading.listed(block)[0] if block else 1
         if has_fp4 and tensors[name].dtype in (torch.int8, torch.uint8):
             tensors[name], format, rows = tensors[name].view(torch.uint8), "mxfp4", 1
         if format.startswith("mx"):
@@ -70,13 +68,13 @@ def read_what_is_left(settings: Settings, contents: Contents) -> None:
         read({key: settings[key] for key in ("quant_method", *_OF_LAYOUT) if key in settings}, contents)
 
 
-def _block_size(settings: Settings, has_inverse: bool) -> Any:
+def _block_size(settings: Settings, has_inverse: bool) -> object:
     """transformers' default is 128x128. Older files, with a weight_scale a tensor, have no such key."""
     default = [1, 32] if word(settings.get("quant_method")) == "mxfp8" else [128, 128] if has_inverse else None
     return settings.get("weight_block_size", default)
 
 
-def _formats(settings: Settings, block: Any) -> tuple[str, str]:
+def _formats(settings: Settings, block: object) -> tuple[str, str]:
     if word(settings.get("fmt") or "e4m3") not in ("e4m3", "e4m3fn", "float8_e4m3fn"):
         raise CheckpointError(f"config.json has fmt {settings['fmt']!r}; only e4m3 is read")
     for size, weights, activations in _FORMATS_BY_BLOCK:
@@ -87,7 +85,7 @@ def _formats(settings: Settings, block: Any) -> tuple[str, str]:
     )
 
 
-def mistral_settings(params: dict[str, Any]) -> Any:
+def mistral_settings(params: Settings) -> object:
     """What the params.json of Mistral's own layout says, as config.json would."""
     if not params.get("quantization"):
         return params.get("quantization_config")

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from narrowcast.checkpoints.contents import Contents, Scheme
-from narrowcast.checkpoints.dialect import Dialect, Layers, Settings, Stored, Writer
+from narrowcast.checkpoints.contents import Contents, Scheme, Settings
+from narrowcast.checkpoints.dialect import Dialect, Layers, Stored, Writer
 from narrowcast.checkpoints.reading import check_settings, take_weight
 from narrowcast.errors import CheckpointError
 from narrowcast.tensor import QTensor

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from narrowcast.checkpoints import misreading, reading, stacks
-from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Scheme
-from narrowcast.checkpoints.dialect import Dialect, Layers, Settings, Stored, Writer
+from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Scheme, Settings
+from narrowcast.checkpoints.dialect import Dialect, Layers, Stored, Writer
 from narrowcast.checkpoints.dialects import fine_grained_fp8, modelopt_images
 from narrowcast.checkpoints.reading import beside, table, word
 from narrowcast.errors import CheckpointError, UnsupportedError

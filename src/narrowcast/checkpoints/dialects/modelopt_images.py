@@ -6,8 +6,7 @@ order. It may also pad and swizzle NVFP4's scales, and records neither.
 
 from torch import Tensor
 
-from narrowcast.checkpoints.contents import Contents
-from narrowcast.checkpoints.dialect import Settings
+from narrowcast.checkpoints.contents import Contents, Settings
 from narrowcast.checkpoints.dialects.comfyui import LAYER_LIST
 from narrowcast.checkpoints.files import parse_json
 from narrowcast.errors import CheckpointError

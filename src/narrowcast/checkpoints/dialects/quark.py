@@ -1,11 +1,10 @@
 """AMD Quark's dialect."""
 
 import fnmatch
-from typing import Any
 
 from narrowcast.checkpoints import reading
-from narrowcast.checkpoints.contents import Contents, Scheme
-from narrowcast.checkpoints.dialect import Dialect, Settings
+from narrowcast.checkpoints.contents import Contents, Scheme, Settings
+from narrowcast.checkpoints.dialect import Dialect
 from narrowcast.checkpoints.limits import Patterns
 from narrowcast.checkpoints.reading import beside, table, word
 from narrowcast.errors import CheckpointError
@@ -63,8 +62,9 @@ def _check_is_not_rotated(contents: Contents) -> None:
         raise CheckpointError(f"{found[0]} transforms a layer's input as the model runs, which is not supported")
 
 
-def _scheme(entry: Any, owner: str) -> Scheme:
-    weights, _ = _format(table(entry, owner).get("weight"), f"the weight of {owner}")
+def _scheme(entry: object, owner: str) -> Scheme:
+    entry = table(entry, owner)
+    weights, _ = _format(entry.get("weight"), f"the weight of {owner}")
     # A square weight with a scale for each column would fit the shapes, and be wrong.
     if weights.endswith(":row") and isinstance(entry["weight"], dict) and entry["weight"].get("ch_axis") in (1, -1):
         raise CheckpointError(f"config.json gives the weight of {owner} a scale for each input, which is not supported")
@@ -73,7 +73,7 @@ def _scheme(entry: Any, owner: str) -> Scheme:
     return Scheme(weights, *_format(entry["input_tensors"], f"the input of {owner}"))
 
 
-def _format(settings: Any, what: str) -> tuple[str, bool]:
+def _format(settings: object, what: str) -> tuple[str, bool]:
     """The format, and whether its scale is stored. NVFP4 comes as two stages: the elements', then the scales'."""
     stages = [table(stage, what) for stage in (settings if settings and isinstance(settings, list) else [settings])]
     first = stages[0]

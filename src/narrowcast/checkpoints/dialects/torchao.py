@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from narrowcast.checkpoints import reading, stacks
-from narrowcast.checkpoints.contents import Contents
-from narrowcast.checkpoints.dialect import Dialect, Settings
+from narrowcast.checkpoints.contents import Contents, Settings
+from narrowcast.checkpoints.dialect import Dialect
 from narrowcast.checkpoints.files import parse_json
 from narrowcast.checkpoints.reading import table
 from narrowcast.errors import CheckpointError
@@ -91,7 +91,7 @@ def _data(value: Any) -> Any:
     return value.get("_data") if isinstance(value, dict) else value
 
 
-def _format(kind: Any, own: Settings, tensors: dict[str, Tensor], name: str) -> str:
+def _format(kind: object, own: Settings, tensors: dict[str, Tensor], name: str) -> str:
     block, codes, format = own.get("block_size"), tensors[name], None
     if kind == "NVFP4Tensor" and block == 16:
         format = "nvfp4"
@@ -107,7 +107,7 @@ def _format(kind: Any, own: Settings, tensors: dict[str, Tensor], name: str) -> 
     return format
 
 
-def _fp8_format(stem: str, block: list[Any], shape: tuple[int, ...], grid: torch.Size) -> str | None:
+def _fp8_format(stem: str, block: list[object], shape: tuple[int, ...], grid: torch.Size) -> str | None:
     """A stack's `block` may be transposed. The exact `grid` tells rows from columns, even in a square weight."""
     rows, cols = shape[-2:]
     for reach, size in {"tensor": [rows, cols], "row": [1, cols], "1x128": [1, 128], "128x128": [128, 128]}.items():

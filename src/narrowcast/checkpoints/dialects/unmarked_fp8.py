@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from narrowcast.checkpoints import reading
-from narrowcast.checkpoints.contents import Contents
-from narrowcast.checkpoints.dialect import Dialect, Settings
+from narrowcast.checkpoints.contents import Contents, Settings
+from narrowcast.checkpoints.dialect import Dialect
 from narrowcast.errors import CheckpointError
 from narrowcast.tensor import QTensor
 

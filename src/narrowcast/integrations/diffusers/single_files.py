@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import ModelMixin
 from diffusers.loaders import single_file_model, single_file_utils
 from torch import Tensor
 
@@ -21,7 +22,7 @@ _DOWNLOAD_OPTIONS = ("force_download", "proxies", "token", "cache_dir", "local_f
 _PREFIX = "model.diffusion_model."
 
 
-def arguments(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def arguments(source: object, options: dict[str, Any]) -> tuple[object, dict[str, Any]]:
     """For from_single_file, with a quantized file read by us. The file's header holds part of its settings."""
     contents = _read(source, options)
     if contents is None or not contents.packed:
@@ -31,7 +32,7 @@ def arguments(source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]
     return without_factors(contents.tensors), options | {"quantization_config": request}
 
 
-def _read(source: Any, options: dict[str, Any]) -> Contents | None:
+def _read(source: object, options: dict[str, object]) -> Contents | None:
     if isinstance(source, dict):  # a pipeline has read the file, and hands it to each of its models
         has_codes = any(getattr(tensor, "dtype", None) in _CODE_DTYPES for tensor in source.values())
         return interpreted(source) if has_codes else None
@@ -41,14 +42,14 @@ def _read(source: Any, options: dict[str, Any]) -> Contents | None:
         repository, name = single_file_utils._extract_repo_id_and_weights_name(source)
         download = {key: options[key] for key in _DOWNLOAD_OPTIONS if key in options}
         source = single_file_utils._get_model_file(repository, weights_name=name, **download)
-    return dialects.read(files.locate(Path(source), may_be_file=True))
+    return dialects.read(files.locate(Path(str(source)), may_be_file=True))
 
 
 def interpreted(tensors: dict[str, Tensor]) -> Contents:
     return dialects.interpret(Path(), {}, None, dict(tensors), may_be_unmarked=True)
 
 
-def converted(model: Any, contents: Contents, tensors: dict[str, Tensor]) -> Contents:
+def converted(model: ModelMixin, contents: Contents, tensors: dict[str, Tensor]) -> Contents:
     """`tensors` is what diffusers has made of `contents`. Give each the recipe and the factors that its source had."""
     result = Contents(
         {name.removeprefix(_PREFIX): tensor for name, tensor in tensors.items()}, dialect=contents.dialect
@@ -75,7 +76,7 @@ def without_factors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(INPUT_FACTORS)}
 
 
-def _sources(model: Any, tensors: dict[str, Tensor]) -> dict[str, str]:
+def _sources(model: ModelMixin, tensors: dict[str, Tensor]) -> dict[str, str]:
     """The file's name for each of the model's packed weights, found by converting numbers in their place."""
     names = [name for name, tensor in tensors.items() if isinstance(tensor, QTensor)]
     numbered = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}

@@ -16,14 +16,14 @@ from narrowcast.formats.catalog import get_format
 from narrowcast.integrations.config import QuantizationConfig
 from narrowcast.integrations.transformers.quantizing_files import FileTensors
 from narrowcast.integrations.transformers.saving import ModelTensors
-from narrowcast.integrations.transformers.sources import SourceFiles
+from narrowcast.integrations.transformers.source_files import SourceFiles
 from narrowcast.integrations.transformers.tensor_names import in_layer_order
 from narrowcast.integrations.vllm.obstacles import vllm_obstacles
 from narrowcast.printable import warn
 from narrowcast.targets import usable_device
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats, checked_formats
 
-Place = str | os.PathLike[str]
+Location = str | os.PathLike[str]
 
 
 class Converted(NamedTuple):
@@ -33,8 +33,8 @@ class Converted(NamedTuple):
 
 
 def convert(
-    source: Place,
-    destination: Place,
+    source: Location,
+    destination: Location,
     format: str | None = None,
     dialect: str | None = None,
     *,
@@ -62,6 +62,7 @@ def convert(
     found = check_destination(source, destination, dialect, revision=revision, subfolder=subfolder, overwrite=overwrite)
     if dialect is None and encoder.dialect.name == DEFAULT_DIALECT and not activations and not formats:
         encoder = _encoder(_usual_dialect(found, format), destination)
+    done = 0
 
     def advance(count: int) -> None:
         nonlocal done
@@ -70,7 +71,7 @@ def convert(
     models = {path: FileTensors(path, config, encoder, chosen_device, advance) for path in found.models}
     if (activations or skip or scale_rule or formats) and any(each.contents.packed for each in models.values()):
         raise ArgumentError("--activations, --skip, --formats and --scale-rule apply only to an unquantized source")
-    done, total = 0, sum(tensor.nbytes for each in models.values() for tensor in each.contents.tensors.values())
+    total = sum(tensor.nbytes for each in models.values() for tensor in each.contents.tensors.values())
     options = {"format": format, "formats": formats, "skip": skip, "activations": activations, "scale_rule": scale_rule}
     recipe = model_card.recipe("Rounded to nearest, with no calibration", options) if is_rounded else None
     return _write(found, models, destination, encoder.dialect, overwrite, model_card.Provenance(source, recipe))
@@ -84,8 +85,8 @@ def _usual_dialect(source: SourceFiles, format: str | None) -> str:
 
 
 def check_destination(
-    source: Place,
-    destination: Place,
+    source: Location,
+    destination: Location,
     dialect: str | None = None,
     *,
     revision: str | None = None,
@@ -105,8 +106,8 @@ def check_destination(
 
 def write_model(
     model: nn.Module,
-    source: Place,
-    destination: Place,
+    source: Location,
+    destination: Location,
     dialect: str | None = None,
     *,
     revision: str | None = None,
@@ -126,7 +127,7 @@ def write_model(
     )
 
 
-def _encoder(dialect: str | None, destination: Place) -> Encoder:
+def _encoder(dialect: str | None, destination: Location) -> Encoder:
     usual = "comfyui" if Path(destination).suffix.lower() == files.SUFFIX else DEFAULT_DIALECT
     return Encoder(dialect_to_write(dialect or usual))
 
@@ -134,7 +135,7 @@ def _encoder(dialect: str | None, destination: Place) -> Encoder:
 def _write(
     source: SourceFiles,
     models: Mapping[Path, FileTensors | ModelTensors],
-    destination: Place,
+    destination: Location,
     dialect: Dialect,
     overwrite: bool,
     provenance: model_card.Provenance,

@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -37,7 +37,9 @@ def introduce() -> None:
     choose = vars(modeling_utils)["get_hf_quantizer"]
 
     @functools.wraps(choose)
-    def choose_ours_first(config: PreTrainedConfig, quantization_config: object, *args: Any, **kwargs: Any) -> object:
+    def choose_ours_first(
+        config: PreTrainedConfig, quantization_config: object, *args: object, **kwargs: object
+    ) -> object:
         holders = [config, config.get_text_config(decoder=True)]
         settings = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
         if settings is None and registry.is_registered and config.name_or_path:
@@ -73,11 +75,11 @@ class NarrowcastHfQuantizer(HfQuantizer):
         check_plain_dtype("dtype", dtype)
         return dtype
 
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
-        files = [Path(each) for each in options["checkpoint_files"] or ()]
-        self._plan = functools.partial(
-            _Loader, model, LoadConfig(**vars(vars(self).pop("_given"))), files, options["device_map"]
-        )
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, checkpoint_files: list[str] | None = None, device_map: object = None, **_: object
+    ) -> None:
+        files = [Path(each) for each in checkpoint_files or ()]
+        self._plan = functools.partial(_Loader, model, LoadConfig(**vars(vars(self).pop("_given"))), files, device_map)
 
     def update_weight_conversions(self, weight_conversions: list[WeightTransform], *_: object) -> list[WeightTransform]:
         if self._plan is not None:  # or else an adapter is being loaded

@@ -17,12 +17,11 @@ from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS
 from narrowcast.formats.windows import windows
 from narrowcast.integrations.config import QuantizationConfig
 from narrowcast.integrations.transformers import ties
-from narrowcast.integrations.transformers.sources import fitting_model
+from narrowcast.integrations.transformers.source_files import fitting_model
 from narrowcast.integrations.transformers.tensor_names import ToFiles, in_layer_order, is_transformers
-from narrowcast.models.weights import Rounding
+from narrowcast.models.weights import Rounding, owner_of
 from narrowcast.printable import warn
 from narrowcast.tensor import QTensor, move_last, stored_parts
-from narrowcast.weights.parameters import owner_of
 from narrowcast.weights.planning import format_to_apply, planned_formats, planned_roundings
 from narrowcast.weights.sources import Source, with_siblings, with_ties
 from narrowcast.weights.stream import Place, stream

@@ -3,13 +3,12 @@
 import json
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from torch import Tensor, nn
 
 from narrowcast.checkpoints import files, output, shards, stacks, writing
-from narrowcast.checkpoints.contents import ROTATIONS, Contents, Recipe
-from narrowcast.checkpoints.dialect import Settings
+from narrowcast.checkpoints.contents import ROTATIONS, Contents, Recipe, Settings
 from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
 from narrowcast.checkpoints.reading import beside
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -18,10 +17,12 @@ from narrowcast.integrations.transformers.tensor_names import ToFiles, is_a, is_
 from narrowcast.models.experts import QuantizedExperts, scale_buffer
 from narrowcast.models.packed import Origin, PackedModule
 from narrowcast.models.smoothed import smoothing_metadata
-from narrowcast.models.weights import weight_dims
+from narrowcast.models.weights import is_input_scale, owner_of, weight_dims
 from narrowcast.tensor import QTensor, stored_parts
 from narrowcast.training.aware import as_stored
-from narrowcast.weights.parameters import is_input_scale, owner_of
+
+if TYPE_CHECKING:
+    from diffusers import ConfigMixin
 
 
 def save(
@@ -128,12 +129,12 @@ def _saved_state(model: nn.Module) -> dict[str, Tensor]:
     return {_uncompiled(key): tensor for key, tensor in state.items() if not is_input_scale(model, key)}
 
 
-def _config(model: Any) -> Settings:
+def _config(model: nn.Module) -> Settings:
     if is_transformers(model):
         config: Settings = json.loads(model.config.to_json_string())
         config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
     else:
-        config = json.loads(model.to_json_string()) if is_a(model, "ConfigMixin") else {}  # diffusers'
+        config = json.loads(cast("ConfigMixin", model).to_json_string()) if is_a(model, "ConfigMixin") else {}
     for holder in filter(None, (config, config.get("text_config"))):
         holder.pop("quantization_config", None)
     return config

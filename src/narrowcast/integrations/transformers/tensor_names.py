@@ -3,7 +3,8 @@
 import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeGuard, cast
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +15,9 @@ from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.writing import ModelFacts
 from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.models.experts import expert_weights
-from narrowcast.models.weights import weight_dims
+from narrowcast.models.weights import owner_of, weight_dims
 from narrowcast.tensor import QTensor
-from narrowcast.weights.parameters import owner_of, tie_roots
-from narrowcast.weights.sources import Source, add_source, on_meta, sources_of
+from narrowcast.weights.sources import Source, add_source, on_meta, sources_of, tie_roots
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -40,7 +40,7 @@ def in_layer_order(name: str) -> list[str]:
     return [part.zfill(12) if part.isdigit() else part for part in name.split(".")]
 
 
-def _loading() -> Any:
+def _loading() -> ModuleType:
     return extras.require("transformers.core_model_loading", "transformers")
 
 
@@ -127,10 +127,10 @@ class FromFiles:
             yield Source(self.model, each, contents, names, convert=functools.partial(make, each))
 
 
-class Withheld(list[Any]):
+class Withheld(list["WeightTransform"]):
     """A model's conversions, which save_pretrained sees as none: the tensors that we give it have their final names."""
 
-    def __init__(self, withheld: list[Any] | None = None) -> None:
+    def __init__(self, withheld: "list[WeightTransform] | None" = None) -> None:
         self.withheld = withheld
 
 
@@ -187,12 +187,12 @@ class ToFiles:
 
     def facts(self, sources: Mapping[str, Source] | None = None) -> ModelFacts:
         """`sources` are those of a file that is being rewritten, whose names and packed weights stay."""
-        model: Any = self._model
+        model = self._model
         packed = {*self._packed, *(key for key, source in (sources or {}).items() if source.format)}
         layers = {
             f"{path}.weight".replace("._orig_mod.", "."): module
             for path, module in model.named_modules(remove_duplicate=False)
-            if "weight" in weight_dims(module) and module.weight.ndim == 2
+            if "weight" in weight_dims(module) and module.get_parameter("weight").ndim == 2
         }
         names = {key: name.removesuffix(".weight") for key, name in self.names(layers, sources).items()}
         head = model.get_output_embeddings() if is_transformers(model) else None
@@ -218,7 +218,7 @@ class ToFiles:
         names = {key: key for key in keys} | {keys[int(at)]: name for name, at in renamed.items()}
         return {key: kept.get(key, name) for key, name in names.items()}
 
-    def _reverted(self, tensors: dict[str, Tensor], conversions: list[Any]) -> dict[str, Tensor]:
+    def _reverted(self, tensors: dict[str, Tensor], conversions: "list[WeightTransform]") -> dict[str, Tensor]:
         if not conversions or not tensors:
             return tensors
         stand_in = object.__new__(type(self._model))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from narrowcast.checkpoints.dialect import Settings
+from narrowcast.checkpoints.contents import Settings
 from narrowcast.tensor import QTensor, canonical_parts
 
 if TYPE_CHECKING:
