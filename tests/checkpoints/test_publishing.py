@@ -6,6 +6,7 @@ import pathlib
 import subprocess
 import sys
 
+import model_sweep
 import pytest
 import torch
 from checkpoint_helpers import CHECKPOINTS, copy_of, logits, settings_of, tiny
@@ -52,9 +53,14 @@ def test_what_transformers_would_misread_fails_there_and_opens_with_us(
         with pytest.raises(ValueError, match="narrowcast"):
             AutoModelForCausalLM.from_pretrained(folder)
         assert relative_error(logits(nc.load(folder, "cpu")), logits(model)) < 1e-5
-    if dialect != "comfyui":
-        nc.register()
-        assert relative_error(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "saved")), logits(model)) < 1e-5
+    nc.register()
+    assert relative_error(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "saved")), logits(model)) < 1e-5
+
+
+def test_dbrxs_flat_stacks_are_marked_too(tmp_path):
+    nc.save(nc.quantize_model(model_sweep.build("dbrx"), "fp8:row"), tmp_path)
+    with pytest.raises(ValueError, match="stacks of experts"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 def test_a_mark_goes_when_its_cause_does(cli, tmp_path):
@@ -141,6 +147,12 @@ def test_the_card_of_a_local_model_names_no_path(card, cli, tmp_path):
     assert (written.data.base_model, str(tmp_path) in written.content) == (None, False)
     assert "`base_bf16`" in written.text and (card or "") in written.text
     assert not (tmp_path / "out" / "readme.md").exists()
+
+
+def test_the_card_of_a_cached_model_names_its_hub_id(cli, tmp_path):
+    source = copy_of("base_bf16", tmp_path / "models--an-owner--base-1.5/snapshots")
+    assert cli("convert", source, tmp_path / "out", "--format", "mxfp4").code == 0
+    assert ModelCard.load(tmp_path / "out" / "README.md").data.base_model == "an-owner/base-1.5"
 
 
 def test_overwrite_names_all_that_it_removes(cli, tmp_path):

@@ -4,7 +4,7 @@ import json
 import pytest
 import torch
 from checkpoint_helpers import packed
-from helpers import assert_equal, randn, relative_error
+from helpers import assert_equal, assert_same_parts, randn, relative_error
 from safetensors.torch import save_file
 
 import narrowcast as nc
@@ -228,3 +228,15 @@ def test_an_added_adapter_merges(tmp_path):
     expected = outputs(model)
     nc.merge_lora(model, dense=True)[0].save_pretrained(tmp_path)
     assert relative_error(outputs(nc.load(tmp_path, "cpu")), expected) < 1e-5
+
+
+def test_plain_diffusers_refuses_a_folder_of_comfyuis_fp8(tmp_path, monkeypatch):
+    """It would take the codes for the weights."""
+    monkeypatch.setattr("narrowcast.integrations.config.is_registered", False)
+    model = nc.quantize_model(build(SD3), "fp8")
+    nc.save(model, tmp_path, "comfyui")
+    with pytest.raises(ValueError, match=r"only after narrowcast\.register"):
+        type(model).from_pretrained(tmp_path)
+    nc.register()
+    for again in (nc.load(tmp_path, "cpu"), type(model).from_pretrained(tmp_path, torch_dtype=torch.float32)):
+        assert_same_parts(again.proj_out.weight, model.proj_out.weight)

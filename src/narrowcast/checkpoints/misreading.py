@@ -14,6 +14,8 @@ GROUP_MARK = "transformers_misreads_this_without_narrowcast"
 # For a dialect that transformers does not know, whose settings it skips. It shows this if it is no file's name.
 _CONFIG_MARK = "transformers_weights"
 _ADVICE = "only narrowcast.load, or transformers after narrowcast.register(), reads these weights rightly"
+# diffusers shows this method in its error. It refuses the settings of our other dialects by itself.
+DIFFUSERS_MARK = {"quant_method": "comfyui, which diffusers reads only after narrowcast.register()"}
 _EXPERT = re.compile(r"experts\.\w*\d\.\w+$")
 
 
@@ -52,9 +54,17 @@ def mark(config: Settings, misread: str) -> None:
         next(iter(groups.values()))[GROUP_MARK] = misread
     elif "model_type" in config:
         config[_CONFIG_MARK] = _ADVICE
+    elif "_class_name" in config:
+        config.setdefault("quantization_config", DIFFUSERS_MARK)
+
+
+def is_marked(config: Settings) -> bool:
+    """`config` may be the attributes of one of transformers' config objects."""
+    return config.get(_CONFIG_MARK) == _ADVICE
 
 
 def unmark(config: Settings) -> None:
-    """`config` may be the attributes of one of transformers' config objects."""
-    if config.get(_CONFIG_MARK) == _ADVICE:
+    if is_marked(config):
         del config[_CONFIG_MARK]
+    if config.get("quantization_config") == DIFFUSERS_MARK:
+        del config["quantization_config"]

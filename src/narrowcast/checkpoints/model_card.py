@@ -54,8 +54,7 @@ def write(folder: Path, provenance: Provenance, encoders: Sequence[Encoder], vll
             card = hub.ModelCard(text, ignore_metadata_errors=True)
             text, data = card.text, card.data.to_dict()
     tags = [tag for tag in data.get("tags") or () if isinstance(tag, str) and tag.lower() not in _OTHER_RUNTIMES]
-    is_hub_id = files.is_hub_id(provenance.source)
-    base = str(provenance.source) if is_hub_id else None
+    base = _hub_id(provenance.source)
     name, how = base or Path(provenance.source).resolve().name, provenance.recipe
     if _TAG in tags and _RECIPE in text:  # one of ours, whose dialect changes
         ours, _, text = text.partition(_BASE_CARD)
@@ -82,6 +81,13 @@ def write(folder: Path, provenance: Provenance, encoders: Sequence[Encoder], vll
     body = "\n".join(lines) + (f"{_BASE_CARD}{text.strip()}\n" if text.strip() else "")
     path = earlier.rename(folder / _NAME) if earlier else folder / _NAME
     path.write_text(f"---\n{hub.ModelCardData(**data).to_yaml()}\n---\n\n{body}", "utf-8", newline="\n")
+
+
+def _hub_id(source: str | os.PathLike[str]) -> str | None:
+    """Also of a folder in the hub's cache, whose own name is a commit's hash."""
+    if cached := re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/", Path(source).absolute().as_posix()):
+        return f"{cached[1]}/{cached[2]}"
+    return str(source) if files.is_hub_id(source) else None
 
 
 def _usage(folder: Path, misread: str | None, vllm_opens: bool) -> str:

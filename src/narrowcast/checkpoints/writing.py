@@ -136,11 +136,13 @@ class Encoder:
         dense = {name: shape for name, shape in self.shapes.items() if layer_of(name) not in self.schemes}
         matrices = {layer_of(name) for name, shape in dense.items() if len(shape) == 2}
         stacks = (_DENSE_STACK.fullmatch(name) for name, shape in dense.items() if len(shape) == 3)
+        # DBRX's stacks are matrices. Unlike a layer's, they are not called `weight`.
+        whole = {name for name, shape in self.shapes.items() if len(shape) == 3 or name in self.schemes}
         layers = Layers(
             self.schemes,
             ignore=sorted((matrices | facts.dense_layers | {"lm_head"}) - self.schemes.keys()),
             dense_experts=sorted({found[1] or f"{found[2]}.experts" for found in stacks if found}),
-            stacks=[name for name, shape in self.shapes.items() if len(shape) == 3 and name not in dense],
+            stacks=[name for name in self.shapes if name in whole and name not in dense],
             embeddings=facts.embeddings,
             heads=facts.heads | {"lm_head"},
             rearranged=facts.rearranged & self.schemes.keys(),

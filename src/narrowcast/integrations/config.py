@@ -12,7 +12,7 @@ from typing import Self
 
 import torch
 
-from narrowcast.checkpoints import dialects
+from narrowcast.checkpoints import dialects, misreading
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import ArgumentError, CheckpointError, MissingExtraError
 from narrowcast.formats.catalog import get_format
@@ -114,7 +114,7 @@ def are_ours(settings: object) -> bool:
     if not is_registered or not isinstance(settings, dict) or _INTEGERS.search(json.dumps(settings, default=str)):
         return False
     try:
-        return dialects.dialect_of(settings, Path()) is not None
+        return settings == misreading.DIFFUSERS_MARK or dialects.dialect_of(settings, Path()) is not None
     except CheckpointError:
         return False
 

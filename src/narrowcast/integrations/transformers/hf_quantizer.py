@@ -44,9 +44,10 @@ def introduce() -> None:
         settings = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), None)
         if settings is None and registry.is_registered and config.name_or_path:
             settings = dialects.read_config(Path(config.name_or_path))[1]  # older ModelOpt's are in a file of their own
+        is_ours = registry.are_ours(settings) or (registry.is_registered and misreading.is_marked(vars(config)))
         if quantization_config is None and isinstance(settings, QuantizationConfig):
             quantization_config = settings
-        elif quantization_config is None and registry.are_ours(settings):
+        elif quantization_config is None and is_ours:
             quantization_config = QuantizationConfig()
         if isinstance(quantization_config, QuantizationConfig):
             for holder in holders:  # the quantizer reads them from the files
