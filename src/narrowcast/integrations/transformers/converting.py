@@ -121,10 +121,9 @@ def write_model(
     """
     found = check_destination(source, destination, dialect, revision=revision, subfolder=subfolder, overwrite=overwrite)
     tensors = ModelTensors(model)
-    found.models, provenance = found.models[:1], model_card.Provenance(source, recipe)
-    return _write(
-        found, {found.models[0]: tensors}, destination, tensors.encoder(dialect).dialect, overwrite, provenance
-    )
+    found.models, chosen = found.models[:1], tensors.encoder(dialect).dialect
+    provenance = model_card.Provenance(source, recipe)
+    return _write(found, {found.models[0]: tensors}, destination, chosen, overwrite, provenance)
 
 
 def _encoder(dialect: str | None, destination: Location) -> Encoder:

@@ -134,9 +134,8 @@ def storable(
     for key, name in to_files.names(roundings).items():
         format, shape = roundings[key].format, move_last(tuple(model.get_parameter(key).shape), roundings[key].dim)
         encoder.check_format(format, key)
-        obstacle = encoder.obstacle(
-            format, shape[1:] if to_files.cuts(key, name, shape, (given or {}).get(key)) else shape
-        )
+        is_cut = to_files.cuts(key, name, shape, given.get(key) if given else None)
+        obstacle = encoder.obstacle(format, shape[1:] if is_cut else shape)
         if len(shape) == 2 and not fills_blocks(format, shape[-1]):
             obstacle = f"has {shape[-1]} inputs, which is no multiple of {FORMATS[format].block_cols}"
         if obstacle:
