@@ -9,11 +9,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from narrowcast import extras
 from narrowcast.bench import llama_cpp
-from narrowcast.integrations.transformers.generation.optimize import optimize
+from narrowcast.integrations.transformers.generation.optimize import fast_path_of, optimize
+from narrowcast.models.experts import QuantizedExperts
+from narrowcast.ops.step import cache_tensors
 from narrowcast.weights.quantize_model import quantize_model
 
 BF16, ORDINARY = "bf16", "ordinary"  # the unquantized model, optimized too; the quantized one, not optimized
@@ -101,8 +103,8 @@ RUNS = {
 }
 
 
-def measure(run: Run, format: str, device: torch.device) -> dict[int, dict[str, float]]:
-    """Milliseconds by tokens at once and by contender: medians, with the contenders taking turns."""
+def measure(run: Run, format: str, device: torch.device) -> tuple[dict[int, dict[str, float]], float | None]:
+    """Milliseconds by tokens at once and by contender, as medians of turns; and the bytes that a step must move."""
     quantized = random_model(run, format, device)
     peer = random_model(run, None, device) if run.peer == BF16 else copy.deepcopy(quantized)
     models = {format: quantized, run.peer: peer}
@@ -125,7 +127,22 @@ def measure(run: Run, format: str, device: torch.device) -> dict[int, dict[str, 
         long = torch.randint(run.shape["vocab_size"], (1, run.long_prompt), device=device)
         timers = {name: functools.partial(prompt_milliseconds, each, long) for name, each in models.items()}
         times[run.long_prompt] = medians(timers)
-    return times
+    return times, step_bytes(quantized, run) if run.is_optimized else None
+
+
+def step_bytes(model: Any, run: Run) -> float:
+    """The weights that one step multiplies by, the cache at the answer's middle, and states both read and written."""
+    total = 0.0
+    for module in model.modules():
+        share = 0.0 if isinstance(module, nn.Embedding) else 1.0
+        if isinstance(module, QuantizedExperts):  # each token picks at random
+            share = 1 - (1 - model.config.num_experts_per_tok / module.num_experts) ** run.batch
+        total += share * sum(each.numel() * each.element_size() for each in module.parameters(recurse=False))
+    described, length = fast_path_of(model).plan(model).model, run.context + run.new_tokens // 2
+    for layer in described.layers.values():
+        stored = (each for heads in layer.heads for each in cache_tensors(heads.empty(1, 1, torch.device("meta"))))
+        total += run.batch * min(length, layer.window or length) * sum(each.nbytes for each in stored)
+    return total + 2 * run.batch * sum(each.nbytes for each in described.states)
 
 
 @torch.no_grad()

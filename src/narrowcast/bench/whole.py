@@ -1,6 +1,7 @@
 """Generation and training as cases of the benchmark. Without a GPU most are tiny, and only show that they run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from narrowcast.bench import model, training
 from narrowcast.bench.case import Case, Settings
@@ -13,8 +14,13 @@ def measure_model(case: Case, settings: Settings) -> Iterator[Cell]:
     if settings.device.type != "cuda" and not run.fits_a_cpu:
         run = run.tiny()
     shape = run.shape
-    for m, times in model.measure(run, case.format, settings.device).items():
-        yield _cell(case, settings, case.format, times, m, shape["intermediate_size"], shape["hidden_size"])
+    times_by_m, step_bytes = model.measure(run, case.format, settings.device)
+    for m, times in times_by_m.items():
+        cell = _cell(case, settings, case.format, times, m, shape["intermediate_size"], shape["hidden_size"])
+        if step_bytes and m == run.batch:
+            floor = settings.limits.floor(round(step_bytes), 0, settings.dtype, None)
+            cell = replace(cell, limit=floor.limit, share_of_limit=floor.microseconds / cell.microseconds[OURS])
+        yield cell
 
 
 def measure_training(case: Case, settings: Settings) -> Iterator[Cell]:
