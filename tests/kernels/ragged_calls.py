@@ -14,6 +14,8 @@ ROW = "fp8_e4m3:row"
 CASES = [
     ("hopper_fp4", LinearVariant("linear", ("bf16", "nvfp4"), 1001, 333)),
     ("hopper_fp4", LinearVariant("linear", ("mxfp8", "mxfp4"), 2304, 70)),
+    ("hopper_gemv", LinearVariant("linear", ("bf16", "nvfp4"), 1002, 333)),
+    ("hopper_gemv", LinearVariant("grouped_linear", ("fp16", "mxfp4"), 2114, 384, experts=3, epilogue="silu_mul")),
     ("hopper_fp4_fp8", LinearVariant("grouped_linear", (ROW, "mxfp4"), 1001, 133, experts=3, out_format="nvfp4")),
     ("hopper_widened", LinearVariant("grouped_linear", ("bf16", "mxfp8"), 384, 150, experts=3, epilogue="silu_mul")),
     ("hopper_widened", LinearVariant("linear", ("bf16", "nvfp4"), 1216, 5)),

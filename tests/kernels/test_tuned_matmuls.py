@@ -310,7 +310,7 @@ def test_float32_block_scales_of_any_size_and_sign(entry):
 
 @needs_hopper
 def test_blocks_that_are_kept_apart_give_the_same_bits():
-    x = randn(1, 4096, device="cuda")
+    x = randn(8, 4096, device="cuda")
     first, second = (nc.prepare(operand("nvfp4", n, 4096, device="cuda")) for n in (2048, 6144))
     expected = {id(w): nc.linear(x, w) for w in (first, second)}
     for w in [first, second] * 3 + [second] * 2:
@@ -390,11 +390,11 @@ def assert_keeps_order(chain, also_eagerly=False):
 
 
 @needs_hopper
-@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
-def test_operands_written_by_the_kernel_just_before(format):
+@pytest.mark.parametrize(("format", "rows"), [("mxfp4", 16), ("mxfp8", 16), ("mxfp4", 2)])
+def test_operands_written_by_the_kernel_just_before(format, rows):
     """The kernel starts before its predecessor ends, and must still see that one's writes."""
     weights = [nc.prepare(nc.quantize(randn(2048, 2048, device="cuda", seed=seed) / 45, format)) for seed in range(2)]
-    w, x = weights[0].clone(), randn(16, 2048, device="cuda")
+    w, x = weights[0].clone(), randn(rows, 2048, device="cuda")
 
     def chain(between):
         y = x
@@ -430,10 +430,11 @@ def test_a_stub_that_runs_beside_its_matmul_keeps_the_order_of_the_stream():
 
 
 @needs_hopper
-def test_offsets_written_by_the_kernel_just_before():
+@pytest.mark.parametrize("routings", [((64, 0, 0, 0), (0, 1, 3, 60)), ((1, 0, 0, 0), (0, 0, 1, 0))])
+def test_offsets_written_by_the_kernel_just_before(routings):
     """The matmul reads them early to guess what to prefetch, and nothing else may depend on that."""
-    x, w = randn(64, 512, device="cuda"), nc.prepare(operand("nvfp4", 4, 256, 512, device="cuda"))
-    routings = [offsets_of(sizes, "cuda") for sizes in ((64, 0, 0, 0), (0, 1, 3, 60))]
+    x, w = randn(sum(routings[0]), 512, device="cuda"), nc.prepare(operand("nvfp4", 4, 256, 512, device="cuda"))
+    routings = [offsets_of(sizes, "cuda") for sizes in routings]
     expected = [nc.grouped_linear(x, w, each) for each in routings]
     offsets, graph = routings[0].clone(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -454,7 +455,8 @@ def test_offsets_past_two_to_the_31(entry):
 @pytest.mark.parametrize(
     ("target", "formats", "kernel"),
     [
-        ("sm_90", ("bf16", "nvfp4"), "hopper_fp4"),
+        ("sm_90", ("bf16", "nvfp4"), "hopper_gemv"),
+        ("sm_90", ("nvfp4", "nvfp4"), "hopper_fp4"),
         ("sm_90", ("bf16", "mxfp8"), "hopper_mxfp8"),
         ("sm_90", ("bf16", ROW), "hopper_widened"),
         ("sm_86", ("bf16", "mxfp8"), "mma_mxfp8"),

@@ -297,7 +297,7 @@ def test_import_and_supports_load_no_kernel():
     run_python("""
 import sys, torch, narrowcast as nc
 assert "triton" not in sys.modules and "transformers" not in sys.modules
-assert nc.supports("linear", "nvfp4", target="sm_90").kernel == "hopper_fp4"
+assert nc.supports("linear", "nvfp4", target="sm_90").kernel == "hopper_gemv"
 assert not [name for name, module in sys.modules.items() if "narrowcast" in name and {"tl", "gl"} & set(vars(module))]
 assert not torch.cuda.is_initialized()
 """)

@@ -167,4 +167,4 @@ def test_layers_reach_the_tuned_kernel_with_one_copy_of_the_weight():
     assert stored_parts(layer.weight).nbytes == layer.weight.nbytes
     with record_kernels() as used:
         layer(randn(1, 4096, device="cuda"))
-    assert [entry.name for entry in used] == ["hopper_fp4"]
+    assert [entry.name for entry in used] == ["hopper_gemv"]

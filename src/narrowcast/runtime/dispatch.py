@@ -21,6 +21,7 @@ from narrowcast.runtime.selection import (
     failure,
     first_fitting,
     is_set_aside,
+    reachable,
     serving_entries,
     set_aside,
 )
@@ -29,6 +30,7 @@ from narrowcast.stores import store
 from narrowcast.targets import Target, target_of
 
 _trusted: set[tuple[Entry, str, Variant]] = store(set())
+_ready_for_any_rows: set[tuple[torch.device, Variant, str]] = store(set())
 _warned: set[tuple[str, str]] = store(set())
 recorders: list[Counter[Entry]] = []
 
@@ -37,10 +39,9 @@ def run(call: Call, check: Callable[[Call], None] | None = None) -> None:
     """`check` may raise. It sees the table as it stands after any self-check."""
     target, variant = target_of(call.device), call.variant
     entry = _trusted_entry(call, variant, target, call.rows)
-    if entry.min_rows:  # so that no later M waits for a compiler
-        for_few_rows = _trusted_entry(call, variant, target, 0)
-        if for_few_rows.layout == call.layout:
-            compile_entry(for_few_rows, call, target)
+    if target.is_gpu and (key := (call.device, variant, call.layout)) not in _ready_for_any_rows:
+        _compile_for_other_rows(call, variant, target)
+        _ready_for_any_rows.add(key)
     if check is not None:
         check(call)
     if entry.is_reference and target.name != "cpu":
@@ -48,6 +49,14 @@ def run(call: Call, check: Callable[[Call], None] | None = None) -> None:
     if entry.layout != call.layout:
         call = call.reordered(_canonical_copy)
     _run_observed(entry, call, target)
+
+
+def _compile_for_other_rows(call: Call, variant: Variant, target: Target) -> None:
+    """So that no later M waits for a compiler. An entry for many rows only is a library's, or next to one."""
+    for entry in reachable(serving_entries(variant.op, variant.formats, target, call.layout), variant):
+        is_needed = not (entry.min_rows or entry.is_reference) and entry.layout == call.layout
+        if is_needed and _is_trusted(entry, variant, call.device, target):
+            compile_entry(entry, call, target)
 
 
 def _run_observed(entry: Entry, call: Call, target: Target) -> None:

@@ -97,11 +97,7 @@ def serving_entries(op: str, formats: tuple[str, ...], target: Target, layout: s
 
 
 def first_fitting(entries: Iterable[Entry], variant: Variant, rows: int) -> Entry:
-    return next(
-        entry
-        for entry in entries
-        if entry.min_rows <= rows <= entry.max_rows and rows % entry.row_multiple == 0 and entry.fits(variant)
-    )
+    return next(entry for entry in entries if entry.takes(variant, rows))
 
 
 def reachable(entries: Iterable[Entry], variant: Variant) -> Iterator[Entry]:

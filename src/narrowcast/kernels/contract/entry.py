@@ -144,6 +144,11 @@ class Entry:
     min_rows: int = 0
     max_rows: int = sys.maxsize
     row_multiple: int = 1
+    fits_rows: Callable[[Any, int], bool] | None = None  # of a variant and its rows, where the limit depends on it
+
+    def takes(self, variant: Variant, rows: int) -> bool:
+        is_within = self.min_rows <= rows <= self.max_rows and rows % self.row_multiple == 0
+        return is_within and self.fits(variant) and (self.fits_rows is None or self.fits_rows(variant, rows))
 
     @property
     def is_reference(self) -> bool:
@@ -155,7 +160,7 @@ class Entry:
 
     @property
     def takes_any_rows(self) -> bool:
-        return self.min_rows == 0 and self.row_multiple == 1
+        return self.min_rows == 0 and self.max_rows >= MOST_NARROW_INDEX and self.row_multiple == 1
 
     def serves(self, target: Target) -> bool:
         return self.chips is None or self.chips(target)

@@ -11,8 +11,9 @@ from narrowcast.kernels.common.tiled.conditions import (
     if_wide_enough,
     mxfp8_in_bf16,
 )
-from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile
+from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile, as_listed
 from narrowcast.kernels.contract.families import OCP_FP8, WGMMA_FP8
+from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.hopper.methods import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.targets import having
@@ -23,6 +24,7 @@ _WIDENED_WEIGHTS = (
     *("mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4"),
 )
 
+_GEMV_STEP = 1024  # a chunk for each of its warps
 
 _hopper = partial(
     Entry,
@@ -34,7 +36,39 @@ _hopper = partial(
     fit_tile=if_wide_enough,
 )
 
+
+def _is_plain(variant: LinearVariant) -> bool:
+    """Rows of x are read a pair of values at a time, and no block holds enough of a row to quantize it."""
+    return variant.k % 2 == 0 and not (variant.out_format or variant.batch_invariant) and has_whole_strips(variant)
+
+
+def _has_few_rows(variant: LinearVariant, rows: int) -> bool:
+    """It starts 3 us sooner than the next kernel, or 5 with experts, but takes a fifth longer for each weight."""
+    weights = variant.n * (variant.k + -variant.k % _GEMV_STEP)
+    if variant.experts:  # each row reads its expert for itself, so few may share one
+        return 4 * rows <= variant.experts and rows * weights <= 128 << 20
+    return rows <= 4 and weights <= 80 << 20
+
+
 HOPPER = (
+    _hopper(
+        "hopper_gemv",
+        module="hopper.gemv",
+        accepts=lambda x, w: x in ("bf16", "fp16") and fp4_in_16_bits(x, w),
+        how="our kernel decodes the weight to 16 bits in registers",
+        layout=FRAGMENTS,
+        uses=r"mma\.sync\S+m16n8k16",
+        fits=_is_plain,
+        fits_rows=_has_few_rows,
+        max_rows=32,
+        fit_tile=as_listed,
+        tiles=(
+            Tile(2, 64, _GEMV_STEP, warps=16, registers=128),
+            Tile(2, 32, _GEMV_STEP, warps=16, registers=96),
+            Tile(4, 64, _GEMV_STEP, warps=16, registers=128, role="matrix"),
+            Tile(4, 32, _GEMV_STEP, warps=16, registers=96, role="matrix"),
+        ),
+    ),
     _hopper(
         "hopper_fp8",
         accepts=OCP_FP8,

@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from narrowcast.kernels.common.tiled.compat import barrier
 from narrowcast.kernels.common.tiled.spec import sums_layout
 from narrowcast.kernels.hopper.operand import as_operand, decode, load_words
+from narrowcast.kernels.hopper.overlap import thread_index
 from narrowcast.kernels.hopper.ring import Ring, advance, release_previous
 
 
@@ -71,7 +72,7 @@ def in_place(values: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def is_first_warpgroup() -> gl.tensor:
-    return gl.inline_asm_elementwise("mov.b32 $0, %tid.x;", "=r", [], gl.int32, True, 1) < 128
+    return thread_index() < 128
 
 
 @gluon.jit

@@ -30,20 +30,20 @@ class Pace(NamedTuple):
 
 
 @gluon.jit
-def _wait(wanted: gl.tensor) -> None:
+def wait_if(wanted: gl.tensor) -> None:
     PTX: gl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.wait; mov.b32 $0, 0; }"
-    gl.inline_asm_elementwise(PTX, "=r,r", [wanted.to(gl.int32)], gl.int32, False, 1)
+    gl.inline_asm_elementwise(PTX, "=r,r", [gl.to_tensor(wanted).to(gl.int32)], gl.int32, False, 1)
 
 
 @gluon.jit
 def wait_for_previous_kernel(pace: Pace) -> None:
-    _wait(pace.follows_sibling == 0)
+    wait_if(pace.follows_sibling == 0)
 
 
 @gluon.jit
 def outlast_previous_kernel() -> None:
     """The next kernel waits only for this one. One block is enough, and the others must make room."""
-    _wait(gl.program_id(0) == gl.num_programs(0) - 1)
+    wait_if(gl.program_id(0) == gl.num_programs(0) - 1)
 
 
 @gluon.jit
@@ -52,10 +52,15 @@ def let_next_kernel_start() -> None:
 
 
 @gluon.jit
-def _prefetch(address: gl.tensor, size: gl.tensor) -> None:
+def prefetch(address: gl.tensor, size: gl.tensor) -> None:
     PTX: gl.constexpr = "@p cp.async.bulk.prefetch.L2.global [$1], $2;"
     GUARDED: gl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $2, 0; " + PTX + " mov.b32 $0, 0; }"
     gl.inline_asm_elementwise(GUARDED, "=r,l,r", [address, size], gl.int32, False, 1)
+
+
+@gluon.jit
+def thread_index() -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.b32 $0, %tid.x;", "=r", [], gl.int32, True, 1)
 
 
 @gluon.jit
@@ -128,8 +133,8 @@ def prefetch_fragments(
     count = gl.where(wanted, gl.minimum(chunks - step * STEP_CHUNKS, STEP_CHUNKS), 0)
     strip = stretch.place.expert * gl.cdiv(problem.n, 64) + first_row // 64
     chunk = strip.to(gl.int64) * chunks + step * STEP_CHUNKS
-    _prefetch(codes + chunk * CODE_WORDS, count * (4 * CODE_WORDS))
-    _prefetch(scales + chunk * SCALE_WORDS, count * (4 * SCALE_WORDS))
+    prefetch(codes + chunk * CODE_WORDS, count * (4 * CODE_WORDS))
+    prefetch(scales + chunk * SCALE_WORDS, count * (4 * SCALE_WORDS))
 
 
 @gluon.jit
@@ -149,7 +154,7 @@ def prefetch_rows(
     rows = weight_rows(problem, stretch.place, item % S.BN, S)
     start = stretch.first * (STEP_COLS * W.bits // 8)
     size = gl.minimum(stretch.count * (STEP_COLS * W.bits // 8), row_bytes - start)
-    _prefetch(codes + (expert * problem.n + rows) * row_bytes + start, gl.where(item < S.BN, size, 0))
+    prefetch(codes + (expert * problem.n + rows) * row_bytes + start, gl.where(item < S.BN, size, 0))
     if S.word_cols:
         scale_rows = expert * gl.cdiv(problem.n, S.scale_rows) + rows // S.scale_rows
         first = words + scale_rows * row_words + stretch.first * (STEP_COLS // S.word_cols)
