@@ -126,6 +126,7 @@ class ResponseBody(Body):
     reasoning: Reasoning = Reasoning()
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     max_tool_calls: int | None = None  # of built-in tools, and we have none
+    storage_routing: Json | None = None  # nothing is stored
     truncation: Annotated[object, only("disabled")] = None
     background: Annotated[object, only(False)] = None
     context_management: Annotated[object, only([])] = None
