@@ -112,8 +112,13 @@ class Runner:
     def _run(self, chunks: list[Chunk], picks: Tensor | None) -> Pass:
         if len(chunks) == 1:
             return self._run_alike(chunks, picks)
-        chunks = sorted(chunks, key=lambda chunk: (self._kind(chunk), chunk.source is None))
-        groups = [list(group) for _, group in itertools.groupby(chunks, self._kind)]
+        # Beside a prompt, attention gives a row one block, and starts the last first. So those should be the longest.
+        by_length = self.pads and max(len(chunk.tokens) for chunk in chunks) > LONGEST_STEP
+        kinds: dict[tuple[int, ...], list[Chunk]] = {}
+        for chunk in sorted(chunks, key=lambda chunk: (chunk.source is None, by_length and chunk.end)):
+            kinds.setdefault(self._kind(chunk), []).append(chunk)
+        groups = [kinds[kind] for kind in sorted(kinds)]
+        chunks = [chunk for group in groups for chunk in group]
         if len(groups) == 1:
             return self._run_alike(chunks, picks)
         passes = [_copied(self._run_alike(group, picks)) for group in groups]
@@ -207,23 +212,26 @@ class Runner:
         tokens, positions, offsets, wanted_tokens, sources, old_slots, new_slots, *narrow = graph.fields
         ends, real_counts, lengths, starts, tables = narrow
         tables = tables.reshape(-1, size.rows, size.width)
-        begin, wanted, attention_chunk = 0, list[int](), self.model.attention_chunk
-        for row, (chunk, count) in enumerate(zip(chunks, counts, strict=False)):
-            sequence, end, indices = chunk.sequence, begin + len(chunk.tokens), np.arange(chunk.start, chunk.end)
-            tokens[begin:end], positions[begin:end] = chunk.tokens, indices + sequence.position_shift
-            offsets[begin:end] = indices + sequence.padding
-            wanted += range(end - chunk.wanted, end)
-            lengths[row], sources[row] = chunk.start + count, chunk.source or 0
-            if attention_chunk:
-                starts[row] = chunk.start - chunk.start % attention_chunk
-            if states := sequence.text.states:
-                real_counts[row] = len(chunk.tokens)
-                old_slots[row], new_slots[row] = states[-2].slot if chunk.start else 0, states[-1].slot
-            for table, pages in zip(tables, sequence.text.pages.values(), strict=True):
-                table[row, : len(pages)] = pages
-            begin += count
-        ends[:] = list(itertools.accumulate(counts))
-        wanted_tokens[: len(wanted)] = wanted
+        # By field and not by row, since each call of numpy's costs as much as a row's Python.
+        sequences, rows, ends[:] = [chunk.sequence for chunk in chunks], len(chunks), list(itertools.accumulate(counts))
+        described = [
+            (chunk.start, len(chunk.tokens), chunk.wanted, chunk.source or 0, each.position_shift, each.padding)
+            for chunk, each in zip(chunks, sequences, strict=True)
+        ]
+        start, own, wanted, sources[:rows], shift, padding = np.array(described).T
+        begin = ends[:rows] - counts[:rows]
+        places, indices = _ranges(begin, own), _ranges(start, own)
+        tokens[places] = [token for chunk in chunks for token in chunk.tokens]
+        positions[places], offsets[places] = indices + shift.repeat(own), indices + padding.repeat(own)
+        wanted_tokens[: wanted.sum()], lengths[:rows] = _ranges(begin + own - wanted, wanted), start + counts[:rows]
+        if attention_chunk := self.model.attention_chunk:
+            starts[:rows] = start - start % attention_chunk
+        if self.model.states:
+            real_counts[:rows], new_slots[:rows] = own, [each.text.states[-1].slot for each in sequences]
+            old_slots[:rows] = [chunk.sequence.text.states[-2].slot if chunk.start else 0 for chunk in chunks]
+        for row, sequence in enumerate(sequences):
+            for table, pages in enumerate(sequence.text.pages.values()):
+                tables[table, row, : len(pages)] = pages
         host = torch.from_numpy(graph.numbers)
         return host.pin_memory() if self._is_gpu else host
 
@@ -272,6 +280,12 @@ class Runner:
         for buffer, state in zip(buffers, output.states, strict=True):
             buffer.index_copy_(0, record.new_slots, state.to(buffer.dtype))
         return output._replace(states=[])
+
+
+def _ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """So many consecutive numbers from each first one."""
+    ends = counts.cumsum()
+    return np.asarray(np.arange(ends[-1]) + (firsts - ends + counts).repeat(counts))
 
 
 def _copied(done: Pass) -> Pass:

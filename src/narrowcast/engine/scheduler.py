@@ -1,11 +1,10 @@
 """Which tokens of which sequences go into the next pass, and who waits when pages run out."""
 
+import bisect
 import sys
 from array import array
 from collections import deque
 from collections.abc import Mapping
-
-import numpy as np
 
 from narrowcast.engine.cache import Cache, Text
 from narrowcast.engine.sequence import Chunk, Sequence
@@ -178,13 +177,17 @@ class Scheduler:
             return True
         wanted, horizon = sequence.tokens[:-1], self.model.horizon(sequence.last_position)
         donors = self._retained | {each.text: each.tokens for each in self.running if self._may_share(each)}
-        common = {text: _common_length(wanted, tokens) for text, tokens in donors.items() if text.horizon == horizon}
-        if any(length - text.length >= self.cache.page_size for text, length in common.items()):
-            return False
-        usable = {text: self.cache.usable_length(text, length) for text, length in common.items()}
-        if any(usable.values()):
-            best = max(usable, key=usable.__getitem__)
-            sequence.text = self.cache.fork(best, usable[best])
+        best, usable = None, 0
+        for text, tokens in donors.items():
+            if text.horizon != horizon or tokens[: usable + 1] != wanted[: usable + 1]:
+                continue
+            common = _common_length(wanted, tokens)
+            if common - text.length >= self.cache.page_size:
+                return False
+            if (length := self.cache.usable_length(text, common)) > usable:
+                best, usable = text, length
+        if best is not None:
+            sequence.text = self.cache.fork(best, usable)
             if best in self._retained:
                 self._retained[best] = self._retained.pop(best)
         return True
@@ -203,6 +206,4 @@ class Scheduler:
 
 
 def _common_length(a: "array[int]", b: "array[int]") -> int:
-    length = min(len(a), len(b))
-    differs = np.append(np.array(a[:length]) != np.array(b[:length]), True)
-    return int(differs.argmax())
+    return bisect.bisect(range(1, min(len(a), len(b)) + 1), False, key=lambda length: a[:length] != b[:length])

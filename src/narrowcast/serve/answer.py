@@ -139,7 +139,9 @@ class Answer:
 
     def _hold(self, more: str) -> None:
         text, stops = self._held.text + more, self._stops
-        self._held = self._held._replace(text=text)
+        self._held = Span("content", text, self._held.start)
+        if not stops:
+            return self._release(len(text))
         # The one that is complete first counts, so that the text does not depend on where tokens end.
         if found := [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]:
             self._release(min(found)[1])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import socket
 import sys
@@ -73,11 +74,15 @@ class Server:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sys.setswitchinterval(0.0005)  # a GPU stands idle while the engine waits for another thread's Python
         http = threading.Thread(target=self._http.run, args=([listener],), daemon=True)
+        gc.freeze()  # or a full collection would now and then hold every answer up for half a second
         http.start()
-        while http.is_alive():
-            if (updates := self._worker.step()) and self._loop is not None:
-                with contextlib.suppress(RuntimeError):  # the loop has just closed
-                    self._loop.call_soon_threadsafe(self._deliver, updates)
+        try:
+            while http.is_alive():
+                if (updates := self._worker.step()) and self._loop is not None:
+                    with contextlib.suppress(RuntimeError):  # the loop has just closed
+                        self._loop.call_soon_threadsafe(self._deliver, updates)
+        finally:
+            gc.unfreeze()
 
     def stop(self) -> None:
         """No more connections are taken, and `run` returns once the open requests are answered."""

@@ -29,7 +29,7 @@ class RefusalPart(Loose):
 
 
 class TemplateOptions(Strict):
-    enable_thinking: bool | None = Field(None, validation_alias=AliasChoices("enable_thinking", "thinking"))
+    enable_thinking: bool | None = Field(default=None, validation_alias=AliasChoices("enable_thinking", "thinking"))
     reasoning_effort: Effort | None = None
 
 

@@ -58,10 +58,7 @@ class Template:
         except RequestError as error:
             raise CheckpointError(f"the model's chat template fails: {error.__cause__}") from error
         self._try_out()
-        self.own_markup = markup_of(self._source) if self._shows_tools or self._shows_calls else None
         self.markup = self.own_markup or HERMES
-        if self.own_markup is None and self._shows_calls and not getattr(tokenizer, "response_template", None):
-            self._shows_tools = self._shows_calls = self._shows_results = False  # we could not read such calls
         self._efforts = [
             each for each in self.markup.efforts or _EFFORTS if self._shows(_user(_WORD), reasoning_effort=each)
         ]
@@ -117,6 +114,9 @@ class Template:
         self._shows_calls = self._shows(user, named, result)
         self._takes_arguments_as_text &= self._shows_calls
         self._shows_results = self._shows(user, calling, result._replace(parts=(_WORD,)))
+        self.own_markup = markup_of(self._source) if self._shows_tools or self._shows_calls else None
+        if self.own_markup is None and self._shows_calls and not getattr(self.tokenizer, "response_template", None):
+            self._shows_tools = self._shows_calls = self._shows_results = False  # we could not read such calls
         self._shows_text_beside_calls = self._shows(user, calling._replace(parts=(_WORD,), reasoning="Hm"), result)
         self._shows_several_calls = self._shows(user, calling._replace(calls=(call, *named.calls)), result, result)
         self._takes_two_answers = self._shows(user, answer, named, result, answer, user)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import queue
 import time
@@ -26,6 +27,7 @@ _TURN = 0.25  # seconds for one adapter's requests while another's wait
 _BETWEEN_DELIVERIES = (
     0.02  # seconds, for one job; the thread that sends them competes with this one for the interpreter
 )
+_MOST_AT_THAT_PACE = 12  # more jobs share as many deliveries
 _LONGEST_SLEEP = 0.1
 
 
@@ -129,7 +131,8 @@ class Worker:
         urgent, self._urgent = self._urgent, {}
         updates = [self._updates.pop(job) for job in urgent if job in self._updates]
         waiting = len(self._updates)
-        self._due = min(self._due + waiting * (self._stepped - before) / _BETWEEN_DELIVERIES, waiting)
+        rate = min(waiting, _MOST_AT_THAT_PACE) / _BETWEEN_DELIVERIES
+        self._due = min(self._due + rate * (self._stepped - before), waiting)
         count, self._due = divmod(self._due, 1)
         return updates + [self._updates.pop(job) for job in list(self._updates)[: int(count)]]
 
@@ -169,6 +172,8 @@ class Worker:
 
     def _start(self, job: Job) -> None:
         if job.adapter not in self.engines:
+            gc.unfreeze()
+            gc.collect()  # the cache of the engine that failed
             self.engines[job.adapter] = self._make_engines(job.adapter)
         sequence, engine = self.engines[job.adapter].sequence_for(job.prompt, job.most_new_tokens, job.images)
         noise = None if job.seed is None or not job.rule.temperature else seeded_noise(job.seed, self._model.device)

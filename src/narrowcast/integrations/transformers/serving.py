@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import math
 import sys
 from collections import deque
@@ -171,7 +170,6 @@ def _cache_tokens(model: Model, rows: int, share: float, asked: int | None) -> i
     if asked is not None:
         return max(int(asked * share), 1)
     if model.device.type == "cuda":
-        gc.collect()  # for the cache of an engine that has failed
         torch.cuda.empty_cache()
         states = 4 * rows * sum(each.nbytes for each in model.states)
         tokens = int((torch.cuda.mem_get_info(model.device)[0] * _SHARE_OF_A_GPU * share - states) / _size(model))
