@@ -2,13 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from narrowcast import extras
 from narrowcast.checkpoints.dialects import read_config
 from narrowcast.errors import ArgumentError, CheckpointError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
 _TEXTS = ("tokenizer*.json", "*_tokens*.json", "vocab.*", "merges.txt", "tekken.json", "chat_template.*")
@@ -48,22 +51,22 @@ def _name_unreadable_file(folder: Path) -> None:
             raise CheckpointError(f"{path} is not {kind}; save it as that ({error})") from error
 
 
-def encode_prompt(tokenizer: Any, prompt: str) -> Tensor:
+def encode_prompt(tokenizer: "PreTrainedTokenizerBase", prompt: str) -> Tensor:
     """[1, n], through the chat template if there is one."""
     if tokenizer.chat_template:
         return encode_chat(tokenizer, [{"role": "user", "content": prompt}])
     return _encode(tokenizer, prompt, add_special_tokens=True)
 
 
-def encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> Tensor:
+def encode_chat(tokenizer: "PreTrainedTokenizerBase", messages: list[dict[str, str]]) -> Tensor:
     try:
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     except Exception as error:  # a template is a program, and can raise anything
         raise CheckpointError(f"the model's chat template fails: {error}") from error
-    return _encode(tokenizer, text, add_special_tokens=False)
+    return _encode(tokenizer, str(text), add_special_tokens=False)
 
 
-def _encode(tokenizer: Any, text: str, add_special_tokens: bool) -> Tensor:
+def _encode(tokenizer: "PreTrainedTokenizerBase", text: str, add_special_tokens: bool) -> Tensor:
     check_text(text)
     ids: Tensor = tokenizer(text, add_special_tokens=add_special_tokens, return_tensors="pt")["input_ids"]
     if not ids.numel():
