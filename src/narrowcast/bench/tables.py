@@ -39,7 +39,7 @@ def matmul_tables(cells: list[Cell]) -> Iterator[Table]:
             ]
             for cell in group
         )
-        heads = ["shape", "M", *names, "ratio", "of the limit", "our error"]
+        heads = ["shape", "M", *names, "ratio", "limit", "error"]
         yield _table(f"{group[0].title}: microseconds a call", heads, rows)
     counts = values_of_m(cells)
     heads = ["case", "over", *(f"M={m}" for m in counts), "all"]
@@ -70,11 +70,12 @@ def _mean_rows(cells: list[Cell], counts: list[int]) -> Iterator[list[str]]:
 
 
 def _table(title: str, heads: list[str], rows: Iterable[list[str]]) -> Table:
-    table = Table(*heads, title=title, box=box.SIMPLE, min_width=len(title), collapse_padding=True)
+    table = Table(*heads, title=title, box=box.SIMPLE, min_width=len(title), padding=0)
     for row in rows:
         table.add_row(*row)
+    table.columns[0].no_wrap = True
     for column in table.columns[1:]:
-        column.justify = "right"
+        column.justify, column.overflow = "right", "fold"  # a narrow terminal must not cut digits off
     return table
 
 
