@@ -58,6 +58,8 @@ WHOLE_CASES = {
     for case in [
         *(_model_case(name) for name, run in RUNS.items() if not run.fits_a_cpu),
         *drafts.LARGE_CASES,
+        Case("host-compiled", "Host time, a compiled layer", host.measure_compiled, "nvfp4"),
+        Case("host-compiled-fp8", "The same, FP8 on both sides", host.measure_compiled, _ROW, _ROW),
         *prompts.CASES,
         *images.CASES,
         *(

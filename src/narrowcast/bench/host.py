@@ -1,5 +1,6 @@
-"""Time what a small eager call costs the host."""
+"""Time what a small call costs the host."""
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -17,6 +18,7 @@ from narrowcast.ops.quantize import quantize
 from narrowcast.weights.quantize_model import quantize_model
 
 SIDE = 1024  # the kernel then takes a few microseconds, so the GPU waits for the host
+_LAYERS = 16
 
 
 @torch.no_grad()
@@ -27,6 +29,23 @@ def measure_layer(case: Case, settings: Settings) -> Iterator[Cell]:
 @torch.no_grad()
 def measure_function(case: Case, settings: Settings) -> Iterator[Cell]:
     yield _measure(case, settings, lambda layer, x: partial(linear, x, layer.weight))  # type: ignore[arg-type]
+
+
+@torch.no_grad()
+def measure_compiled(case: Case, settings: Settings) -> Iterator[Cell]:
+    """Each of many layers in one graph, so that the cost of entering it hardly counts. A CPU only traces two."""
+    device, on_gpu = settings.device, settings.device.type == "cuda"
+    layers = [nn.Linear(SIDE, SIDE, device=device, dtype=settings.dtype) for _ in range(_LAYERS if on_gpu else 2)]
+    dense, x = nn.Sequential(*layers), random_source(settings)(1, SIDE)
+    ours = quantize_model(copy.deepcopy(dense), case.format, case.activations, progress=lambda *_: None)
+    torch.compiler.reset()
+    calls = {
+        name: partial(torch.compile(model, fullgraph=True, backend="inductor" if on_gpu else "eager"), x)
+        for name, model in ((OURS, ours), ("nn.Linear", dense))
+    }
+    times = {name: time / len(layers) for name, time in time_on_host(calls, device, len(layers)).items()}
+    wrong = [] if torch.equal(calls[OURS](), ours(x)) else [OURS]
+    yield case.cell(settings, n=SIDE, k=SIDE, m=1, microseconds=times, peers=["nn.Linear"], wrong=wrong)
 
 
 def _measure(case: Case, settings: Settings, our_call: Callable[[nn.Linear, Tensor], Callable[[], Tensor]]) -> Cell:

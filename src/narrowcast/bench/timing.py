@@ -42,9 +42,12 @@ def time_side_by_side(
     return medians({name: _graph_sampler(calls, most_calls) for name, calls in contenders.items()})
 
 
-def time_on_host(contenders: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
-    """Median microseconds until an eager call returns, without waiting for a GPU to finish it."""
-    return medians({name: _host_sampler(call, device, _EAGER_CALLS, waits=False) for name, call in contenders.items()})
+def time_on_host(
+    contenders: Mapping[str, Callable[[], object]], device: torch.device, layers: int = 1
+) -> dict[str, float]:
+    """Median microseconds until a call of that many layers returns, without waiting for a GPU to finish it."""
+    repeats = _EAGER_CALLS // layers
+    return medians({name: _host_sampler(call, device, repeats, waits=False) for name, call in contenders.items()})
 
 
 def time_to_the_end(contenders: Mapping[str, Callable[[], object]], device: torch.device) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""The private parts of torch that we call. Inductor's stay in fusion/, since importing them takes seconds."""
+"""The private parts of torch that we call. Inductor's stay where they are used, as importing them takes seconds."""
 
 import functools
 import inspect
@@ -38,10 +38,20 @@ current_raw_stream = getattr(
 
 _STAGERS = ("torch.distributed.checkpoint._state_dict_stager", "torch.distributed._state_dict_utils")
 
+# What compiled graphs allocate with, on the current device: a shape and strides as plain tuples, and a dtype.
+Allocate = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+empty_on_cpu: Allocate = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_on_gpu: Allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """A DTensor's shard itself, without importing DTensor; any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each write through torch. An inference tensor has none."""
+    return tensor._version
 
 
 def is_watched() -> bool:

@@ -1,5 +1,6 @@
 """Registration with torch.library."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -43,7 +44,15 @@ def register(name: str, real: Callable[..., object], fake: Callable[..., object]
         _LIBRARY.impl(name, partial(replayed, real), device)
     # Gradients are the public functions' business; without this every call would pass through a warning fallback.
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"narrowcast::{name}", fake, lib=_LIBRARY)
+
+    def traced(*args: object, **kwargs: object) -> object:
+        if "torch._inductor.compile_fx" in sys.modules:  # so Inductor is at work, and has been imported anyway
+            from narrowcast.runtime.inductor import call_directly
+
+            call_directly(f"torch.ops.narrowcast.{name}.default")
+        return fake(*args, **kwargs)
+
+    torch.library.register_fake(f"narrowcast::{name}", traced, lib=_LIBRARY)
     op = getattr(torch.ops.narrowcast, name).default
     IMPLEMENTATIONS[op] = real
     return op

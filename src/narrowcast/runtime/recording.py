@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrowcast.compat.torch_internals import Op, current_raw_stream
+from narrowcast.compat.torch_internals import Op, current_raw_stream, empty_on_cpu, empty_on_gpu
 from narrowcast.kernels.contract.entry import Entry
 from narrowcast.kernels.contract.observation import Launcher
 from narrowcast.runtime.dispatch import recorders
@@ -53,19 +53,19 @@ class _TorchStep(NamedTuple):
 
 class Replay(NamedTuple):
     entries: list[Entry]
-    results: list[tuple[torch.Size, tuple[int, ...], torch.dtype]]
+    results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     returns: Returns | None  # makes the call's result of them; None if it is the only one
     temporaries: list[int]  # offsets into one allocation
     temporary_bytes: int
     steps: list[Launcher | _TorchStep]
 
     def run(self, inputs: Sequence[Tensor], addresses: list[int], device: int) -> object:
-        like, results = inputs[0], []
+        empty, results = empty_on_cpu if device < 0 else empty_on_gpu, []
         for shape, strides, dtype in self.results:
-            results.append(result := like.new_empty_strided(shape, strides, dtype=dtype))
+            results.append(result := empty(shape, strides, dtype))
             addresses.append(result.data_ptr())
         if self.temporaries:
-            memory = like.new_empty(self.temporary_bytes, dtype=torch.uint8)
+            memory = empty((self.temporary_bytes,), (1,), torch.uint8)
             addresses += map(memory.data_ptr().__add__, self.temporaries)
         stream = 0 if device < 0 else current_raw_stream(device)
         for step in self.steps:
@@ -99,7 +99,7 @@ def record(trace: Trace, addresses: list[int], result: object) -> Replay | None:
                 return None
             steps.append(bound)
     *offsets, total = accumulate((size + -size % _TEMPORARY_ALIGNMENT for size in sizes.values()), initial=0)
-    shapes = [(each.shape, each.stride(), each.dtype) for each in results]
+    shapes = [(tuple(each.shape), each.stride(), each.dtype) for each in results]
     return Replay([kernel.entry for kernel in trace.kernels], shapes, returns, offsets, total, steps)
 
 

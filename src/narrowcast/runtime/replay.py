@@ -5,7 +5,9 @@ addresses and values.
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any, TypeVar
 
 import torch
@@ -46,17 +48,26 @@ def replayed(function: Callable[..., ResultT], *args: object) -> ResultT:
     """`function(*args)`, which may depend on nothing else. Its tensors stand in `args` or in a list there."""
     key: list[Hashable] = [function]
     inputs: list[Tensor] = []
-    if not _describe(args, key, inputs) or current_trace.get() is not None:  # only the outermost call is recorded
+    return replayed_as(tuple(key), inputs, function, args) if _describe(args, key, inputs) else function(*args)
+
+
+def replayed_as(
+    key: Hashable, inputs: Sequence[Tensor], function: Callable[..., ResultT], args: Sequence[object] | None = None
+) -> ResultT:
+    """For a caller that has the key and the plain tensors of `args`, which by default are just those tensors."""
+    args = inputs if args is None else args
+    if current_trace.get() is not None:  # only the outermost call is recorded
         return function(*args)
     addresses, like = list(map(Tensor.data_ptr, inputs)), inputs[0]
     device = like.get_device()
     # Empty, meta and symbolic zero tensors have no address.
     if 0 in addresses or not (like.is_cpu if device < 0 else like.is_cuda and device == current_device()):
         return function(*args)
-    key += [address % _ALIGNMENT for address in addresses]
+    if reduce(or_, addresses) % _ALIGNMENT:
+        key = (key, *[address % _ALIGNMENT for address in addresses])
     replays = known.of_thread.replays
     try:
-        found = replays.get(frozen := tuple(key))
+        found = replays.get(key)
     except TypeError:  # an argument that cannot be hashed is a wrong one, and the function says how
         found = False
     if type(found) is Replay:
@@ -67,11 +78,11 @@ def replayed(function: Callable[..., ResultT], *args: object) -> ResultT:
     with tracing(torch_ops=bool(found)) as trace:
         result = function(*args)
     if found:
-        replays[frozen] = record(trace, addresses, result) or False
+        replays[key] = record(trace, addresses, result) or False
     else:
         if len(replays) >= _KEYS_KEPT:
             replays.clear()
-        replays[frozen] = not any(kernel.entry.is_reference for kernel in trace.kernels)
+        replays[key] = not any(kernel.entry.is_reference for kernel in trace.kernels)
     return result
 
 
