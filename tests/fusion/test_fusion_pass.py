@@ -1,4 +1,5 @@
 import logging
+import re
 from collections import Counter
 
 import pytest
@@ -25,8 +26,7 @@ def run(function, *inputs, **options):
     outputs, (code,) = run_and_get_code(
         torch.compile(function, fullgraph=True, options=nc.fusion_options(), **options), *inputs
     )
-    calls = [line.partition("= torch.ops.narrowcast.")[2].partition(".")[0] for line in code.splitlines()]
-    return outputs, Counter(filter(None, calls)), code
+    return outputs, Counter(re.findall(r"torch\.ops\.narrowcast\.(\w+)\.default\(", code)), code
 
 
 def assert_as_eager(actual, expected):
@@ -121,6 +121,65 @@ def test_matmuls_that_share_an_input_cast_it_once(device):
     outputs, calls, _ = run(function, x := randn(16, 160, device=device))
     assert calls == {"quantize": 1, "linear": 2, "linear_quantize": 1, "dequantize": 1}
     assert_as_eager(outputs, function(x))
+
+
+def modulated(x, mod):
+    shift, scale = mod[:, None].chunk(2, -1)
+    return F.layer_norm(x, (160,), eps=1e-6) * (1 + scale) + shift
+
+
+PROLOGUES = {
+    "Flux's norm": (modulated, "layer_norm_quantize"),
+    "Wan's norm": (lambda x, mod: modulated(x.float(), mod.float()).to(x.dtype), "layer_norm_quantize"),
+    "nn.LayerNorm, viewed": (
+        lambda x, mod: F.layer_norm(x, (160,), mod[0, :160], mod[1, :160]).flatten(0, 1),
+        "layer_norm_quantize",
+    ),
+    "a bare norm": (lambda x, mod: F.layer_norm(x, (160,)), "layer_norm_quantize"),
+    "GELU, viewed": (lambda x, mod: F.gelu(x).flatten(0, 1), "gelu_quantize"),
+    "GELU after a head": (
+        lambda x, mod: torch.cat([x[..., :32], F.gelu(x[..., 32:], approximate="tanh")], 2),
+        "gelu_quantize",
+    ),
+}
+
+
+@pytest.mark.parametrize("options", [{"activations": "fp8_e4m3:row"}, {"compute": "int8"}, {"compute": "fp8"}], ids=str)
+def test_a_diffusion_models_casts_fuse_and_are_shared(options, device):
+    w = nc.quantize(randn(32, 160, device=device), "nvfp4")
+    x, mod = randn(2, 64 if device.type == "cpu" else 512, 160, device=device), randn(2, 320, device=device, seed=1)
+
+    def function(x, mod):
+        inputs = [make(x, mod) for make, _ in PROLOGUES.values()]
+        return [nc.linear(each, w, **options) for each in (*inputs, inputs[0])]
+
+    outputs, calls, _ = run(function, x, mod)
+    assert calls == Counter(op for _, op in PROLOGUES.values()) + Counter(linear=len(outputs))
+    for actual, expected in zip(outputs, function(x, mod), strict=True):
+        assert relative_error(actual, expected) < 3e-3
+
+
+def test_what_only_resembles_them_is_not_fused():
+    def function(x, mod):
+        normed, wide = (F.layer_norm(x, (160,), eps=eps) for eps in (1e-5, 1e-4))
+        by_token = normed * x[:1]  # the same for each text, which no run of rows is
+        twice_scaled = F.layer_norm(x, (160,), mod[0, :160]) * mod[1, :160]
+        other_cubic = 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.044715 * (x * x * x))))
+        head_last = torch.cat([F.gelu(x), x], -1)
+        return [values(each) for each in (by_token, twice_scaled, other_cubic, head_last, wide + mod[0, :160])]
+
+    assert set(run(function, randn(2, 8, 160), randn(2, 320))[1]) == {"quantize", "dequantize"}
+
+
+def test_compute_leaves_few_rows_exact_when_their_number_is_dynamic():
+    w = nc.quantize(randn(32, 160), "nvfp4")
+
+    def function(x):
+        return [nc.linear(x, w, compute="int8"), nc.linear(x, w, compute="int8", epilogue="relu")]
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, options=nc.fusion_options())
+    for rows in (130, 5, 140):
+        assert_as_eager(compiled(x := randn(rows, 160)), function(x))
 
 
 def test_dynamic_shapes_before_any_eager_call(device):

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from helpers import ALL_FORMATS, INTERPRETED, KERNEL_DEVICE, assert_equal, needs_gpu, randn, raw, runs_kernels
+from torch.utils._pytree import tree_map_only
 
 import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS
@@ -13,6 +14,7 @@ from narrowcast.formats.hadamard import rotated
 from narrowcast.kernels.contract.specs.cast import MAX_ROW_IN_REGISTERS, quantize_call
 from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
 from narrowcast.kernels.contract.specs.hadamard import HadamardCall
+from narrowcast.kernels.contract.specs.prologue import Gelu, LayerNorm
 from narrowcast.kernels.reference import quantize as reference
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
@@ -48,7 +50,7 @@ def results_of(op, x, format, scale=None, rule=None, swizzle=False, **fused):
     """Pairs of a kernel's result and the reference's."""
 
     def make(device):
-        moved = {name: each.to(device) if isinstance(each, torch.Tensor) else each for name, each in fused.items()}
+        moved = tree_map_only(torch.Tensor, lambda each: each.to(device), fused)
         return quantize_call(
             op, x.to(device), format, None if scale is None else scale.to(device), rule, swizzle, **moved
         )
@@ -181,6 +183,30 @@ def test_fused_ops(format):
     scale = torch.tensor(0.02) if FORMATS[format].reach == "tensor" else None
     assert_nearly_same("silu_mul_quantize", x, format, scale, other=other)
     assert_nearly_same("rms_norm_quantize", x, format, scale, other=other, weight=weight, eps=1e-6)
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3:row", "fp8_e4m3:tensor", "nvfp4"] if INTERPRETED else SOME_FORMATS)
+@pytest.mark.parametrize("k", [528] if INTERPRETED else [523, 3072])
+def test_prologues(format, k):
+    rows = 3 if INTERPRETED else 150
+    x, head = randn(2, rows, k, dtype=HALF) * 3 + 1, randn(2, rows, k // 3, dtype=HALF, seed=1)
+    shift, scale = randn(2, 2 * k, dtype=HALF, seed=2).chunk(2, -1)
+    for prologue in (
+        Gelu(False),
+        Gelu(True, head),
+        LayerNorm(0.0),
+        LayerNorm(1e-6, scale, shift, adds_one=True, rounds_each_step=True),
+        LayerNorm(1e-6, scale[:1].float(), shift[:1]),
+    ):
+        assert_nearly_same("quantize", x, format, prologue=prologue)
+
+
+def test_a_prologue_hides_no_nan_or_infinity():
+    x = randn(4, 64, dtype=HALF)
+    x[0, 1], x[1, 2], x[2, 3], x[3, :2] = math.nan, math.inf, -math.inf, torch.tensor([6e4, -6e4])
+    for prologue in (Gelu(True), LayerNorm(1e-6)):
+        for scales, _ in results_of("quantize", x, "fp8_e4m3:row", prologue=prologue)[1::2]:
+            assert scales.isfinite().flatten().tolist() == [False, False, False, True]
 
 
 @pytest.mark.parametrize("rounds_first", [True, False])

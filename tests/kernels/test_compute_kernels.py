@@ -10,7 +10,8 @@ from narrowcast.formats.layouts import in_layout
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.specs import int8_linear, sample_call
 from narrowcast.kernels.contract.specs.linear import LinearVariant
-from narrowcast.kernels.contract.specs.recast import recast_call
+from narrowcast.kernels.contract.specs.prologue import PrologueKind
+from narrowcast.kernels.contract.specs.recast import SPEC, RecastVariant, recast_call
 from narrowcast.kernels.reference import int8_linear as int8_twin
 from narrowcast.kernels.reference import recast as recast_twin
 from narrowcast.runtime.selection import entries_for
@@ -90,6 +91,16 @@ def test_plain_rows_are_recast(k):
     x = operand(HALF, 5, k)
     x[1], x[2, 3], x[3, 70] = 0, math.inf, math.nan
     assert_recast_as_the_twin(x, "int8")
+
+
+@pytest.mark.parametrize("k", [200] if INTERPRETED else [200, 3072, 15360, 40000])
+def test_plain_rows_are_recast_after_a_prologue(k):
+    dtype = torch.float16 if INTERPRETED else torch.bfloat16
+    for kind in (PrologueKind("gelu_tanh", (dtype,)), PrologueKind("layer_norm", (dtype, dtype), True, True)):
+        variant = RecastVariant("recast", (HALF, "int8"), k, kind)
+        recast_twin.run(expected := sample_call(variant, 5, torch.device("cpu")))
+        for call in finished(sample_call(variant, 5, torch.device(KERNEL_DEVICE))):
+            assert SPEC.difference(call, expected) is None
 
 
 @pytest.mark.parametrize(("experts", "epilogue"), [(0, None), (0, "gelu"), (3, "silu_mul")])

@@ -8,7 +8,7 @@ _HOOK = "post_grad_custom_pre_pass"
 
 
 def fusion_options(options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Options for `torch.compile` that fuse SiLU-mul and RMS norm with the `quantize` after them.
+    """Options for `torch.compile` that fuse SiLU-mul, GELU and norms with the cast after them, and share casts.
 
     Other Inductor `options` are kept. A pass that they, or Inductor's config, give for the same hook runs first.
     """

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import operator
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,31 @@ from typing import Any
 import torch
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from narrowcast.fusion.patterns import RmsNorm, alike, aten, is_op, match_rms_norm, match_silu_mul, same_sizes, value
-from narrowcast.ops.fused import RMS_NORM, SILU_MUL
+from narrowcast.fusion.patterns import (
+    Gelu,
+    LayerNorm,
+    RmsNorm,
+    SiluMul,
+    alike,
+    aten,
+    is_op,
+    match_gelu,
+    match_layer_norm,
+    match_rms_norm,
+    match_silu_mul,
+    same_sizes,
+    value,
+)
+from narrowcast.kernels.contract.specs.recast import INT8
+from narrowcast.ops.fused import GELU, LAYER_NORM, RMS_NORM, SILU_MUL
 from narrowcast.ops.linear_op import Arguments
+from narrowcast.ops.quantize import QUANTIZE
+from narrowcast.targets import proxy
 
 logger = logging.getLogger("narrowcast.fusion")
 
-_QUANTIZE = torch.ops.narrowcast.quantize.default
 _LEADING_ARGUMENTS = {torch.ops.narrowcast.linear.default: 0, torch.ops.narrowcast.linear_quantize.default: 2}
 _RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _TRANSPARENT = (*_RESHAPES, aten.alias.default, aten.detach.default, aten.clone.default)
@@ -34,16 +52,16 @@ class FusionPass(CustomGraphPass):
             return None
         here = Path(__file__).parent
         sources = b"".join(path.read_bytes() for path in sorted([*here.glob("*.py"), *here.glob("../ops/*.py")]))
-        return (hashlib.sha256(sources).hexdigest(), *keys)
+        return (hashlib.sha256(sources).hexdigest(), os.environ.get(proxy.VARIABLE), *keys)
 
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
         taken_out = _take_casts_out(graph)
         made: dict[str, Node] = {}
-        for cast in graph.find_nodes(op="call_function", target=_QUANTIZE):
+        for cast in graph.find_nodes(op="call_function", target=QUANTIZE):
             logger.info("%s to %s: %s", cast.name, cast.args[1], _fuse(graph, cast, made))
-        for cast in graph.find_nodes(op="call_function", target=_QUANTIZE):
+        for cast in graph.find_nodes(op="call_function", target=QUANTIZE):
             if len(matmuls := taken_out.get(cast, [])) == 1:  # neither fused nor shared, so one op is cheaper
                 matmuls[0][0].args = matmuls[0][1]
         graph.eliminate_dead_code()
@@ -59,41 +77,51 @@ def _take_casts_out(graph: Graph) -> dict[Node, list[tuple[Node, tuple[Any, ...]
     for node in [node for node in graph.nodes if node.target in _LEADING_ARGUMENTS]:
         count = _LEADING_ARGUMENTS[node.target]
         given = Arguments(*node.args[count:])
-        if given.cast_to is None:
+        x: Any = given.x
+        if has_free_unbacked_symbols(value(x)) and given.cast_to is None:
+            continue  # `compute` must count its rows
+        if (format := given._replace(w_shape=map_arg(given.w_shape, value)).first_cast(value(x))) is None:
             continue
-        args = (given.x, given.cast_to, given.cast_scale, None, False)
+        args = (x, format, given.cast_scale, None, False)
         with graph.inserting_before(node):
             if args not in casts:
-                casts[args] = _call(graph, _QUANTIZE, args)
+                casts[args] = _call(graph, QUANTIZE, args)
             cast = casts[args]
             parts: list[Any] = [_call(graph, operator.getitem, (cast, at)) for at in range(len(cast.meta["val"]))]
         matmuls.setdefault(cast, []).append((node, node.args))
-        codes, scales, global_scale = parts[0], parts[1], parts[2] if parts[2:] else None
-        node.args = (*node.args[:count], *given.with_quantized_x(codes, scales, global_scale, given.cast_to))
+        node.args = (*node.args[:count], *given.with_quantized_x(format, *parts))
     return matmuls
 
 
 def _fuse(graph: Graph, cast: Node, made: dict[str, Node]) -> str:
     """Returns what was done, or why nothing was."""
     source: Any = cast.args[0]
-    last_size, shape = value(source).shape[-1:], None
+    shape: Any = None
+    last_size = value(source).shape[-1:]
     while source.target in _TRANSPARENT:
         if shape is None and source.target in _RESHAPES:
             shape = source.args[1]
         source = source.args[0]
-    found = match_silu_mul(source) or match_rms_norm(source)
+    found = match_silu_mul(source) or match_rms_norm(source) or match_layer_norm(source) or match_gelu(source)
     if found is None:
         return (
-            f"not fused: its input comes from {source.target}, which is not a SiLU-mul or an RMS norm as we round them"
+            f"not fused: its input comes from {source.target}, which is not a SiLU-mul, GELU or norm as we round them"
         )
-    if other := next((user for user in _final_users(source) if user.target != _QUANTIZE), None):
+    if other := next((user for user in _final_users(source) if user.target != QUANTIZE), None):
         return f"not fused: {other.name} needs the unquantized values too"
-    if isinstance(found, RmsNorm):
-        if not same_sizes(last_size, value(source).shape[-1:]):
-            return "not fused: a view changes the length of the norm's rows"
-        op, args = RMS_NORM, (found.x, None, found.weight, found.eps, found.rounds_first, shape, *cast.args[1:])
-    else:
-        op, args = SILU_MUL, (*found, shape, *cast.args[1:])
+    if not isinstance(found, SiluMul) and not same_sizes(last_size, value(source).shape[-1:]):
+        return "not fused: a view changes the length of the rows"
+    if isinstance(found, SiluMul | RmsNorm) and cast.args[1] == INT8.name:
+        return "not fused: the cast to INT8 takes in only GELU and layer norms"
+    args: tuple[object, ...]
+    match found:
+        case RmsNorm(x, weight, eps, rounds_first):
+            op, args = RMS_NORM, (x, None, weight, eps, rounds_first, shape)
+        case SiluMul():
+            op, args = SILU_MUL, (*found, shape)
+        case Gelu() | LayerNorm():
+            op, args = GELU if isinstance(found, Gelu) else LAYER_NORM, (*found, shape and shape[:-1])
+    args += cast.args[1:]
     # q, k and v cast the same values: one call serves them all.
     key = f"{op}{args}"
     if key not in made:

@@ -7,6 +7,7 @@ from narrowcast.compat.torch_internals import local_tensor
 from narrowcast.models.packed import PackedModule
 from narrowcast.ops.linear import linear
 from narrowcast.ops.quantize import quantize
+from narrowcast.ops.shared_cast import linear_sharing_casts
 from narrowcast.tensor import QTensor
 
 # An input may bring, under this name, the outputs that a joined product has made of it, by layer.
@@ -27,7 +28,9 @@ class QuantizedLinear(PackedModule, nn.Linear):
         # Module.__getattr__ costs a microsecond a name, of the thirty that a small call takes.
         weight, scale, bias = self._parameters["weight"], self._buffers["activation_scale"], self.bias
         if isinstance(weight, QTensor):
-            return linear(input, weight, bias, self.activations, activation_scale=scale, compute=self.compute)
+            if self.activations is None and self.compute is None:
+                return linear(input, weight, bias, activation_scale=scale)
+            return linear_sharing_casts(self, input, weight, bias, self.activations, scale, self.compute)
         if hasattr(weight, "placements"):  # a DTensor, whose module is slow to import
             from narrowcast.distributed.sharded import sharded_linear
 

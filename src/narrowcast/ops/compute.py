@@ -14,7 +14,7 @@ from narrowcast.kernels.common.slabs import by_slabs
 from narrowcast.kernels.contract.calls import Call, Variant, format_name
 from narrowcast.kernels.contract.entry import Entry
 from narrowcast.kernels.contract.specs import int8_linear
-from narrowcast.kernels.contract.specs.cast import QuantizeCall, quantize_call
+from narrowcast.kernels.contract.specs.cast import CastVariant, QuantizeCall, quantize_call
 from narrowcast.kernels.contract.specs.linear import LinearCall, LinearVariant
 from narrowcast.kernels.contract.specs.recast import (
     INT8,
@@ -25,6 +25,7 @@ from narrowcast.kernels.contract.specs.recast import (
 )
 from narrowcast.runtime import dispatch
 from narrowcast.runtime.selection import INSTALLED, Assumed, first_fitting, usable_entries
+from narrowcast.stores import remembered
 from narrowcast.targets import Target, target_of
 
 Compute = Literal["8bit", "fp8", "int8"]
@@ -84,6 +85,28 @@ def _fp8_formats(formats: tuple[str, ...], target: Target, layout: str) -> tuple
     x, w = (name if name.startswith("fp8_") and ("fnuz" in name) == ("fnuz" in stem) else "" for name in formats)
     reach = "1x128" if w and FORMATS[w].reach == "block" and formats[0] not in FORMATS else "row"
     return x or f"{stem}:{reach}", formats[1] if layout == FP8_FRAGMENTS else w or f"{stem}:row"
+
+
+@remembered
+def input_format(compute: str, exact: LinearVariant, target: Target, layout: str) -> str | None:
+    """What a plain x of many rows is rounded to, if anything."""
+    product = choose(compute, exact, least_rows(target), target, layout).product
+    return None if product is None else product.formats[0]
+
+
+def variants_for(compute: str, exact: LinearVariant, target: Target, layout: str) -> list[Variant]:
+    """What `run` calls for many rows, if they are rounded: the casts, and then the product."""
+    product = choose(compute, exact, least_rows(target) * max(1, exact.experts), target, layout).product
+    if product is None or product.formats == exact.formats:
+        return []
+    casts: list[Variant] = [
+        RecastVariant(RecastCall.op, (old, new), exact.k)
+        if old in FORMATS or new == INT8.name
+        else CastVariant("quantize", (old, new), exact.k)
+        for old, new in zip(exact.formats, product.formats, strict=True)
+        if old != new
+    ]
+    return [*casts, product]
 
 
 def rounded_product(call: LinearCall, compute: str) -> LinearVariant | None:

@@ -1,4 +1,4 @@
-"""narrowcast.silu_mul_quantize and narrowcast.rms_norm_quantize"""
+"""narrowcast.silu_mul_quantize and narrowcast.rms_norm_quantize, and the fused casts that only torch.compile uses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from narrowcast.errors import ArgumentError
 from narrowcast.kernels.contract.specs.cast import QuantizeCall, quantize_call
-from narrowcast.ops.quantize import as_qtensor, check_plain, checked_settings, register_cast
+from narrowcast.kernels.contract.specs.prologue import Gelu, LayerNorm
+from narrowcast.ops.quantize import as_qtensor, check_plain, checked_settings, register_cast, register_cast_after
 from narrowcast.tensor import QTensor
 
 
@@ -84,6 +85,11 @@ def _viewed(x: Tensor, shape: Sequence[int] | None) -> Tensor:
     return x if shape is None else x.reshape(shape)
 
 
+def _rebatched(x: Tensor, batch: Sequence[int] | None) -> Tensor:
+    """Likewise, for a view that keeps the last size. `batch` has the others."""
+    return x if batch is None else x.reshape(*batch, x.shape[-1])
+
+
 def _silu_mul_call(gate: Tensor, up: Tensor, shape: Sequence[int] | None, *settings: Any) -> QuantizeCall:
     return quantize_call("silu_mul_quantize", _viewed(gate, shape), *settings, other=_viewed(up, shape))
 
@@ -105,6 +111,29 @@ def _rms_norm_call(
     return call
 
 
+def _gelu_operands(x: Tensor, head: Tensor | None, is_tanh: bool, batch: Sequence[int] | None) -> tuple[Tensor, Gelu]:
+    return _rebatched(x, batch), Gelu(is_tanh, None if head is None else _rebatched(head, batch))
+
+
+def _layer_norm_operands(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    adds_one: bool,
+    rounds_each_step: bool,
+    batch: Sequence[int] | None,
+) -> tuple[Tensor, LayerNorm]:
+    weight, bias = (None if each is None else each.reshape(-1, x.shape[-1]) for each in (weight, bias))
+    return _rebatched(x, batch), LayerNorm(eps, weight, bias, adds_one, rounds_each_step)
+
+
+GELU = register_cast_after("gelu_quantize", "Tensor x, Tensor? head, bool is_tanh, SymInt[]? batch", _gelu_operands)
+LAYER_NORM = register_cast_after(
+    "layer_norm_quantize",
+    "Tensor x, Tensor? weight, Tensor? bias, float eps, bool adds_one, bool rounds_each_step, SymInt[]? batch",
+    _layer_norm_operands,
+)
 SILU_MUL = register_cast("silu_mul_quantize", "Tensor gate, Tensor up, SymInt[]? shape", _silu_mul_call)
 RMS_NORM = register_cast(
     "rms_norm_quantize",

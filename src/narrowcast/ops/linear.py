@@ -87,15 +87,20 @@ def grouped_linear(
 
 def _linear(x: Tensor, w: QTensor, bias: Tensor | None, *rest: Any) -> Tensor:
     """Checks and torch's dispatcher cost more than a small matmul, so a plain eager call that repeats skips them."""
-    if (
+    if is_plain_call(x, bias):
+        return replayed(_checked_linear, x, w, bias, *rest)
+    return _checked_linear(x, w, bias, *rest)
+
+
+def is_plain_call(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether nothing but the kernels has a part in it: no compiler, subclass, gradient, autocast or mode."""
+    return not (
         torch.compiler.is_compiling()
         or type(x) is not Tensor
         or (torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)))
         or torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
         or is_watched()
-    ):
-        return _checked_linear(x, w, bias, *rest)
-    return replayed(_checked_linear, x, w, bias, *rest)
+    )
 
 
 def _checked_linear(
@@ -110,7 +115,7 @@ def _checked_linear(
 ) -> Tensor:
     options = Options(activation_scale, out_scale, *others)
     options = options._replace(compute=checked_compute(options.compute))
-    _check_operands(x, w, bias, offsets)
+    check_operands(x, w, bias, offsets)
     _check_options(x, w, options)
     if offsets is not None:
         options = options._replace(
@@ -139,7 +144,7 @@ def _by_row(name: str, scale: Tensor | float | None, offsets: Tensor, rows: int)
     return scale[experts_of_rows(offsets, rows).clamp(max=scale.shape[0] - 1)].unsqueeze(1)
 
 
-def _check_operands(x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None) -> None:
+def check_operands(x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None) -> None:
     if not isinstance(w, QTensor):
         raise ArgumentTypeError(f"w must be a QTensor, not {type(w).__name__}; see narrowcast.quantize")
     if not isinstance(x, Tensor):

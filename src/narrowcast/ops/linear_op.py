@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from narrowcast.errors import ArgumentError, UnsupportedError
-from narrowcast.formats.catalog import FORMATS, get_format
+from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
 from narrowcast.formats.parts import Parts, empty_parts
 from narrowcast.kernels.contract.calls import Call, aligned
-from narrowcast.kernels.contract.specs.linear import LinearCall
+from narrowcast.kernels.contract.specs.linear import LinearCall, LinearVariant
+from narrowcast.kernels.contract.specs.recast import INT8
 from narrowcast.kernels.reference import linear as reference
 from narrowcast.ops import compute
 from narrowcast.ops.hadamard import hadamard
 from narrowcast.ops.library import register, schema_of
-from narrowcast.ops.quantize import as_qtensor, checked_settings, quantize, quantized_rows
+from narrowcast.ops.quantize import QUANTIZE, as_qtensor, checked_settings, quantize, quantized_rows
 from narrowcast.ops.supports import answer
 from narrowcast.runtime import dispatch
 from narrowcast.targets import target_of
@@ -61,9 +62,9 @@ def product(
     passed_on = (getattr(options, name) for name in _PASSED_ON)
     args = (*x_parts, *w_parts, bias, dtype, offsets, *passed_on, *cast)
     if options.out_format is None:
-        return _linear(*args)  # type: ignore[no-any-return]
+        return LINEAR(*args)  # type: ignore[no-any-return]
     if not _kernel_quantizes(options.out_format, options.out_scale):
-        return quantize(_linear(*args), options.out_format, scale=options.out_scale)
+        return quantize(LINEAR(*args), options.out_format, scale=options.out_scale)
     like = _stand_in(x_parts[0], w.shape, dtype, options.epilogue)
     settings = checked_settings(like, options.out_format, options.out_scale, None, False)
     return as_qtensor(_linear_quantize(*settings[:2], *args), settings, like)
@@ -121,10 +122,26 @@ class Arguments(NamedTuple):
     def empty_output(self) -> Tensor:
         return self.x.new_empty(_out_shape(self.x, self.w_shape, self.epilogue), dtype=self.dtype)
 
-    def with_quantized_x(self, codes: Tensor, scales: Tensor, global_scale: Tensor | None, format: str) -> "Arguments":
-        return self._replace(
-            x=codes, x_scales=scales, x_global_scale=global_scale, x_format=format, cast_to=None, cast_scale=None
+    def first_cast(self, x: Tensor) -> str | None:
+        """The format that the op would first round a plain `x` to, for `activations` or for `compute`."""
+        if self.cast_to is not None or self.compute is None or self.x_format is not None or self.offsets is not None:
+            return self.cast_to
+        target, (n, k) = target_of(x.device), map(int, self.w_shape)
+        if 0 in (n, k) or math.prod(x.shape[:-1]) < compute.least_rows(target):
+            return None
+        formats = (PLAIN_FORMATS[x.dtype], self.w_format)
+        exact = LinearVariant(
+            "linear", formats, k, n, self.dtype, has_bias=self.bias is not None, epilogue=self.epilogue
         )
+        return compute.input_format(self.compute, exact, target, self.w_layout)
+
+    def with_quantized_x(
+        self, format: str, codes: Tensor, scales: Tensor, global_scale: Tensor | None = None
+    ) -> "Arguments":
+        """After `first_cast`. If that was `compute`'s, it has chosen the arithmetic."""
+        chosen = self.compute if self.cast_to else "int8" if format == INT8.name else "fp8"
+        x = {"x": codes, "x_scales": scales, "x_global_scale": global_scale, "x_format": format}
+        return self._replace(**x, compute=chosen, cast_to=None, cast_scale=None)  # type: ignore[arg-type]
 
     def empty_parts(self, format: str, scale: Tensor | None) -> Parts:
         return empty_parts(FORMATS[format], _stand_in(self.x, self.w_shape, self.dtype, self.epilogue), scale)
@@ -152,14 +169,14 @@ def _run_quantized(format: str, scale: Tensor | None, *args: Any) -> list[Tensor
 
 def _fill(given: Arguments, out: Tensor | Parts, out_scale: Tensor | None) -> None:
     if given.cast_to is not None:
-        given = given.with_quantized_x(*quantized_rows(given.x, given.cast_to, given.cast_scale))
+        given = given.with_quantized_x(given.cast_to, *QUANTIZE(given.x, given.cast_to, given.cast_scale, None, False))
     batch, k = given.x.shape[:-1], given.w_shape[-1]
     x: Tensor | Parts
     if given.x_format is None or given.x_scales is None:
         x = aligned(given.x.reshape(out.shape[0], k))
     else:
-        x = Parts(FORMATS[given.x_format], (*batch, k), given.x, given.x_scales, given.x_global_scale)
-        x = x.as_matrix().map(aligned)
+        format, cols = (INT8, given.x.shape[-1]) if given.x_format == INT8.name else (FORMATS[given.x_format], k)
+        x = Parts(format, (*batch, cols), given.x, given.x_scales, given.x_global_scale).as_matrix().map(aligned)
     weight = weight_parts(
         given.w_codes, given.w_scales, given.w_global_scale, given.w_format, given.w_layout, given.w_shape
     )
@@ -195,7 +212,7 @@ def weight_parts(
     return Parts(FORMATS[format], tuple(shape), aligned(codes), aligned(scales, 4), global_scale, layout)
 
 
-_linear = register("linear", _run, lambda *args: Arguments(*args).empty_output(), f"({_SCHEMA}) -> Tensor")
+LINEAR = register("linear", _run, lambda *args: Arguments(*args).empty_output(), f"({_SCHEMA}) -> Tensor")
 _linear_quantize = register(
     "linear_quantize",
     _run_quantized,

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.compat.torch_internals import Op
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.formats.hadamard import check_size
-from narrowcast.formats.parts import CANONICAL, SWIZZLED
+from narrowcast.formats.parts import CANONICAL, SWIZZLED, Parts
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.validation import checked_row_scale
+from narrowcast.kernels.contract.calls import aligned
 from narrowcast.kernels.contract.specs.cast import MAX_FUSED_HADAMARD, QuantizeCall, quantize_call
+from narrowcast.kernels.contract.specs.prologue import Gelu, Prologue, result_like
+from narrowcast.kernels.contract.specs.recast import INT8, INT8_ROW_MULTIPLE, RecastCall
 from narrowcast.ops.hadamard import hadamard as rotate
 from narrowcast.ops.library import register
 from narrowcast.runtime import dispatch
@@ -61,7 +65,7 @@ def _cast(x: Tensor, size: int | None, settings: Settings) -> list[Tensor]:
         check_size(size, x.shape[-1])
     if size is not None and size > MAX_FUSED_HADAMARD:
         x, size = rotate(x, size), None
-    tensors: list[Tensor] = _quantize(x, *settings) if size is None else _hadamard_quantize(x, size, *settings)
+    tensors: list[Tensor] = QUANTIZE(x, *settings) if size is None else _hadamard_quantize(x, size, *settings)
     return tensors
 
 
@@ -117,15 +121,46 @@ def as_qtensor(
 
 def register_cast(name: str, inputs: str, make_call: Callable[..., QuantizeCall]) -> Any:
     """An op that takes `inputs` and the Settings, and returns the results of the call made from them."""
-    schema = f"({inputs}, str format, Tensor? scale, str? rule, bool swizzle) -> Tensor[]"
+    schema = _cast_schema(inputs)
     return register(name, lambda *args: _run(make_call(*args)), lambda *args: make_call(*args).results, schema)
+
+
+def register_cast_after(name: str, inputs: str, operands: Callable[..., tuple[Tensor, Prologue | None]]) -> Op:
+    """Likewise for an x and its prologue, which `operands` makes of `inputs`. The format may be `compute=`'s INT8."""
+
+    def results(is_real: bool, *args: Any) -> list[Tensor]:
+        (x, prologue), settings = operands(*args[:-4]), args[-4:]
+        if settings[0] == INT8.name:
+            return _int8_rows(x, prologue, is_real)
+        call = quantize_call("quantize", x, *settings, prologue=prologue)
+        return _run(call) if is_real else call.results
+
+    op: Op = register(name, partial(results, True), partial(results, False), _cast_schema(inputs))
+    return op
+
+
+def _cast_schema(inputs: str) -> str:
+    return f"({inputs}, str format, Tensor? scale, str? rule, bool swizzle) -> Tensor[]"
+
+
+def _int8_rows(x: Tensor, prologue: Prologue | None, is_real: bool) -> list[Tensor]:
+    *batch, k = result_like(x, prologue).shape
+    codes = x.new_empty((*batch, k + -k % INT8_ROW_MULTIPLE), dtype=torch.int8)
+    scales = x.new_empty((*batch, 1), dtype=torch.float32)
+    if is_real:
+        rows = aligned(x.reshape(-1, x.shape[-1]))
+        if isinstance(prologue, Gelu) and prologue.head is not None:
+            prologue = prologue._replace(head=prologue.head.reshape(len(rows), -1))
+        out = Parts(INT8, tuple(codes.shape), codes, scales).as_matrix()
+        dispatch.run(RecastCall(rows, (range(len(rows)),), out, prologue))
+    return [codes, scales]
 
 
 def _run(call: QuantizeCall) -> list[Tensor]:
     scale = call.scale
     if scale is not None and scale.is_cpu and not ((scale > 0) & torch.isfinite(scale)).all():
         raise ArgumentError("scale must be positive and finite")
-    if call.x.numel():
+    if call.out.codes.numel():
         dispatch.run(call)
     else:
         for result in call.results:
@@ -136,7 +171,7 @@ def _run(call: QuantizeCall) -> list[Tensor]:
     return call.results
 
 
-_quantize = register_cast("quantize", "Tensor x", partial(quantize_call, "quantize"))
+QUANTIZE = register_cast_after("quantize", "Tensor x", lambda x: (x, None))
 _hadamard_quantize = register_cast(
     "hadamard_quantize",
     "Tensor x, int size",

@@ -281,7 +281,7 @@ def divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divide_by_shared(x: tl.tensor, scale: tl.tensor, R: tl.constexpr) -> tl.tensor:
+def divide_by_shared(x: tl.tensor, scale: tl.tensor, R: tl.constexpr, MAY_OVERFLOW: tl.constexpr = True) -> tl.tensor:
     """`divide` for many values over one scale, which may differ only where FP8 underflows anyway.
 
     With a convert instruction the division is most of the work, so the values share one reciprocal,
@@ -297,6 +297,9 @@ def divide_by_shared(x: tl.tensor, scale: tl.tensor, R: tl.constexpr) -> tl.tens
         x, scale = x * shift, scale * shift
         reciprocal = divide(1.0, scale)
         estimate = x * reciprocal
+        if not MAY_OVERFLOW:  # only an infinite scale could then spoil a remainder, and it needs none
+            scale = tl.where(reciprocal == 0, 0.0, scale)
         shortfall = tl.fma(estimate, tl.broadcast(scale, x)[0], x * -1.0)
         quotient = tl.fma(shortfall, tl.broadcast(reciprocal * -1.0, x)[0], estimate)
-        return tl.where(shortfall == shortfall, quotient, estimate)  # inf has no remainder
+        # inf has no remainder.
+        return tl.where(shortfall == shortfall, quotient, estimate) if MAY_OVERFLOW else quotient

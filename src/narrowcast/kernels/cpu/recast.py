@@ -57,6 +57,7 @@ def kernels(call: RecastCall, isa: InstructionSet) -> list[Function]:
 
 
 def run(call: RecastCall, isa: InstructionSet, tile: Tile | None) -> None:
+    call = call.without_prologue()
     source, out, k = call.source, call.out, call.source.shape[-1]
     assert isinstance(out, Parts)
     if isinstance(source, Parts):

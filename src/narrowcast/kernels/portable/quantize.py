@@ -1,5 +1,6 @@
 """Every cast, plain or fused, on any GPU: tile choice and launch."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,8 @@ from narrowcast.kernels.common.indices import needs_wide_indices
 from narrowcast.kernels.contract.entry import Entry, Tile, least_padded
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.cast import QuantizeCall
+from narrowcast.kernels.contract.specs.prologue import LayerNorm
+from narrowcast.kernels.portable.prologue import prologue_args, prologue_steps
 from narrowcast.kernels.portable.quantize_kernel import quantize
 from narrowcast.kernels.reference.quantize import intermediate
 from narrowcast.targets import Target
@@ -27,22 +30,23 @@ def choose_tile(call: QuantizeCall, entry: Entry, target: Target) -> Tile:
     if variant.role == "columns":  # a small input wants latency, and so little work a thread
         small, large = tiles
         return large if call.x.numel() >= large.m * large.k * target.processors else small
-    return least_padded(tiles, call.x.numel() // variant.k, variant.k)
+    return least_padded(tiles, math.prod(call.out.shape) // variant.k, variant.k)
 
 
 def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
     variant, format = call.variant, call.out.format
     if tile.role == "whole rows":
         tile = _fitted(tile, variant.k)
-    elif call.weight is not None:  # no tile holds both a whole row and whole blocks, so the norm goes first
-        call = replace(call, x=intermediate(call), other=None, weight=None, summed=None)
-    by_rows, by_columns = (None, call.out) if call.is_column_major else (call.out, call.out_transposed)
     # Matrices need to stay apart only where blocks or padding run down their columns.
     keeps_apart = tile.role in ("square", "columns") or variant.swizzle
+    # No tile holds both a whole row and whole blocks, and a prologue's operands are one matrix each.
+    if (variant.has_norm and tile.role != "whole rows") or (call.prologue is not None and keeps_apart):
+        call = replace(call, x=intermediate(call), other=None, weight=None, summed=None, prologue=None)
+    by_rows, by_columns = (None, call.out) if call.is_column_major else (call.out, call.out_transposed)
     x = _as_matrices(call.x.mT if call.is_column_major else call.x, keeps_apart)
     other = None if call.other is None else _as_matrices(call.other, keeps_apart)
     weight = None if call.weight is None else call.weight.contiguous()
-    matrices, m, k = x.shape
+    (matrices, m, _), k = x.shape, variant.k
     padded = 128 if variant.swizzle else 1  # the padding of swizzled scales is written too
     row_tiles, col_tiles = ceil_div(m + -m % padded, tile.m), ceil_div(k + -k % padded, tile.k)
 
@@ -50,7 +54,7 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
     passes = ["static"]
     if call.scale is None and format.has_row_scale:
         passes = ["in tile"] if per_row and tile.role == "whole rows" else ["measuring", "measured"]
-    inputs = (*_matrix_args(x), *_matrix_args(other), weight, call.eps, call.summed)
+    inputs = (*_matrix_args(x), *_matrix_args(other), weight, call.eps, call.summed, *prologue_args(call.prologue, m))
     results = (*_result_args(by_rows, call.scale, passes), *_result_args(by_columns, call.scale, passes))
     args = (*inputs, *results, m, k, _rows_ahead(x, tile, target), row_tiles, col_tiles)
     options: dict[str, Any] = {
@@ -60,6 +64,7 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
         "SWIZZLE": variant.swizzle,
         "ROUNDS_FIRST": call.rounds_first,
         "HADAMARD": call.hadamard,
+        "P": prologue_steps(call.prologue),
         "BM": tile.m,
         "BK": tile.k,
         # With runs of one, Triton would no longer lay threads along the row.
@@ -68,7 +73,7 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
         "WIDE": needs_wide_indices(m, k),
         "OVERLAPS": target.overlaps_launches,
         "num_warps": tile.warps,
-        "enable_fp_fusion": True,
+        "enable_fp_fusion": not isinstance(call.prologue, LayerNorm),  # which rounds between a product and a sum
     }
     if target.has("cuda"):
         options |= {"launch_pdl": target.overlaps_launches, "maxnreg": tile.registers}

@@ -14,7 +14,6 @@ from narrowcast.kernels.common.encode import (
     divide_by_shared,
     inf_to_nan,
     magnitude_bits,
-    pairs,
     row_amax_bits,
     scale_blocks,
     scale_of,
@@ -24,6 +23,7 @@ from narrowcast.kernels.common.encode import (
 )
 from narrowcast.kernels.common.hadamard import rotated
 from narrowcast.kernels.common.indices import block_and_sizes
+from narrowcast.kernels.portable.prologue import Input, load, load_rows, load_through
 
 
 class Result(NamedTuple):
@@ -38,43 +38,6 @@ class Result(NamedTuple):
     height: tl.tensor  # rows in a matrix
 
 
-class Input(NamedTuple):
-    data: tl.tensor  # the start of this block's matrix
-    row_stride: tl.tensor
-    m: tl.tensor
-    k: tl.tensor
-
-
-@triton.jit
-def _load(source: Input, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    at = source.data + rows.to(tl.int64) * source.row_stride + cols
-    return tl.load(at, mask=(rows < source.m) & (cols < source.k), other=0.0)
-
-
-@triton.jit
-def _side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    """Two [runs, length] as one [runs, 2 * length]. A join is within each thread, and these leave it in order."""
-    if first.shape[1] == 1:
-        return tl.interleave(first, second)
-    else:
-        first_even, first_odd = pairs(first)
-        second_even, second_odd = pairs(second)
-        return tl.interleave(_side_by_side(first_even, second_even), _side_by_side(first_odd, second_odd))
-
-
-# These loads have at most one dimension besides the contiguous one, which leaves the compiler no order to choose.
-# Among more, its versions differ, and 3.7 reduces wrongly over lanes that are then not adjacent.
-@triton.jit
-def load_rows(source: Input, rows: tl.tensor, left: tl.tensor, BK: tl.constexpr) -> tl.tensor:
-    """A tile in which each thread holds 32 adjacent bytes, so that few threads repeat a block's scale arithmetic."""
-    RUN: tl.constexpr = 128 // source.data.dtype.element_ty.primitive_bitwidth
-    RUNS: tl.constexpr = rows.shape[0] * BK // (2 * RUN)
-    at = tl.arange(0, BK // 2)[None, :]
-    cols = left + at // RUN * (2 * RUN) + at % RUN
-    first, second = _load(source, rows[:, None], cols), _load(source, rows[:, None], cols + RUN)
-    return _side_by_side(first.reshape(RUNS, RUN), second.reshape(RUNS, RUN)).reshape(rows.shape[0], BK)
-
-
 @triton.jit
 def _load_columns(
     source: Input, top: tl.tensor, left: tl.tensor, BM: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr
@@ -83,7 +46,7 @@ def _load_columns(
     BLOCKS: tl.constexpr = BM // 32
     at = tl.arange(0, BM * BK)
     turn = at // BK  # threads take the rows in turn, so a thread's own come BLOCKS turns apart
-    values = _load(source, top + turn % BLOCKS * 32 + turn // BLOCKS, tl.max_contiguous(left + at % BK, RUN))
+    values = load(source, top + turn % BLOCKS * 32 + turn // BLOCKS, tl.max_contiguous(left + at % BK, RUN))
     return values.reshape(32, BLOCKS, BK).permute(2, 1, 0).reshape(BK, BM)
 
 
@@ -212,7 +175,9 @@ def _quantize(
             row_scales = _row_scales(values, result, flat_rows, inside, left, E, R, SCALE, PER_ROW)
         if E.block_scale == "none":
             values = widen(values, R)
-            values = divide_by_shared(inf_to_nan(values) if SCALE == "static" else values, row_scales, R)
+            values = divide_by_shared(
+                inf_to_nan(values) if SCALE == "static" else values, row_scales, R, SCALE == "static"
+            )
         else:
             values, scales = scale_blocks(values, row_scales, E, R)
             _store_block_scales(scales, result, matrix, rows, left, E, SWIZZLE)
@@ -220,7 +185,8 @@ def _quantize(
 
 
 @triton.jit(
-    do_not_specialize=["m", "rows_ahead", "row_tiles", "col_tiles"], do_not_specialize_on_alignment=["given", "t_given"]
+    do_not_specialize=["m", "group_rows", "rows_ahead", "row_tiles", "col_tiles"],
+    do_not_specialize_on_alignment=["given", "t_given"],
 )
 def quantize(
     x: tl.tensor,
@@ -232,6 +198,13 @@ def quantize(
     weight: tl.tensor,
     eps: tl.tensor,
     summed: tl.tensor,
+    first: tl.tensor,  # a prologue's, to `prologue_eps`
+    first_stride: tl.tensor,
+    second: tl.tensor,
+    second_stride: tl.tensor,
+    head_cols: tl.tensor,
+    group_rows: tl.tensor,
+    prologue_eps: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     row_scales: tl.tensor,
@@ -256,6 +229,7 @@ def quantize(
     SWIZZLE: tl.constexpr,
     ROUNDS_FIRST: tl.constexpr,
     HADAMARD: tl.constexpr,
+    P: tl.constexpr,
     BM: tl.constexpr,
     BK: tl.constexpr,
     COLUMN_RUN: tl.constexpr,
@@ -272,7 +246,11 @@ def quantize(
     top, left = (band % row_tiles if KEEPS_APART else band) * BM, block % col_tiles * BK
     source = Input(x + matrix * x_matrix_stride, x_row_stride, m, k)
     if rows_ahead is not None:
-        _prefetch(source, top + rows_ahead, left, BM, BK)
+        if head_cols is None:
+            _prefetch(source, top + rows_ahead, left, BM, BK)
+        else:
+            _prefetch(Input(x, x_row_stride, m, k - head_cols), top + rows_ahead, left, BM, BK)
+            _prefetch(Input(first, first_stride, m, head_cols), top + rows_ahead, left, BM, BK)
     if OVERLAPS:
         tl.extra.cuda.gdc_wait()
     if t_codes is not None:
@@ -281,13 +259,28 @@ def quantize(
         _quantize(columns, transposed, matrix, left, top, E, R, SCALE, PER_ROW, SWIZZLE)
     if codes is not None:  # for both directions, this second load of the tile comes from the cache
         rows = top + tl.arange(0, BM)
-        values = rotated(load_rows(source, rows, left, BK), HADAMARD)
+        values = load_through(
+            source,
+            rows,
+            left,
+            first,
+            first_stride,
+            second,
+            second_stride,
+            head_cols,
+            group_rows,
+            prologue_eps,
+            BK,
+            P,
+            R,
+        )
+        values = rotated(values, HADAMARD)
         if other is not None:
-            second = load_rows(Input(other + matrix * other_matrix_stride, other_row_stride, m, k), rows, left, BK)
+            others = load_rows(Input(other + matrix * other_matrix_stride, other_row_stride, m, k), rows, left, BK)
             if weight is None:
-                values = _silu_mul(values, second)
+                values = _silu_mul(values, others)
             else:
-                values += second
+                values += others
                 if SCALE != "measuring":
                     cols = left + tl.arange(0, BK)[None, :]
                     tl.store(summed + (matrix * m + rows[:, None]) * k + cols, values, (rows[:, None] < m) & (cols < k))

@@ -15,13 +15,13 @@ from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.layouts.fragments import FRAGMENTS
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common.decode import NAN_BITS, load_scaled_values, operand_rows
-from narrowcast.kernels.common.encode import INF_BITS, Rounding, amax_bits, divide, rounding_of, to_bytes
+from narrowcast.kernels.common.encode import INF_BITS, Rounding, amax_bits, divide, rounding_of, to_bytes, widen
 from narrowcast.kernels.common.encoding import Encoding, convert_method, encoding_of, operand_args
 from narrowcast.kernels.common.hadamard import butterflies
 from narrowcast.kernels.contract.entry import Entry, Tile, only_tile
 from narrowcast.kernels.contract.launch import Launch, overlap_options
 from narrowcast.kernels.contract.specs.recast import INT8, INT8_HADAMARD, LEAST_INT8_AMAX, RecastCall
-from narrowcast.kernels.portable.quantize_kernel import Input, load_rows
+from narrowcast.kernels.portable.prologue import Input, load_rows, load_through, prologue_args, prologue_steps
 from narrowcast.targets import Target
 
 choose_tile = only_tile
@@ -44,7 +44,9 @@ class Form(NamedTuple):
 
 
 def plan(call: RecastCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
-    source, out, (*experts, n, k) = call.source, call.out, call.source.shape
+    if call.k > tile.k:
+        call = call.without_prologue()
+    source, out, k, (*experts, n, _) = call.source, call.out, call.k, call.source.shape
     in_fragments, out_cols = call.layout == FRAGMENTS, out.shape[-1]
     encoding = encoding_of(source.format, target)._replace(has_row_scale=False) if isinstance(source, Parts) else None
     form = Form(
@@ -57,7 +59,13 @@ def plan(call: RecastCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
         is_one_step=out_cols <= tile.k,
     )
     results = (out, None) if isinstance(out, Tensor) else (out.codes, out.scales)
-    constants = (form, encoding or Encoding(), *_out_constants(out, target), target.overlaps_launches)
+    constants = (
+        form,
+        encoding or Encoding(),
+        prologue_steps(call.prologue),
+        *_out_constants(out, target),
+        target.overlaps_launches,
+    )
     options = {"num_warps": tile.warps, "enable_fp_fusion": False} | overlap_options(target)
     launches, done, multiple = [], 0, _WARP_ROWS if in_fragments else tile.m
     for span in call.spans:
@@ -66,7 +74,7 @@ def plan(call: RecastCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
             ceil_div(span.stop, multiple) * multiple // tile.m,
         )
         place = (span.start, span.stop, first_band, end_band - first_band, done, out.shape[-2])
-        args = (*operand_args(source), *results, n, k, out_cols, *place, *constants)
+        args = (*operand_args(source), *prologue_args(call.prologue, n), *results, n, k, out_cols, *place, *constants)
         launches.append(Launch(recast, max(experts, default=1) * (end_band - first_band), args, options))
         done += len(span)
     return launches
@@ -199,7 +207,7 @@ def _store(
 
 @triton.jit(
     do_not_specialize=[
-        *("row_scale_stride", "expert_scale_stride", "n", "start", "stop"),
+        *("row_scale_stride", "expert_scale_stride", "group_rows", "n", "start", "stop"),
         *("first_band", "bands", "out_first", "out_rows"),
     ],
     do_not_specialize_on_alignment=["row_scales"],
@@ -212,6 +220,13 @@ def recast(
     blocks: tl.tensor,
     row_scale_stride: tl.tensor,
     expert_scale_stride: tl.tensor,
+    first: tl.tensor,  # a prologue's, to `eps`
+    first_stride: tl.tensor,
+    second: tl.tensor,
+    second_stride: tl.tensor,
+    head_cols: tl.tensor,
+    group_rows: tl.tensor,
+    eps: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,  # None for a plain result
     n: tl.tensor,
@@ -225,6 +240,7 @@ def recast(
     out_rows: tl.tensor,
     F: tl.constexpr,
     E: tl.constexpr,
+    P: tl.constexpr,
     OUT: tl.constexpr,
     R: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -242,7 +258,14 @@ def recast(
     if out_scales is None:
         factors = shared * F.shortfall
     else:
-        values = _load(source, 0, F, E, OUT)
+        if P.name == "":
+            values = _load(source, 0, F, E, OUT)
+        else:  # to INT8, in one step
+            x = Input(data, k if head_cols is None else k - head_cols, n, k)
+            values = load_through(
+                x, rows, 0, first, first_stride, second, second_stride, head_cols, group_rows, eps, F.cols, P, R
+            )
+            values = butterflies(widen(values, R), _HADAMARD)
         largest = amax_bits(values, R, 1)
         if not F.is_one_step:
             for step in range(1, steps):

@@ -24,6 +24,8 @@ def run(call: QuantizeCall, quantize_into: Quantizer = codec.quantize_into) -> N
 
 def intermediate(call: QuantizeCall) -> Tensor:
     x = call.x
+    if call.prologue is not None:
+        return call.prologue.applied(x)
     if call.hadamard:
         return rotated(x, call.hadamard)
     if call.weight is None:

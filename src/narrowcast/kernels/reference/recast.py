@@ -33,6 +33,7 @@ def to_int8(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def run(call: RecastCall) -> None:
+    call = call.without_prologue()
     source, out, done = call.source, call.out, 0
     *experts, _, k = source.shape
     step = max(1, window_elements(call.device) // (k * max(experts, default=1)))

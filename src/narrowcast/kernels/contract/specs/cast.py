@@ -10,6 +10,13 @@ from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES, PLAIN_FORMATS
 from narrowcast.formats.parts import CANONICAL, SWIZZLED, Parts, empty_parts
 from narrowcast.kernels.contract.calls import Operand, Reorder, Spec, describe, format_name
 from narrowcast.kernels.contract.samples import bytes_difference, sample_values
+from narrowcast.kernels.contract.specs.prologue import (
+    MODULATED_NORM,
+    Prologue,
+    PrologueKind,
+    result_like,
+    sample_prologue,
+)
 from narrowcast.targets import Target
 
 FUSED_OPS = ("silu_mul_quantize", "rms_norm_quantize")
@@ -34,6 +41,11 @@ class CastVariant(NamedTuple):
     by_columns: bool = False  # blocks run down x's columns in memory; always so for quantize_both's second result
     norm: Norm | None = None
     hadamard: int = 0
+    prologue: PrologueKind | None = None
+
+    @property
+    def has_norm(self) -> bool:
+        return self.norm is not None or (self.prologue is not None and self.prologue.name == "layer_norm")
 
     @property
     def role(self) -> str:
@@ -42,7 +54,7 @@ class CastVariant(NamedTuple):
             return "square"
         if self.by_columns:
             return "columns"
-        needs_row = self.norm is not None or (format.reach == "row" and not self.is_static)
+        needs_row = self.has_norm or (format.reach == "row" and not self.is_static)
         return "whole rows" if needs_row and self.k <= MAX_ROW_IN_REGISTERS else "rows"
 
     def __str__(self) -> str:
@@ -66,6 +78,7 @@ class QuantizeCall:
     rounds_first: bool = True  # round to x's type before the norm's weight, as transformers does; else after
     summed: Tensor | None = None  # receives x + residual; contiguous, in any shape
     hadamard: int = 0  # the size of the blocks that a plain `quantize` rotates first
+    prologue: Prologue | None = None  # of a plain `quantize` that does not rotate
 
     @property
     def device(self) -> torch.device:
@@ -82,7 +95,7 @@ class QuantizeCall:
     @property
     def is_column_major(self) -> bool:
         x = self.x
-        may_be = self.op == "quantize" and self.hadamard <= _MAX_HADAMARD_BY_COLUMNS
+        may_be = self.op == "quantize" and self.prologue is None and self.hadamard <= _MAX_HADAMARD_BY_COLUMNS
         return may_be and x.ndim > 1 and x.stride(-2) == 1 and x.stride(-1) != 1
 
     @property
@@ -91,13 +104,14 @@ class QuantizeCall:
         return CastVariant(
             self.op,
             self.formats,
-            self.x.shape[-2 if self.is_column_major else -1],
+            self.out.shape[-2 if self.is_column_major else -1],
             is_static=self.scale is not None,
             rule=self.rule,
             swizzle=self.out.layout == SWIZZLED,
             by_columns=self.is_column_major or self.out_transposed is not None,
             norm=norm,
             hadamard=self.hadamard,
+            prologue=self.prologue and self.prologue.kind,
         )
 
     @property
@@ -113,7 +127,8 @@ def quantize_call(
     op: str, x: Tensor, format: str, scale: Tensor | None, rule: str | None, swizzle: bool, **fused: Any
 ) -> QuantizeCall:
     """A call with room for its results."""
-    call = QuantizeCall(op, x, empty_parts(FORMATS[format], x, scale, swizzle), scale, rule, **fused)
+    out = empty_parts(FORMATS[format], result_like(x, fused.get("prologue")), scale, swizzle)
+    call = QuantizeCall(op, x, out, scale, rule, **fused)
     if op == "quantize_both":
         call.out_transposed = empty_parts(FORMATS[format], x.mT, scale, swizzle)
     if call.weight is not None and call.other is not None:
@@ -134,7 +149,9 @@ def _sample(variant: CastVariant, rows: int, device: torch.device) -> QuantizeCa
         fused = {"weight": values(1, norm.weight_dtype, seed=2)[0], "eps": 1e-6, "rounds_first": norm.rounds_first}
     if variant.op == "silu_mul_quantize" or (norm is not None and norm.has_residual):
         fused["other"] = values(rows, dtype, seed=1)
-    if variant.op not in FUSED_OPS and not x.is_meta:
+    if variant.prologue is not None:
+        x, fused["prologue"] = sample_prologue(variant.prologue, x, lambda seed: values(1, torch.float32, seed))
+    elif variant.op not in FUSED_OPS and not x.is_meta:
         x[0] = (x[0] * 8).round() / 8  # ties, and zeros of either sign
         x[1] *= torch.logspace(0, -30, variant.k, base=2).to(x)  # subnormals
     x = x.T if variant.by_columns and variant.op == "quantize" else x
@@ -148,7 +165,8 @@ def _shrunk(variant: CastVariant) -> CastVariant:
 
 
 def _difference(call: QuantizeCall, expected: QuantizeCall) -> str | None:
-    if call.op in FUSED_OPS:  # `exp` and the order of a sum may move a scale's last bits, and a few codes
+    # `exp` and the order of a sum may move a scale's last bits, and a few codes.
+    if call.op in FUSED_OPS or call.prologue is not None:
         return bytes_difference(call, expected, slack=2**-7, share_wrong=1 / 50)
     return bytes_difference(call, expected)
 
@@ -184,6 +202,7 @@ SPEC = Spec(
         CastVariant("quantize", ("fp16", "fp8_e5m2fnuz:128x128"), by_columns=True),
         CastVariant("quantize_both", ("bf16", "mxfp8"), by_columns=True),
         CastVariant("silu_mul_quantize", ("bf16", "fp8_e5m2:tensor"), is_static=True),
+        CastVariant("quantize", ("bf16", "fp8_e4m3:row"), k=3072, prologue=MODULATED_NORM),
         CastVariant(
             "rms_norm_quantize", ("bf16", "fp8_e4m3:row"), k=MAX_ROW_IN_REGISTERS, norm=Norm(torch.bfloat16, True)
         ),

@@ -13,6 +13,13 @@ from narrowcast.formats.parts import CANONICAL, Parts
 from narrowcast.kernels.contract.calls import Reorder, Spec, describe, format_name
 from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX
 from narrowcast.kernels.contract.samples import bytes_difference, quantized, sample_operand, sample_values
+from narrowcast.kernels.contract.specs.prologue import (
+    GELU_AFTER_HEAD,
+    Prologue,
+    PrologueKind,
+    result_like,
+    sample_prologue,
+)
 
 # Two's complement codes of rotated rows. It lives for one product only, so it is not among the FORMATS.
 INT8 = Format("int8", Element("int8", 0, 7, 0, 127.0, "none", torch.int8), "float32", "row")
@@ -25,6 +32,7 @@ class RecastVariant(NamedTuple):
     op: str
     formats: tuple[str, ...]  # of the source, and INT8, FP8 by rows or a plain type
     k: int = 4096
+    prologue: PrologueKind | None = None
 
     @property
     def role(self) -> str:
@@ -42,6 +50,7 @@ class RecastCall:
     source: Tensor | Parts  # [N, K], or if quantized perhaps [E, N, K]
     spans: tuple[range, ...]  # of N
     out: Tensor | Parts  # those rows of each matrix, one span after the other
+    prologue: Prologue | None = None  # of a plain source, all of whose rows are recast
 
     @property
     def device(self) -> torch.device:
@@ -61,7 +70,17 @@ class RecastCall:
 
     @property
     def variant(self) -> RecastVariant:
-        return RecastVariant(self.op, self.formats, self.source.shape[-1])
+        return RecastVariant(self.op, self.formats, self.k, self.prologue and self.prologue.kind)
+
+    @property
+    def k(self) -> int:
+        return (result_like(self.source, self.prologue) if isinstance(self.source, Tensor) else self.source).shape[-1]
+
+    def without_prologue(self) -> "RecastCall":
+        """Torch runs it first."""
+        if self.prologue is None or isinstance(self.source, Parts):
+            return self
+        return replace(self, source=self.prologue.applied(self.source), prologue=None)
 
     @property
     def results(self) -> list[Tensor]:
@@ -90,7 +109,12 @@ def has_narrow_indices(variant: RecastVariant) -> bool:
 def _sample(variant: RecastVariant, rows: int, device: torch.device) -> RecastCall:
     name, to = variant.formats
     if variant.role == "plain":
-        return recast_call(sample_operand(name, rows, variant.k, device, seed=0), to)
+        call = recast_call(sample_operand(name, rows, variant.k, device, seed=0), to)
+        if variant.prologue is not None and isinstance(call.source, Tensor):
+            call.source, call.prologue = sample_prologue(
+                variant.prologue, call.source, lambda seed: sample_values(1, variant.k, device, seed).to(device)
+            )
+        return call
     n = 70 + rows  # more than a strip, and spans that start and end inside a tile
     stack = quantized(name, sample_values(2 * n, variant.k, device, seed=0).view(2, n, -1), device)
     return recast_call(stack, to, (range(3, 21), range(60, n)))
@@ -98,6 +122,8 @@ def _sample(variant: RecastVariant, rows: int, device: torch.device) -> RecastCa
 
 def _difference(call: RecastCall, expected: RecastCall) -> str | None:
     """A plain result may be rounded in another order than `dequantize` has."""
+    if call.prologue is not None:  # as a fused cast; and a value that moves reaches all of its rotated block
+        return bytes_difference(call, expected, slack=2**-7, share_wrong=1 / 20)
     return bytes_difference(call, expected, slack=0 if isinstance(call.out, Parts) else 2**-7)
 
 
@@ -111,6 +137,7 @@ SPEC = Spec(
     why_emulated=lambda formats, target: "it multiplies nothing",
     covering=(
         RecastVariant(RecastCall.op, ("bf16", INT8.name)),
+        RecastVariant(RecastCall.op, ("bf16", INT8.name), k=5120, prologue=GELU_AFTER_HEAD),
         RecastVariant(RecastCall.op, ("nvfp4", INT8.name), k=8192),
         RecastVariant(RecastCall.op, ("mxfp4", "fp8_e4m3:row"), k=16384),
         RecastVariant(RecastCall.op, ("mxfp8", "bf16")),
