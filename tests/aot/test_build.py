@@ -54,7 +54,18 @@ def test_a_dry_run_accounts_for_every_op_on_every_architecture(cli, monkeypatch,
     assert not (tmp_path / "out").exists()
 
 
+def test_compute_adds_each_chips_own_rounding_and_product(cli):
+    def ops(arch, *options):
+        lines = cli("build", "--dry-run", "--arch", arch, "--model", MODEL, *options).out.splitlines()[1:]
+        return {(line.split()[0], line.split()[3]) for line in lines}
+
+    added = {arch: ops(arch, "--compute", "8BIT") - ops(arch) for arch in ("8.6", "9.0")}
+    assert added["8.6"] == {("recast:", "recast"), ("int8_linear:", "int8_dot")}
+    assert added["9.0"] >= {("recast:", "recast"), ("quantize:", "cast"), ("linear:", "hopper_fp8")}
+
+
 def test_user_errors(cli):
+    assert "compute must be" in cli("build", "--arch", "8.0", "--compute", "4bit").err
     assert "no architecture to build for" in cli("build", "--arch", " ").err
     assert "no quantized layers" in cli("build", "--arch", "8.0", "--model", GOLDEN / "checkpoints" / "base_bf16").err
 

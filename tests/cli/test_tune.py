@@ -84,6 +84,13 @@ def test_later_calls_take_the_stored_tile(backend, cli, store):
     assert tile_used(backend, 8, operand("nvfp4", 32, 64)) is None
 
 
+def test_with_compute_many_rows_are_tuned_as_they_are_multiplied(backend, cli):
+    assert cli(*COMMAND, "--rows", "8,128", "--compute", "fp8").code == 0
+    assert [tile_used(backend, rows) for rows in (8, 128)] == [FAST, None]
+    nc.linear(randn(128, 64), W, compute="fp8")
+    assert backend.last_tile == FAST
+
+
 def test_a_tile_with_wrong_values_is_reported_and_never_stored(backend, cli):
     backend.has_fault = True
     result = cli(*COMMAND)

@@ -13,7 +13,7 @@ from narrowcast.aot.jobs import Job, compile_jobs, dispatched_jobs, misfit
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.kernels.contract.calls import Variant
-from narrowcast.kernels.contract.specs import SPECS, shrunk
+from narrowcast.kernels.contract.specs import SPECS, linear, shrunk
 from narrowcast.kernels.contract.specs.cast import CastVariant
 from narrowcast.kernels.contract.specs.dequantize import RowsVariant
 from narrowcast.kernels.contract.specs.linear import LinearVariant
@@ -22,7 +22,9 @@ from narrowcast.kernels.triton_backend import prebuilt
 from narrowcast.models.experts import expert_weights, scale_buffer
 from narrowcast.models.linear import input_dim
 from narrowcast.models.packed import PackedModule
+from narrowcast.ops.compute import variants_for
 from narrowcast.ops.supports import answer
+from narrowcast.runtime.selection import usable_entries
 from narrowcast.targets import Target
 from narrowcast.tensor import QTensor
 from narrowcast.weights.planning import DEFAULT_SKIP, chosen_layers
@@ -55,7 +57,7 @@ def model_variants(model: nn.Module, format: str | None) -> list[Variant]:
                 variants += [*calls, CastVariant("quantize", (PLAIN_FORMATS[weight.dtype], format), calls[0].k)]
     if not variants:
         raise ArgumentError("the model has no quantized layers; name a --format for them, such as nvfp4")
-    return list(dict.fromkeys(map(shrunk, variants)))
+    return list(dict.fromkeys(variants))
 
 
 def _weight_variants(name: str, layer: Any, weight_name: str, format: str) -> list[LinearVariant | CastVariant]:
@@ -78,15 +80,24 @@ def _weight_variants(name: str, layer: Any, weight_name: str, format: str) -> li
     return [*variants, CastVariant("quantize", (plain, activations), k, is_static=scale is not None)]
 
 
-def plan(target: Target, variants: list[Variant]) -> Plan:
+def plan(target: Target, variants: list[Variant], compute: str | None = None) -> Plan:
     result = Plan(target, [], {})
-    for variant in dict.fromkeys(variants):
+    if compute is not None:
+        matmuls = [each for each in variants if isinstance(each, LinearVariant) and each.op in linear.SPEC.ops]
+        variants = variants + [each for exact in matmuls for each in _rounded_variants(compute, exact, target)]
+    for variant in dict.fromkeys(map(shrunk, variants)):
         jobs = dispatched_jobs(variant, target)
         result.jobs.extend(jobs)
         if not jobs:
             result.unbuilt.setdefault(answer(variant.op, variant.formats, target).reason, []).append(variant)
     result.jobs.extend(dict.fromkeys([each for job in result.jobs for each in _unpacking_jobs(job)]))
     return result
+
+
+def _rounded_variants(compute: str, exact: LinearVariant, target: Target) -> list[Variant]:
+    """For every order that the weight may be in."""
+    layouts = dict.fromkeys(entry.layout for entry in usable_entries(exact.op, exact.formats, target))
+    return [each for layout in layouts for each in variants_for(compute, exact, target, layout)]
 
 
 def _unpacking_jobs(job: Job) -> list[Job]:

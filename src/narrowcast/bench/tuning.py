@@ -1,6 +1,8 @@
 """Time every tile of the kernel that serves a matmul, beside the kernel's own choice."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from narrowcast.formats.layouts import to_canonical
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.specs.linear import SPEC, LinearCall, LinearVariant
+from narrowcast.ops.compute import choose
 from narrowcast.ops.prepare import prepare
 from narrowcast.ops.quantize import quantize
 from narrowcast.runtime import tuned
@@ -47,6 +50,20 @@ def variants_called_by(model: nn.Module, device: torch.device) -> list[LinearVar
         model(torch.zeros(1, 4, dtype=torch.long, device=device))
     variants = dict.fromkeys(kernel.call.variant for kernel in trace.kernels)
     return [each for each in variants if isinstance(each, LinearVariant) and each.op in SPEC.ops]
+
+
+def products(
+    variants: Iterable[LinearVariant], row_counts: Sequence[int], compute: str | None, device: torch.device
+) -> dict[LinearVariant, list[int]]:
+    """What is multiplied for which numbers of rows. INT8 is left out: its kernels have one tile each."""
+    target, found = target_of(device), defaultdict[LinearVariant, list[int]](list)
+    for exact, rows in itertools.product(variants, row_counts):
+        entries = serving_entries(exact.op, exact.formats, target)
+        layout = next(entry.layout for entry in entries if not entry.min_rows)  # as `prepare` orders a weight
+        product = (compute and choose(compute, exact, rows, target, layout).product) or exact
+        if product.op in SPEC.ops and rows not in found[product]:
+            found[product].append(rows)
+    return found
 
 
 def trials(variant: LinearVariant, row_counts: Iterable[int], device: torch.device) -> Iterator[Trial]:

@@ -16,6 +16,7 @@ from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.triton_backend.prebuilt import VARIABLE
+from narrowcast.ops.compute import checked_compute
 from narrowcast.targets import TARGETS, get_target, target_of
 from narrowcast.targets.architectures import listed_or_alike, parse_architectures
 
@@ -31,15 +32,17 @@ def build(
         str | None, typer.Option(help="Formats, separated by commas. By default all, or the model's.")
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. By default bf16, or the model's.")] = None,
+    compute: Annotated[str | None, typer.Option(help="Also build for this: 8bit, fp8 or int8.")] = None,
     out: Annotated[Path | None, typer.Option(help="A folder that can be moved. By default Triton's cache.")] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Compilers at once. By default one a core.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be built.")] = False,
 ) -> None:
     """Compile kernels ahead of time. Needs Triton, but no GPU."""
     targets = [get_target(name) if name in TARGETS else listed_or_alike(name) for name in _architectures(arch)]
+    compute = checked_compute(compute)
     require_compiler(targets)
     variants = _variants(model, format, None if dtype is None else plain_dtype(dtype))
-    plans = [builder.plan(target, variants) for target in targets]
+    plans = [builder.plan(target, variants, compute) for target in targets]
     for plan in plans:
         _print_plan(plan)
     if dry_run:

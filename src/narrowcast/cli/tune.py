@@ -14,6 +14,7 @@ from narrowcast.errors import ArgumentError, NarrowcastError
 from narrowcast.formats.catalog import PLAIN_FORMATS, get_format
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.kernels.contract.specs.linear import MAX_EXPERTS, LinearVariant
+from narrowcast.ops.compute import checked_compute
 from narrowcast.runtime import tuned
 from narrowcast.targets import usable_device
 
@@ -28,11 +29,12 @@ def tune(
     activations: Annotated[str | None, typer.Option(help="With --shapes: the format that x is quantized to.")] = None,
     dtype: Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. By default bf16, or the model's.")] = None,
     fuse: Annotated[bool, typer.Option(help="Join q, k and v, and gate and up, as generating does.")] = True,
+    compute: Annotated[str | None, typer.Option(help="Tune many rows as this runs them: 8bit, fp8 or int8.")] = None,
     rows: Annotated[str, typer.Option(help="The values of M to time, separated by commas.")] = _ROWS,
     device: Annotated[str | None, typer.Option(help="By default the current GPU, or else the CPU.")] = None,
 ) -> None:
     """Time every tile of the matmul kernels on this card, check their values, and store the fastest for later runs."""
-    chosen, row_counts = usable_device(device), _row_counts(rows)
+    chosen, row_counts, compute = usable_device(device), _row_counts(rows), checked_compute(compute)
     plain = None if dtype is None else plain_dtype(dtype)
     if (model is None) == (shapes is None):
         raise ArgumentError("name a model or give --shapes, and not both")
@@ -43,7 +45,8 @@ def tune(
     else:
         variants = _of_shapes(shapes or "", format, activations, plain or torch.bfloat16)
     with torch.cuda.device(chosen) if chosen.type == "cuda" else contextlib.nullcontext():
-        trials = [_printed(trial) for variant in variants for trial in tuning.trials(variant, row_counts, chosen)]
+        products = tuning.products(variants, row_counts, compute, chosen)
+        trials = [_printed(trial) for each, counts in products.items() for trial in tuning.trials(each, counts, chosen)]
     if timed := {trial.key: trial.tile for trial in trials if trial.own_microseconds}:
         path = tuned.save(chosen, timed)
         stores.reset()
