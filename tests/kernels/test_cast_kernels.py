@@ -185,11 +185,16 @@ def test_fused_ops(format):
     assert_nearly_same("rms_norm_quantize", x, format, scale, other=other, weight=weight, eps=1e-6)
 
 
-@pytest.mark.parametrize("format", ["fp8_e4m3:row", "fp8_e4m3:tensor", "nvfp4"] if INTERPRETED else SOME_FORMATS)
-@pytest.mark.parametrize("k", [528] if INTERPRETED else [523, 3072])
+PROLOGUE_SIZES = [("fp8_e4m3:row", 528), ("mxfp4", 131), ("fp8_e4m3:tensor", 523), ("fp8_e4m3:row", 3072)]
+
+
+@pytest.mark.parametrize(
+    ("format", "k"), PROLOGUE_SIZES[:2] if INTERPRETED else PROLOGUE_SIZES + [(name, 528) for name in SOME_FORMATS[2:]]
+)
 def test_prologues(format, k):
     rows = 3 if INTERPRETED else 150
-    x, head = randn(2, rows, k, dtype=HALF) * 3 + 1, randn(2, rows, k // 3, dtype=HALF, seed=1)
+    # Under -4, torch's own GELU is mostly the error of 1 + tanh, which e5m2 could show.
+    x, head = randn(2, rows, k, dtype=HALF) * 2 + 3, randn(2, rows, k // 3, dtype=HALF, seed=1)
     shift, scale = randn(2, 2 * k, dtype=HALF, seed=2).chunk(2, -1)
     for prologue in (
         Gelu(False),

@@ -6,11 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from narrowcast.kernels.common.encode import divide, pairs, widen
+from narrowcast.kernels.common.encode import pairs, widen
 from narrowcast.kernels.contract.specs.prologue import Gelu, LayerNorm, Prologue
 
 # GELU's tanh form is x * sigmoid(2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3). This is -2 sqrt(2 / pi) / ln 2.
 _GELU_EXPONENT = tl.constexpr(-2.302208198144325)
+_WHOLE, _HEAD, _TAIL = map(tl.constexpr, range(3))  # pieces of a row
 
 
 class Steps(NamedTuple):
@@ -55,14 +56,14 @@ class Input(NamedTuple):
 
 
 @triton.jit
-def load(source: Input, rows: tl.tensor, cols: tl.tensor, IS_PIECE: tl.constexpr = False) -> tl.tensor:
-    """A piece of a row may start at any column. Around it stands -0, to which adding another piece changes no bit."""
+def load(source: Input, rows: tl.tensor, cols: tl.tensor, PIECE: tl.constexpr = _WHOLE) -> tl.tensor:
+    """A row may be a head and a tail. Each is -0 where the other stands, so that adding them changes no bit."""
     at, inside = source.data + rows.to(tl.int64) * source.row_stride + cols, (rows < source.m) & (cols < source.k)
-    if IS_PIECE:
-        minus_zero = tl.full([], -(2**31), tl.int32).to(tl.float32, bitcast=True)  # Triton drops a constant's sign
-        return tl.load(at, mask=inside & (cols >= 0), other=minus_zero.to(at.dtype.element_ty))
-    else:
+    if PIECE == _WHOLE:
         return tl.load(at, mask=inside, other=0.0)
+    else:
+        zeros = tl.where((cols < 0) | (PIECE == _HEAD), -(2**31), 0).to(tl.float32, bitcast=True)
+        return tl.load(at, mask=inside & (cols >= 0), other=zeros.to(at.dtype.element_ty))
 
 
 @triton.jit
@@ -80,14 +81,14 @@ def _side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 # Among more, its versions differ, and 3.7 reduces wrongly over lanes that are then not adjacent.
 @triton.jit
 def load_rows(
-    source: Input, rows: tl.tensor, left: tl.tensor, BK: tl.constexpr, IS_PIECE: tl.constexpr = False
+    source: Input, rows: tl.tensor, left: tl.tensor, BK: tl.constexpr, PIECE: tl.constexpr = _WHOLE
 ) -> tl.tensor:
     """A tile in which each thread holds 32 adjacent bytes, so that few threads repeat a block's scale arithmetic."""
     RUN: tl.constexpr = 128 // source.data.dtype.element_ty.primitive_bitwidth
     RUNS: tl.constexpr = rows.shape[0] * BK // (2 * RUN)
     at = tl.arange(0, BK // 2)[None, :]
     cols = left + at // RUN * (2 * RUN) + at % RUN
-    first, second = load(source, rows[:, None], cols, IS_PIECE), load(source, rows[:, None], cols + RUN, IS_PIECE)
+    first, second = load(source, rows[:, None], cols, PIECE), load(source, rows[:, None], cols + RUN, PIECE)
     return _side_by_side(first.reshape(RUNS, RUN), second.reshape(RUNS, RUN)).reshape(rows.shape[0], BK)
 
 
@@ -114,10 +115,10 @@ def _gelu(x: tl.tensor, P: tl.constexpr, R: tl.constexpr) -> tl.tensor:
 def _normalized(source: Input, x: tl.tensor, rows: tl.tensor, eps: tl.tensor, R: tl.constexpr) -> tl.tensor:
     """Past the last row and column it is zero, even if eps is, so that nothing there reaches a scale."""
     wide = widen(x, R)
-    centred = wide - divide(tl.sum(wide, 1, keep_dims=True), source.k)
+    centred = wide - tl.sum(wide, 1, keep_dims=True) / source.k
     centred = tl.where(tl.arange(0, x.shape[1])[None, :] < source.k, centred, 0.0)
-    variance = divide(tl.sum(centred * centred, 1, keep_dims=True), source.k)
-    return centred * divide(1.0, tl.sqrt_rn(variance + tl.where(rows[:, None] < source.m, eps, 1.0)))
+    variance = tl.sum(centred * centred, 1, keep_dims=True) / source.k
+    return centred * tl.rsqrt(variance + tl.where(rows[:, None] < source.m, eps, 1.0))
 
 
 @triton.jit
@@ -157,5 +158,5 @@ def load_through(
         return _gelu(load_rows(source, rows, left, BK), P, R)
     else:
         own = Input(source.data, source.row_stride, source.m, source.k - head_cols)
-        values = _gelu(load_rows(own, rows, left - head_cols, BK, IS_PIECE=True), P, R)
-        return values + load_rows(Input(first, first_stride, source.m, head_cols), rows, left, BK, IS_PIECE=True)
+        values = _gelu(load_rows(own, rows, left - head_cols, BK, PIECE=_TAIL), P, R)
+        return values + load_rows(Input(first, first_stride, source.m, head_cols), rows, left, BK, PIECE=_HEAD)
