@@ -16,6 +16,7 @@ import pytest
         "test_step_kernels.py",
         "test_latent_kernels.py",
         "test_deal.py",
+        "test_tuning_kernels.py",
         "test_recurrent_kernels.py",
     ],
 )

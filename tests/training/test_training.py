@@ -14,6 +14,7 @@ from helpers import (
     assert_equal,
     assert_linear_close,
     exact_grouped,
+    exact_values,
     offsets_of,
     randn,
     relative_error,
@@ -218,14 +219,40 @@ def test_nvfp4_gradients_average_to_those_of_its_rounded_operands(device):
 @recipes
 def test_experts_follow_the_recipe(recipe, device):
     inputs, weights, gradients = FORMATS[recipe]
-    x, weight = (randn(*shape, device=device).requires_grad_() for shape in ((40, 140), (4, 37, 140)))
-    offsets, grad = offsets_of([3, 0, 30, 1], device), randn(40, 37, device=device)
+    x, weight = (randn(*shape, device=device).requires_grad_() for shape in ((512, 140), (3, 37, 140)))
+    offsets, grad = offsets_of([128, 0, 256], device), randn(512, 37, device=device)
     out = training.training_linear(x, weight, None, recipe, False, offsets)
     grad_x, grad_weight = torch.autograd.grad(out, [x, weight], grad)
     assert_close(out, exact_grouped(nc.quantize(x, inputs), nc.quantize(weight, weights), offsets))
     assert_close(grad_x, exact_grouped(nc.quantize(grad, gradients), nc.quantize(weight.mT, weights), offsets))
-    groups = zip(*(each[:34].double().split([3, 0, 30, 1]) for each in (grad, x)), strict=True)
-    assert_close(grad_weight, torch.stack([gradient.T @ rows for gradient, rows in groups]))
+    columns = (exact_values(nc.quantize(each.T, format)) for each, format in ((grad, gradients), (x, inputs)))
+    groups = zip(*(each[:, :384].split([128, 0, 256], 1) for each in columns), strict=True)
+    assert_close(grad_weight, torch.stack([left @ right.T for left, right in groups]))
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 37])
+def test_padding_the_experts_rows_changes_no_value_or_gradient(tokens, device, monkeypatch):
+    def unrounded(x, weight, bias, recipe, fast, offsets):
+        assert len(x) % 128 == 0
+        assert not (offsets % 128).any()
+        *groups, rest = x.tensor_split(offsets.tolist())
+        return torch.cat([*map(nn.functional.linear, groups, weight), rest.new_zeros(len(rest), weight.shape[1])])
+
+    monkeypatch.setattr(training, "training_linear", unrounded)
+    dense = tiny("gpt_oss", num_local_experts=5, num_experts_per_tok=2).model.layers[0].mlp.experts.to(device)
+    dense.config._experts_implementation = "batched_mm"
+    ours = converted(copy.deepcopy(dense), "fp8_row", device, torch.float32)
+    dense.load_state_dict(ours.state_dict())
+    x, shares = (randn(tokens, size, device=device).float().requires_grad_() for size in (64, 2))
+    chosen = torch.tensor([0, 1, 3, 4], device=device)[randn(tokens, 4, device=device).topk(2).indices]
+    out = ours(x, chosen, shares)
+    found = [out, *torch.autograd.grad(out.square().sum(), [x, shares, *ours.parameters()])]
+    if not tokens:
+        assert not any(each.count_nonzero() for each in found)
+        return
+    out = dense(x, chosen, shares)
+    wanted = [out, *torch.autograd.grad(out.square().sum(), [x, shares, *dense.parameters()])]
+    assert max(map(relative_error, found, wanted)) < TOLERANCE[torch.float32]
 
 
 @pytest.mark.filterwarnings("error:.*keep their precision")

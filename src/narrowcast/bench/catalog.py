@@ -1,11 +1,11 @@
 """Every case, in the order of the report. A new suite is a function that yields cells, and its entries here."""
 
-from narrowcast.bench import attention, cpu, drafts, experts, host, images, linear, llama_cpp, prompts, whole
+from narrowcast.bench import adapters, attention, cpu, drafts, experts, host, images, linear, llama_cpp, prompts, whole
 from narrowcast.bench.case import Case
 from narrowcast.bench.humming import HUMMING
 from narrowcast.bench.model import RUNS
 from narrowcast.bench.scaled_mm import SCALED_MM
-from narrowcast.bench.training import TORCHAO
+from narrowcast.bench.training import BF16, TORCHAO, TORCHAO_ROWWISE, measure_experts
 from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import get_format
 
@@ -76,8 +76,11 @@ WHOLE_CASES = {
             for name in ("nvfp4", "mxfp4", "mxfp8")
         ),
         Case("train-fp8", "Training an MLP, fp8_hybrid", whole.measure_training, "fp8_hybrid", peers=(TORCHAO,)),
+        Case("train-fp8-row", "Training an MLP, fp8_row", whole.measure_training, "fp8_row", peers=(TORCHAO_ROWWISE,)),
+        Case("train-experts", "Training experts, fp8_hybrid", measure_experts, "fp8_hybrid", peers=(BF16,)),
         Case("train-mxfp8", "Training an MLP, mxfp8", whole.measure_training, "mxfp8"),
         Case("train-frozen", "Gradient through NVFP4", whole.measure_input_gradient, "nvfp4"),
+        *adapters.CASES,
     ]
 }
 # Likewise, and these keep their full size on a CPU.

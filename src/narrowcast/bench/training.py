@@ -1,16 +1,19 @@
-"""Forward plus backward of a gated MLP by each recipe, and the gradient through a frozen weight, beside bf16."""
+"""Forward plus backward of an MLP or of experts by each recipe, and the gradient through a frozen weight."""
 
 import copy
 import importlib
 import importlib.util
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from narrowcast import extras
+from narrowcast.bench.case import Case, ExpertShape, Settings
+from narrowcast.bench.cell import OURS, Cell
 from narrowcast.bench.timing import medians
 from narrowcast.errors import NarrowcastError
 from narrowcast.ops.linear import linear
@@ -21,9 +24,11 @@ from narrowcast.training.recipes import convert_for_training
 Step = Callable[[], Sequence[Tensor]]
 Conversion = Callable[[nn.Module], object]
 
-BF16, TORCHAO = "bf16", "torchao float8"
+BF16, TORCHAO, TORCHAO_ROWWISE = "bf16", "torchao float8", "torchao rowwise"
 # Llama-3.1-8B
 TOKENS, HIDDEN, INTERMEDIATE = 8192, 4096, 14336
+# Qwen3-30B-A3B
+EXPERT_TOKENS, EXPERTS = 16384, ExpertShape(128, 8, 768, 2048)
 
 _RECIPE_TOLERANCE = 0.15  # relative L2 from bf16; two e5m2 roundings and the e4m3 ones come to about 0.1
 _STEPS_A_SAMPLE = 25  # long enough for the clock to settle at what a contender's own power allows
@@ -44,12 +49,15 @@ class GatedMlp(nn.Module):
 def conversions(device: torch.device) -> dict[str, Conversion]:
     """What turns a bf16 model into each contender. torchao's default has fast accumulation in the forward matmul."""
     found: dict[str, Conversion] = {
-        "fp8_hybrid": partial(convert_for_training, recipe="fp8_hybrid"),
-        "fp8_hybrid, fast accumulation": partial(convert_for_training, recipe="fp8_hybrid", fast_accumulation=True),
-        "mxfp8": partial(convert_for_training, recipe="mxfp8"),
+        recipe: partial(convert_for_training, recipe=recipe)
+        for recipe in ("fp8_hybrid", "fp8_row", "fp8_block", "mxfp8")
     }
+    for recipe in ("fp8_hybrid", "fp8_row"):
+        found[f"{recipe}, fast accumulation"] = partial(convert_for_training, recipe=recipe, fast_accumulation=True)
     if device.type == "cuda" and importlib.util.find_spec("torchao"):
-        found[TORCHAO] = importlib.import_module("torchao.float8").convert_to_float8_training
+        float8 = importlib.import_module("torchao.float8")
+        found[TORCHAO] = float8.convert_to_float8_training
+        found[TORCHAO_ROWWISE] = partial(found[TORCHAO], config=float8.Float8LinearConfig.from_recipe_name("rowwise"))
     return found
 
 
@@ -66,14 +74,40 @@ def mlp_steps(
     with device:
         dense = GatedMlp(hidden, intermediate).bfloat16()
         x = torch.randn(tokens, hidden, dtype=torch.bfloat16, requires_grad=True)
-        grad = torch.randn(tokens, hidden, dtype=torch.bfloat16)
+    return _steps(dense, [x], contenders, backend)
+
+
+def expert_steps(
+    device: torch.device,
+    contenders: Mapping[str, Conversion],
+    tokens: int = EXPERT_TOKENS,
+    shape: ExpertShape = EXPERTS,
+    backend: str | None = "inductor",
+) -> dict[str, Step]:
+    """The same for transformers' experts, which in bf16 run on torch's grouped matmul. Routing is random."""
+    qwen = extras.require("transformers.models.qwen3_moe.modeling_qwen3_moe", "transformers")
+    sizes = {"num_experts": shape.experts, "moe_intermediate_size": shape.n, "hidden_size": shape.k}
+    torch.manual_seed(0)
+    with device:
+        dense = qwen.Qwen3MoeExperts(qwen.Qwen3MoeConfig(**sizes, experts_implementation="grouped_mm")).bfloat16()
+        for weight in dense.parameters():
+            nn.init.normal_(weight, std=0.02)
+        x = torch.randn(tokens, shape.k, dtype=torch.bfloat16, requires_grad=True)
+        logits, chosen = torch.randn(tokens, shape.experts).topk(shape.top_k)
+    return _steps(dense, [x, chosen, logits.softmax(-1).bfloat16().requires_grad_()], contenders, backend)
+
+
+def _steps(
+    dense: nn.Module, inputs: list[Tensor], contenders: Mapping[str, Conversion], backend: str | None
+) -> dict[str, Step]:
+    grad = torch.randn_like(inputs[0])
 
     def step_of(model: nn.Module) -> Step:
-        compiled = torch.compile(model, fullgraph=True, dynamic=False, backend=backend)
-        leaves = [x, *model.parameters()]
+        run = torch.compile(model, fullgraph=True, dynamic=False, backend=backend) if backend else model
+        leaves = [each for each in (*inputs, *model.parameters()) if each.requires_grad]
 
         def step() -> Sequence[Tensor]:
-            out = compiled(x)
+            out = run(*inputs)
             return out.detach(), *torch.autograd.grad(out, leaves, grad)
 
         return step
@@ -84,7 +118,7 @@ def mlp_steps(
         model = copy.deepcopy(dense)
         convert(model)
         steps[name] = step_of(model)
-        _check(name, steps[name](), expected, _RECIPE_TOLERANCE)
+        check_close(name, steps[name](), expected, _RECIPE_TOLERANCE)
     return steps
 
 
@@ -101,33 +135,43 @@ def input_gradient_steps(
     steps: dict[str, Step] = {
         name: partial(torch.autograd.grad, out, x, grad, retain_graph=True) for name, out in outputs.items()
     }
-    _check(format, steps[format](), steps[BF16](), 1e-2)  # cuBLAS may add split sums in bf16
+    check_close(format, steps[format](), steps[BF16](), 1e-2)  # cuBLAS may add split sums in bf16
     return steps
 
 
-def time_steps(steps: Mapping[str, Step], device: torch.device) -> dict[str, float]:
+def measure_experts(case: Case, settings: Settings) -> Iterator[Cell]:
+    """The case's format is the recipe."""
+    device, is_gpu = settings.device, settings.device.type == "cuda"
+    tokens, shape = (EXPERT_TOKENS, EXPERTS) if is_gpu else (32, ExpertShape(4, 2, 32, 64))
+    ours = {OURS: conversions(device)[case.format]}
+    times = time_steps(expert_steps(device, ours, tokens, shape, "inductor" if is_gpu else "aot_eager"), device)
+    microseconds = {name: 1e3 * each for name, each in times.items()}
+    yield case.cell(settings, m=tokens, **shape._asdict(), microseconds=microseconds, peers=[BF16])
+
+
+def time_steps(steps: Mapping[str, Step], device: torch.device, count: int = _STEPS_A_SAMPLE) -> dict[str, float]:
     """Median milliseconds a step, with no CUDA graph. Contenders take turns, as a card's clock follows its load."""
-    totals = medians({name: partial(_milliseconds, step, device) for name, step in steps.items()})
-    return {name: total / _STEPS_A_SAMPLE for name, total in totals.items()}
+    totals = medians({name: partial(_milliseconds, step, device, count) for name, step in steps.items()})
+    return {name: total / count for name, total in totals.items()}
 
 
-def _milliseconds(step: Step, device: torch.device) -> float:
+def _milliseconds(step: Step, device: torch.device, count: int) -> float:
     step()  # so that the timed steps follow their own kind, and a GPU has work while the first is launched
     if device.type != "cuda":
         started = time.perf_counter()
-        for _ in range(_STEPS_A_SAMPLE):
+        for _ in range(count):
             step()
         return (time.perf_counter() - started) * 1e3
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
-    for _ in range(_STEPS_A_SAMPLE):
+    for _ in range(count):
         step()
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end))
 
 
-def _check(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
+def check_close(name: str, actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> None:
     for ours, theirs in zip(actual, expected, strict=True):
         error = float((ours.float() - theirs.float()).norm() / theirs.float().norm())
         if not error < tolerance:

@@ -7,6 +7,7 @@ from narrowcast.kernels.portable.cast_entries import CASTS
 from narrowcast.kernels.portable.compute_entries import COMPUTE
 from narrowcast.kernels.portable.entries import INPUT_GRADIENT, NATIVE_LINEAR, SLAB_LINEAR, UNPACK, WIDENED_LINEAR
 from narrowcast.kernels.portable.step_entries import STEP
+from narrowcast.kernels.portable.tuning_entries import LORA, WEIGHT_GRADIENT
 from narrowcast.kernels.reference.entries import REFERENCE
 from narrowcast.kernels.vendor.entries import VENDOR
 from narrowcast.kernels.vendor.step_entries import VENDOR_STEP
@@ -21,6 +22,8 @@ TABLE = (
     *WIDENED_LINEAR,
     *UNPACK,
     *INPUT_GRADIENT,
+    *WEIGHT_GRADIENT,
+    LORA,
     *CASTS,
     *COMPUTE,
     *STEP,

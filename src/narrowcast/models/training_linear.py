@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from narrowcast.models.experts import run_experts
+from narrowcast.kernels.contract.specs.weight_gradient import GROUP_MULTIPLE
+from narrowcast.kernels.contract.step_operands import Routing
+from narrowcast.models.experts import expert_rows
 
 
 class TrainingLinear(nn.Linear):
@@ -29,7 +33,10 @@ class TrainingLinear(nn.Linear):
         return f"{super().extra_repr()}, recipe={self.recipe}"
 
 
-def experts_forward(module: Any, recipe: str, fast_accumulation: bool, *args: Tensor, **kwargs: Tensor) -> Tensor:
+def experts_forward(
+    module: Any, recipe: str, fast_accumulation: bool, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """Each expert's rows are padded with zeros, since its weight's gradient sums over them in whole blocks."""
     from narrowcast.ops.training import training_linear
 
     def project(name: str, rows: Tensor, experts: Tensor, offsets: Tensor) -> Tensor:
@@ -37,9 +44,50 @@ def experts_forward(module: Any, recipe: str, fast_accumulation: bool, *args: Te
         sums = training_linear(
             rows, weight.mT if module.is_transposed else weight, None, recipe, fast_accumulation, offsets
         )
-        if not module.has_bias:
-            return sums
-        bias: Tensor = getattr(module, f"{name}_bias")
-        return sums + bias[experts.clamp(max=len(bias) - 1)].to(sums.dtype)
+        return sums + getattr(module, f"{name}_bias")[experts].to(sums.dtype) if module.has_bias else sums
 
-    return run_experts(module, project, False, *args, **kwargs)
+    count = module.down_proj.shape[0]
+    places, choices, offsets = _padded_groups(top_k_index.flatten(), count)
+    every_row = torch.arange(choices.shape[0], dtype=torch.int32, device=choices.device)
+    experts = torch.searchsorted(offsets, every_row, right=True).clamp(max=count - 1)
+    rows = _Gather.apply(hidden_states, choices // top_k_index.shape[1], places.view(top_k_index.shape))
+    routing = Routing(rows, experts, offsets, places.view(top_k_index.shape), top_k_weights)
+    rows = _Gather.apply(expert_rows(module, project, False, routing), places, choices[:, None])
+    weighted = rows.view(*top_k_index.shape, rows.shape[1]) * top_k_weights.unsqueeze(-1)
+    total: Tensor = weighted.sum(1).to(hidden_states.dtype)
+    return total
+
+
+def _padded_groups(chosen: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The row of each choice of an expert, the choice in each row (past the last for padding), and the groups' ends.
+
+    There are rows for the worst case, so that nothing waits for the GPU.
+    """
+    experts, order = chosen.sort(stable=True)
+    ends = torch.searchsorted(experts, torch.arange(count, device=chosen.device), right=True)
+    added = (-ends.diff(prepend=ends.new_zeros(1)) % GROUP_MULTIPLE).cumsum(0)
+    rows = torch.arange(chosen.shape[0], device=chosen.device) + F.pad(added, (1, 0))[experts]
+    choices = order.new_full(((chosen.shape[0] // GROUP_MULTIPLE + count) * GROUP_MULTIPLE,), chosen.shape[0])
+    return torch.empty_like(rows).scatter(0, order, rows), choices.scatter(0, rows, order), (ends + added).int()
+
+
+class _Gather(torch.autograd.Function):
+    """x's rows by an index. `uses` says where each of them goes, so the gradient is a gather too, not a scatter."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, uses: Tensor) -> Tensor:
+        ctx.save_for_backward(uses)
+        return _rows_or_zeros(x, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (uses,) = ctx.saved_tensors
+        rows = _rows_or_zeros(gradient, uses.flatten()).view(*uses.shape, gradient.shape[1])
+        return rows.squeeze(1) if uses.shape[1] == 1 else rows.sum(1), None, None
+
+
+def _rows_or_zeros(x: Tensor, index: Tensor) -> Tensor:
+    """Zeros for an index past x's last row."""
+    if not x.shape[0]:
+        return x.new_zeros(index.shape[0], x.shape[1])
+    return x.index_select(0, index.clamp(max=x.shape[0] - 1)).masked_fill_(index[:, None] >= x.shape[0], 0)

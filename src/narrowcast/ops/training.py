@@ -15,7 +15,7 @@ from narrowcast.formats.scale_rules import MIN_FP8_SCALE
 from narrowcast.ops import nvfp4_training
 from narrowcast.ops.linear import grouped_linear, linear
 from narrowcast.ops.quantize import quantize, quantize_both
-from narrowcast.ops.weight_gradient import grouped_weight_gradient
+from narrowcast.ops.weight_gradient import narrow_weight_gradient
 from narrowcast.targets import target_of
 from narrowcast.tensor import QTensor
 
@@ -50,7 +50,10 @@ def format_on(device: torch.device, format: str) -> str:
 def training_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, fast_accumulation: bool, offsets: Tensor | None = None
 ) -> Tensor:
-    """F.linear by a recipe, or with `offsets` a `grouped_linear` with no bias. Rounding passes gradients through."""
+    """F.linear by a recipe. Rounding passes gradients through.
+
+    With `offsets` it is a `grouped_linear` with no bias, of groups and an x that GROUP_MULTIPLE divides.
+    """
     if x.shape[-1:] != weight.shape[-1:]:
         raise ArgumentError(f"x must be [..., {weight.shape[-1]}] for this layer, but is {tuple(x.shape)}")
     if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
@@ -66,8 +69,7 @@ def training_linear(
 class _NarrowMatmuls(torch.autograd.Function):
     """Each matmul wants its operands blocked along its own sum, so every tensor is cast by rows and by columns.
 
-    Only the column casts of x and the weight are saved. But the weights' gradient of experts sums over groups of any
-    length, which blocks would straddle: it takes x and the gradient as they are.
+    Only the column casts of x and the weight are saved.
     """
 
     @staticmethod
@@ -84,9 +86,9 @@ class _NarrowMatmuls(torch.autograd.Function):
     ) -> Tensor:
         ctx.inputs, ctx.weights, ctx.gradients = (format_on(x.device, each) for each in RECIPES[recipe])
         ctx.for_x, ctx.for_weight, ctx.weight_dtype = for_x, for_weight, weight.dtype
-        x_rows, x_columns = _cast_input(x, ctx.inputs, for_weight and offsets is None)
+        x_rows, x_columns = _cast_input(x, ctx.inputs, for_weight)
         weight_rows, weight_columns = _cast_weight(weight, ctx.weights, for_x)
-        ctx.save_for_backward(offsets, x if for_weight and offsets is not None else None, *x_columns, *weight_columns)
+        ctx.save_for_backward(offsets, *x_columns, *weight_columns)
         left = _operand(x_rows, ctx.inputs, x.shape[1], x.dtype)
         right = _operand(weight_rows, ctx.weights, x.shape[1], x.dtype)
         if offsets is None:
@@ -95,16 +97,17 @@ class _NarrowMatmuls(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        offsets, x, *saved = ctx.saved_tensors
+        offsets, *saved = ctx.saved_tensors
         (tokens, outputs), dtype = grad.shape, grad.dtype
-        grad_rows, grad_columns = _cast_gradient(grad, ctx.gradients, ctx.for_x, ctx.for_weight and offsets is None)
+        grad_rows, grad_columns = _cast_gradient(grad, ctx.gradients, ctx.for_x, ctx.for_weight)
         grad_x = grad_weight = grad_bias = None
         if ctx.for_x:
             left = _operand(grad_rows, ctx.gradients, outputs, dtype)
             right = _operand(tuple(saved[3:]), ctx.weights, outputs, dtype)
             grad_x = linear(left, right) if offsets is None else grouped_linear(left, right, offsets)
         if ctx.for_weight and offsets is not None:
-            grad_weight = grouped_weight_gradient(grad, x, offsets)
+            operands = (*grad_columns, ctx.gradients, *saved[:3], ctx.inputs)
+            grad_weight = narrow_weight_gradient(*operands, offsets, ctx.weight_dtype)
         elif ctx.for_weight:
             if ctx.inputs == "nvfp4":  # the rotation has padded them
                 tokens = 2 * saved[0].shape[-1]

@@ -6,8 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.formats.parts import Parts
+from narrowcast.kernels.contract.calls import aligned
+from narrowcast.kernels.contract.specs.weight_gradient import WeightGradientCall
 from narrowcast.ops.library import register
 from narrowcast.ops.quantize import quantize
+from narrowcast.runtime import dispatch
 
 _ALIGNMENT = 8  # elements; torch's grouped matmul takes rows of whole 16 bytes
 
@@ -59,3 +64,40 @@ def _output(gradient: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
 
 
 grouped_weight_gradient = register("grouped_weight_gradient", _grouped, _output)
+
+
+def _narrow(
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    format: str,
+    x_codes: Tensor,
+    x_scales: Tensor,
+    x_global_scale: Tensor | None,
+    x_format: str,
+    offsets: Tensor,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The same from the casts of both operands' columns, as `WeightGradientCall` takes them."""
+    gradient, x = _columns(codes, scales, global_scale, format), _columns(x_codes, x_scales, x_global_scale, x_format)
+    out = codes.new_empty((len(offsets), len(codes), len(x_codes)), dtype=dtype)
+    if codes.numel() and out.numel():
+        dispatch.run(WeightGradientCall(gradient, x, offsets.contiguous(), out))
+    else:
+        out.zero_()
+    return out
+
+
+def _columns(codes: Tensor, scales: Tensor, global_scale: Tensor | None, name: str) -> Parts:
+    format = FORMATS[name]
+    return Parts(format, (len(codes), codes.shape[1] * 8 // format.element.bits), codes, scales, global_scale).map(
+        aligned
+    )
+
+
+def _narrow_output(codes: Tensor, *args: Any) -> Tensor:
+    *_, x_codes, _, _, _, offsets, dtype = args
+    return codes.new_empty((offsets.shape[0], codes.shape[0], x_codes.shape[0]), dtype=dtype)
+
+
+narrow_weight_gradient = register("narrow_weight_gradient", _narrow, _narrow_output)

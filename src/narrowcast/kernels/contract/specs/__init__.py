@@ -17,18 +17,21 @@ from narrowcast.kernels.contract.specs import (
     input_gradient,
     int8_linear,
     linear,
+    lora,
     plain_linear,
     recast,
     recurrent,
     routing,
     sample,
     unpack,
+    weight_gradient,
     write_cache,
 )
 
 SPECS = (
     linear.SPEC,
     input_gradient.SPEC,
+    weight_gradient.SPEC,
     cast.SPEC,
     dequantize.SPEC,
     hadamard.SPEC,
@@ -43,6 +46,7 @@ SPECS = (
     routing.SPEC,
     deal.SPEC,
     gated.SPEC,
+    lora.SPEC,
     sample.SPEC,
     *recurrent.SPECS,
 )

@@ -1,0 +1,68 @@
+"""The experts' weight gradient and LoRA adapters, on any GPU."""
+
+from dataclasses import replace
+from functools import partial
+
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile, any_formats
+from narrowcast.kernels.contract.families import NO_SM_110, OCP_FP8, WGMMA_FP8, both_in
+from narrowcast.kernels.contract.specs import lora, weight_gradient
+from narrowcast.kernels.contract.specs.linear import has_narrow_indices
+from narrowcast.kernels.portable.entries import NATIVE_LINEAR
+from narrowcast.kernels.triton_backend import TRITON
+from narrowcast.targets import any_gpu, having
+
+_FNUZ = both_in("fp8_e4m3fnuz", "fp8_e5m2fnuz")
+
+_gradient = partial(Entry, op=weight_gradient.OP, backend=TRITON, max_rows=MOST_NARROW_INDEX)
+_widened = partial(
+    _gradient,
+    "widened_dot",
+    module="portable.weight_gradient",
+    accepts=any_formats,
+    how="our kernel widens the operands to bf16",
+    fits=has_narrow_indices,
+)
+
+
+def _as_gradient(linear: Entry) -> Entry | None:
+    """With the same instruction and its largest tile, for the kinds of operands that recipes have."""
+    takes = _FNUZ if linear.accepts("fp8_e4m3fnuz:row", "fp8_e4m3fnuz:row") else linear.accepts  # it converts no OCP
+
+    def accepts(x: str, gradient: str) -> bool:
+        return takes(x, gradient) and FORMATS[x].element.bits == FORMATS[gradient].element.bits
+
+    pairs = [variant.formats for variant in weight_gradient.SPEC.covering if accepts(*variant.formats)]
+    defects = tuple(each for each in linear.defects if any(each.formats(*pair) for pair in pairs))
+    own = replace(linear, op=weight_gradient.OP, module="portable.weight_gradient", tiles=linear.tiles[-1:])
+    return replace(own, accepts=accepts, defects=defects) if pairs else None
+
+
+WEIGHT_GRADIENT = (
+    _gradient(
+        "hopper_fp8",
+        module="hopper.weight_gradient",
+        accepts=lambda *formats: OCP_FP8(*formats) and all(FORMATS[name].has_row_scale for name in formats),
+        how="the FP8 matrix instruction multiplies them",
+        chips=having("wgmma"),
+        tiles=(Tile(128, 256, 128, warps=4, stages=4, registers=168),),
+        instruction=WGMMA_FP8,
+        fits=lambda variant: has_narrow_indices(variant) and variant.n % 64 == variant.k % 8 == 0,
+    ),
+    *filter(None, map(_as_gradient, NATIVE_LINEAR)),
+    _widened(chips=having("mma.sync"), tiles=(Tile(128, 128, 64, 8, 3),), defects=(NO_SM_110,)),
+    _widened(chips=having("hip"), tiles=(Tile(128, 128, 32, 8, 2),)),
+    _widened(chips=having("cuda", without=("mma.sync",)), tiles=(Tile(64, 64, 32, 8, 2),)),
+)
+
+LORA = Entry(
+    "lora",
+    lora.OP,
+    "portable.lora",
+    any_formats,
+    "our kernels multiply by both factors",
+    TRITON,
+    chips=any_gpu,
+    tiles=(Tile(8, 2048, 2048, warps=4),),
+    defects=(NO_SM_110,),
+)
