@@ -66,7 +66,7 @@ def test_adapters_on_experts_equal_those_on_dense_experts(name, device):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         actual = ours(tokens, labels=tokens)
     stacks = {weight.numel() for weight in packed(ours.state_dict()).values() if weight.ndim == 3}
-    assert all(isinstance(each, nc.QTensor) for each in saved if each.ndim == 3 and each.numel() in stacks)
+    assert all(each.dtype == torch.uint8 for each in saved if each.ndim == 3 and each.numel() in stacks)
     expected = theirs(tokens, labels=tokens)
     assert relative_error(actual.logits, expected.logits) < TOLERANCE[torch.float32]
     gradients = (
@@ -84,6 +84,24 @@ def test_adapted_experts_run_twice_before_one_backward_pass(name):
     once = torch.autograd.grad(model(TOKENS, labels=TOKENS).loss, factors)
     twice = torch.autograd.grad(sum(model(TOKENS, labels=TOKENS).loss for _ in range(2)), factors)
     torch.testing.assert_close(twice, [2 * each for each in once])
+
+
+def test_adapters_on_experts_compile_and_need_no_stand_in(fresh_dynamo):
+    model = with_expert_adapters(nc.load(CHECKPOINTS / MIXTURES[0], "cpu", torch.float32, None))
+    block, x = model.get_base_model().model.layers[0].mlp.experts, randn(5, model.config.hidden_size).float()
+    routing = torch.arange(10).view(5, 2) % 2, torch.rand(5, 2)
+
+    def results(run):
+        out = run(x, *routing)
+        return out, *torch.autograd.grad(
+            out.square().sum(), [each for each in block.parameters() if each.requires_grad]
+        )
+
+    expected, compiled = results(block), results(torch.compile(block, fullgraph=True, backend="aot_eager"))
+    for wrapper in (block, block.base_layer):
+        del wrapper._activate_lora
+    for found in (compiled, results(block)):
+        assert max(map(relative_error, found, expected)) < 1e-5
 
 
 def test_the_sum_that_peft_makes_is_never_expanded():

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.models import adapter_starts
+from narrowcast.models.adapted_experts import with_adapters
 from narrowcast.models.aware import dense_rounding
 from narrowcast.models.smoothed import fit_adapters_of, is_smoothed
 from narrowcast.tensor import QTensor
@@ -41,6 +42,7 @@ def guard_adapters(module: nn.Module, is_packed: bool) -> None:
     if is_packed:
         watch_wrapping()
         _guard(module, ["fuse_lora"], checked_merge)
+        _guard(module, ["_activate_lora"], with_adapters)
     if hasattr(type(module), "get_adapter_state_dict") and (is_packed or is_smoothed(module)):  # transformers' mixin
         _guard(module, ["load_adapter"], checked_load)
 
@@ -65,6 +67,7 @@ def _guard_wrapper(wrapper: nn.Module, name: str, module: nn.Module | None) -> N
     if is_wrapping and module is not None and _is_packed(module):
         _guard(wrapper, ["_check_merge_allowed"], checked_merge)  # the first step of each of PEFT's merges
         _guard(wrapper, adapter_starts.METHODS, adapter_starts.start_from_packed)
+        _guard(wrapper, ["_activate_lora"], with_adapters)
 
 
 def _is_packed(module: nn.Module) -> bool:

@@ -1,13 +1,16 @@
 """Gradients for x and the bias through a frozen, packed weight. Rounding passes them straight through."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from narrowcast.compat.torch_internals import is_watched
+from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.kernels.contract.calls import aligned
 from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
+from narrowcast.kernels.contract.specs.recast import recast_call
 from narrowcast.kernels.reference.groups import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.ops.hadamard import hadamard
@@ -15,6 +18,7 @@ from narrowcast.ops.library import register
 from narrowcast.ops.linear_op import Options, product, weight_parts
 from narrowcast.ops.quantize import quantize
 from narrowcast.runtime import dispatch
+from narrowcast.runtime.replay import replayed
 from narrowcast.tensor import QTensor
 
 
@@ -39,19 +43,35 @@ class _StraightThrough(torch.autograd.Function):
         return gradient, None, None
 
 
+class _Packed(NamedTuple):
+    """A weight as the op takes it. Plain tensors cost the host far less than a QTensor does, most of all to save."""
+
+    codes: Tensor
+    scales: Tensor
+    global_scale: Tensor | None
+    format: str
+    layout: str
+    shape: Sequence[int]
+
+    @staticmethod
+    def of(w: QTensor) -> "_Packed":
+        return _Packed(w._codes, w._scales, w._global_scale, w._format, w._layout, tuple(w.shape))
+
+
 class _ThroughFrozenWeight(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype, *options: Any
     ) -> Tensor:
-        ctx.save_for_backward(w, offsets)
+        _save(ctx, _Packed.of(w), offsets)
         ctx.x_dtype = x.dtype
-        return product(x, w, bias, offsets, dtype, Options(*options))
+        args = (x, w, bias, offsets, dtype, *options)
+        return replayed(_product, *args) if _is_eager() else _product(*args)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        w, offsets = ctx.saved_tensors
-        for_x = input_gradient(gradient.to(ctx.x_dtype), w, offsets) if ctx.needs_input_grad[0] else None
+        w, offsets = _saved(ctx)
+        for_x = _input_gradient(gradient.to(ctx.x_dtype), w, offsets) if ctx.needs_input_grad[0] else None
         for_bias = _bias_gradient(gradient, offsets) if ctx.needs_input_grad[2] else None
         return for_x, None, for_bias, None, None, *(None for _ in Options._fields)
 
@@ -60,22 +80,58 @@ class _ThroughInputGradient(torch.autograd.Function):
     """The input gradient is linear too, and its own gradient is the forward product."""
 
     @staticmethod
-    def forward(ctx: Any, gradient: Tensor, w: QTensor, offsets: Tensor | None) -> Tensor:
-        ctx.save_for_backward(w, offsets)
-        return input_gradient(gradient, w, offsets)
+    def forward(ctx: Any, gradient: Tensor, w: _Packed, offsets: Tensor | None) -> Tensor:
+        _save(ctx, w, offsets)
+        return _input_gradient(gradient, w, offsets)
 
     @staticmethod
     def backward(ctx: Any, second: Tensor) -> tuple[Tensor | None, ...]:
-        w, offsets = ctx.saved_tensors
+        (*parts, shape), offsets = _saved(ctx)
+        w = QTensor(*parts, -1, shape, second.dtype)
         return differentiable_product(second, w, None, offsets, second.dtype, Options()), None, None
+
+
+def _save(ctx: Any, w: _Packed, offsets: Tensor | None) -> None:
+    ctx.save_for_backward(*w[:3], offsets)
+    ctx.format, ctx.layout, ctx.shape = w[3:]
+
+
+def _saved(ctx: Any) -> tuple[_Packed, Tensor | None]:
+    codes, scales, global_scale, offsets = ctx.saved_tensors
+    return _Packed(codes, scales, global_scale, ctx.format, ctx.layout, ctx.shape), offsets
+
+
+def _is_eager() -> bool:
+    """Whether nothing needs to see the op, so that a call may skip torch's dispatcher."""
+    return not (torch.compiler.is_compiling() or is_watched())
+
+
+def _product(
+    x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype, *options: Any
+) -> Tensor:
+    return product(x, w, bias, offsets, dtype, Options(*options))
 
 
 def input_gradient(gradient: Tensor, w: QTensor, offsets: Tensor | None) -> Tensor:
     """gradient @ w, summed across its blocks."""
+    return _input_gradient(gradient, _Packed.of(w), offsets)
+
+
+def _input_gradient(gradient: Tensor, w: _Packed, offsets: Tensor | None) -> Tensor:
     if torch.is_grad_enabled() and gradient.requires_grad:  # create_graph=True
         return _ThroughInputGradient.apply(gradient, w, offsets)  # type: ignore[no-any-return]
-    parts = (w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape)
-    return _input_gradient_op(gradient, offsets, *parts)  # type: ignore[no-any-return]
+    if _is_eager() and offsets is None and gradient.is_cuda and type(gradient) is Tensor:
+        return gradient @ replayed(_widened, *w, gradient.dtype)
+    return _input_gradient_op(gradient, offsets, *w)  # type: ignore[no-any-return]
+
+
+def _widened(*args: Any) -> Tensor:
+    """At training's sizes, expanding one layer for cuBLAS costs a few percent."""
+    *parts, dtype = args
+    call = recast_call(weight_parts(*parts), PLAIN_FORMATS[dtype])
+    if call.results[0].numel():
+        dispatch.run(call)
+    return call.results[0]
 
 
 def _bias_gradient(gradient: Tensor, offsets: Tensor | None) -> Tensor:
@@ -103,10 +159,8 @@ def _run(
 ) -> Tensor:
     """An op of its own, so that a compiler cannot move the dense weight into the forward pass and keep it."""
     parts, out = (codes, scales, global_scale, format, layout, shape), _output(gradient, shape)
-    if (
-        offsets is None and not gradient.is_cpu
-    ):  # at training's sizes, expanding one layer for cuBLAS costs a few percent
-        dense = torch.ops.narrowcast.dequantize(*parts, gradient.dtype)
+    if offsets is None and not gradient.is_cpu:
+        dense = replayed(_widened, *parts[:-1], tuple(shape), gradient.dtype)
         torch.mm(gradient.unsqueeze(0).flatten(0, -2), dense, out=out.unsqueeze(0).flatten(0, -2))
     elif gradient.numel() and out.numel():
         rows, ends = aligned(gradient.reshape(-1, shape[-2])), None if offsets is None else offsets.contiguous()
