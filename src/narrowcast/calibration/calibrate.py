@@ -54,8 +54,10 @@ if TYPE_CHECKING:
 RECIPES = ("default", "thorough", "distill")
 DEFAULT_WIDER = ("fp8_e4m3:row",)  # the one that vLLM serves beside FP4
 _KV_FORMAT = "fp8_e4m3:tensor"  # the one that checkpoints can describe
-_USUAL_STEPS, _LEAST_STEPS = 512, 128
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 8, 32
+_USUAL_STEPS, _LEAST_STEPS = 512, 256
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 32
+# Before distillation. On SmolLM2 these take a quarter off the KL of the usual 16,384, far more than training does.
+_TOKENS_FOR_ROUNDING = 2**17
 
 logger = logging.getLogger("narrowcast")
 
@@ -93,8 +95,9 @@ def calibrate(
     conversations, a `datasets` object or a file's Path. `activations` is a format for the layers' inputs, and
     `kv_cache` one for attention's keys and values; each gets its static scales. `bits` is a mean size a weight: the
     layers that gain most take one of the `wider` formats. The "thorough" `recipe` also weighs each layer's outputs by
-    their effect on the model's, and "distill" then trains against the dense model, for so many `steps`. `smooth` evens
-    out the channels of the layers' inputs, which also rescales norms; by default it is on for 4-bit activations.
+    their effect on the model's, and "distill" does so on more text and then trains against the dense model, for so
+    many `steps`. `smooth` evens out the channels of the layers' inputs, which also rescales norms; by default it is on
+    for 4-bit activations.
 
     With `device`, the work is done there a layer at a time, and the model stays where it is. Finished layers are kept
     in the folder `resume`, and the same call takes them from there. `progress` gets the steps done and their total, in
@@ -158,7 +161,11 @@ def tokens_wanted(
 ) -> int:
     """Of a file or a dataset."""
     for_rounding = enough_tokens(layers.values(), row_length(model, length))
-    return max(for_rounding, (steps or _USUAL_STEPS) * TOKENS_A_BATCH) if recipe == "distill" else for_rounding
+    return (
+        max(for_rounding, _TOKENS_FOR_ROUNDING, (steps or _USUAL_STEPS) * TOKENS_A_BATCH)
+        if recipe == "distill"
+        else for_rounding
+    )
 
 
 def _split(
@@ -170,7 +177,7 @@ def _split(
     stride = max(_HELD_OUT_SHARE, len(samples) // _MOST_HELD_OUT)
     training = [each for at, each in enumerate(samples) if at % stride]
     counts = itertools.accumulate(len(each) if isinstance(each, Tensor) else TOKENS_A_BATCH for each in training)
-    wanted = tokens_wanted(model, layers, "thorough", None)
+    wanted = max(_TOKENS_FOR_ROUNDING, tokens_wanted(model, layers, "thorough", None))
     first = training[: 1 + sum(count < wanted for count in counts)]
     return batches_of(model, first), batches_of(model, training), batches_of(model, samples[::stride])
 

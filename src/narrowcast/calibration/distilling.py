@@ -1,12 +1,12 @@
 """Go on from calibration by training: the quantized model learns the dense model's outputs, through the rounding.
 
-Scales stay as calibration chose them. Each weight has a float32 value that starts at its code, and its code changes
-once the gradients have pushed that value half a step. So a code changes only for a gradient that persists.
+Scales stay as calibration chose them. Each weight has a float32 position that starts at its code, and its code changes
+once the gradients have pushed that position half a step. It then starts again from the new code. So a code changes only
+for a gradient that persists, and does not swing back and forth.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,32 +14,49 @@ from torch import Tensor, nn
 
 from narrowcast.calibration.copies import sharing_copy
 from narrowcast.calibration.fitting import Fitted
+from narrowcast.calibration.grids import round_
 from narrowcast.calibration.moments import real_tokens
 from narrowcast.calibration.samples import Batch, on_device, output_tensors, padding_mask
 from narrowcast.calibration.walk import Walk
 from narrowcast.calibration.widening import widened_products
 from narrowcast.errors import ArgumentError
-from narrowcast.models.aware import Rounded, TrainingForward, round_like, rounded_forward, set_forward
+from narrowcast.formats.catalog import FORMATS
+from narrowcast.models.aware import Rounded, TrainingForward, rounded_forward, scales_of, set_forward, with_elements
 from narrowcast.models.linear import input_dim
 from narrowcast.tensor import QTensor, canonical_parts, wrap
 from narrowcast.weights.packing import can_quantize_inputs
 
 _ROUNDS = 8  # after each, the held-out samples are scored and the state is written
-# The learning rates of all steps add up to this many of a weight's typical rounding errors. On a small character model,
-# 3 and 5 each halved the KL in 128 steps, and 20 gained nothing.
-_TRAVEL = 4.0
-_BETAS = (0.9, 0.99)
+# How far a gradient of pure noise moves a position over the whole run, in the format's widest steps. Each code that
+# noise changes adds a whole step's error. For SmolLM2 in NVFP4, 0.035 took 2% off the KL, and 0.055 added 35%.
+_WALK = 0.03
+_BETAS = (0.8, 0.98)
 
 
-@dataclass
 class _Weight:
-    values: Tensor
-    best: QTensor  # on the held-out samples, so far
-    activations: str | None
-    scale: Tensor | None
+    def __init__(self, fitted: QTensor, activations: str | None, scale: Tensor | None) -> None:
+        self.best = fitted  # on the held-out samples, so far
+        self._element, self._scales = FORMATS[fitted.format].element, scales_of(fitted)
+        self._activations, self._scale = activations, scale
+        self.widest_step = 2.0 ** (self._element.max_exponent - self._element.mantissa_bits)
+        elements = (fitted.dequantize(torch.float32) / self._scales).nan_to_num_(0)
+        self.positions = round_(elements, self._element).requires_grad_()
+        self.move_to(self.positions)
+
+    def move_to(self, positions: Tensor) -> None:
+        self.positions.copy_(positions)
+        self._elements = round_(positions.clone(), self._element).bfloat16()  # which holds them exactly
+
+    def settle(self) -> None:
+        """After a step."""
+        nearest = round_(self.positions.clone(), self._element)
+        self.positions.copy_(torch.where(nearest == self._elements, self.positions, nearest))
+        self.positions.clamp_(-self._element.max, self._element.max)
+        self._elements.copy_(nearest)
 
     def rounded(self) -> Rounded:
-        return Rounded(self.values, round_like(self.values, self.best), self.activations, lambda _: self.scale)
+        stored = with_elements(self.best, self.positions.detach())
+        return Rounded(self.positions * self._scales, stored, self._activations, lambda _: self._scale)
 
 
 def distill(
@@ -57,11 +74,7 @@ def distill(
         rescaling.apply(teacher.get_submodule(name))
     student = sharing_copy(teacher)
     weights = _make_aware(student, walk, device)
-    errors = {
-        key: float((each.values.detach() - teacher.get_parameter(key)).square().mean().sqrt())
-        for key, each in weights.items()
-    }
-    optimizer = torch.optim.Adam([{"params": [each.values]} for each in weights.values()], betas=_BETAS, eps=1e-12)
+    optimizer = torch.optim.Adam([{"params": [each.positions]} for each in weights.values()], betas=_BETAS, eps=1e-12)
 
     def loss_of(batch: Batch) -> Tensor:
         with widened_products(teacher):
@@ -78,8 +91,8 @@ def distill(
         if step >= start:
             epoch, at = divmod(step, len(batches))
             order = torch.randperm(len(batches), generator=torch.Generator().manual_seed(epoch))
-            for group, error in zip(optimizer.param_groups, errors.values(), strict=True):
-                group["lr"] = error * _TRAVEL * 2 * (steps - step) / (steps * (steps + 1))  # falling to zero
+            for group, weight in zip(optimizer.param_groups, weights.values(), strict=True):
+                group["lr"] = _WALK * weight.widest_step * math.sqrt(3 / steps) * (1 - step / steps)
             with torch.enable_grad():
                 loss = loss_of(batches[int(order[at])])
                 if not loss.isfinite():
@@ -88,6 +101,8 @@ def distill(
                     loss.backward()
             optimizer.step()
             optimizer.zero_grad()
+            for weight in weights.values():
+                weight.settle()
             if (steps - 1 - step) % math.ceil(steps / _ROUNDS) == 0:
                 if (now := score()) < least:
                     least = now
@@ -111,12 +126,7 @@ def _make_aware(student: nn.Module, walk: Walk, device: torch.device) -> dict[st
         if not (can_quantize_inputs(layer) or input_dim(layer) == -2):
             layer._parameters.update({name: weight.dequantize() for name, (weight, _) in packed.items()})
             continue
-        own = {
-            name: _Weight(
-                weight.dequantize(torch.float32).requires_grad_(), weight, walk.choices[path].activations, scale
-            )
-            for name, (weight, scale) in packed.items()
-        }
+        own = {name: _Weight(weight, walk.choices[path].activations, scale) for name, (weight, scale) in packed.items()}
         bias = getattr(layer, "bias", None)
         set_forward(layer, TrainingForward(rounded_forward, layer, lambda name, own=own: own[name].rounded(), bias))
         weights |= {f"{path}.{name}".lstrip("."): each for name, each in own.items()}
@@ -144,22 +154,27 @@ def _state(weights: dict[str, _Weight], optimizer: torch.optim.Optimizer) -> dic
     return {
         f"{key}.{part}": tensor
         for key, each in weights.items()
-        for part, tensor in ({"values": each.values, "codes": each.best.codes} | optimizer.state[each.values]).items()
+        for part, tensor in (
+            {"positions": each.positions, "codes": each.best.codes} | optimizer.state[each.positions]
+        ).items()
     }
 
 
 def _restore(
-    weights: dict[str, _Weight], optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor], notes: tuple[int, float]
+    weights: dict[str, _Weight],
+    optimizer: torch.optim.Optimizer,
+    tensors: dict[str, Tensor],
+    notes: tuple[int, float],
 ) -> tuple[int, float]:
     """Returns the steps done, and the least loss on the held-out samples."""
     for key, tensor in tensors.items():
         owner, _, part = key.rpartition(".")
         weight = weights[owner]
-        if part == "values":
-            weight.values.copy_(tensor)
+        if part == "positions":
+            weight.move_to(tensor.to(weight.positions.device))
         elif part == "codes":
-            parts = canonical_parts(weight.best)._replace(codes=tensor.to(weight.values.device))
+            parts = canonical_parts(weight.best)._replace(codes=tensor.to(weight.positions.device))
             weight.best = wrap(parts, weight.best.block_dim, weight.best.dtype)
         else:
-            optimizer.state[weight.values][part] = tensor if part == "step" else tensor.to(weight.values.device)
+            optimizer.state[weight.positions][part] = tensor if part == "step" else tensor.to(weight.positions.device)
     return notes

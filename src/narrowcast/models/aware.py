@@ -61,12 +61,24 @@ def rounded_forward(
 
 def round_like(values: Tensor, packed: QTensor) -> QTensor:
     """The nearest values that `packed`'s own scales can store."""
+    scales = scales_of(packed)
+    return with_elements(packed, torch.where(scales == 0, 0, values.detach() / scales))
+
+
+def scales_of(packed: QTensor) -> Tensor:
+    """What each of its elements is multiplied by, in float32."""
     parts = canonical_parts(packed)
     element = parts.format.element
-    ones = pack(encode(values.new_ones(parts.shape[-1], dtype=torch.float32), element), element.bits)
-    scales = wrap(parts._replace(codes=ones.expand_as(parts.codes).contiguous()), -1, torch.float32).dequantize()
-    elements = torch.where(scales == 0, 0, values.detach().movedim(packed.block_dim, -1) / scales)
-    codes = pack(encode(elements, element), element.bits).contiguous()
+    ones = pack(encode(parts.codes.new_ones(parts.shape[-1], dtype=torch.float32), element), element.bits)
+    codes = ones.expand_as(parts.codes).contiguous()
+    return wrap(parts._replace(codes=codes), packed.block_dim, torch.float32).dequantize()
+
+
+def with_elements(packed: QTensor, elements: Tensor) -> QTensor:
+    """Its scales, with the codes nearest to these float32 values."""
+    parts = canonical_parts(packed)
+    element = parts.format.element
+    codes = pack(encode(elements.movedim(packed.block_dim, -1), element), element.bits).contiguous()
     return wrap(parts._replace(codes=codes), packed.block_dim, packed.dtype)
 
 
