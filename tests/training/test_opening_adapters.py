@@ -35,6 +35,16 @@ def test_an_adapter_opens_by_its_folder_beside_a_model_or_with_others(saved):
     assert_equal(logits(model), outputs["second"])
 
 
+@pytest.mark.filterwarnings("error:Adapter name")
+@pytest.mark.parametrize("names", [("chat2", "chat"), ("a", "b")])
+def test_a_name_may_be_part_of_another_or_of_a_key(saved, names):
+    folder, outputs = saved
+    model = nc.load(BASE, "cpu", adapter=dict(zip(names, (folder / "first", folder / "second"), strict=True)))
+    for name, expected in zip(names, outputs.values(), strict=True):
+        model.set_adapter(name)
+        assert_equal(logits(model), expected)
+
+
 def edit(folder, **settings):
     path = folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | settings), "utf-8-sig")

@@ -78,6 +78,7 @@ def attach(model: nn.Module, adapters: Mapping[str, Path]) -> nn.Module:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The PEFT config's `base_model_name_or_path` was renamed")
+                warnings.filterwarnings("ignore", "Adapter name .* should not be contained in the prefix")
                 config = peft.PeftConfig.from_peft_type(**_settings(folder) | {"inference_mode": True})
                 if adapted is model:
                     adapted = peft.get_peft_model(model, config, name)
@@ -88,7 +89,9 @@ def attach(model: nn.Module, adapters: Mapping[str, Path]) -> nn.Module:
             raise
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             raise CheckpointError(f"the adapter in {folder} does not fit this model: {error!s:.400}") from error
-        for keys, fault in ((report.missing_keys, "it lacks"), (report.unexpected_keys, "the model has no place for")):
+        # PEFT also lists the keys that merely hold this name, as those of "chat2" hold "chat".
+        missing = [key for key in report.missing_keys if name in key.split(".")]
+        for keys, fault in ((missing, "it lacks"), (report.unexpected_keys, "the model has no place for")):
             if keys:
                 raise CheckpointError(f"the adapter in {folder} does not fit this model: {fault} {min(keys)}")
     return adapted.eval() if adapters else model
