@@ -97,7 +97,7 @@ class Adapted(NamedTuple):
             is_lone_dora = wrapper.use_dora[adapter] and len(self._active()) == 1
             if adapter in wrapper.lora_variant and (not is_lone_dora or hasattr(self.layer, "pre_quant_scale")):
                 raise UnsupportedError(f"only plain LoRA, or one DoRA, goes into a quantized weight, unlike {name}")
-        if any(hasattr(self.layer, rotation) for rotation in ("input_rotation", "output_rotation")):
+        if any(buffer.endswith(("input_rotation", "output_rotation")) for buffer, _ in self.layer.named_buffers()):
             raise UnsupportedError(f"{name} is rotated as it runs, and its adapter is not; keep the adapter apart")
         if any(each.is_meta for each in self.layer.parameters()):
             raise ArgumentError(f"{name} is offloaded, so its values are not at hand")
