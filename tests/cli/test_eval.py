@@ -90,3 +90,16 @@ def test_bad_input_gets_one_line(cli, model, text, content, options, message, mo
     assert (result.code, result.out) == (1, "")
     assert message in result.err
     assert text.read_bytes() == content
+
+
+def test_compute_settings_are_compared_on_rows_long_enough_to_take_them(cli, model, tmp_path):
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 128}))
+    (text := tmp_path / "long.txt").write_text(" ".join(f"w{each}" for each in IDS.repeat(2).tolist()))
+    command = ("eval", model, "--text", text, "--format", "nvfp4", "--device", "cpu", "--no-speed", "--worst", 0)
+    result = cli(*command, "--compute", "Exact,int8", "--compute", "fp8", "--json", tmp_path / "report.json")
+    assert result.code == 0, result.err
+    _, *rows = json.loads((tmp_path / "report.json").read_text())["models"]
+    assert [row["name"] for row in rows] == ["nvfp4", "nvfp4, int8", "nvfp4, fp8"]
+    assert len({row["kl"] for row in rows}) == 3
+    assert "from 128 tokens a row" in cli(*command, "--compute", "int8", "--length", 32).err

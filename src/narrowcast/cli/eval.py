@@ -26,8 +26,8 @@ from narrowcast.integrations import adapters
 from narrowcast.integrations.transformers.generation.optimize import optimize
 from narrowcast.integrations.transformers.loading import load
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer, vocabulary_files
-from narrowcast.ops.compute import checked_compute
-from narrowcast.targets import usable_device
+from narrowcast.ops.compute import checked_compute, least_rows
+from narrowcast.targets import target_of, usable_device
 
 _ROWS_FOR_LAYERS = 4  # a backward pass costs three forward ones, and a ranking needs few tokens
 _WIDTH, _NAME_WIDTH = 80, 30
@@ -50,7 +50,8 @@ def evaluate_command(
         str | None, typer.Option(metavar="FOLDER", help="A PEFT adapter for each MODEL, but not for --reference.")
     ] = None,
     compute: Annotated[
-        str | None, typer.Option(help="Multiply each MODEL's packed weights in 8 bits: 8bit, fp8 or int8.")
+        list[str] | None,
+        typer.Option(help="Multiply packed weights so: exact, 8bit, fp8 or int8. Repeatable, or a list with commas."),
     ] = None,
     samples: Annotated[int | None, typer.Option(min=1, help="Stop after this many rows. By default, all.")] = None,
     length: Annotated[int | None, typer.Option(min=2, help="Tokens a row: 512, or the model's context.")] = None,
@@ -64,18 +65,22 @@ def evaluate_command(
     ] = None,
 ) -> None:
     """Measure perplexity, distance from a reference, size and speed. The table goes to stdout."""
-    formats = [get_format(name.strip()).name for names in format or () for name in names.split(",")]
+    formats = [get_format(name).name for name in _listed(format)]
+    computes = [None if name.lower() == "exact" else checked_compute(name) for name in _listed(compute)]
     if formats and len(models) > 1:
         raise ArgumentError("--format quantizes one MODEL; give either several formats or several models")
     where, precision = usable_device(device), None if dtype is None else plain_dtype(dtype)
-    checked_compute(compute)
+    least = least_rows(target_of(where)) if any(computes) else 0  # shorter rows would be multiplied exactly
+    if length is not None and length < least:
+        raise ArgumentError(f"--compute takes effect from {least} tokens a row here, but --length is {length}")
     _check_files(text, json_path, chart_path)
     quiet_transformers()
     folders = {each: adapters.locate(each, adapter) for each in models}
     candidates = [
         (name, folders[models[0]], name) if formats else (name, folders[name], None) for name in formats or models
     ]
-    compared = adapters.locate(reference) if reference else folders[models[0]] if formats else None
+    is_by_compute = any(computes) and len(models) == 1
+    compared = adapters.locate(reference) if reference else folders[models[0]] if formats or is_by_compute else None
     reference = reference or models[0]
     tokenizer = _common_tokenizer([*([compared] if compared else []), *folders.values()])
 
@@ -89,18 +94,19 @@ def evaluate_command(
         return adapters.attach(model, source.adapters)
 
     def rows_for(model: Any) -> Iterator[Tensor]:
-        return itertools.islice(token_rows(text, tokenizer, row_length(model, length)), samples)
+        return itertools.islice(token_rows(text, tokenizer, max(least, row_length(model, length))), samples)
 
     def row_of(name: str, model: Any, score: Score, layers: dict[str, float]) -> Row:
         size, bits = sizes(model)  # before fusing, which repeats NVFP4's global scales
-        prompt, decode = speeds(optimize(model), next(rows_for(model))) if speed else (None, None)
+        prompt, decode = speeds(optimize(model), next(rows_for(model)), least) if speed else (None, None)
         return Row(one_line(name), score, size, bits, prompt, decode, layers)
 
     with warnings_as_notes():
         next(token_rows(text, tokenizer, 2))  # a bad file is refused before the weights are read
         original, rows = None if compared is None else loaded(compared), []
-        for name, source, its_format in candidates:
-            model = loaded(source, its_format, compute)
+        for (stem, source, its_format), its_compute in itertools.product(candidates, computes or [None]):
+            name = f"{stem}, {its_compute}" if its_compute else stem
+            model = loaded(source, its_format, its_compute)
             count = sum(1 for _ in rows_for(model))
             with progress_bar(f"scoring {one_line(name)}") as progress:
                 score = evaluate(model, rows_for(model), original, progress=lambda at, n=count: progress(at, n))  # type: ignore[misc]
@@ -120,6 +126,10 @@ def evaluate_command(
         write_whole(json_path, (json.dumps(report, indent=2) + "\n").encode())
     if chart_path is not None:
         write_whole(chart_path, chart(rows, f"Quality on {one_line(text.name)}", chart_path.suffix[1:].lower()))
+
+
+def _listed(options: list[str] | None) -> list[str]:
+    return [name.strip() for names in options or () for name in names.split(",")]
 
 
 def _check_files(text: Path, json_path: Path | None, chart_path: Path | None) -> None:

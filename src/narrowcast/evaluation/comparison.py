@@ -38,14 +38,14 @@ def sizes(model: nn.Module) -> tuple[int, float | None]:
     return sum(weight.nbytes for weight in model.parameters()), bits
 
 
-def speeds(model: Any, row: Tensor) -> tuple[float, float | None]:
+def speeds(model: Any, row: Tensor, least_prompt: int = 0) -> tuple[float, float | None]:
     """Tokens a second of `model.generate` for one sequence: reading a prompt, and writing.
 
     Writing follows a short prompt, whose time is subtracted. A long one's varies by as much as the writing takes.
     """
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
     new = int(min(_NEW_TOKENS, context // 2))
-    long = row[: int(min(_PROMPT_TOKENS, context - new))].unsqueeze(0).to(model.device)
+    long = row[: int(min(max(_PROMPT_TOKENS, least_prompt), context - new))].unsqueeze(0).to(model.device)
     short = long[:, :_SHORT_PROMPT_TOKENS]
 
     def generation(prompt: Tensor, count: int) -> Callable[[], object]:
