@@ -149,4 +149,4 @@ def test_a_text_that_shares_a_prefix_gets_the_same_answer(device, monkeypatch):
             with torch.no_grad():
                 engine.step()
         expected = ordinary.generate(torch.tensor([tokens], device=fast.device), max_new_tokens=4)
-        assert (sequence.reused, sequence.tokens) == (reused, expected[0].tolist())
+        assert (sequence.reused, list(sequence.tokens)) == (reused, expected[0].tolist())
