@@ -210,6 +210,8 @@ def test_an_adapter_on_rotated_experts_sees_unrotated_rows(tmp_path):
         config = LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
         adapted.append(get_peft_model(model, config))
     assert relative_error(logits(adapted[1]), logits(adapted[0])) < 1e-5
+    with pytest.raises(nc.UnsupportedError, match="rotated"):
+        nc.merge_lora(adapted[1])
 
 
 def test_experts_that_are_rotated_differently_are_refused(tmp_path):

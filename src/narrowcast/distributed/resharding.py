@@ -23,6 +23,10 @@ class _Window(QTensor):
     whole: QTensor
     offsets: tuple[int, ...]
 
+    def storage(self) -> object:
+        """Older versions of torch's writer ask for its size, and clone a tensor whose own is another. So always do."""
+        return torch.empty(0).storage()
+
 
 def _window(whole: QTensor, offsets: tuple[int, ...], shape: tuple[int, ...]) -> _Window:
     storage = (whole._codes, whole._scales, whole._global_scale, whole._format, whole._layout, whole._block_dim)
