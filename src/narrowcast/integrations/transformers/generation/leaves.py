@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
+from narrowcast.compat.torch_internals import tree_map
 from narrowcast.engine.fusing.capture import Experts, Module, Projection, Tables, leaf
 from narrowcast.integrations.transformers.generation.attention import Pass, current_pass
 from narrowcast.integrations.transformers.generation.shadow import shadow_of, stand_in_of

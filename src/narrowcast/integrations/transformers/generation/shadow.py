@@ -12,9 +12,9 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 from transformers import PreTrainedConfig
 
+from narrowcast.compat.torch_internals import tree_map
 from narrowcast.integrations.transformers.generation.attention import IMPLEMENTATION, current_pass
 from narrowcast.models.fusing import FusedParent
 from narrowcast.models.packed import mix_out

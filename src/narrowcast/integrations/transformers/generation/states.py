@@ -7,13 +7,14 @@ import copy
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 from transformers.cache_utils import (
     DynamicCache,
     LinearAttentionAndFullAttentionLayer,
     LinearAttentionAndSlidingWindowAttentionLayer,
     LinearAttentionLayer,
 )
+
+from narrowcast.compat.torch_internals import tree_leaves, tree_map
 
 STATE_LAYERS = (
     LinearAttentionLayer,

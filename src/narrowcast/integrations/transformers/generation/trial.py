@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from narrowcast.compat.torch_internals import tree_leaves
 from narrowcast.engine.fusing.capture import BATCH, attend, leaf, leaves_opened
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.integrations.transformers.generation import OrdinaryPath

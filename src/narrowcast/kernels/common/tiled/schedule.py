@@ -1,6 +1,5 @@
 """Choose a tile and a stream-K split from a cost model, so that no shape needs tuning."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.kernels.contract.entry import Tile
+from narrowcast.stores import remembered
 
 MOST_BLOCKS = 512  # each has a counter in scratch memory
 MIN_STEP = 128  # two chunks, so that their operand registers alternate
@@ -65,12 +65,12 @@ class Schedule(NamedTuple):
     leaves_stubs: bool = False  # the rows after the last whole tile, or groups' last few, go to a second launch
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def best_tile(work: Work, processors: int) -> Tile:
     return min(work.tiles, key=lambda tile: best_schedule(work, tile, processors).cost)
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def best_schedule(work: Work, tile: Tile, processors: int) -> Schedule:
     return min(schedules(work, tile, processors))
 
