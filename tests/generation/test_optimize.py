@@ -431,6 +431,18 @@ def test_a_patch_is_followed_from_the_next_call_on(place, name, patch, monkeypat
     assert relative_error(fast(**inputs).logits, ordinary(**inputs).logits) < 1e-5
 
 
+@pytest.mark.usefixtures("drafts_are_free")
+def test_a_patch_may_go_by_each_rows_last_token(monkeypatch):
+    def steered(self, x, forward=llama.LlamaMLP.forward):
+        y = forward(self, x)
+        y[:, -1] += 1.0 if y.shape[1] == 1 else 0.5
+        return y
+
+    ordinary, fast = pair()
+    monkeypatch.setattr(llama.LlamaMLP, "forward", steered)
+    assert_generates_alike(ordinary, fast, **prompt(5, 5), max_new_tokens=12)
+
+
 @pytest.mark.parametrize("name", ["sdpa", "mine", "eager"])
 def test_the_users_own_attention_is_not_replaced(name, monkeypatch):
     def sharper(*args, scaling, original=llama.eager_attention_forward, **kwargs):
