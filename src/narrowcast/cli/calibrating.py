@@ -16,17 +16,16 @@ from narrowcast.calibration.samples import first_rows, row_length
 from narrowcast.calibration.tokenizing import token_rows
 from narrowcast.checkpoints import model_card
 from narrowcast.checkpoints.dialects import DEFAULT_DIALECT
-from narrowcast.checkpoints.writing import Encoder, dialect_to_write, fills_blocks
+from narrowcast.checkpoints.writing import Encoder, dialect_to_write
 from narrowcast.cli.terminal import note, progress_bar, quiet_transformers, show_log
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.integrations.transformers import converting
 from narrowcast.integrations.transformers.loading import load
-from narrowcast.integrations.transformers.tensor_names import ToFiles
+from narrowcast.integrations.transformers.quantizing_files import storable
 from narrowcast.integrations.transformers.tokenizer import load_tokenizer
 from narrowcast.models.adapter_guards import note_erasing_formats
-from narrowcast.models.weights import weight_dims
 from narrowcast.targets import usable_device
-from narrowcast.weights.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats
+from narrowcast.weights.planning import DEFAULT_SKIP, Formats, chosen_layers, planned_formats, planned_roundings
 from narrowcast.weights.quantize_model import quantize_model
 
 
@@ -123,20 +122,11 @@ def convert_calibrated(
 
 def _unstorable(model: Any, layers: dict[str, nn.Module], format: str, encoder: Encoder) -> list[str]:
     """The layers that a conversion without calibration leaves alone too, found before the long work."""
-    to_files, obstacles = ToFiles(model, ()), {}
-    tied = {key for pair in model.all_tied_weights_keys.items() for key in pair}
-    dims = {f"{path}.{name}": dim for path, layer in layers.items() for name, dim in weight_dims(layer).items()}
-    for key, name in to_files.names(dims).items():
-        shape = tuple(model.get_parameter(key).movedim(dims[key], -1).shape)
-        shape = shape[1:] if len(shape) == 3 and to_files.cuts(key, name, shape) else shape
-        obstacle = encoder.obstacle(format, shape) or (
-            None if fills_blocks(format, shape[-1]) else "has a partial block"
-        )
-        if obstacle or key in tied:
-            obstacles[key.rpartition(".")[0]] = f"{key} {obstacle or 'is tied to another weight'}"
-    if obstacles:
-        warnings.warn(f"{len(obstacles)} layers stay unquantized; for one, {min(obstacles.values())}", stacklevel=2)
-    return list(obstacles)
+    planned = planned_roundings(model, dict.fromkeys(layers, format), None)
+    if tied := planned.keys() & {key for pair in model.all_tied_weights_keys.items() for key in pair}:
+        warnings.warn(f"{min(tied)} is tied to another weight, and stays unquantized", stacklevel=2)
+    kept = {key.rpartition(".")[0] for key in storable(model, planned, encoder).keys() - tied}
+    return [path for path in layers if path not in kept]
 
 
 def rows_of(path: Path, tokenizer: Any, length: int, count: int | None, tokens: int) -> list[Tensor]:
