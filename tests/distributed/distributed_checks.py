@@ -291,6 +291,21 @@ def training_recipes_shard(mesh):
 
 
 @check
+def training_recipes_shard_with_experts(mesh):
+    tokens = torch.arange(9, device=mesh.device_type)[None]
+    dense = nc.dequantize_model(nc.load(GOLDEN / "checkpoints" / "ct_nvfp4_qwen3moe", mesh.device_type, torch.float32))
+    for recipe in ("fp8_row", "fp8_block", "nvfp4"):
+        unsharded, model = (nc.convert_for_training(copy.deepcopy(dense).requires_grad_(), recipe) for _ in range(2))
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        for each in (unsharded, model):
+            torch.manual_seed(0)
+            each(tokens, labels=tokens).loss.backward()
+        for ours, theirs in zip(model.parameters(), unsharded.parameters(), strict=True):
+            assert_close(ours.grad.full_tensor(), theirs.grad, mesh)
+
+
+@check
 def case_29_tensor_parallel_equals_unsharded(mesh):
     for format in formats_on(mesh):
         for hidden in (97, 256, 400):  # uneven; whole blocks; cut inside a block of every format
