@@ -105,7 +105,12 @@ class FusedParent(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        if not isinstance(x, Tensor) or not self.is_joined() or x.shape[-1] != self.members[0].in_features:
+        if (
+            not isinstance(x, Tensor)
+            or _trains(x)
+            or not self.is_joined()
+            or x.shape[-1] != self.members[0].in_features
+        ):
             return super().forward(*args, **kwargs)
         outputs = self.multiply(x).split([layer.out_features for layer in self.members], -1)
         x = x.view_as(x)  # this call's own, which no other thread sees
@@ -173,9 +178,15 @@ class FusedMLP(FusedParent):
         is_watched = any(map(_is_watched, (*self.members, children.act_fn)))
         is_wrapped = children.gate_proj is not self.members[0] or children.up_proj is not self.members[1]
         is_changed = is_watched or is_wrapped or _is_patched(type(self), type(children.act_fn))
-        if len(args) != 1 or kwargs or is_changed or not is_silu(children.act_fn) or not self.is_joined():
+        is_usual = len(args) == 1 and not kwargs and not _trains(args[0])
+        if not is_usual or is_changed or not is_silu(children.act_fn) or not self.is_joined():
             return super().forward(*args, **kwargs)
         return children.down_proj(self.multiply(args[0], "silu_mul"))
+
+
+def _trains(x: Tensor) -> bool:
+    """At training's sizes one matmul gains nothing, and its output and gradient would have to be copied."""
+    return torch.is_grad_enabled() and x.requires_grad
 
 
 @assume_constant_result  # torch 2.11's compiler cannot follow is_shipped

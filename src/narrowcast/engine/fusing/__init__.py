@@ -6,11 +6,12 @@ runs as it was traced.
 
 from collections import Counter
 
-from narrowcast.engine.fusing import attention, experts, norms, projections
+from narrowcast.engine.fusing import adapters, attention, experts, norms, projections
 from narrowcast.engine.fusing.program import Graph
 
 # In this order: attention takes norms in, and so does a residual add, which also takes the experts' sum.
 _REWRITES = {
+    "adapters": adapters.fuse_adapters,
     "norms": norms.fuse_norms,
     "rotary embeddings": attention.fuse_rotations,
     "norms of heads": attention.fuse_head_norms,
@@ -18,6 +19,7 @@ _REWRITES = {
     "residual adds": norms.fuse_adds,
     "joined projections": projections.join_projections,
     "gates": projections.fuse_gates,
+    "gates of adapters": adapters.fuse_gates,
 }
 
 
