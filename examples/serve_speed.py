@@ -87,7 +87,7 @@ def one(send: Send, draw: random.Random, of_generate: float) -> str:
 
 
 def many(send: Send, draw: random.Random, _: float) -> str:
-    send([completion(prompt, count // 8) for prompt, count in workload(1)[:64]], 32)  # captures graphs
+    send([completion(prompt, count // 2) for prompt, count in workload(1)[:56]], 32)  # captures graphs
     rate, results = send([completion(*each) for each in workload(0)], 32)
     return f"{rate:.0f} tokens/s; median first token after {statistics.median(each.first for each in results):.3f} s"
 

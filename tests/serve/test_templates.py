@@ -205,7 +205,7 @@ def test_whatever_a_familys_grammar_allows_is_read_as_a_call(source):
         constraint = grammars.constraint(markup, Rendered("", False, False), None, {"weather": CITY}, True, False)
         tokens = []
         while not tokens or constraint.follow(tokens[-1:]) is None:
-            allowed = np.unpackbits(constraint.masks([(constraint, 0, [])], 1), bitorder="little")
+            allowed = np.unpackbits(constraint.masks([(constraint, 0, [])], 1).result(), bitorder="little")
             tokens.append(draw.choice(np.flatnonzero(allowed).tolist()))
         parser = MarkupParser(markup, {"weather": CITY}, False)
         assert all(parser.sees(vocabulary.special[each]) for each in tokens if each in vocabulary.special)

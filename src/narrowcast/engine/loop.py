@@ -87,9 +87,12 @@ class Engine:
             if (current := self._run(self.scheduler.schedule(self._drafts(), {}))) is None:
                 return []
         chunks = [chunk for chunk in current.chunks if not chunk.sequence.is_done]
-        choice = self.picker.pick(current.chunks, current.logits)
         pickers = [chunk for chunk in current.chunks if chunk.picks]
-        self._ahead = self._run_ahead(pickers, choice)
+        if isinstance(self.picker, Sampler):
+            self.picker.begin_masks(pickers)
+        following = self._schedule_ahead(pickers)
+        choice = self.picker.pick(current.chunks, current.logits)
+        self._ahead = self._run(following, choice)
         new_tokens = choice.wait()
         self._time(current)
         for chunk, tokens in zip(pickers, new_tokens, strict=True):
@@ -129,12 +132,12 @@ class Engine:
                 drafts[each] = (drafts.get(each, []) + [0] * longest)[: max(length, 0)]
         return drafts
 
-    def _run_ahead(self, pickers: list[Chunk], choice: Choice) -> Pass | None:
-        """Not if the next pass should check a draft, which needs the tokens first."""
+    def _schedule_ahead(self, pickers: list[Chunk]) -> list[Chunk]:
+        """Nothing if the next pass should check a draft, which needs the tokens first."""
         if not self.runs_ahead or any(chunk.drafted for chunk in pickers) or self._draft_lengths(1):
-            return None
+            return []
         in_flight = {chunk.sequence: place for place, chunk in enumerate(pickers) if chunk.is_awaited}
-        return self._run(self.scheduler.schedule({}, in_flight), choice)
+        return self.scheduler.schedule({}, in_flight)
 
     def _time(self, done: Pass) -> None:
         started, self._clock = self._clock, time.perf_counter()

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from array import array
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -36,6 +37,17 @@ class Sampler:
 
     def __init__(self) -> None:
         self._rules: tuple[list[Rule], Tensor] | None = None
+        self._masks: Future[np.ndarray] | None = None
+
+    def begin_masks(self, chunks: list[Chunk]) -> None:
+        """For the chunks that the next `pick` chooses for. Other threads find them meanwhile."""
+        rows = list(itertools.accumulate((chunk.picks for chunk in chunks), initial=0))
+        places = [
+            (constraint, row, chunk.draft)
+            for chunk, row in zip(chunks, rows, strict=False)
+            if (constraint := chunk.sequence.sampling.constraint) is not None and chunk.is_awaited
+        ]
+        self._masks = places[0][0].masks(places, rows[-1]) if places else None
 
     def pick(self, chunks: list[Chunk], logits: Tensor) -> Choice:
         ends = list(itertools.accumulate(chunk.wanted for chunk in chunks))
@@ -61,7 +73,8 @@ class Sampler:
             for chunk, rows in zip(chunks, logits.split([each.picks for each in chunks]), strict=True):
                 if chunk.sequence.sampling.adjust is not None and chunk.is_awaited:
                     chunk.sequence.sampling.adjust(rows, chunk.draft)
-        logits = _constrained(chunks, logits)
+        if self._masks is not None:
+            logits, self._masks = _masked(logits, self._masks.result()), None
         rules = [chunk.sequence.sampling.rule for chunk in chunks for _ in range(chunk.picks)]
         is_drawn, has_penalty = any(rule.temperature for rule in rules), any(rule.has_penalty for rule in rules)
         if not (is_drawn or has_penalty):
@@ -118,17 +131,8 @@ def to_host(*tensors: Tensor) -> Callable[[], list[Tensor]]:
     return wait
 
 
-def _constrained(chunks: list[Chunk], logits: Tensor) -> Tensor:
-    rows = itertools.accumulate((chunk.picks for chunk in chunks), initial=0)
-    places = [
-        (constraint, row, chunk.draft)
-        for chunk, row in zip(chunks, rows, strict=False)
-        if (constraint := chunk.sequence.sampling.constraint) is not None and chunk.is_awaited
-    ]
-    if not places:
-        return logits
-    masks = to_device(places[0][0].masks(places, len(logits)), logits.device)
-    is_allowed = (masks[..., None] & _bits(logits.device)).bool().flatten(1)
+def _masked(logits: Tensor, masks: np.ndarray) -> Tensor:
+    is_allowed = (to_device(masks, logits.device)[..., None] & _bits(logits.device)).bool().flatten(1)
     return logits.where(F.pad(is_allowed, (0, logits.shape[1] - is_allowed.shape[1])), -torch.inf)
 
 

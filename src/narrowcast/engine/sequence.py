@@ -3,6 +3,7 @@
 import sys
 from array import array
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future
 from dataclasses import KW_ONLY, InitVar, dataclass, field
 from typing import Literal, NamedTuple, Protocol, Self
 
@@ -20,7 +21,7 @@ class Constraint(Protocol):
     """Limits one answer, as a grammar does. Its owner keeps it up with the answer."""
 
     @classmethod
-    def masks(cls, places: list[tuple[Self, int, list[int]]], rows: int) -> np.ndarray:
+    def masks(cls, places: list[tuple[Self, int, list[int]]], rows: int) -> Future[np.ndarray]:
         """For a whole pass: [rows, bytes] with a bit for each token, the lowest first, which is set if that is allowed.
 
         Each constraint comes with its first row and its draft, as for `Sampling.adjust`. Other rows allow everything.

@@ -6,7 +6,7 @@ import json
 import os
 import threading
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import llguidance
@@ -24,7 +24,7 @@ MOST_PROPERTIES = 1000  # of one object; the time to compile them grows with the
 # With free whitespace, a weak model may write nothing else.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _END = "<|end of the grammar|>"
-_GRAMMARS_KEPT, _MOST_THREADS = 16, 8
+_GRAMMARS_KEPT, _MOST_THREADS = 16, 16
 # llguidance follows $ref by recursion. A chain of those within our limits would overflow a usual stack.
 _STACK_BYTES, _stack_lock = 200 << 20, threading.Lock()
 
@@ -37,17 +37,18 @@ class Grammars:
         if not end_tokens:  # llguidance would take token 0 for one
             (tokenizer := copy.deepcopy(tokenizer)).add_tokens([_END], special_tokens=True)
             end_tokens = [tokenizer.convert_tokens_to_ids(_END)]
-        self.end_tokens, self.size = end_tokens, max(size, len(tokenizer))
+        self.end_tokens, self._size = end_tokens, max(size, len(tokenizer))
         self._tokenizer: llguidance.LLTokenizer | str
         try:
-            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, self.size, [*end_tokens])
+            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, self._size, [*end_tokens])
         except ValueError as error:
             self._tokenizer = f"no grammar can be enforced with this model's tokenizer: {error}"
             return
         added = tokenizer.added_tokens_decoder.items()
         self._special = {each.content: token for token, each in added if self._tokenizer.is_special_token(token)}
         self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
-        self.threads = llguidance.LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+        self._finder = ThreadPoolExecutor(1)
+        self._threads = llguidance.LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
     def constraint(
         self, markup: Markup, prompt: Rendered, schema: Json | None, tools: Tools, must_call: bool, is_parallel: bool
@@ -62,6 +63,19 @@ class Grammars:
         if matcher.is_error():
             raise RequestError(f"the schema cannot be enforced: {_cause(matcher)}", param, "invalid_json_schema")
         return Constraint(self, matcher, param)
+
+    def masks(self, places: list[tuple[llguidance.LLMatcher, int, list[int]]], rows: int) -> Future[np.ndarray]:
+        """Side by side, and while the engine goes on, since one mask can take as long as a GPU's pass."""
+
+        def find() -> np.ndarray:
+            masks = llguidance.numpy.allocate_token_bitmask(rows, self._size)
+            if plain := [(matcher, row) for matcher, row, draft in places if not draft]:
+                llguidance.numpy.fill_next_token_bitmask_par(self._threads, plain, masks)
+            if drafted := [each for each in places if each[2]]:
+                llguidance.numpy.fill_next_token_bitmask_par_with_draft_tokens(self._threads, drafted, masks)
+            return masks.view(np.uint8)
+
+        return self._finder.submit(find)
 
     def _compile(self, lark: str) -> llguidance.LLMatcher:
         assert not isinstance(self._tokenizer, str)
@@ -158,15 +172,8 @@ class Constraint:
         self._grammars, self._matcher, self._param = grammars, matcher, param
 
     @classmethod
-    def masks(cls, places: list[tuple[Self, int, list[int]]], rows: int) -> np.ndarray:
-        """Side by side, since one mask can take as long as a GPU's pass."""
-        grammars = places[0][0]._grammars
-        masks = llguidance.numpy.allocate_token_bitmask(rows, grammars.size)
-        if plain := [(each._matcher, row) for each, row, draft in places if not draft]:
-            llguidance.numpy.fill_next_token_bitmask_par(grammars.threads, plain, masks)
-        if drafted := [(each._matcher, row, draft) for each, row, draft in places if draft]:
-            llguidance.numpy.fill_next_token_bitmask_par_with_draft_tokens(grammars.threads, drafted, masks)
-        return masks.view(np.uint8)
+    def masks(cls, places: list[tuple[Self, int, list[int]]], rows: int) -> Future[np.ndarray]:
+        return places[0][0]._grammars.masks([(each._matcher, row, draft) for each, row, draft in places], rows)
 
     def forced(self) -> list[int]:
         """The next tokens, as far as the grammar leaves no choice."""

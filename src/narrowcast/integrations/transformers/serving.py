@@ -243,6 +243,7 @@ class OrdinaryEngine:
     def _generate(self, sequence: Sequence) -> None:
         def pick(_: Tensor, logits: Tensor) -> Tensor:
             last = Chunk(sequence, len(sequence.tokens) - 1, [sequence.tokens[-1]], 0, 1)
+            self._sampler.begin_masks([last])
             ((token,),) = self._sampler.pick([last], logits).wait()
             greenlet.getcurrent().parent.switch(token)
             scores = torch.full_like(logits, -math.inf)
