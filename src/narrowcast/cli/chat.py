@@ -61,7 +61,7 @@ def chat(
         raise ArgumentError("a sampling option is not a number")
     if adapter is not None and len(adapter) > 1:
         raise ArgumentError("give one --adapter")
-    source = text_model.Source(model, revision, format, formats, kv_cache, device, adapter, draft, compute)
+    source = text_model.TextModel(model, revision, format, formats, kv_cache, device, adapter, draft, compute)
     from narrowcast.serve.model import ServedModel, Settings
     from narrowcast.serve.template import Message, Template
 

@@ -46,7 +46,7 @@ def generate(
     if adapter is not None and len(adapter) > 1:
         raise ArgumentError("give one --adapter")
     settings = text_model.sampling(max_new_tokens, temperature)
-    source = text_model.Source(model, revision, format, formats, kv_cache, device, adapter, draft, compute)
+    source = text_model.TextModel(model, revision, format, formats, kv_cache, device, adapter, draft, compute)
     encoded = [encode_prompt(source.tokenizer, prompt) for prompt in prompts]
     loaded = source.load(fast)
     settings |= source.load_drafter(loaded)

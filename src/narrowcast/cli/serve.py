@@ -55,7 +55,7 @@ def serve(
     if api_key is not None and not (api_key := api_key.strip()):
         raise ArgumentError(f"the key is empty; leave out --api-key and {_KEY_VARIABLE} to serve without one")
     with _bound(host, port) as listener:  # before the wait for the model
-        source = text_model.Source(model, revision, format, formats, kv_cache, device, adapter, draft, compute)
+        source = text_model.TextModel(model, revision, format, formats, kv_cache, device, adapter, draft, compute)
         names = _names(served_model_name or model, list(source.folders.adapters))
         loaded = source.load()
         served = ServedModel(

@@ -45,7 +45,7 @@ Compute = Annotated[str | None, typer.Option(help="Multiply long prompts in 8 bi
 _COLDEST = 1e-5  # below it, sampling is greedy in effect, and the scaled logits may overflow
 
 
-class Source:
+class TextModel:
     """A model's folder and tokenizer, so that a prompt can be checked before the weights are read."""
 
     def __init__(
