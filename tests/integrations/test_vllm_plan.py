@@ -14,14 +14,14 @@ import narrowcast as nc
 from narrowcast.checkpoints import dialects
 from narrowcast.checkpoints.contents import Contents
 from narrowcast.integrations.vllm import checkpoint, hooks
-from narrowcast.integrations.vllm.plan import Plan
+from narrowcast.integrations.vllm.plan import LayerPlan
 
 QKV = [f"model.layers.0.self_attn.{part}_proj" for part in "qkv"]
 DOWN, EXPERTS, ROUTER = (f"model.layers.0.mlp.{name}" for name in ("down_proj", "experts", "gate"))
 
 
 def plan(name, **options):
-    return Plan(dialects.read(CHECKPOINTS / name, headers_only=True), options)
+    return LayerPlan(dialects.read(CHECKPOINTS / name, headers_only=True), options)
 
 
 def test_a_dense_model_becomes_nvfp4_but_for_its_head_and_routers():
@@ -52,7 +52,7 @@ def test_a_quantized_checkpoint_keeps_its_unquantized_layers():
 
 
 def test_a_head_tied_to_a_quantized_embedding_is_packed():
-    assert Plan(Contents({"model.embed_tokens.weight": operand("mxfp8", 8, 32)}), {}).runs_head("lm_head", None)
+    assert LayerPlan(Contents({"model.embed_tokens.weight": operand("mxfp8", 8, 32)}), {}).runs_head("lm_head", None)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_bad_options_are_named(name, options, message):
 
 def test_options_must_be_a_mapping():
     with pytest.raises(TypeError, match="must be like"):
-        Plan(None, "nvfp4")
+        LayerPlan(None, "nvfp4")
 
 
 @pytest.mark.parametrize("name", ["ct_fp8_static_kv", "modelopt_nvfp4", "ct_nvfp4_qwen3moe"])
@@ -162,7 +162,7 @@ def test_a_changed_or_missing_hook_is_named(fake_vllm):
 
 
 def test_layers_that_vllm_reads_itself_are_decoded():
-    plan = Plan(None, {"decode": ["o_proj"]})
+    plan = LayerPlan(None, {"decode": ["o_proj"]})
     names = ["kv_b_proj", "wo_a", "o_proj", "q_proj"]
     assert [plan.decodes([f"model.layers.0.self_attn.{name}"]) for name in names] == [True, True, True, False]
 
@@ -176,4 +176,4 @@ def test_loading_the_entry_point_imports_nothing():
 
 def test_rotations_are_refused_by_name():
     with pytest.raises(nc.UnsupportedError, match=r"up_proj\.input_rotation is a rotation"):
-        Plan(Contents({"mlp.up_proj.input_rotation": torch.eye(16)}), {})
+        LayerPlan(Contents({"mlp.up_proj.input_rotation": torch.eye(16)}), {})

@@ -18,7 +18,7 @@ from narrowcast.errors import UnsupportedError
 from narrowcast.integrations.vllm import checkpoint
 from narrowcast.integrations.vllm.linear import LinearMethod
 from narrowcast.integrations.vllm.method import Method
-from narrowcast.integrations.vllm.plan import Plan
+from narrowcast.integrations.vllm.plan import LayerPlan
 
 NAME = "narrowcast"
 logger = init_logger(f"vllm.{NAME}")
@@ -36,7 +36,7 @@ class NarrowcastLoader(DefaultModelLoader):
                     "this checkpoint is smoothed, and vLLM cannot fit adapters to that. Fold the adapter in with "
                     "`narrowcast merge`, or calibrate with smooth=False"
                 )
-            vllm_config.quant_config.plan = Plan(headers, vllm_config.additional_config.get(NAME, {}))
+            vllm_config.quant_config.plan = LayerPlan(headers, vllm_config.additional_config.get(NAME, {}))
             if any(name.endswith("lm_head.weight") for name in headers.packed):  # which vLLM does not see as a head
                 for config in (model_config.hf_config, model_config.hf_text_config):
                     config.tie_word_embeddings = False

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from narrowcast.compat.torch_internals import without_torch_function
 from narrowcast.errors import UnsupportedError
 
 # Uses of one weight's values. What vLLM does to all parameters alike, such as moving or zeroing them, is allowed.
@@ -42,7 +43,7 @@ class Placeholder(nn.Parameter):
             own_name = layer.rpartition(".")[2]
             remedy = "" if own_name == "experts" else f'. Add "decode": ["{own_name}"] to the options of narrowcast'
             raise UnsupportedError(f"vLLM reads the weight of {layer} itself, and cannot read it packed{remedy}")
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             result = func(*args, **kwargs)
             if name in ("data", "detach"):
                 result = result.as_subclass(cls)

@@ -17,7 +17,7 @@ _OPTIONS = ("format", "formats", "skip", "activations", "compute", "decode")
 _READ_BY_VLLM = ("kv_b_proj", "wo_a", "fused_wkv_wgate", "weights_proj", *ROUTERS)
 
 
-class Plan:
+class LayerPlan:
     """`options` are the user's, and mean what they do in `narrowcast.load`.
 
     Without `contents`, every layer takes what it is given, quantized or not, and nothing is rounded.

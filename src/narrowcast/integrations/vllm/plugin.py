@@ -23,7 +23,7 @@ from narrowcast.integrations.vllm.adapter_hook import adapter_hook
 from narrowcast.integrations.vllm.experts import ExpertsMethod
 from narrowcast.integrations.vllm.linear import LinearMethod
 from narrowcast.integrations.vllm.loader import NAME, NarrowcastLoader, check_settings
-from narrowcast.integrations.vllm.plan import Plan
+from narrowcast.integrations.vllm.plan import LayerPlan
 from narrowcast.integrations.vllm.weights import Options
 from narrowcast.ops.plain_linear import is_faster_on_cpu, plain_linear
 
@@ -45,7 +45,7 @@ class UnquantizedHeadMethod(UnquantizedEmbeddingMethod):
 
 
 class NarrowcastExpertsMethod(ExpertsMethod, FusedMoEMethodBase):
-    def __init__(self, layer: Any, name: str, format: str | None, plan: Plan) -> None:
+    def __init__(self, layer: Any, name: str, format: str | None, plan: LayerPlan) -> None:
         config = layer.moe_config
         FusedMoEMethodBase.__init__(self, config)
         ExpertsMethod.__init__(self, name, format, plan.chooser, _options(plan), _activation(config))
@@ -58,7 +58,7 @@ class NarrowcastExpertsMethod(ExpertsMethod, FusedMoEMethodBase):
         return hidden_size, intermediate_size_per_partition  # our kernels take any size
 
 
-def _options(plan: Plan) -> Options:
+def _options(plan: LayerPlan) -> Options:
     return Options(envs.VLLM_BATCH_INVARIANT, plan.compute)
 
 
@@ -77,7 +77,7 @@ def _activation(config: Any) -> Callable[[Tensor], Tensor] | None:
 
 
 class NarrowcastConfig(QuantizationConfig):
-    plan: Plan | None = None  # the loader makes it, just before vLLM builds the model
+    plan: LayerPlan | None = None  # the loader makes it, just before vLLM builds the model
 
     def get_name(self) -> str:
         return NAME
@@ -111,7 +111,7 @@ class NarrowcastConfig(QuantizationConfig):
             return BaseKVCacheMethod(self)
         return None
 
-    def _linear_method(self, plan: Plan, prefix: str, is_head: bool) -> Any:
+    def _linear_method(self, plan: LayerPlan, prefix: str, is_head: bool) -> Any:
         own_name = prefix.rpartition(".")[2]
         parts = [prefix.removesuffix(own_name) + part for part in self.packed_modules_mapping.get(own_name, [own_name])]
         format = plan.format_of(parts)
@@ -120,8 +120,8 @@ class NarrowcastConfig(QuantizationConfig):
             return NarrowcastLinearMethod(prefix, format, plan.chooser, _options(plan), decodes)
         return UnquantizedHeadMethod() if is_head else UnquantizedLinearMethod()
 
-    def _planned(self) -> Plan:
+    def _planned(self) -> LayerPlan:
         if self.plan is None:  # a draft model's own config, or else another loader is at work
             check_settings(get_current_vllm_config())
-            self.plan = Plan(None, {})
+            self.plan = LayerPlan(None, {})
         return self.plan
