@@ -219,7 +219,7 @@ class Runner:
             for chunk, each in zip(chunks, sequences, strict=True)
         ]
         start, own, wanted, sources[:rows], shift, padding = np.array(described).T
-        begin = ends[:rows] - counts[:rows]
+        begin = np.array([0, *counts[: rows - 1]]).cumsum()
         places, indices = _ranges(begin, own), _ranges(start, own)
         tokens[places] = [token for chunk in chunks for token in chunk.tokens]
         positions[places], offsets[places] = indices + shift.repeat(own), indices + padding.repeat(own)
