@@ -24,7 +24,7 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
         "unpack": ("unpack_fragments",),
         "attention": ("flash",),
         **{op: (op,) for op in ("write_cache", "add_rms_norm", "plain_linear", "route", "gated")},
-        **{op: (op,) for op in ("sample", "short_conv", "recurrence", "gated_norm")},
+        **{op: (op,) for op in ("sample", "short_conv", "recurrence", "gated_norm", "head_linear")},
     },
     ("avx2", "llvmlite", (0, 50)): _AVX2,
     ("avx512", "llvmlite", (0, 50)): _AVX512,
@@ -41,7 +41,7 @@ _AMD: dict[str, tuple[str, ...]] = {
     "attention": ("flash",),
     **dict.fromkeys(("quantize", "dequantize"), ("cast",)),
     **{op: (op,) for op in ("hadamard", "recast", "write_cache", "add_rms_norm", "plain_linear", "route", "gated")},
-    **{op: (op,) for op in ("sample", "short_conv", "recurrence", "gated_norm")},
+    **{op: (op,) for op in ("sample", "short_conv", "recurrence", "gated_norm", "head_linear")},
 }
 _AMD_FP8 = _AMD | {"linear": (*_AMD["linear"], "fp8_dot")}
 _AMD_MX = _AMD | {"linear": (*_AMD_FP8["linear"], "scaled_dot")}
