@@ -120,3 +120,32 @@ def test_smoothing_is_not_counted_as_a_layers_loss():
     model = nc.calibrate(copy.deepcopy(dense), "nvfp4", IDS, "nvfp4")
     total = sum(layer_losses(model, dense, list(HELD_OUT)).values())
     assert total == pytest.approx(nc.evaluate(model, HELD_OUT, dense).kl, rel=0.5)
+
+
+@pytest.mark.parametrize("settings", [{"smooth": True}, {"recipe": "distill", "steps": 2}], ids=str)
+def test_a_rotated_model_computes_the_same_and_is_saved_so(settings, tmp_path):
+    dense = tiny("llama")
+    model = nc.calibrate(copy.deepcopy(dense), "mxfp8", IDS, rotate=True, **settings)
+    name = "model.layers.0.mlp.down_proj"
+    weight, own = dense.get_submodule(name).weight, model.get_submodule(name).weight.dequantize()
+    assert (own - weight).norm() > weight.norm()
+    with torch.no_grad():
+        logits, expected = model(HELD_OUT).logits, dense(HELD_OUT).logits
+        assert (logits - expected).norm() < 0.1 * expected.norm()
+        nc.save(model, tmp_path)
+        assert torch.equal(nc.load(tmp_path, "cpu")(HELD_OUT).logits, logits)
+
+
+def test_a_layer_that_is_read_but_never_called_is_not_rotated():
+    class Reader(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.called, self.read = nn.Linear(32, 32), nn.Linear(32, 32)
+
+        def forward(self, x):
+            return nn.functional.linear(self.called(x), self.read.weight)
+
+    dense, x = Reader().requires_grad_(False), torch.randn(64, 32)
+    with pytest.warns(UserWarning, match="never reached"):
+        model = nc.calibrate(copy.deepcopy(dense), "mxfp8", [{"x": x}], rotate=True)
+    assert (model(x) - dense(x)).norm() < 0.1 * dense(x).norm()

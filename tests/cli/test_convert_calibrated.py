@@ -96,3 +96,15 @@ def test_bad_options_leave_nothing_behind(cli, command, options, message, tmp_pa
 
 def test_bits_needs_calibration(cli, command):
     assert "--bits needs --calibrate" in cli(*command[:3], "--format", "nvfp4", "--bits", 5).err
+
+
+def test_rotations_are_written_and_run_on_the_fast_path(cli, command, tmp_path):
+    result = cli(*command, "--format", "mxfp4", "--rotate")
+    assert result.code == 0, result.err
+    wanted, found = (
+        nc.calibrate(nc.load(command[1], "cpu"), "mxfp4", IDS, rotate=True),
+        nc.load(tmp_path / "out", "cpu"),
+    )
+    assert torch.equal(found(IDS).logits, wanted(IDS).logits)
+    greedy = {"inputs": IDS[:1, :8], "max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(nc.optimize(found.float()).generate(**greedy), wanted.float().generate(**greedy))

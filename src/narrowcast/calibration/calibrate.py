@@ -18,7 +18,7 @@ from narrowcast.calibration import budget, kv_scales, sensitivity
 from narrowcast.calibration.copies import shallow_copy
 from narrowcast.calibration.distilling import distill
 from narrowcast.calibration.fitting import Choice, Fit, install
-from narrowcast.calibration.folds import DenseModel, Fold, rescalings_of
+from narrowcast.calibration.folds import DenseModel, Fold, Rescaling, rescalings_of
 from narrowcast.calibration.journal import Journal, description_of
 from narrowcast.calibration.samples import (
     TOKENS_A_BATCH,
@@ -33,6 +33,7 @@ from narrowcast.calibration.smoothing import smoothing_factors
 from narrowcast.calibration.tokenizing import Samples
 from narrowcast.calibration.walk import Walk
 from narrowcast.checkpoints.fused_groups import fused_groups
+from narrowcast.checkpoints.rotations import sylvester
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import FORMATS, get_format
 from narrowcast.models.adapter_guards import note_erasing_formats
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
 RECIPES = ("default", "thorough", "distill")
 DEFAULT_WIDER = ("fp8_e4m3:row",)  # the one that vLLM serves beside FP4
 _KV_FORMAT = "fp8_e4m3:tensor"  # the one that checkpoints can describe
+_ROTATED_BLOCK = 32  # MX's own
 _USUAL_STEPS, _LEAST_STEPS = 512, 256
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 16, 32
 # Before distillation. On SmolLM2 these take a quarter off the KL of the usual 16,384, far more than training does.
@@ -68,6 +70,7 @@ class _Job(NamedTuple):
     bits: float | None
     recipe: str
     smooth: bool
+    rotate: bool
     steps: int  # of distillation
 
 
@@ -82,6 +85,7 @@ def calibrate(
     recipe: str = "default",
     steps: int | None = None,
     smooth: bool | None = None,
+    rotate: bool = False,
     kv_cache: str | None = None,
     skip: Iterable[str] | None = DEFAULT_SKIP,
     wider: Sequence[str] = DEFAULT_WIDER,
@@ -97,7 +101,7 @@ def calibrate(
     layers that gain most take one of the `wider` formats. The "thorough" `recipe` also weighs each layer's outputs by
     their effect on the model's, and "distill" does so on more text and then trains against the dense model, for so
     many `steps`. `smooth` evens out the channels of the layers' inputs, which also rescales norms; by default it is on
-    for 4-bit activations.
+    for 4-bit activations. `rotate` has each nn.Linear mix blocks of its input by a Hadamard matrix as it runs.
 
     With `device`, the work is done there a layer at a time, and the model stays where it is. Finished layers are kept
     in the folder `resume`, and the same call takes them from there. `progress` gets the steps done and their total, in
@@ -136,7 +140,8 @@ def calibrate(
     if smooth is None:
         is_narrow = activations is not None and FORMATS[activations].element.bits == 4
         smooth = is_narrow and any(map(can_quantize_inputs, layers.values()))
-    job, work = _Job(formats, activations, bits, recipe, bool(smooth), steps), device or next(inner.parameters()).device
+    job = _Job(formats, activations, bits, recipe, bool(smooth), rotate, steps)
+    work = device or next(inner.parameters()).device
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(work.type, enabled=False):
         journal = None
         if resume is not None:
@@ -212,7 +217,17 @@ def _planned_walk(
             journal.write("formats", {}, chosen)
     choices = {name: _choice(layer, chosen[name], job) for name, layer in layers.items()}
     factors = _factors(DenseModel(model, layers, device), batches, journal) if job.smooth else {}
-    return Walk(layers, choices, rescalings_of(factors), fits, found, journal, advance)
+    rescalings = rescalings_of(factors)
+    for name in layers if job.rotate else ():
+        if _can_rotate(layers[name]):
+            rescalings[name] = rescalings.get(name, Rescaling())._replace(rotation=sylvester(_ROTATED_BLOCK))
+    return Walk(layers, choices, rescalings, fits, found, journal, advance)
+
+
+def _can_rotate(layer: nn.Module) -> bool:
+    """Its own hooks might expect the input as it was."""
+    is_plain = isinstance(layer, nn.Linear) and can_quantize_inputs(layer) and not layer._forward_pre_hooks
+    return is_plain and layer.get_parameter("weight").shape[1] % _ROTATED_BLOCK == 0
 
 
 def _factors(dense: DenseModel, batches: list[dict[str, Any]], journal: Journal | None) -> dict[Fold, Tensor]:
@@ -297,10 +312,13 @@ def _commit(model: nn.Module, walk: Walk) -> None:
     try:
         for name, module in modules.items():
             if name in walk.rescalings:
-                record_smoothing(walk.rescalings[name].apply(module), *walk.rescalings[name])
+                inputs, outputs, _ = rescaling = walk.rescalings[name]
+                record_smoothing(rescaling.apply(module), inputs, outputs)
             if name in walk.layers:
                 install(module, walk.fits.pop(name), walk.choices[name], next(module.parameters()).device)
     except BaseException:  # such as running out of memory
         for name, module in modules.items():
             module.__class__, module.__dict__ = type(before[name]), vars(before[name])
         raise
+    for name, rescaling in walk.rescalings.items():  # last, as `before` shares the modules' hooks
+        rescaling.attach(modules[name])

@@ -71,7 +71,7 @@ def distill(
     """Replaces `walk.fits` by those that did best on `held_out`, which may be themselves. The model is not touched."""
     teacher = sharing_copy(model).to(device)
     for name, rescaling in walk.rescalings.items():
-        rescaling.apply(teacher.get_submodule(name))
+        rescaling.attach(rescaling.apply(teacher.get_submodule(name)))
     student = sharing_copy(teacher)
     weights = _make_aware(student, walk, device)
     optimizer = torch.optim.Adam([{"params": [each.positions]} for each in weights.values()], betas=_BETAS, eps=1e-12)

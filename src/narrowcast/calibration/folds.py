@@ -17,7 +17,10 @@ from narrowcast.calibration.copies import hollow_copy, matrix_of, moved, output_
 from narrowcast.calibration.runs import Call
 from narrowcast.calibration.samples import forward_arguments, output_tensors
 from narrowcast.calibration.widening import widened_products
+from narrowcast.checkpoints.contents import INPUT_ROTATION
+from narrowcast.checkpoints.rotations import rotate
 from narrowcast.models.linear import input_dim
+from narrowcast.weights.packing import attach_transforms
 
 # Powers of two change no rounding, so an exact fold gives the same bits. But float16's small values lose some.
 _FLOAT16_TOLERANCE = 0.01
@@ -34,6 +37,13 @@ class Rescaling(NamedTuple):
 
     inputs: Tensor | None = None
     outputs: Tensor | None = None
+    rotation: Tensor | None = None  # of an nn.Linear's inputs, after those factors
+
+    def attach(self, module: nn.Module, device: torch.device | None = None) -> None:
+        """Make the module rotate its inputs, which its weight expects after `apply`. They come on `device`."""
+        if self.rotation is not None:
+            attach_transforms(module, {INPUT_ROTATION[1:]: self.rotation})
+            setattr(module, INPUT_ROTATION[1:], module.get_buffer(INPUT_ROTATION[1:]).to(device))
 
     def apply(self, module: nn.Module) -> nn.Module:
         """Its parameters are replaced, never written to, so a copy's changes do not reach the model."""
@@ -46,6 +56,8 @@ class Rescaling(NamedTuple):
                 by_output[..., -len(self.outputs) :] /= self.outputs.to(after.device)
             if self.inputs is not None and after.ndim == 2:
                 by_output *= self.inputs.to(after.device).unsqueeze(1)
+            if self.rotation is not None and after.ndim == 2:
+                after = rotate(after, self.rotation.to(after.device))
             module._parameters[name] = nn.Parameter(after.to(before.dtype), before.requires_grad)
         return module
 

@@ -44,6 +44,8 @@ class Walk:
         hollow, start = hollow_copy(model, self.layers, device, pause), device or next(model.parameters()).device
         watcher = None if kv_cache is None else KVWatcher(hollow)
         rescale_norms(hollow, self.layers, self.rescalings)
+        for name, rescaling in self.rescalings.items():
+            rescaling.attach(hollow.get_submodule(name), device)
 
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
         fits_head = any(each is head for each in self.layers.values())
@@ -54,17 +56,21 @@ class Walk:
 
         dense, quantized = ([Run(functools.partial(forward, batch)) for batch in batches] for _ in range(2))
         place = {name: at for at, name in enumerate(self.layers)}
+        reached: set[str] = set()
         with widened_products(hollow):
             try:
                 for run in dense + quantized:
                     run.resume()
                 # Passes part ways only where experts are separate layers. Those that are ahead wait for the others.
                 while waiting := {run.call.layer for run in dense + quantized if run.call is not None}:
-                    self._serve(min(waiting, key=place.__getitem__), dense, quantized, batches)
+                    reached.add(name := min(waiting, key=place.__getitem__))
+                    self._serve(name, dense, quantized, batches)
             finally:
                 for run in dense + quantized:
                     run.abandon()
                 self._last = None
+        for name in self.rescalings.keys() - reached:  # its parent may read its weight, and never call it
+            self.rescalings[name] = self.rescalings[name]._replace(rotation=None)
         self._finish_unreached(device, warns=bool(batches))
         if self._starved:
             name, tokens, width = self._starved[0]

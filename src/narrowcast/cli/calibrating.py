@@ -37,6 +37,7 @@ class Calibration:
     bits: float | None
     recipe: str | None
     smooth: bool | None
+    rotate: bool | None
     kv_cache: str | None
     samples: int | None
     length: int | None
@@ -99,7 +100,7 @@ def convert_calibrated(
     folder = resolved.with_name(f"{resolved.name}.calibrating")
     note(f"calibrating on {sum(map(len, samples))} tokens on {where}; if stopped, this command resumes")
     settings: dict[str, Any] = {"recipe": recipe, "smooth": options.smooth, "kv_cache": options.kv_cache}
-    settings |= {"skip": left_out, "device": where, "resume": folder}
+    settings |= {"skip": left_out, "device": where, "resume": folder, "rotate": bool(options.rotate)}
     try:
         with progress_bar("calibrating") as progress:
             calibrate(model, format, samples, activations, options.bits, progress=progress, **settings)

@@ -51,6 +51,9 @@ def convert(
         bool | None,
         typer.Option("--smooth/--no-smooth", help="With --calibrate: even out channels; on for 4-bit activations."),
     ] = None,
+    rotate: Annotated[
+        bool | None, typer.Option("--rotate", help="With --calibrate: mix inputs as the model runs. It helps MXFP4.")
+    ] = None,
     kv_cache: Annotated[str | None, typer.Option(help="With --calibrate: fp8_e4m3 adds the cache's scales.")] = None,
     samples: Annotated[int | None, typer.Option(min=1, help="With --calibrate: rows of text; 32 or more.")] = None,
     length: Annotated[int | None, typer.Option(min=2, help="With --calibrate: tokens a row; 512.")] = None,
@@ -60,7 +63,7 @@ def convert(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the checkpoint at DST.")] = False,
 ) -> None:
     """Quantize a checkpoint, or change its dialect. Each layer's error goes to stdout."""
-    calibration = Calibration(calibrate, bits, recipe, smooth, kv_cache, samples, length)
+    calibration = Calibration(calibrate, bits, recipe, smooth, rotate, kv_cache, samples, length)
     calibration.check(scale_rule)
     options: dict[str, Any] = {"activations": activations, "skip": skip or [], "formats": formats_by_layer(formats)}
     options |= {"revision": revision, "subfolder": subfolder, "overwrite": overwrite, "device": device}
