@@ -56,8 +56,9 @@ def conversions(device: torch.device) -> dict[str, Conversion]:
         found[f"{recipe}, fast accumulation"] = partial(convert_for_training, recipe=recipe, fast_accumulation=True)
     if device.type == "cuda" and importlib.util.find_spec("torchao"):
         float8 = importlib.import_module("torchao.float8")
+        rowwise = float8.Float8LinearConfig.from_recipe_name("rowwise")
         found[TORCHAO] = float8.convert_to_float8_training
-        found[TORCHAO_ROWWISE] = partial(found[TORCHAO], config=float8.Float8LinearConfig.from_recipe_name("rowwise"))
+        found[TORCHAO_ROWWISE] = partial(float8.convert_to_float8_training, config=rowwise)
     return found
 
 

@@ -65,8 +65,9 @@ class _ThroughFrozenWeight(torch.autograd.Function):
     ) -> Tensor:
         _save(ctx, _Packed.of(w), offsets)
         ctx.x_dtype = x.dtype
-        args = (x, w, bias, offsets, dtype, *options)
-        return replayed(_product, *args) if _is_eager() else _product(*args)
+        if _is_eager():
+            return replayed(_product, x, w, bias, offsets, dtype, *options)
+        return _product(x, w, bias, offsets, dtype, *options)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
