@@ -5,7 +5,7 @@ from functools import partial
 
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile, any_formats
-from narrowcast.kernels.contract.families import NO_SM_110, OCP_FP8, WGMMA_FP8, both_in
+from narrowcast.kernels.contract.families import NO_SM_110, both_in
 from narrowcast.kernels.contract.specs import lora, weight_gradient
 from narrowcast.kernels.contract.specs.linear import has_narrow_indices
 from narrowcast.kernels.portable.entries import NATIVE_LINEAR
@@ -39,16 +39,6 @@ def _as_gradient(linear: Entry) -> Entry | None:
 
 
 WEIGHT_GRADIENT = (
-    _gradient(
-        "hopper_fp8",
-        module="hopper.weight_gradient",
-        accepts=lambda *formats: OCP_FP8(*formats) and all(FORMATS[name].has_row_scale for name in formats),
-        how="the FP8 matrix instruction multiplies them",
-        chips=having("wgmma"),
-        tiles=(Tile(128, 256, 128, warps=4, stages=4, registers=168),),
-        instruction=WGMMA_FP8,
-        fits=lambda variant: has_narrow_indices(variant) and variant.n % 64 == variant.k % 8 == 0,
-    ),
     *filter(None, map(_as_gradient, NATIVE_LINEAR)),
     _widened(chips=having("mma.sync"), tiles=(Tile(128, 128, 64, 8, 3),), defects=(NO_SM_110,)),
     _widened(chips=having("hip"), tiles=(Tile(128, 128, 32, 8, 2),)),
