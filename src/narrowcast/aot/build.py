@@ -30,7 +30,7 @@ from narrowcast.tensor import QTensor
 from narrowcast.weights.planning import DEFAULT_SKIP, chosen_layers
 
 
-class Plan(NamedTuple):
+class TargetJobs(NamedTuple):
     """One architecture's share of a build."""
 
     target: Target
@@ -80,8 +80,8 @@ def _weight_variants(name: str, layer: Any, weight_name: str, format: str) -> li
     return [*variants, CastVariant("quantize", (plain, activations), k, is_static=scale is not None)]
 
 
-def plan(target: Target, variants: list[Variant], compute: str | None = None) -> Plan:
-    result = Plan(target, [], {})
+def plan(target: Target, variants: list[Variant], compute: str | None = None) -> TargetJobs:
+    result = TargetJobs(target, [], {})
     if compute is not None:
         matmuls = [each for each in variants if isinstance(each, LinearVariant) and each.op in linear.SPEC.ops]
         variants = variants + [each for exact in matmuls for each in _rounded_variants(compute, exact, target)]
@@ -109,7 +109,7 @@ def _unpacking_jobs(job: Job) -> list[Job]:
 
 
 def build(
-    plans: list[Plan], out: Path | None, progress: Callable[[int, int], None], processes: int | None
+    plans: list[TargetJobs], out: Path | None, progress: Callable[[int, int], None], processes: int | None
 ) -> list[str]:
     """Compile into `out`, or else into Triton's cache. Returns what failed."""
     if out is not None:

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from narrowcast.compat.torch_internals import scaled_mm
 from narrowcast.formats.catalog import get_format
 from narrowcast.targets import target_of
 from narrowcast.tensor import QTensor
@@ -37,7 +38,7 @@ def product(x: QTensor, w: QTensor) -> partial[Tensor]:
         w_scales = w_scales.T
     if reach == "block":
         x_scales = x_scales.T.contiguous().T
-    return partial(torch._scaled_mm, as_float8(x), as_float8(w).T, x_scales, w_scales, out_dtype=x.dtype)
+    return partial(scaled_mm, as_float8(x), as_float8(w).T, x_scales, w_scales, out_dtype=x.dtype)
 
 
 def as_float8(q: QTensor) -> Tensor:

@@ -81,7 +81,7 @@ def _variants(model: str | None, format: str | None, dtype: torch.dtype | None) 
     return [variant for name in formats or [""] for variant in builder.model_variants(loaded, name or None)]
 
 
-def _print_plan(plan: builder.Plan) -> None:
+def _print_plan(plan: builder.TargetJobs) -> None:
     print(f"{plan.target.name}: {len(plan.jobs)} kernels")
     for (op, name, level), count in Counter(
         (job.entry.op, job.entry.name, job.entry.level) for job in plan.jobs

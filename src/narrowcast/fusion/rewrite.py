@@ -161,7 +161,5 @@ def _fuse_residual(graph: Graph, norm: Node) -> None:
 
 def _call(graph: Graph, target: Any, args: tuple[Any, ...]) -> Node:
     node = graph.call_function(target, args)
-    values = map_arg(args, lambda each: each.meta["val"])
-    with torch._guards.detect_fake_mode(values):  # type: ignore[union-attr]
-        node.meta["val"] = target(*values)
+    node.meta["val"] = target(*map_arg(args, value))
     return node

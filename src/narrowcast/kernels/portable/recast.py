@@ -89,7 +89,7 @@ def _out_constants(out: Tensor | Parts, target: Target) -> tuple[Encoding, Round
     return encoding_of(out.format, target), rounding._replace(carry=scale_rules.mx_carry("rceil", out.format.element))
 
 
-class Source(NamedTuple):
+class Band(NamedTuple):
     data: tl.tensor
     scales: tl.tensor
     width: tl.tensor
@@ -121,7 +121,7 @@ def _placed(words: tl.tensor, E: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_fragments(source: Source, step: tl.tensor, F: tl.constexpr, E: tl.constexpr) -> tl.tensor:
+def _load_fragments(source: Band, step: tl.tensor, F: tl.constexpr, E: tl.constexpr) -> tl.tensor:
     """A thread takes the words of all four lanes, and so has a run of adjacent columns of two rows."""
     PAIRS: tl.constexpr = F.rows // 2
     RUN: tl.constexpr = 64 // E.bits
@@ -155,7 +155,7 @@ def _load_fragments(source: Source, step: tl.tensor, F: tl.constexpr, E: tl.cons
 
 
 @triton.jit
-def _load(source: Source, step: tl.tensor, F: tl.constexpr, E: tl.constexpr, OUT: tl.constexpr) -> tl.tensor:
+def _load(source: Band, step: tl.tensor, F: tl.constexpr, E: tl.constexpr, OUT: tl.constexpr) -> tl.tensor:
     """Float32 values without their row's scale, ready to be rounded. Past the last column they are zeros."""
     rows = _rows_of(source.band, F)
     if F.in_fragments:
@@ -246,7 +246,7 @@ def recast(
     OVERLAPS: tl.constexpr,
 ) -> None:
     matrix, band = (tl.program_id(0) // bands).to(tl.int64), first_band + tl.program_id(0) % bands
-    source, rows = Source(data, scales, width, blocks, matrix, band, n, k), _rows_of(band, F)
+    source, rows = Band(data, scales, width, blocks, matrix, band, n, k), _rows_of(band, F)
     ours, places = (rows >= start) & (rows < stop), matrix * out_rows + (rows - start + out_first)
     if OVERLAPS:
         tl.extra.cuda.gdc_launch_dependents()
