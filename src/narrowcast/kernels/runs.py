@@ -4,12 +4,12 @@ from narrowcast.kernels.contract.entry import Entry, Version
 from narrowcast.targets import Target
 
 _PRODUCTS = ("linear", "grouped_input_gradient", "plain_linear")
-_CPU_OPS = (*_PRODUCTS, "quantize", "dequantize", "attention", "add_rms_norm")
+_CPU_OPS = (*_PRODUCTS, "quantize", "dequantize", "attention", "add_rms_norm", "recast", "hadamard")
 _AVX2: dict[str, tuple[str, ...]] = dict.fromkeys(_CPU_OPS, ("avx2",))
 _AVX512: dict[str, tuple[str, ...]] = {**dict.fromkeys(_CPU_OPS, ("avx512", "avx2")), "plain_linear": ("avx512",)}
-_AVX512_BF16 = _AVX512 | {op: ("avx512_bf16", *_AVX512[op]) for op in _PRODUCTS}
-_AMX = _AVX512 | dict.fromkeys(_PRODUCTS[:2], ("amx", "avx512", "avx2"))
-_ANY_CPU = {op: (*_AMX[op], *_AVX512_BF16[op], *_AVX2[op]) for op in _CPU_OPS}
+_AVX512_BF16 = _AVX512 | {op: ("avx512_bf16", *_AVX512[op]) for op in _PRODUCTS} | {"int8_linear": ("vnni",)}
+_AMX = _AVX512 | dict.fromkeys(_PRODUCTS[:2], ("amx", "avx512", "avx2")) | {"int8_linear": ("amx_int8", "vnni")}
+_ANY_CPU = {op: (*_AMX[op], *_AVX512_BF16[op], *_AVX2.get(op, ())) for op in _AMX}
 
 # (chip, back end, its version): the entries' names, by op.
 RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
