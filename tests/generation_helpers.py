@@ -129,10 +129,23 @@ def save_byte_model(folder):
 
 MOST_PARAMETERS = 3e7
 QWEN3_5 = {"text_config": model_sweep.MULTIMODAL_ROPE | model_sweep.LINEAR_THEN_FULL}
+LATENT_HYBRID = model_sweep.LATENT | model_sweep.LINEAR_THEN_FULL | {"num_expert_group": 1, "num_experts_per_token": 2}
 SETTINGS = {
     "qwen3_5": QWEN3_5,
     "qwen3_5_moe": QWEN3_5,
     "qwen3_5_text": model_sweep.LINEAR_THEN_FULL,
+    **dict.fromkeys(["axk1", "youtu"], model_sweep.LATENT),
+    **dict.fromkeys(["bailing_hybrid", "kimi_linear"], LATENT_HYBRID),
+    **dict.fromkeys(["qwen4_text", "qwen4_moe_text"], model_sweep.LINEAR_THEN_FULL),
+    "kimi_k25": {"text_config": model_sweep.LATENT},
+    "qwen3_vl_moe": model_sweep.QWEN3_VL | {"text_config": model_sweep.MULTIMODAL_ROPE | {"sliding_window": None}},
+    "dots1": {"n_shared_experts": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mimo_v2_flash": {"num_attention_heads": 4},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"]},
+    "zaya": {"num_experts_per_tok": 1},
+    "codegen": {"rotary_dim": 8, "n_head": 4},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 5},
     "gemma3n_text": {"layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0},
 }
 
