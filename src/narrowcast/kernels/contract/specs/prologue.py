@@ -60,7 +60,7 @@ Prologue = Gelu | LayerNorm
 def result_like(x: Tensor, prologue: Prologue | None) -> Tensor:
     """The shape, type and device of the values that are cast."""
     if isinstance(prologue, Gelu) and prologue.head is not None:
-        return x.new_empty(()).expand(*x.shape[:-1], prologue.head.shape[-1] + x.shape[-1])
+        return x[..., :1].expand(*x.shape[:-1], prologue.head.shape[-1] + x.shape[-1])
     return x
 
 
