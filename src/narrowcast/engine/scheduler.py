@@ -78,7 +78,8 @@ class Scheduler:
         prompts = [each.unread for each in self.running if each.unread > LONGEST_STEP]
         if not self.spreads or not 0 < len(prompts) < len(self.running):
             return self.budget
-        tokens = len(self.running) - len(prompts) + ceil_div(sum(prompts), _PASSES_A_BACKLOG)
+        steps = sum(max(each.unread, 1) for each in self.running if each.unread <= LONGEST_STEP)
+        tokens = steps + ceil_div(sum(prompts), _PASSES_A_BACKLOG)
         return min(ceil_div(tokens, _SHARED_PASS) * _SHARED_PASS, self.budget)
 
     def _step_ahead(self, sequence: Sequence, source: int) -> Chunk | None:

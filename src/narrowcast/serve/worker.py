@@ -24,9 +24,7 @@ from narrowcast.ops.step import Rule
 from narrowcast.serve.errors import RequestError
 
 _TURN = 0.25  # seconds for one adapter's requests while another's wait
-_BETWEEN_DELIVERIES = (
-    0.02  # seconds, for one job; the thread that sends them competes with this one for the interpreter
-)
+_BETWEEN_DELIVERIES = 0.02  # seconds, for a job; the thread that sends them competes with this one for the interpreter
 _MOST_AT_THAT_PACE = 12  # more jobs share as many deliveries
 _LONGEST_SLEEP = 0.1
 
