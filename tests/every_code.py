@@ -4,14 +4,17 @@ import torch
 
 import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS
+from narrowcast.formats.layouts import LAYOUTS
 from narrowcast.formats.packing import pack
+from narrowcast.formats.parts import CANONICAL
+from narrowcast.tensor import stored_parts
 
 KINDS = [name for name in FORMATS if name.endswith(":tensor") or ":" not in name]
 _SIZE, _PLACES = 256, 16
 
 
-def operands(format):
-    """An identity in each 16-bit type that the format is multiplied in, with the weight."""
+def operands(format, layout=CANONICAL):
+    """An identity in each 16-bit type that the format is multiplied in, with the rows that the layout would hold."""
     described, ones = FORMATS[format], nc.quantize(torch.ones(_SIZE + _PLACES, _SIZE), format)
     bits, scales = described.element.bits, ones.scales.clone()
 
@@ -29,7 +32,13 @@ def operands(format):
     if described.reach == "block":
         scales.view(torch.uint8)[:_SIZE] = torch.arange(_SIZE)[:, None]
     dtypes = [torch.bfloat16] + [torch.float16] * (described.scale_type != "e8m0")
-    return [(torch.eye(_SIZE, dtype=dtype), weight(codes)) for dtype in dtypes]
+    whole = weight(codes)
+    if layout != CANONICAL:
+        whole, dtypes = (
+            torch.cat([row for row in whole.split(1) if LAYOUTS[layout].holds(stored_parts(row))]),
+            dtypes[:1],
+        )
+    return [(torch.eye(_SIZE, dtype=dtype), whole) for dtype in dtypes]
 
 
 def difference(product, weight, least=2.0**-126):

@@ -11,6 +11,7 @@ from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats import fnuz, gathering
 from narrowcast.formats.catalog import FORMATS, PLAIN_FORMATS, get_format
 from narrowcast.formats.layouts import to_canonical
+from narrowcast.formats.layouts.word_order import WORD_ORDER
 from narrowcast.formats.parts import CANONICAL, SWIZZLED, Parts
 from narrowcast.formats.swizzle import swizzle_scales
 from narrowcast.formats.validation import checked_parts
@@ -111,7 +112,7 @@ class QTensor(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         """Bytes of the canonical codes and scales."""
         parts = stored_parts(self)
-        if parts.layout == CANONICAL:
+        if parts.layout in (CANONICAL, WORD_ORDER):  # the others are padded
             return parts.nbytes
         counts = (
             torch.Size(shape(parts.shape)).numel() for shape in (parts.format.codes_shape, parts.format.scales_shape)

@@ -9,6 +9,7 @@ import torch
 from helpers import linear_call
 
 from amd_interpreter.backend import fault_of, interpreted, take_over_triton
+from narrowcast.formats.layouts import LAYOUTS
 from narrowcast.kernels.contract.specs import COVERING
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.proof.prove import defect_of, proof_jobs
@@ -39,18 +40,18 @@ def check_variant(chip, index, tiles=slice(None)):
         if defect_of(job):
             is_wrong = re.search("is off by|values wrong", fault or "")
             fault = None if is_wrong else f"should give wrong values, but {fault or 'is right'}"
-        results[str(job)] = fault
+        results[f"{job}, {job.entry.layout}"] = fault
     return results
 
 
 def check_codes(chip, format):
     torch.set_num_threads(1)
     target, results = take_over_triton(chip), {}
-    for x, weight in every_code.operands(format):
-        call = linear_call(x, weight, None, torch.float32)
-        entry = interpreted(
-            next(each for each in entries_for("linear", call.formats, target) if each.name == "widened_dot")
-        )
-        entry.backend.run(entry, call, target, entry.tiles[0])
-        results[f"{chip} every code of {format} in {x.dtype}"] = every_code.difference(call.out, weight)
+    entries = [each for each in entries_for("linear", ("bf16", format), target) if each.name == "widened_dot"]
+    for entry in map(interpreted, entries):
+        for x, weight in every_code.operands(format, entry.layout):
+            call = linear_call(x, weight, None, torch.float32).reordered(LAYOUTS[entry.layout].pack)
+            entry.backend.run(entry, call, target, entry.tiles[0])
+            name = f"{chip} every code of {format}, {entry.layout}, in {x.dtype}"
+            results[name] = every_code.difference(call.out, weight)
     return results

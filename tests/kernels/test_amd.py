@@ -34,9 +34,11 @@ def test_a_sample_of_the_kernels_is_right(chip, variant, apart):
     assert list(apart(sweep.check_variant, chip, index, slice(1)).values()) == [None]
 
 
-@pytest.mark.parametrize(("chip", "format"), [("gfx1100", "nvfp4"), ("gfx942", "fp8_e4m3:tensor")])
-def test_every_code_and_scale(chip, format, apart):
-    assert list(apart(sweep.check_codes, chip, format).values()) == [None, None]
+@pytest.mark.parametrize(
+    ("chip", "format", "kernels"), [("gfx1100", "nvfp4", 3), ("gfx942", "fp8_e4m3:tensor", 2), ("gfx950", "mxfp4", 1)]
+)
+def test_every_code_and_scale(chip, format, kernels, apart):
+    assert list(apart(sweep.check_codes, chip, format).values()) == [None] * kernels
 
 
 def test_it_finds_the_wrong_instruction_for_mixed_fnuz(apart):

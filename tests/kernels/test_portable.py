@@ -31,12 +31,14 @@ from helpers import (
 
 import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.formats.layouts import fragments
+from narrowcast.formats.layouts import fragments, in_layout
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
+from narrowcast.formats.layouts.word_order import WORD_ORDER
+from narrowcast.formats.parts import CANONICAL
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
 from narrowcast.kernels.contract.specs.unpack import unpack_call
-from narrowcast.kernels.triton_backend import TRITON
+from narrowcast.kernels.triton_backend import TRITON, run_launches
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
 from narrowcast.tensor import stored_parts
@@ -54,14 +56,16 @@ def run_call(call, entry, chip, tile=None, processors=0):
     if INTERPRETED or target.fp8 != target_of(call.device).fp8:
         target = target.without("fp8", "fp8 fnuz")
     for launch in entry.load().plan(call, entry, target, tile or entry.tiles[0]):
+        if not torch.version.hip:
+            launch.options.pop("kpack", None)
         (for_interpreter(launch) if INTERPRETED else launch).run()
     return result_of(call)
 
 
 def for_interpreter(launch):
     args = dict(zip(launch.kernel.arg_names, launch.args, strict=True))
-    if args.get("DOT") == "bf16":  # its bf16 arithmetic is wrong, and float32 holds the same values
-        args["DOT"] = "fp32"
+    if getattr(args.get("M"), "dot", None) == "bf16":  # its bf16 arithmetic is wrong; float32 holds the same values
+        args["M"] = args["M"]._replace(dot="fp32")
     return launch._replace(args=tuple(args.values()))
 
 
@@ -79,7 +83,11 @@ def loops_to_run_time_bounds(monkeypatch):
 
 
 def entry_of(name, formats, chip):
-    return next(entry for entry in entries_for("linear", formats, TARGETS[chip]) if entry.name == name)
+    return next(
+        entry
+        for entry in entries_for("linear", formats, TARGETS[chip])
+        if (entry.name, entry.layout) == (name, CANONICAL)
+    )
 
 
 def check_every_tile(name, chip, x_format, w_format, shape, tolerance=None):
@@ -269,6 +277,16 @@ def test_unpacking_fragments(format, layout):
         launch.run()
     for parts in (call.out, fragments.to_canonical(ordered)):
         assert all(torch.equal(*pair) for pair in zip(parts.tensors, w.tensors, strict=True))
+
+
+@runs_kernels
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_e4m3:row", "fp8_e4m3:128x128"])
+def test_unpacking_words(format):
+    w, chip = stored_parts(operand(format, 2, 35, 160, device=KERNEL_DEVICE)), TARGETS["gfx1100"]
+    call = unpack_call(in_layout(w, WORD_ORDER))
+    entry = next(each for each in entries_for("unpack", (format,), chip) if each.layout == call.layout)
+    run_launches(entry, call, chip, None, Launch.run)
+    assert all(torch.equal(*pair) for pair in zip(call.out.tensors, w.tensors, strict=True))
 
 
 @runs_kernels

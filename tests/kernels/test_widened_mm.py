@@ -1,10 +1,16 @@
 """Which kernel serves plain inputs where none is tuned for many rows, and the slabs' values."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
-from helpers import assert_linear_close, linear_call, needs_hopper, operand, randn
+from helpers import assert_linear_close, assert_same_parts, linear_call, needs_hopper, operand, randn
 
+import narrowcast as nc
 from narrowcast.formats.layouts import LAYOUTS
+from narrowcast.formats.layouts.word_order import WORD_ORDER
+from narrowcast.formats.parts import CANONICAL
 from narrowcast.kernels.common import slabs
 from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.portable.entries import SLAB_LINEAR
@@ -12,6 +18,7 @@ from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.runtime.runner import run_entry
 from narrowcast.runtime.selection import first_fitting, usable_entries
 from narrowcast.targets import TARGETS, target_of
+from narrowcast.tensor import stored_parts
 
 
 @pytest.mark.parametrize(
@@ -32,6 +39,26 @@ def test_the_kernel_for_fp4_weights(chips, rows, options, name, format):
     for chip in chips.split():
         entries = usable_entries("linear", variant.formats, TARGETS[chip], {TRITON: (3, 7)})
         assert first_fitting(entries, variant, rows).name == name
+
+
+@pytest.mark.parametrize(
+    ("chips", "formats", "layout"),
+    [
+        ("gfx90a gfx942 gfx1100 gfx1201", "nvfp4 mxfp4", WORD_ORDER),
+        ("gfx90a gfx1100 gfx1201", "fp8_e4m3:row mxfp8", WORD_ORDER),
+        ("gfx942", "fp8_e4m3:row", CANONICAL),
+        ("gfx950", "nvfp4 mxfp4 fp8_e4m3:row", CANONICAL),
+    ],
+)
+def test_a_weight_that_is_prepared_for_amd_keeps_its_values(chips, formats, layout):
+    for chip, format in itertools.product(chips.split(), formats.split()):
+        x, w = randn(3, 64), operand(format, 5, 64).to(torch.bfloat16)
+        with mock.patch("narrowcast.ops.prepare.target_of", return_value=TARGETS[chip]):
+            prepared = nc.prepare(w)
+        assert stored_parts(prepared).layout == layout
+        assert_same_parts(prepared, w)
+        assert prepared.nbytes == w.nbytes
+        assert_linear_close(nc.linear(x, prepared), x, w)
 
 
 @needs_hopper

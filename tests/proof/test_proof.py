@@ -77,10 +77,33 @@ def test_the_proof_reaches_every_entry_tile_and_defect():
     ],
 )
 def test_what_is_read_from_a_kernel_can_fail_it(change, message):
-    job, code = counted_jobs()[0], MachineCode(loop_instructions=3 * 64)._replace(**change)
+    job, code = counted_jobs()[0], MachineCode(loop_instructions=2 * 64)._replace(**change)
     with mock.patch("narrowcast.proof.prove.compile_jobs", return_value={job: code}):
         failures = check([job]).failures
     assert [message in failure for failure in failures] == [True] * bool(message)
+
+
+def test_the_main_loop_is_all_that_lies_on_its_cycles():
+    assembly = """
+    v_mov_b32 v0, 0
+    s_branch .LBB0_2
+.LBB0_1:
+    v_wmma_f32_16x16x16_bf16 v[0:7], v[8:15], v[16:23], v[0:7]
+    v_dual_mov_b32 v0, v1 :: v_dual_mov_b32 v1, v2
+    s_cbranch_scc1 .LBB0_3
+.LBB0_2:
+    v_perm_b32 v0, v1, v2, v3
+    s_cbranch_vccz .LBB0_1
+; %bb.4:
+    v_and_b32 v0, v1, v2
+    s_branch .LBB0_1
+.LBB0_3:
+    v_add_f32 v0, v1, v2
+    s_cbranch_scc1 .LBB0_3
+; %bb.5:
+    s_endpgm
+"""
+    assert reading.loop_instructions(assembly) == 4
 
 
 @pytest.mark.parametrize(

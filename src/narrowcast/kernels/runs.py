@@ -38,13 +38,14 @@ _AMD: dict[str, tuple[str, ...]] = {
     "linear": ("widened_dot", "widened_mm"),
     "grouped_input_gradient": ("widened_dot",),
     "int8_linear": ("int8_dot",),
+    "unpack": ("unpack_words",),
     "attention": ("flash",),
     **dict.fromkeys(("quantize", "dequantize"), ("cast",)),
     **{op: (op,) for op in ("hadamard", "recast", "write_cache", "add_rms_norm", "plain_linear", "route", "gated")},
     **{op: (op,) for op in ("sample", "short_conv", "recurrence", "gated_norm", "head_linear")},
 }
 _AMD_FP8 = _AMD | {"linear": (*_AMD["linear"], "fp8_dot")}
-_AMD_MX = _AMD | {"linear": (*_AMD_FP8["linear"], "scaled_dot")}
+_AMD_MX = _AMD | {"linear": (*_AMD_FP8["linear"], "scaled_dot"), "unpack": ()}
 
 # Likewise, those whose machine code was right in tests/amd_interpreter, for every covering variant and tile.
 INTERPRETED: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {

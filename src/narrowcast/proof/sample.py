@@ -24,7 +24,7 @@ def sampled_jobs(assumed: Assumed = INSTALLED) -> list[Job]:
             if len(gain := _claims(job, assumed) - reached) >= least_gain:
                 reached |= gain
                 sample.append(job)
-    return sample + counted_jobs()[::6]
+    return sample + counted_jobs()[::10]
 
 
 def _claims(job: Job, assumed: Assumed) -> set[Hashable]:

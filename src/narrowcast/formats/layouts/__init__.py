@@ -1,6 +1,6 @@
 """Move parts between the orders they can be stored in. Every move is lossless."""
 
-from narrowcast.formats.layouts import fragments, swizzled
+from narrowcast.formats.layouts import fragments, swizzled, word_order
 from narrowcast.formats.layouts.layout import Layout
 from narrowcast.formats.parts import CANONICAL, Parts
 
@@ -9,6 +9,7 @@ LAYOUTS = {
     for layout in (
         Layout(CANONICAL, holds=lambda parts: True, pack=lambda parts: parts, unpack=lambda parts: parts),
         swizzled.LAYOUT,
+        word_order.LAYOUT,
         *fragments.LAYOUTS,
     )
 }

@@ -6,6 +6,7 @@ import torch
 
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
+from narrowcast.formats.layouts.word_order import E4M3_FORMATS, FP4_FORMATS, WORD_ORDER, has_whole_rows
 from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Defect, Entry, Tile, any_formats
 from narrowcast.kernels.contract.families import NO_SM_110, OCP_FP8, WGMMA_FP8, WIDENS_ON_SM_121, both_in
 from narrowcast.kernels.contract.specs.linear import LinearVariant, has_narrow_indices
@@ -35,9 +36,10 @@ def _on_amd(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
 # An instruction is reached only from some tile sizes on: n >= 64 for FP8, n = 128 for block scales.
 _FP8_TILES = (Tile(16, 64, 128, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 128, 8, 3))
 _SCALED_TILES = (Tile(16, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3))
-_WIDENED_TILES = (Tile(16, 64, 256, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 8, 3))
-# A wave has half the lanes there, and on gfx11 holds its operands twice: larger shares spill registers.
-_RDNA_TILES = (Tile(16, 64, 128, 4, 2), Tile(64, 64, 64, 4, 2), Tile(128, 128, 64, 16, 2))
+_WIDENED_TILES = (Tile(8, 64, 256, 4, 3), Tile(16, 128, 256, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 8, 3))
+# With one stage, the kernel loads ahead by itself. A lane gets 32 weights a step, which is one load of FP4.
+_CDNA_TILES = (Tile(16, 64, 128, 4, 1), Tile(64, 64, 128, 4, 1), Tile(128, 128, 64, 4, 1))
+_RDNA_TILES = (Tile(16, 64, 128, 4, 1), Tile(64, 64, 64, 8, 1), Tile(128, 128, 64, 16, 1))
 _LEAST_ROWS_FOR_SLABS = 512
 
 _matmul = partial(Entry, backend=TRITON, fits=has_narrow_indices, max_rows=MOST_NARROW_INDEX)
@@ -63,6 +65,12 @@ _widened = partial(
     accepts=any_formats,
     how="our kernel widens the operands to 16 bits",
     tiles=_WIDENED_TILES,
+)
+_in_word_order = partial(
+    _widened,
+    accepts=lambda x, w: x == "bf16" and w in FP4_FORMATS + E4M3_FORMATS,
+    layout=WORD_ORDER,
+    fits=lambda variant: has_narrow_indices(variant) and has_whole_rows(FORMATS[variant.formats[1]], variant.k),
 )
 _by_slabs = partial(
     _matmul,
@@ -152,7 +160,15 @@ SLAB_LINEAR = (
 )
 WIDENED_LINEAR = (
     _widened(chips=having("mma.sync"), defects=(NO_SM_110,)),
-    _widened(chips=having("mfma"), tiles=_on_amd(_WIDENED_TILES)),
+    # Where the chip has a convert for the weight's codes, they can stay as they are.
+    _in_word_order(chips=having("mfma", without=("cvt fp8",)), tiles=_CDNA_TILES),
+    _in_word_order(
+        chips=having("mfma", "cvt fp8", without=("block scales",)),
+        accepts=lambda x, w: x == "bf16" and w in FP4_FORMATS,
+        tiles=_CDNA_TILES,
+    ),
+    _in_word_order(chips=having("hip", without=("mfma",)), tiles=_RDNA_TILES),
+    _widened(chips=having("mfma"), tiles=_CDNA_TILES),
     _widened(chips=having("hip", without=("mfma",)), tiles=_RDNA_TILES),
     _widened(
         chips=having("cuda", without=("mma.sync",)),
@@ -191,4 +207,16 @@ _unpack = partial(
 UNPACK = (
     _unpack(accepts=lambda w: w in ("nvfp4", "mxfp4", "mxfp8"), layout=FRAGMENTS),
     _unpack(accepts=lambda w: w == "mxfp4", layout=FP8_FRAGMENTS),
+    Entry(
+        "unpack_words",
+        "unpack",
+        "portable.unpack_words",
+        accepts=lambda w: w in FP4_FORMATS + E4M3_FORMATS,
+        how="our kernel puts the bits back in order",
+        backend=TRITON,
+        chips=having("hip", without=("block scales",)),
+        tiles=(Tile(1, 1, 1024, warps=8),),
+        layout=WORD_ORDER,
+        fits=lambda variant: has_whole_rows(FORMATS[variant.formats[0]], variant.k),
+    ),
 )

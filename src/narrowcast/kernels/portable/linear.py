@@ -10,27 +10,27 @@ from narrowcast.kernels.common.groups import tile_tables
 from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.linear import LinearCall
-from narrowcast.kernels.portable.linear_kernel import linear
-from narrowcast.kernels.portable.widening import reads_words
+from narrowcast.kernels.portable.fp4 import GFX950_LIBRARY
+from narrowcast.kernels.portable.linear_kernel import Method, linear
+from narrowcast.kernels.portable.widening import decoding_of, reads_words
 from narrowcast.targets import Target
 
-# A step must stay inside one float32 scale's block. FP4 weights, which are small, gain from a longer one (4%), and
-# on AMD so does the count of instructions for FP8.
+# A step must stay inside one float32 scale's block. FP4 weights, which are small, gain from a longer one (4%).
 _MOST_STEP = 128
 _MOST_ROWS_TO_SPLIT = 64
-_BLOCKS_AN_SM = 4
+_WEIGHT_ROWS_AN_SM = 256  # with more, adding the parts costs more than they save
 _LEAST_SHARE = 512  # columns
 
 
 def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
     """The first tile that covers a group, or else the largest that still gives every processor a block."""
     if call.batch_invariant:  # tiles may use different instructions, which add in different orders
-        return entry.tiles[(len(entry.tiles) - 1) // 2]
+        return entry.tiles[-2]
     m, n = call.rows, call.weight.shape[-2]
     group_rows = m if call.offsets is None else ceil_div(m, len(call.offsets))
     for tile, larger in zip(entry.tiles, entry.tiles[1:], strict=False):
-        starves = ceil_div(m, larger.m) * ceil_div(n, larger.n) < target.processors // 2
-        if group_rows <= tile.m or starves:
+        tiles = ceil_div(m, larger.m) * ceil_div(n, larger.n)
+        if group_rows <= tile.m or tiles * _parts(call, larger, tiles, target) < target.processors // 2:
             return tile
     return entry.tiles[-1]
 
@@ -40,63 +40,87 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
     (m, out_cols), (n, k) = call.out.shape, weight.shape[-2:]
     x_encoding = encoding_of(x.format, target) if isinstance(x, Parts) else Encoding()
     w_encoding = encoding_of(weight.format, target)
-    dot, pieces = (entry.method, 1) if entry.method else _widened_type(call, target)
-    has_float32_blocks = "float32" in (x_encoding.block_scale, w_encoding.block_scale)
-    # FP8 tensor cores keep too few bits of a running sum, and float32 scales are not exact in the operand.
-    promotes = has_float32_blocks or (dot == "fp8" and not call.fast_accumulation)
-    is_amd_fp8 = target.has("hip") and reads_words(w_encoding, target) and not has_float32_blocks
-    takes_long_steps = (w_encoding.bits == 4 or is_amd_fp8) and not isinstance(x, Parts) and pieces == 1
-    step = tile.k if takes_long_steps else min(tile.k, _MOST_STEP)
-    if pieces > 1:
-        step = max(32, step // 4)  # every piece takes shared memory and registers
+    method = _method(call, x_encoding, w_encoding, entry, target, tile)
     table, before, row_tiles = None, [], ceil_div(m, tile.m)
     if call.offsets is not None:
         table, _, cutting = tile_tables(call.offsets, call.out, tile.m, target)
         before, row_tiles = [cutting], len(table) - 1
-    tiles, steps = row_tiles * ceil_div(n, tile.n), ceil_div(k, step)
-    may_split = tile.m <= _MOST_ROWS_TO_SPLIT and table is None and not call.batch_invariant
-    share = ceil_div(steps, _parts(tiles, k, target) if may_split else 1)
+    tiles, steps = row_tiles * ceil_div(n, tile.n), ceil_div(k, method.step)
+    share = ceil_div(steps, _parts(call, tile, tiles, target))
+    share += share % 2 if method.takes_two_steps else 0
     parts = ceil_div(steps, share)
     room = (
         weight.codes.new_empty(parts * tiles * tile.m * tile.n * (parts > 1) or 1, dtype=torch.float32)
-        if may_split
+        if _may_split(call, tile)
         else None
     )
     x_data, *x_rest = operand_args(_without_padding(x, k) if isinstance(x, Parts) else x)[:-1]
-    w_data, *w_rest = operand_args(weight)
+    w_data, w_scales, *w_rest = operand_args(weight)
     operands = (
-        *(_in_words(x_data, x_encoding, entry, target), *x_rest),
-        *(_in_words(w_data, w_encoding, entry, target), *w_rest),
+        *(_in_words(x_data, method.x_decoding, target), *x_rest),
+        *(_in_words(w_data, method.w_decoding, target), _in_pairs(w_scales, w_encoding, method, tile, target), *w_rest),
         *destination_args(call).values(),
         *(bias_or_stand_in(call), int(bias is not None), table, row_tiles, m, n, k, out_cols, room, tiles),
     )
-    constants = (
-        x_encoding,
-        w_encoding,
-        *epilogue_constants(call, target),
-        dot,
-        pieces,
-        k % step == 0,
-        promotes,
-        tile.m,
-        tile.n,
-        step,
-    )
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    constants = (x_encoding, w_encoding, *epilogue_constants(call, target), method, tile.m, tile.n)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, **_amd_options(method, target)}
     multiplying = Launch(linear, parts * tiles, (*operands, share, 0, *constants), options)
     adding = [Launch(linear, tiles, (*operands, 0, parts, *constants), options)] if parts > 1 else []
     return [*before, multiplying, *adding]
 
 
-def _in_words(data: torch.Tensor, encoding: Encoding, entry: Entry, target: Target) -> torch.Tensor:
+def _method(call: LinearCall, x: Encoding, w: Encoding, entry: Entry, target: Target, tile: Tile) -> Method:
+    k, takes_two_steps = call.weight.shape[-1], tile.stages == 1
+    dot, pieces = (entry.method, 1) if entry.method else _widened_type(call, target)
+    decodings = decoding_of(w, dot, call.layout), decoding_of(x, dot)
+    has_float32_blocks, is_x_plain = "float32" in (x.block_scale, w.block_scale), x.element == "plain"
+    step = tile.k if w.bits == 4 and is_x_plain and pieces == 1 else min(tile.k, _MOST_STEP)
+    # Every piece takes shared memory and registers. So do, in two steps, loose bytes, a second sum and x's codes.
+    if pieces > 1:
+        step = max(32, step // 4)
+    elif takes_two_steps and (k % 32 or "through float32" in decodings):
+        step = max(32 if "e8m0" in (x.block_scale, w.block_scale) else 16, step // 4)
+    elif takes_two_steps and (has_float32_blocks or not is_x_plain):
+        step //= 2
+    return Method(
+        dot,
+        pieces,
+        *decodings,
+        step,
+        has_whole_steps=k % (2 * step if takes_two_steps else step) == 0,
+        # FP8 tensor cores keep too few bits of a running sum, and float32 scales are not exact in the operand.
+        promotes=has_float32_blocks or (dot == "fp8" and not call.fast_accumulation),
+        takes_two_steps=takes_two_steps,
+    )
+
+
+def _amd_options(method: Method, target: Target) -> dict[str, object]:
+    if target.has("mfma", "block scales"):
+        return {"extern_libs": GFX950_LIBRARY} if "fp4" in (method.w_decoding, method.x_decoding) else {}
+    # Two instructions' operands in one read of shared memory, as gfx950 does unasked.
+    return {"kpack": 2} if target.has("mfma") and method.takes_two_steps and method.step >= 32 else {}
+
+
+def _in_words(data: torch.Tensor, decoding: str, target: Target) -> torch.Tensor:
     """As int32, where the kernel decodes whole words and the rows are aligned."""
-    decodes_words = bool(encoding.as_fnuz) if entry.method else reads_words(encoding, target)
-    return data.view(torch.int32) if decodes_words and data.shape[-1] % 16 == 0 else data
+    return data.view(torch.int32) if reads_words(decoding, target) and data.shape[-1] % 16 == 0 else data
 
 
-def _parts(tiles: int, k: int, target: Target) -> int:
+def _in_pairs(scales: torch.Tensor, encoding: Encoding, method: Method, tile: Tile, target: Target) -> torch.Tensor:
+    """As uint16, where a lane on AMD has two blocks of a row. It would wait for bytes to take them apart."""
+    has_two = encoding.block_cols == 16 and tile.n * method.step >= 32 * tile.warps * target.warp_size
+    is_even = scales.shape[-1] % 2 == scales.storage_offset() % 2 == 0
+    return scales.view(torch.uint16) if target.has("hip") and has_two and is_even else scales
+
+
+def _may_split(call: LinearCall, tile: Tile) -> bool:
+    return tile.m <= _MOST_ROWS_TO_SPLIT and call.offsets is None and not call.batch_invariant
+
+
+def _parts(call: LinearCall, tile: Tile, tiles: int, target: Target) -> int:
     """How many blocks share a tile's K."""
-    return max(1, min(_BLOCKS_AN_SM * target.processors // tiles, k // _LEAST_SHARE))
+    wanted = _WEIGHT_ROWS_AN_SM * target.processors // (tiles * tile.n) if _may_split(call, tile) else 1
+    return max(1, min(wanted, call.weight.shape[-1] // _LEAST_SHARE))
 
 
 def _widened_type(call: LinearCall, target: Target) -> tuple[str, int]:

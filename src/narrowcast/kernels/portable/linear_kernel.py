@@ -7,19 +7,34 @@ With too few tiles to fill the chip, it is launched twice. First several blocks 
 sums. Then one block a tile, with a share of nothing, adds those in order and finishes it.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
-from narrowcast.kernels.common.decode import Operand, load_block_scales, load_bytes, named_dtype, operand_rows
+from narrowcast.kernels.common.decode import Operand, named_dtype, operand_rows
 from narrowcast.kernels.common.encode import store_bytes
 from narrowcast.kernels.common.epilogue import Destination, activate, copy_scale, destination, quantize_tile
 from narrowcast.kernels.common.groups import read_tile
-from narrowcast.kernels.portable.widening import HALVED, load_as_fnuz, load_values
+from narrowcast.kernels.portable.widening import Codes, as_fp8, load_data, shortfall, widened
 
 # Row tiles of x that blocks running together share in L2.
 GROUP = tl.constexpr(8)
 _PARTS_IN_FLIGHT = tl.constexpr(4)
+
+
+class Method(NamedTuple):
+    """Compile-time constants."""
+
+    dot: str  # "fp8" or "scaled" for the chip's own instruction, else the type to widen to
+    pieces: int  # of that type, for x
+    w_decoding: str  # as widening.py names them
+    x_decoding: str
+    step: int  # columns
+    has_whole_steps: bool
+    promotes: bool  # start a fresh sum each step
+    takes_two_steps: bool  # in a turn of the loop
 
 
 @triton.jit
@@ -32,15 +47,53 @@ def _operand(
     width: tl.tensor,
     blocks: tl.tensor,
     E: tl.constexpr,
-    WHOLE_STEPS: tl.constexpr,
+    M: tl.constexpr,
 ) -> Operand:
     if data.dtype.element_ty == tl.int32:
         width = width // 16 * 4  # from bytes to words, so that Triton sees that loads of four are aligned
+    if scales.dtype.element_ty == tl.uint16:
+        blocks //= 2
     found = operand_rows(data, scales, matrix, height, rows, width, blocks, E)
-    if WHOLE_STEPS:  # no index reaches this bound, so the compiler drops the masks
+    if M.has_whole_steps:  # no index reaches this bound, so the compiler drops the masks
         width = tl.full([], 1 << 32, tl.int64)
         blocks = width
     return Operand(found.data, found.scales, width, blocks)
+
+
+@triton.jit
+def _advanced(operand: Operand, steps: tl.tensor, E: tl.constexpr, M: tl.constexpr) -> Operand:
+    """The same rows, from so many steps further on."""
+    DATA: tl.constexpr = operand.data.dtype.element_ty.primitive_bitwidth
+    SCALE: tl.constexpr = 2 if operand.scales.dtype.element_ty == tl.uint16 else 1
+    first = steps * (M.step if E.element == "plain" else M.step * E.bits // DATA)
+    if M.step >= E.block_cols:  # Triton then sees which loads are aligned
+        first_block = steps * (M.step // E.block_cols // SCALE)
+    else:
+        first_block = steps * M.step // E.block_cols
+    return Operand(
+        operand.data + first, operand.scales + first_block, operand.width - first, operand.blocks - first_block
+    )
+
+
+@triton.jit
+def _load(operand: Operand, steps: tl.tensor, E: tl.constexpr, DECODING: tl.constexpr, M: tl.constexpr) -> Codes:
+    operand = _advanced(operand, steps, E, M)
+    data = load_data(operand, M.step, E, DECODING)
+    if E.block_scale == "none":
+        scales = tl.zeros([], tl.uint8)
+    elif E.block_scale == "float32":
+        scales = tl.load(operand.scales, operand.blocks > 0, 0.0)
+    else:
+        at = tl.arange(0, M.step // E.block_cols // (operand.scales.dtype.element_ty.primitive_bitwidth // 8))
+        if is_hip() and DECODING != "native":  # a lane then loads those of its own codes
+            at = tl.max_contiguous(at, 1)
+        scales = tl.load(operand.scales[:, None] + at[None, :], at[None, :] < operand.blocks, 0)
+    return Codes(data, scales)
+
+
+@triton.jit
+def _load_both(w: Operand, x: Operand, step: tl.tensor, W: tl.constexpr, X: tl.constexpr, M: tl.constexpr) -> tl.tuple:
+    return _load(w, step, W, tl.constexpr(M.w_decoding), M), _load(x, step, X, tl.constexpr(M.x_decoding), M)
 
 
 @triton.jit
@@ -56,41 +109,55 @@ def _widened_dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, TYPE: tl.constexpr,
 
 
 @triton.jit
-def _fp8_operand(operand: Operand, step: tl.tensor, BK: tl.constexpr, E: tl.constexpr) -> tl.tensor:
-    if E.as_fnuz != "":
-        return load_as_fnuz(operand, step, BK, E)
-    else:
-        data = load_bytes(operand.data, step * BK, operand.width, BK, E.bits)
-        return data.to(named_dtype(E.hardware_type), bitcast=True)
-
-
-@triton.jit
-def _accumulate(
-    acc: tl.tensor,
-    w: Operand,
-    x: Operand,
-    step: tl.tensor,
-    BK: tl.constexpr,
-    W: tl.constexpr,
-    X: tl.constexpr,
-    DOT: tl.constexpr,
-    PIECES: tl.constexpr,
-) -> tl.tensor:
+def _dot(w: Codes, x: Codes, acc: tl.tensor, W: tl.constexpr, X: tl.constexpr, M: tl.constexpr) -> tl.tensor:
+    DOT: tl.constexpr = M.dot
     if DOT == "fp8":
-        return tl.dot(_fp8_operand(w, step, BK, W), _fp8_operand(x, step, BK, X).T, acc)
+        return tl.dot(as_fp8(w.data, W), as_fp8(x.data, X).T, acc)
     elif DOT == "scaled":
-        w_bytes = load_bytes(w.data, step * BK, w.width, BK, W.bits)
-        x_bytes = load_bytes(x.data, step * BK, x.width, BK, X.bits)
-        w_scales, x_scales = load_block_scales(w, step, BK, W), load_block_scales(x, step, BK, X)
+        w_scales, x_scales = w.scales, x.scales
         if W.block_scale == "e4m3":
             w_scales = w_scales.to(tl.float8e4nv, bitcast=True)
             x_scales = x_scales.to(tl.float8e4nv, bitcast=True)
         W_TYPE: tl.constexpr = W.element
         X_TYPE: tl.constexpr = X.element
-        return tl.dot_scaled(w_bytes, w_scales, W_TYPE, x_bytes.T, x_scales, X_TYPE, acc)
+        return tl.dot_scaled(w.data, w_scales, W_TYPE, x.data.T, x_scales, X_TYPE, acc)
     else:
         TYPE: tl.constexpr = named_dtype(DOT)
-        return _widened_dot(load_values(w, step, BK, W, TYPE), load_values(x, step, BK, X, TYPE), acc, TYPE, PIECES)
+        w_values = widened(w, W, tl.constexpr(M.w_decoding), TYPE)
+        return _widened_dot(w_values, widened(x, X, tl.constexpr(M.x_decoding), TYPE), acc, TYPE, M.pieces)
+
+
+@triton.jit
+def _accumulate(both: tl.tuple, acc: tl.tensor, W: tl.constexpr, X: tl.constexpr, M: tl.constexpr) -> tl.tensor:
+    w, x = both
+    if M.promotes:
+        part = _dot(w, x, tl.zeros_like(acc), W, X, M)
+        if W.block_scale == "float32":
+            part *= w.scales[:, None]
+        if X.block_scale == "float32":
+            part *= x.scales[None, :]
+        return tl.fma(part, 1.0, acc)  # Triton would fold a plain addition back into the dot
+    else:
+        return _dot(w, x, acc, W, X, M)
+
+
+@triton.jit
+def _sums(
+    w: Operand, x: Operand, start: tl.tensor, end: tl.tensor, W: tl.constexpr, X: tl.constexpr, M: tl.constexpr
+) -> tl.tensor:
+    acc = tl.zeros([w.data.shape[0], x.data.shape[0]], tl.float32)
+    if not M.takes_two_steps:
+        for step in range(start, end):
+            acc = _accumulate(_load_both(w, x, step, W, X, M), acc, W, X, M)
+    elif start < end:
+        # Each step is loaded while the other is multiplied. Triton's own pipeline would copy every register of codes.
+        even = _load_both(w, x, start, W, X, M)
+        for step in range(start, end, 2):
+            odd = _load_both(w, x, step + 1, W, X, M)
+            acc = _accumulate(even, acc, W, X, M)
+            even = _load_both(w, x, tl.minimum(step + 2, end - 1), W, X, M)  # which the last turn does not use
+            acc = _accumulate(odd, acc, W, X, M)
+    return acc
 
 
 @triton.jit
@@ -159,13 +226,9 @@ def linear(
     E: tl.constexpr,
     OUT: tl.constexpr,
     R: tl.constexpr,
-    DOT: tl.constexpr,  # "fp8" or "scaled" for the chip's own instruction, else the type to widen to
-    PIECES: tl.constexpr,
-    WHOLE_STEPS: tl.constexpr,  # K is a multiple of BK
-    PROMOTES: tl.constexpr,  # start a fresh sum each step
+    M: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
-    BK: tl.constexpr,
 ) -> None:
     copy_scale(out_scale, out_scale_copy)
     SIDES: tl.constexpr = 2 if E.is_gated else 1  # gate and up rows alternate in the tile
@@ -185,23 +248,12 @@ def linear(
     # Rows past the end repeat the last one, so that the loop needs no row masks.
     x_rows = tl.minimum(rows, end_row - 1)
     w_rows = tl.minimum(col + place // SIDES, out_cols - 1) + place % SIDES * out_cols
-    x = _operand(x_data, x_scales, 0, m, x_rows, x_width, x_blocks, X, WHOLE_STEPS)
-    if X.element == "plain" and BM == 16 and not is_hip():  # but one row, loaded 16 times by every block, costs 6%
+    x = _operand(x_data, x_scales, 0, m, x_rows, x_width, x_blocks, X, M)
+    if X.element == "plain" and BM <= 16 and not is_hip():  # but one row, loaded 16 times by every block, costs 6%
         x = Operand(x.data, x.scales, tl.where(rows[:, None] < end_row, x_width, 0), x.blocks)
-    w = _operand(w_data, w_scales, expert, n, w_rows, w_width, w_blocks, W, WHOLE_STEPS)
-
-    acc = tl.zeros([BN, BM], tl.float32)
+    w = _operand(w_data, w_scales, expert, n, w_rows, w_width, w_blocks, W, M)
     start = 0 if parts is None else tl.program_id(0) // tiles * share
-    for step in range(start, tl.minimum(start + share, tl.cdiv(k, BK))):
-        if PROMOTES:
-            part = _accumulate(tl.zeros([BN, BM], tl.float32), w, x, step, BK, W, X, DOT, PIECES)
-            if W.block_scale == "float32":
-                part *= tl.load(w.scales + step * BK // W.block_cols)[:, None]
-            if X.block_scale == "float32":
-                part *= tl.load(x.scales + step * BK // X.block_cols)[None, :]
-            acc = tl.fma(part, 1.0, acc)  # Triton would fold a plain addition back into the dot
-        else:
-            acc = _accumulate(acc, w, x, step, BK, W, X, DOT, PIECES)
+    acc = _sums(w, x, start, tl.minimum(start + share, tl.cdiv(k, M.step)), W, X, M)
 
     if parts is not None:
         room = parts + (place[:, None] * BM + tl.arange(0, BM)[None, :])
@@ -212,10 +264,7 @@ def linear(
             for i in tl.static_range(_PARTS_IN_FLIGHT):
                 acc += tl.load(room + ((batch + i) * tiles + tile) * (BN * BM), batch + i < parts_to_add, 0.0)
 
-    if DOT == "fp8" and W.as_fnuz + X.as_fnuz != "":  # an OCP byte read as FNUZ is half its value
-        acc *= 4.0 if W.as_fnuz != "" and X.as_fnuz != "" else 2.0
-    if DOT != "fp8" and (W.as_fnuz == HALVED or X.as_fnuz == HALVED):
-        acc *= 4.0 if W.as_fnuz == X.as_fnuz else 2.0
+    acc *= shortfall(M.w_decoding, W.block_scale, M.dot) * shortfall(M.x_decoding, X.block_scale, M.dot)
     if W.has_row_scale:
         acc *= tl.load(w_row_scales + expert * w_expert_scale_stride + w_rows * w_row_scale_stride)[:, None]
     if X.has_row_scale:

@@ -9,6 +9,8 @@ _INSTRUCTION = re.compile(
 _AMD_MATRIX = re.compile(r"\bv_(?:mfma|wmma)")
 _AMD_VECTOR = re.compile(r"(?:^\s*|:: )v_(?!mfma|wmma)", re.M)  # a dual issue counts as two
 _AMD_BRANCH = re.compile(r"s_c?branch\w* (\.LBB\w+)")
+_AMD_BLOCK_START = re.compile(r"^(?=\.LBB\w+:|; %bb\.)", re.M)
+_AMD_NO_RETURN = re.compile(r"\bs_(?:branch|endpgm)\b")
 _LINEAR_LAYOUT = re.compile(r"^(#\w+) = #ttg\.linear<.*lane = (\[.*?\]), warp", re.M)
 _REDUCTION = re.compile(r'"tt\.reduce"\(.*?axis = (\d+).*?\}\) : \(tensor<(.*?)\) ->', re.S)
 
@@ -22,10 +24,30 @@ def spilled_registers(assembly: str) -> int:
     return sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", assembly)))
 
 
+def main_loop(assembly: str) -> str:
+    """The blocks of AMD's code that lie on a cycle with a matrix instruction."""
+    blocks = _AMD_BLOCK_START.split(assembly)
+    by_label = {block.partition(":")[0]: at for at, block in enumerate(blocks)}
+
+    def reached_from(start: int) -> set[int]:
+        reached, waiting = set[int](), [start]
+        while waiting:
+            at = waiting.pop()
+            following = {by_label[label] for label in _AMD_BRANCH.findall(blocks[at])}
+            if at + 1 < len(blocks) and not _AMD_NO_RETURN.search(blocks[at]):
+                following.add(at + 1)
+            waiting += following - reached
+            reached |= following
+        return reached
+
+    looping = {at for at, block in enumerate(blocks) if _AMD_MATRIX.search(block) and at in reached_from(at)}
+    after = set[int]().union(*map(reached_from, looping))
+    return "".join(blocks[at] for at in sorted(after) if looping & reached_from(at))
+
+
 def loop_instructions(assembly: str) -> int:
-    """Of the shortest loop that holds a matrix instruction, the other vector instructions."""
-    loops = [assembly[assembly.index(f"\n{jump[1]}:") : jump.start()] for jump in _AMD_BRANCH.finditer(assembly)]
-    return len(_AMD_VECTOR.findall(min(filter(_AMD_MATRIX.search, loops), key=len, default="")))
+    """The main loop's vector instructions, but for the matrix ones."""
+    return len(_AMD_VECTOR.findall(main_loop(assembly)))
 
 
 def reduces_scattered_lanes(ttgir: str) -> bool:
