@@ -26,6 +26,12 @@ from narrowcast.kernels.contract.specs import COVERING
 
 README, CHANGELOG, DOCS = ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "docs"
 COMMANDS = typer.main.get_command(app).commands
+PACKAGES_OF = {  # beyond transformers; the development environment has them all
+    "models.md": ["accelerate", "diffusers"],
+    "performance.md": ["matplotlib"],
+    "serving.md": ["llguidance"],
+    "training.md": ["trl", "llguidance"],
+}
 
 
 def every(pages):
@@ -119,9 +125,12 @@ def use_made_up_questions(monkeypatch):
 @pytest.mark.usefixtures("fresh_stores")
 @every([page for page in PAGES if page.name != "vllm.md"])  # tests/vllm_engine runs that one's
 def test_its_examples_run_in_order(page, shell, tmp_path, monkeypatch):
+    for package in PACKAGES_OF.get(page.name, ()):
+        pytest.importorskip(package)
     furnish_current_folder(page)
     monkeypatch.setattr("narrowcast.integrations.config.is_registered", False)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    if importlib.util.find_spec("datasets"):
+        monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     assert examples_of(page)
     names = {"__name__": "__main__"}
     for language, code in examples_of(page):
