@@ -8,11 +8,10 @@ from collections import defaultdict
 from helpers import ROOT
 from rich.console import Console
 
-import narrowcast as nc
-from narrowcast.cli.support import CHIPS, TYPICAL, overview
+from narrowcast.cli.support import CHIPS, overview
 from narrowcast.kernels.contract.entry import dotted
-from narrowcast.kernels.triton_backend import TRITON_VERSIONS
-from narrowcast.targets import TARGETS
+from narrowcast.kernels.runs import INTERPRETED, RUNS
+from narrowcast.kernels.triton_backend import TRITON, TRITON_VERSIONS
 
 PAGE = ROOT / "docs" / "support.md"
 TRITONS = [dotted(version) for version in TRITON_VERSIONS]
@@ -25,12 +24,11 @@ def table():
 
 
 def evidence():
-    """A list of the GPUs whose matmul has been executed, and with which Tritons."""
+    """A list of the GPUs whose kernels have been executed, and with which Tritons."""
     alike = defaultdict(list)
-    for word in ("run", "interpreted"):
-        for chip in (name for name in CHIPS if TARGETS[name].is_gpu):
-            tritons = [each for each in TRITONS if nc.supports(*TYPICAL, target=chip, triton=each).evidence == word]
-            if tritons:
+    for word, record in (("run", RUNS), ("interpreted", INTERPRETED)):
+        for chip in CHIPS:
+            if tritons := [dotted(each) for each in TRITON_VERSIONS if (chip, TRITON.name, each) in record]:
                 alike[f"`{word}` with Triton {', '.join(tritons)}"].append(chip)
     lines = [f"- {facts}: {', '.join(chips)}" for facts, chips in alike.items()]
     return "\n".join(textwrap.fill(line, WIDTH, subsequent_indent="  ") for line in lines)

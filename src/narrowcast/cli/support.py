@@ -47,7 +47,7 @@ _REQUESTS: tuple[Request, ...] = (
     ("dequantize", "nvfp4", "bf16"),
     ("attention", "bf16", "fp8_e4m3:row"),
 )
-TYPICAL = _MATMULS["16-bit x any"]
+_TYPICAL = _MATMULS["16-bit x any"]
 CHIPS = [name for name in TARGETS if name != "cpu"]  # that one stands for whichever this machine has
 
 
@@ -68,7 +68,7 @@ def support(
         print(json.dumps(records, indent=2))
     elif target is None:
         console().print(overview([triton]))
-        here, kernel = resolve_target(None).name, supports(*TYPICAL, triton=triton).kernel
+        here, kernel = resolve_target(None).name, supports(*_TYPICAL, triton=triton).kernel
         print("\nA matmul's format is that of both operands. All else is emulated.")
         print(f"This machine is {here}, with the {kernel} kernel. For reasons, add --target.")
     else:
@@ -91,7 +91,7 @@ def overview(tritons: Sequence[str | None]) -> Table:
 
 
 def _native(requests: dict[str, Request], chip: str, tritons: Sequence[str | None]) -> str:
-    if supports(*TYPICAL, target=chip, triton=tritons[-1]).level == "reference":
+    if supports(*_TYPICAL, target=chip, triton=tritons[-1]).level == "reference":
         return "plain PyTorch"
     by_first_triton = defaultdict(list)
     for name, request in requests.items():
