@@ -22,6 +22,8 @@ RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
         "quantize": ("cast",),
         "dequantize": ("cast",),
         "unpack": ("unpack_fragments",),
+        "recast": ("recast",),
+        "int8_linear": ("int8_dot",),
         "attention": ("flash",),
         **{op: (op,) for op in ("write_cache", "add_rms_norm", "plain_linear", "route", "gated")},
         **{op: (op,) for op in ("sample", "short_conv", "recurrence", "gated_norm", "head_linear")},
