@@ -1,4 +1,4 @@
-"""Other architectures than the fused families: whichever path one takes, it must generate what it did before.
+"""Whichever path an architecture takes, it must generate what it did before.
 
 `make test-architectures` runs the sweep's models that generate, and every other causal or vision-language
 model of transformers that can be built small.
@@ -6,6 +6,7 @@ model of transformers that can be built small.
 
 import copy
 import os
+import re
 import warnings
 
 import model_sweep
@@ -21,7 +22,7 @@ from generation_helpers import (
     plan_of,
     prompt,
 )
-from helpers import relative_error
+from helpers import ROOT, relative_error
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_IMAGES
 
@@ -35,6 +36,12 @@ GENERATING_KINDS = ("Dense", "Mixture of experts", "Hybrid and state-space", "Vi
 EVERY = sorted({*CAUSAL, *WITH_IMAGES, *(name for kind in GENERATING_KINDS for name in model_sweep.KINDS[kind][1])})
 # Besides the sweep's own sizes. The window is shorter than the prompts.
 SMALLER = {"sliding_window": 5, "vocab_size_per_layer_input": 80, "global_head_dim": 32}
+
+
+def documented():
+    """The manual's model types, by their path."""
+    (block,) = re.findall(r"```text\n(Fused .*?)```", (ROOT / "docs" / "generation.md").read_text("utf-8"), re.S)
+    return {path: names.split() for path, names in re.findall(r"^(\S+(?: fused)?)  +(.*(?:\n .*)*)", block, re.M)}
 
 
 def assert_either_path_continues(ordinary, fast, call, ours, theirs):
@@ -70,7 +77,11 @@ def test_it_generates_what_it_did_before(model_type, device, monkeypatch):
     if not reasons:
         with on_the_fast_path():
             assert_either_path_continues(ordinary, fast, call, actual, wanted)
-    print(model_type, reasons[0] if reasons else f"fast; {plan_of(fast).why_no_graph or dict(plan_of(fast).fused)}")
+    fused = {} if reasons else dict(plan_of(fast).fused)
+    print(model_type, reasons[0] if reasons else f"fast; {plan_of(fast).why_no_graph or fused}")
+    if device.type == "cpu":  # a GPU joins only larger layers
+        path = "Ordinary" if reasons else "Fused" if "norms" in fused else "Partly fused" if fused else "Not fused"
+        assert model_type in documented()[path]
     if model_type in FAST + ORDINARY:
         assert len(reasons) == (model_type in ORDINARY)
 

@@ -14,11 +14,7 @@ _ANY_CPU = {op: (*_AMX[op], *_AVX512_BF16[op], *_AVX2.get(op, ())) for op in _AM
 # (chip, back end, its version): the entries' names, by op.
 RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
     ("sm_90", "Triton", (3, 6)): {
-        "linear": (
-            *("hopper_fp8", "hopper_fp4_fp8", "hopper_fp4", "hopper_mxfp8", "hopper_widened"),
-            *("fp8_dot", "widened_dot"),
-        ),
-        "grouped_input_gradient": ("widened_dot",),
+        "linear": ("hopper_gemv", "hopper_fp8", "hopper_fp4_fp8", "hopper_fp4", "hopper_mxfp8", "hopper_widened"),
         "quantize": ("cast",),
         "dequantize": ("cast",),
         "unpack": ("unpack_fragments",),

@@ -134,7 +134,8 @@ def _load_step(lanes: Lanes, unit: gl.tensor, step: gl.tensor, walk: Walk, S: gl
     WARPS: gl.constexpr = gl.num_warps()
     strip, first_band = _strip_and_band(unit, walk, S)
     chunk = step * WARPS
-    x, bands = gl.load(lanes.x + chunk * 32, lanes.x_left > chunk * 32, 0), ()
+    x = gl.load(lanes.x + chunk * 32, lanes.x_left > chunk * 32, 0)
+    bands: gl.tuple = ()
     count = gl.where(unit < walk.units, walk.chunks - chunk, 0)
     for band in gl.static_range(gl.constexpr(S.cols // 16)):
         for side in gl.static_range(gl.constexpr(S.sides)):
@@ -166,7 +167,8 @@ def _x_operand(words: gl.tensor, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.ten
     """[warps, 64, 8]"""
     WARPS: gl.constexpr = gl.num_warps()
     FOLDS: gl.constexpr = 8 // S.rows
-    fold, kept = _x_indices(S)[2], ()
+    fold = _x_indices(S)[2]
+    kept: gl.tuple = ()
     for each in gl.static_range(FOLDS):
         kept += (gl.where(fold == each, words, 0),)
     low, high = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [_joined(kept)], (gl.int16,) * 2, True, 1)
@@ -179,7 +181,8 @@ def _x_operand(words: gl.tensor, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.ten
 @gluon.jit
 def _multiply(loaded: gl.tuple, sums: gl.tuple, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.tuple:
     WARPS: gl.constexpr = gl.num_warps()
-    right, new_sums = _x_operand(loaded[0], DTYPE, S), ()
+    right = _x_operand(loaded[0], DTYPE, S)
+    new_sums: gl.tuple = ()
     for band in gl.static_range(len(sums)):
         codes, scales = loaded[1][band]
         left = decode_chunk(codes, scales, DTYPE, sums_layout(WARPS, 8, False, False)).reshape(WARPS, 16, 64)
@@ -192,7 +195,7 @@ def _multiply(loaded: gl.tuple, sums: gl.tuple, DTYPE: gl.constexpr, S: gl.const
 def _in_batch(batch: gl.tuple, sums: gl.tuple, place: gl.tensor, S: gl.constexpr) -> gl.tuple:
     """With the total over each row's folds in that row's column `place`."""
     FOLDS: gl.constexpr = 8 // S.rows
-    new = ()
+    new: gl.tuple = ()
     for band in gl.static_range(len(sums)):
         folds = sums[band].reshape(gl.num_warps(), 16, S.rows, FOLDS)
         totals, _ = gl.broadcast(gl.expand_dims(gl.sum(folds, 3), 3), folds)
