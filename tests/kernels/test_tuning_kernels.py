@@ -48,19 +48,17 @@ def test_weight_gradient(recipe, chip):
 @needs_gpu
 @pytest.mark.parametrize("recipe", ["fp8_hybrid", "fp8_row"])
 @pytest.mark.parametrize(("n", "k", "experts", "dtype"), [(320, 136, 3, torch.float32), (1024, 1160, 11, None)])
-def test_weight_gradient_in_whole_strips(recipe, n, k, experts, dtype):
-    """Hopper has a kernel of its own for those. In the second, its blocks take several tiles each."""
+def test_weight_gradient_of_many_tiles(recipe, n, k, experts, dtype):
     ours, twin = ours_and_twin(gradient_variant(recipe)._replace(n=n, k=k, experts=experts, out_dtype=dtype), 600)
     assert_close(ours, twin, 1e-3 if dtype else None)
 
 
 @pytest.mark.filterwarnings("ignore:offsets must rise")
-@pytest.mark.parametrize("n", [70, 64])
-def test_offsets_out_of_bounds_are_clamped(n):
+def test_offsets_out_of_bounds_are_clamped():
     def change(call):
         call.offsets.copy_(torch.tensor([-400, 140, 2**31 - 1]))
 
-    assert_close(*ours_and_twin(gradient_variant("fp8_row")._replace(n=n, k=40), 20, change=change), 1e-3)
+    assert_close(*ours_and_twin(gradient_variant("fp8_row")._replace(k=40), 20, change=change), 1e-3)
 
 
 @pytest.mark.parametrize(

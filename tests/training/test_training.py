@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowcast as nc
 from narrowcast.bench import training as bench
+from narrowcast.models import training_linear
 from narrowcast.ops import nvfp4_training, training
 from narrowcast.targets import TARGETS
 
@@ -253,6 +254,12 @@ def test_padding_the_experts_rows_changes_no_value_or_gradient(tokens, device, m
     out = dense(x, chosen, shares)
     wanted = [out, *torch.autograd.grad(out.square().sum(), [x, shares, *dense.parameters()])]
     assert max(map(relative_error, found, wanted)) < TOLERANCE[torch.float32]
+
+
+def test_the_gathered_rows_are_not_changed_in_place():
+    """torch 2.11 compiles such an autograd function to a gradient of zeros. The next test shows that only there."""
+    rows = training_linear._Gather.apply(torch.ones(2, 3), torch.tensor([1, 2, 0]), torch.tensor([[2], [0]]))
+    assert (rows.sum(1).tolist(), rows._version) == ([3, 0, 3], 0)
 
 
 @pytest.mark.filterwarnings("error:.*keep their precision")

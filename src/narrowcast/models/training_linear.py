@@ -90,4 +90,5 @@ def _rows_or_zeros(x: Tensor, index: Tensor) -> Tensor:
     """Zeros for an index past x's last row."""
     if not x.shape[0]:
         return x.new_zeros(index.shape[0], x.shape[1])
-    return x.index_select(0, index.clamp(max=x.shape[0] - 1)).masked_fill_(index[:, None] >= x.shape[0], 0)
+    # Not in place: torch 2.11's compiler gives a gradient of zeros to an output that is also an earlier result.
+    return x.index_select(0, index.clamp(max=x.shape[0] - 1)).masked_fill(index[:, None] >= x.shape[0], 0)
