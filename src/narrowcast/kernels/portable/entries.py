@@ -104,7 +104,7 @@ NATIVE_LINEAR = (
     _fp8(
         chips=having("wmma", "fp8"),
         instruction=r"v_wmma_f32_\w+_{x}_{w}",
-        tiles=_on_amd(_FP8_TILES),
+        tiles=(Tile(16, 64, 128, 4, 2), Tile(64, 64, 64, 4, 2), Tile(128, 128, 64, 16, 2)),  # larger shares spill
         defects=tuple(Defect(name, (3, 7), "fails to compile it", _mixed_types) for name in ("gfx1200", "gfx1201")),
     ),
     _scaled(
