@@ -216,6 +216,16 @@ def test_whatever_a_familys_grammar_allows_is_read_as_a_call(source):
         grammars.constraint(markup, Rendered("", False, True), schema, {"weather": CITY}, False, True)
 
 
+@pytest.mark.parametrize(("schema", "originals"), [(CITY, 32), ({"description": "a" * 60_000}, 1)])
+def test_answers_share_a_lexer_and_its_lock_only_if_their_grammar_is_large(schema, originals, monkeypatch):
+    grammars, compiled = Grammars(byte_tokenizer(), SIZE, []), []
+    monkeypatch.setattr(grammars, "_compile", lambda lark, it=grammars._compile: compiled.append(lark) or it(lark))
+    given = (markup_of("<tool_call>"), Rendered("", False, False), schema, {}, False, False)
+    places = [(grammars.constraint(*given), row, []) for row in range(40)]
+    masks = places[0][0].masks(places, 40).result()
+    assert (len(compiled), len(np.unique(masks, axis=0)), (masks == 255).all()) == (originals, 1, False)
+
+
 def test_a_tokenizers_own_description_of_answers():
     tokenizer = byte_tokenizer()
     if not hasattr(tokenizer, "get_response_parser"):

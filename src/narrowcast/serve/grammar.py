@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import threading
+from collections import deque
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -24,7 +25,7 @@ MOST_PROPERTIES = 1000  # of one object; the time to compile them grows with the
 # With free whitespace, a weak model may write nothing else.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _END = "<|end of the grammar|>"
-_GRAMMARS_KEPT, _MOST_THREADS = 16, 16
+_GRAMMARS_KEPT, _MOST_ORIGINALS, _MOST_THREADS = 16, 32, 16
 # llguidance follows $ref by recursion. A chain of those within our limits would overflow a usual stack.
 _STACK_BYTES, _stack_lock = 200 << 20, threading.Lock()
 
@@ -46,7 +47,7 @@ class Grammars:
             return
         added = tokenizer.added_tokens_decoder.items()
         self._special = {each.content: token for token, each in added if self._tokenizer.is_special_token(token)}
-        self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
+        self._originals = functools.lru_cache(_GRAMMARS_KEPT)(lambda lark: deque[llguidance.LLMatcher]())
         self._finder = ThreadPoolExecutor(1)
         self._threads = llguidance.LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
@@ -59,7 +60,7 @@ class Grammars:
             raise RequestError(self._tokenizer, param, "unsupported_parameter")
         schemas = [*tools.values(), *([] if schema is None else [schema])]
         _check_size(schemas, param)
-        matcher = self._compiled(self._lark(markup, prompt, schema, tools, must_call, is_parallel)).deep_copy()
+        matcher = self._matcher(self._lark(markup, prompt, schema, tools, must_call, is_parallel))
         if matcher.is_error():
             raise RequestError(f"the schema cannot be enforced: {_cause(matcher)}", param, "invalid_json_schema")
         return Constraint(self, matcher, param)
@@ -76,6 +77,16 @@ class Grammars:
             return masks.view(np.uint8)
 
         return self._finder.submit(find)
+
+    def _matcher(self, lark: str) -> llguidance.LLMatcher:
+        """Copies of a matcher share its lexer and find their masks in turn, so a small grammar gets many originals."""
+        originals = self._originals(lark)
+        if len(originals) < min(max(MOST_SCHEMA_BYTES // len(lark), 1), _MOST_ORIGINALS):
+            originals.append(original := self._compile(lark))
+        else:
+            original = originals[0]
+            originals.rotate(-1)
+        return original.deep_copy()
 
     def _compile(self, lark: str) -> llguidance.LLMatcher:
         assert not isinstance(self._tokenizer, str)
