@@ -114,7 +114,7 @@ def test_mixers_of_one_kind_are_confirmed_once(monkeypatch):
     assert len(confirmed) == 1
 
 
-def test_the_trial_pass_keeps_nothing_that_a_mixer_makes(monkeypatch):
+def test_the_dry_run_keeps_nothing_that_a_mixer_makes(monkeypatch):
     """At Nemotron-H's size, that is gigabytes for each layer."""
     made, alive, segment_sum = [], [], nemotron.segment_sum
 

@@ -294,15 +294,15 @@ def test_tables_cover_every_row_once():
     from narrowcast.kernels.common.groups import tile_tables
 
     draw, chip = random.Random(0), TARGETS["sm_90"].without("pdl")
-    for stub_rows in (0, 4, 4):
+    for leftover_rows in (0, 4, 4):
         sizes = [draw.choice([0, 3, 16, 20, 21, 50]) for _ in range(9)]
         out = torch.ones(sum(sizes) + 2, 8, device=KERNEL_DEVICE)
-        table, stubs, launch = tile_tables(offsets_of(sizes, KERNEL_DEVICE), out, 16, chip, stub_rows)
+        table, leftovers, launch = tile_tables(offsets_of(sizes, KERNEL_DEVICE), out, 16, chip, leftover_rows)
         launch.run()
         owners = []
-        for lines, most in [(table, 16), (stubs, stub_rows)][: 1 + bool(stub_rows)]:
+        for lines, most in [(table, 16), (leftovers, leftover_rows)][: 1 + bool(leftover_rows)]:
             for expert, first, end, _ in lines[1 : 1 + lines[0, 0]].tolist():
-                assert (lines is table) == (end - first > stub_rows)
+                assert (lines is table) == (end - first > leftover_rows)
                 owners += [(row, expert) for row in range(first, min(first + most, end))]
         assert sorted(owners) == list(enumerate(torch.arange(9).repeat_interleave(torch.tensor(sizes)).tolist()))
         assert out.sum(1).tolist() == [8] * sum(sizes) + [0, 0]

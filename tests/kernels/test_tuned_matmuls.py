@@ -127,27 +127,27 @@ def test_schedules_meet_what_the_kernel_assumes(entry):
             assert each.split_tiles <= each.tiles * work.may_split
 
 
-def leaves_stubs(work, processors):
-    return best_schedule(work, best_tile(work, processors), processors).leaves_stubs
+def has_leftovers(work, processors):
+    return best_schedule(work, best_tile(work, processors), processors).has_leftovers
 
 
 @pytest.mark.parametrize(("m", "expected"), [(768, False), (777, True), (1020, False)])
 def test_a_few_rows_after_large_tiles_get_their_own_launch(m, expected):
-    assert leaves_stubs(work_for(ENTRIES["hopper_fp4"], TARGETS["sm_90"], m, 8192, 8192), 132) == expected
+    assert has_leftovers(work_for(ENTRIES["hopper_fp4"], TARGETS["sm_90"], m, 8192, 8192), 132) == expected
 
 
 @pytest.mark.parametrize(("name", "x_format", "w_format"), [each for each in ONE_OF_EACH if "hopper" in each[0]])
-def test_a_stub_starts_where_its_boxes_of_rows_do(name, x_format, w_format):
+def test_a_leftover_starts_where_its_boxes_of_rows_do(name, x_format, w_format):
     """`x_rows` in placement.py counts boxes from row 0."""
-    entry, chip, stubs = ENTRIES[name], dataclasses.replace(TARGETS["sm_90"], processors=4), 0
+    entry, chip, leftovers = ENTRIES[name], dataclasses.replace(TARGETS["sm_90"], processors=4), 0
     for tile, m in itertools.product(entry.tiles, (300, 777, 1100)):
         variant = LinearVariant("linear", (x_format, w_format), 1024, 1024)
         call = sample_call(variant, m, torch.device("meta"), entry.layout)
         for schedule in schedules(entry.load().work_of(call, entry, chip), tile, chip.processors):
-            if schedule.leaves_stubs:
-                arguments, stubs = entry.load().plan(call, entry, chip, tile, schedule)[-1].options, stubs + 1
-                assert arguments["first_row"] % arguments["S"].box_rows == 0, tile
-    assert stubs
+            if schedule.has_leftovers:
+                arguments, leftovers = entry.load().plan(call, entry, chip, tile, schedule)[-1].options, leftovers + 1
+                assert arguments["first_row"] % arguments["SPEC"].box_rows == 0, tile
+    assert leftovers
 
 
 @each_tile_of(
@@ -413,10 +413,10 @@ def test_operands_written_by_the_kernel_just_before(format, rows):
 
 
 @needs_hopper
-def test_a_stub_that_runs_beside_its_matmul_keeps_the_order_of_the_stream():
+def test_a_leftover_that_runs_beside_its_matmul_keeps_the_order_of_the_stream():
     """It must see what came before the matmul, and what follows must see the matmul's rows, which end later."""
     entry, w = ENTRIES["hopper_fp4"], nc.prepare(nc.quantize(randn(8192, 8192, device="cuda") / 90, "nvfp4"))
-    m = next(m for m in range(265, 2000, 128) if leaves_stubs(work_for(entry, HERE, m, 8192, 8192), HERE.processors))
+    m = next(m for m in range(265, 2000, 128) if has_leftovers(work_for(entry, HERE, m, 8192, 8192), HERE.processors))
     x = randn(m, 8192, device="cuda")
 
     def chain(between):

@@ -33,13 +33,13 @@ class Traced(NamedTuple):
     outputs: list[Tensor]
 
 
-def leaf(op: Callable[..., Result], *args: Value, stub: Callable[[], Result] | None = None, **kwargs: Value) -> Result:
-    """A call that a trace lists whole. While tracing, a `stub` gives something like its result for less."""
+def leaf(op: Callable[..., Result], *args: Value, fake: Callable[[], Result] | None = None, **kwargs: Value) -> Result:
+    """A call that a trace lists whole. While tracing, a `fake` gives something like its result for less."""
     trace = current_trace.get()
     if _is_opened.get():
-        return op(*args, **kwargs) if stub is None else stub()
+        return op(*args, **kwargs) if fake is None else fake()
     with tracing(torch_ops=False):
-        result = op(*args, **kwargs) if stub is None else stub()
+        result = op(*args, **kwargs) if fake is None else fake()
     if trace is not None:
         trace.events.append(TorchOp(op, args, kwargs, result))  # type: ignore[arg-type]
     return result
@@ -47,7 +47,7 @@ def leaf(op: Callable[..., Result], *args: Value, stub: Callable[[], Result] | N
 
 @contextlib.contextmanager
 def leaves_opened() -> Iterator[None]:
-    """A trace then lists the ops inside leaves and their stubs."""
+    """A trace then lists the ops inside leaves and their fakes."""
     token = _is_opened.set(True)
     try:
         yield

@@ -31,21 +31,25 @@ def most_tiles(rows: int, experts: int, tile_rows: int) -> int:
 
 
 def tile_tables(
-    offsets: Tensor, out: Tensor | Parts, tile_rows: int, target: Target, stub_rows: int = 0
+    offsets: Tensor, out: Tensor | Parts, tile_rows: int, target: Target, leftover_rows: int = 0
 ) -> tuple[Tensor, Tensor, Launch]:
-    """The table, the table of last tiles with at most `stub_rows` rows, and the launch that fills them."""
+    """The table, the table of last tiles with at most `leftover_rows` rows, and the launch that fills them."""
     rows, experts = out.shape[0], len(offsets)
     table = offsets.new_empty((1 + most_tiles(rows, experts, tile_rows), 4), dtype=torch.int32)
-    stubs = table.new_empty((1 + experts, 4)) if stub_rows else table
+    leftovers = table.new_empty((1 + experts, 4)) if leftover_rows else table
     data = out.codes if isinstance(out, Parts) else out
     scales: tuple[Any, ...] = (None, 0, 0)
     if isinstance(out, Parts) and out.format.reach == "block":
         scales = (out.scales, out.scales.shape[1], _NVFP4_SCALE_OF_ZEROS if out.format.has_global_scale else 0)
     padded = max(_FEW_EXPERTS, triton.next_power_of_2(experts))
-    tables = (tile_rows, table, stub_rows, stubs)
+    tables = (tile_rows, table, leftover_rows, leftovers)
     args = (offsets, experts, rows, *tables, data, data.shape[1], *scales, padded, target.overlaps_launches)
     options = {"num_warps": 4} | overlap_options(target)
-    return table, stubs, Launch(cut_groups, min(_MAX_BLOCKS, ceil_div(data.numel(), _VALUES_A_BLOCK)), args, options)
+    return (
+        table,
+        leftovers,
+        Launch(cut_groups, min(_MAX_BLOCKS, ceil_div(data.numel(), _VALUES_A_BLOCK)), args, options),
+    )
 
 
 @triton.jit
@@ -88,15 +92,17 @@ def _fill_rows(data: tl.tensor, width: tl.tensor, first: tl.tensor, end: tl.tens
         start += tl.num_programs(0) * FILL
 
 
-@triton.jit(do_not_specialize=["experts", "rows", "tile_rows", "stub_rows"], do_not_specialize_on_alignment=["offsets"])
+@triton.jit(
+    do_not_specialize=["experts", "rows", "tile_rows", "leftover_rows"], do_not_specialize_on_alignment=["offsets"]
+)
 def cut_groups(
     offsets: tl.tensor,
     experts: tl.tensor,
     rows: tl.tensor,
     tile_rows: tl.tensor,
     table: tl.tensor,
-    stub_rows: tl.tensor,
-    stubs: tl.tensor,
+    leftover_rows: tl.tensor,
+    leftovers: tl.tensor,
     data: tl.tensor,
     width: tl.tensor,
     scales: tl.tensor,
@@ -111,10 +117,10 @@ def cut_groups(
     expert = tl.arange(0, EXPERTS)
     starts, ends = _ends(offsets, expert - 1, experts, rows), _ends(offsets, expert, experts, rows)
     remainders = (ends - starts) % tile_rows
-    stub_starts = ends - tl.where(remainders <= stub_rows, remainders, 0)
-    _write_table(table, expert, starts, stub_starts, tile_rows)
-    if stub_rows > 0:
-        _write_table(stubs, expert, stub_starts, ends, stub_rows)
+    leftover_starts = ends - tl.where(remainders <= leftover_rows, remainders, 0)
+    _write_table(table, expert, starts, leftover_starts, tile_rows)
+    if leftover_rows > 0:
+        _write_table(leftovers, expert, leftover_starts, ends, leftover_rows)
     used = tl.max(ends)
     _fill_rows(data, width, used, rows, 0)
     if scales is not None:

@@ -39,15 +39,15 @@ def _load(starts: gl.tuple, steps: gl.tensor, row_words: gl.tensor) -> gl.tensor
 
 
 @gluon.jit
-def _load_batch(words: Words, problem: Problem, place: Place, first: gl.tensor, S: gl.constexpr) -> Batch:
+def _load_batch(words: Words, problem: Problem, place: Place, first: gl.tensor, SPEC: gl.constexpr) -> Batch:
     rows = gl.arange(0, SIZE, gl.SliceLayout(1, _batch_layout()))[:, None]
     steps = first + gl.arange(0, BATCH, gl.SliceLayout(0, _batch_layout()))[None, :]
     x: gl.tuple = ()
     weight: gl.tuple = ()
-    for part in gl.static_range(gl.constexpr(S.BM // SIZE)):
-        x += (_load(x_words(words, problem, place, rows + part * SIZE, S), steps, words.in_x_row),)
-    for side in gl.static_range(gl.constexpr(S.sides)):
-        weight += (_load(weight_words(words, problem, place, side * 64, S), steps, words.in_weight_row),)
+    for part in gl.static_range(gl.constexpr(SPEC.BM // SIZE)):
+        x += (_load(x_words(words, problem, place, rows + part * SIZE, SPEC), steps, words.in_x_row),)
+    for side in gl.static_range(gl.constexpr(SPEC.sides)):
+        weight += (_load(weight_words(words, problem, place, side * 64, SPEC), steps, words.in_weight_row),)
     return Batch(x, weight)
 
 
@@ -68,10 +68,12 @@ def _of_step(products: gl.tensor, step: gl.tensor, MMA: gl.constexpr) -> gl.tens
 
 
 @gluon.jit
-def _scales(products: gl.tuple, step: gl.tensor, PART: gl.constexpr, MMA: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+def _scales(
+    products: gl.tuple, step: gl.tensor, PART: gl.constexpr, MMA: gl.constexpr, SPEC: gl.constexpr
+) -> gl.tensor:
     """For each of a part's sums."""
-    scales = _of_step(products[PART * S.sides], step, MMA)
-    if S.sides == 2:
+    scales = _of_step(products[PART * SPEC.sides], step, MMA)
+    if SPEC.sides == 2:
         is_gate = gl.arange(0, SIZE, gl.SliceLayout(0, MMA))[None, :] < SIZE // 2
         scales = gl.where(is_gate, scales, _of_step(products[2 * PART + 1], step, MMA))
     return scales
@@ -87,7 +89,7 @@ def multiply_blocks(
     place: Place,
     first: gl.tensor,
     steps: gl.tensor,
-    S: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> gl.tuple:
     """As `multiply`, but its sums are [rows of x, rows of the weight].
 
@@ -95,8 +97,8 @@ def multiply_blocks(
     """
     MMA: gl.constexpr = sums_layout(gl.num_warps(), SIZE, True)
     zeros = gl.full([SIZE, SIZE], 0.0, gl.float32, MMA)
-    sums: gl.tuple = (zeros, zeros) if S.tail else (zeros,)
-    coming = _load_batch(words, problem, place, first, S)
+    sums: gl.tuple = (zeros, zeros) if SPEC.tail else (zeros,)
+    coming = _load_batch(words, problem, place, first, SPEC)
     products, is_behind = _products(coming), is_first_warpgroup()
     barrier()
     if is_behind:
@@ -104,7 +106,7 @@ def multiply_blocks(
     for step in range(steps):
         if step % BATCH == 0:
             products = _products(coming)
-            coming = _load_batch(words, problem, place, first + step + BATCH, S)
+            coming = _load_batch(words, problem, place, first + step + BATCH, SPEC)
         weight = ring.codes.index(slot).permute((1, 0))
         added: gl.tuple = ()
         for part in gl.static_range(len(sums)):
@@ -113,7 +115,7 @@ def multiply_blocks(
             if part == 0:
                 mbarrier.wait(ring.filled.index(slot), phase)
             started = hopper.warpgroup_mma(x.index(slot), weight, zeros, use_acc=False, is_async=True)
-            scales = _scales(products, step, part, MMA, S)
+            scales = _scales(products, step, part, MMA, SPEC)
             if part == 0:
                 release_previous(ring, slot, step > 0)  # Triton puts a barrier before it
             else:

@@ -76,9 +76,9 @@ class Lanes(NamedTuple):
 
 
 @gluon.jit
-def _strip_and_band(unit: gl.tensor, walk: Walk, S: gl.constexpr) -> gl.tuple:
+def _strip_and_band(unit: gl.tensor, walk: Walk, SHAPE: gl.constexpr) -> gl.tuple:
     """The first piece of the unit's strip, and the number of its first band among the strip's four."""
-    band = unit * (S.cols // 16)
+    band = unit * (SHAPE.cols // 16)
     return walk.first_piece + (band & -4) * walk.chunks, band & 3
 
 
@@ -98,10 +98,10 @@ def _scales_layout(warps: int, words: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _x_indices(S: gl.constexpr) -> gl.tuple:
+def _x_indices(SHAPE: gl.constexpr) -> gl.tuple:
     """For a warp's words of x: its number, and their rows, folds and places in the chunk."""
-    FOLDS: gl.constexpr = 8 // S.rows
-    warp, at = _by_warp(gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0]), 32 * S.rows)
+    FOLDS: gl.constexpr = 8 // SHAPE.rows
+    warp, at = _by_warp(gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0]), 32 * SHAPE.rows)
     column, half, run = at % 32 // 4, at // 32 % 2, at // 64
     fold = column % FOLDS
     return warp, column // FOLDS, fold, (run * FOLDS + fold) * 8 + half * 4 + at % 4
@@ -109,14 +109,14 @@ def _x_indices(S: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _lanes(
-    x: gl.tensor, rows: gl.tensor, row_words: gl.tensor, codes: gl.tensor, scales: gl.tensor, S: gl.constexpr
+    x: gl.tensor, rows: gl.tensor, row_words: gl.tensor, codes: gl.tensor, scales: gl.tensor, SHAPE: gl.constexpr
 ) -> Lanes:
-    warp, row, _, word = _x_indices(S)
+    warp, row, _, word = _x_indices(SHAPE)
     first = warp * 32 + word
     warp, at = _by_warp(gl.BlockedLayout([1, 4], [1, 32], [gl.num_warps(), 1], [1, 0]), _CODE_WORDS)
     codes += warp * 4 * _CODE_WORDS + at
-    warp, at = _by_warp(_scales_layout(gl.num_warps(), S.scale_words), S.scale_words)
-    scales += warp * 4 * S.scale_words + at
+    warp, at = _by_warp(_scales_layout(gl.num_warps(), SHAPE.scale_words), SHAPE.scale_words)
+    scales += warp * 4 * SHAPE.scale_words + at
     return Lanes(x + (row * row_words + first), gl.where(row < rows, row_words - first, 0), codes, scales)
 
 
@@ -129,19 +129,19 @@ def _load_piece(starts: gl.tensor, piece: gl.tensor, AFTER: gl.constexpr, count:
 
 
 @gluon.jit
-def _load_step(lanes: Lanes, unit: gl.tensor, step: gl.tensor, walk: Walk, S: gl.constexpr) -> gl.tuple:
+def _load_step(lanes: Lanes, unit: gl.tensor, step: gl.tensor, walk: Walk, SHAPE: gl.constexpr) -> gl.tuple:
     """A warp's words of x, and its bands as `decode_chunk` takes them."""
     WARPS: gl.constexpr = gl.num_warps()
-    strip, first_band = _strip_and_band(unit, walk, S)
+    strip, first_band = _strip_and_band(unit, walk, SHAPE)
     chunk = step * WARPS
     x = gl.load(lanes.x + chunk * 32, lanes.x_left > chunk * 32, 0)
     bands: gl.tuple = ()
     count = gl.where(unit < walk.units, walk.chunks - chunk, 0)
-    for band in gl.static_range(gl.constexpr(S.cols // 16)):
-        for side in gl.static_range(gl.constexpr(S.sides)):
+    for band in gl.static_range(gl.constexpr(SHAPE.cols // 16)):
+        for side in gl.static_range(gl.constexpr(SHAPE.sides)):
             piece = strip + first_band + 4 * chunk + side * walk.side_pieces
             codes, scales = _load_piece(lanes.codes, piece, band, count), _load_piece(lanes.scales, piece, band, count)
-            bands += ((codes.reshape(WARPS // 4, 2, 256), scales.reshape(WARPS // 4, 1, 4 * S.scale_words)),)
+            bands += ((codes.reshape(WARPS // 4, 2, 256), scales.reshape(WARPS // 4, 1, 4 * SHAPE.scale_words)),)
     return x, bands
 
 
@@ -163,11 +163,11 @@ def _joined(parts: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _x_operand(words: gl.tensor, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+def _x_operand(words: gl.tensor, DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> gl.tensor:
     """[warps, 64, 8]"""
     WARPS: gl.constexpr = gl.num_warps()
-    FOLDS: gl.constexpr = 8 // S.rows
-    fold = _x_indices(S)[2]
+    FOLDS: gl.constexpr = 8 // SHAPE.rows
+    fold = _x_indices(SHAPE)[2]
     kept: gl.tuple = ()
     for each in gl.static_range(FOLDS):
         kept += (gl.where(fold == each, words, 0),)
@@ -179,9 +179,9 @@ def _x_operand(words: gl.tensor, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.ten
 
 
 @gluon.jit
-def _multiply(loaded: gl.tuple, sums: gl.tuple, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+def _multiply(loaded: gl.tuple, sums: gl.tuple, DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> gl.tuple:
     WARPS: gl.constexpr = gl.num_warps()
-    right = _x_operand(loaded[0], DTYPE, S)
+    right = _x_operand(loaded[0], DTYPE, SHAPE)
     new_sums: gl.tuple = ()
     for band in gl.static_range(len(sums)):
         codes, scales = loaded[1][band]
@@ -192,12 +192,12 @@ def _multiply(loaded: gl.tuple, sums: gl.tuple, DTYPE: gl.constexpr, S: gl.const
 
 
 @gluon.jit
-def _in_batch(batch: gl.tuple, sums: gl.tuple, place: gl.tensor, S: gl.constexpr) -> gl.tuple:
+def _in_batch(batch: gl.tuple, sums: gl.tuple, place: gl.tensor, SHAPE: gl.constexpr) -> gl.tuple:
     """With the total over each row's folds in that row's column `place`."""
-    FOLDS: gl.constexpr = 8 // S.rows
+    FOLDS: gl.constexpr = 8 // SHAPE.rows
     new: gl.tuple = ()
     for band in gl.static_range(len(sums)):
-        folds = sums[band].reshape(gl.num_warps(), 16, S.rows, FOLDS)
+        folds = sums[band].reshape(gl.num_warps(), 16, SHAPE.rows, FOLDS)
         totals, _ = gl.broadcast(gl.expand_dims(gl.sum(folds, 3), 3), folds)
         totals = gl.convert_layout(totals.reshape(sums[band].shape), sums[band].type.layout, assert_trivial=True)
         column = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, totals.type.layout)))[None, None, :]
@@ -213,75 +213,88 @@ def _totals_layout(warps: int, cols: int, sides: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _batch_indices(first_unit: gl.tensor, walk: Walk, S: gl.constexpr) -> gl.tuple:
+def _batch_indices(first_unit: gl.tensor, walk: Walk, SHAPE: gl.constexpr) -> gl.tuple:
     """The rows, columns and sides of its [outputs, sides] totals."""
-    FOLDS: gl.constexpr = 8 // S.rows
-    TOTALS: gl.constexpr = gl.SliceLayout(1, _totals_layout(gl.num_warps(), S.cols, S.sides))
-    at = gl.arange(0, 8 * S.cols, gl.SliceLayout(1, TOTALS))[:, None]
-    cols = (first_unit + at // S.cols % FOLDS * walk.stride) * S.cols + at % S.cols
-    return at // (S.cols * FOLDS), cols, gl.arange(0, S.sides, gl.SliceLayout(0, TOTALS))[None, :]
+    FOLDS: gl.constexpr = 8 // SHAPE.rows
+    TOTALS: gl.constexpr = gl.SliceLayout(1, _totals_layout(gl.num_warps(), SHAPE.cols, SHAPE.sides))
+    at = gl.arange(0, 8 * SHAPE.cols, gl.SliceLayout(1, TOTALS))[:, None]
+    cols = (first_unit + at // SHAPE.cols % FOLDS * walk.stride) * SHAPE.cols + at % SHAPE.cols
+    return at // (SHAPE.cols * FOLDS), cols, gl.arange(0, SHAPE.sides, gl.SliceLayout(0, TOTALS))[None, :]
 
 
 @gluon.jit
 def _load_factors(
-    factors: Factors, expert: gl.tensor, first_unit: gl.tensor, out_cols: gl.tensor, walk: Walk, S: gl.constexpr
+    factors: Factors, expert: gl.tensor, first_unit: gl.tensor, out_cols: gl.tensor, walk: Walk, SHAPE: gl.constexpr
 ) -> gl.tuple:
     """A batch's row scales and bias."""
-    _, cols, side = _batch_indices(first_unit, walk, S)
+    _, cols, side = _batch_indices(first_unit, walk, SHAPE)
     rows, exists = side * out_cols + cols, cols < out_cols
     scales = gl.load(
         factors.row_scales + expert * factors.expert_scale_stride + rows * factors.row_scale_stride, exists
     )
-    return scales, gl.load(factors.bias + expert * S.sides * out_cols + rows, exists & (factors.has_bias != 0), 0.0)
+    return scales, gl.load(factors.bias + expert * SHAPE.sides * out_cols + rows, exists & (factors.has_bias != 0), 0.0)
 
 
 @gluon.jit
 def _finish(
-    batch: gl.tuple, factors: gl.tuple, first_unit: gl.tensor, out: Output, walk: Walk, S: gl.constexpr, E: gl.constexpr
+    batch: gl.tuple,
+    factors: gl.tuple,
+    first_unit: gl.tensor,
+    out: Output,
+    walk: Walk,
+    SHAPE: gl.constexpr,
+    EPILOGUE: gl.constexpr,
 ) -> None:
     WARPS: gl.constexpr = gl.num_warps()
-    parts = _joined(batch).reshape(WARPS, 16, 8, S.cols // 16, S.sides).permute(2, 3, 1, 0, 4)
-    parts = gl.convert_layout(parts.reshape(8 * S.cols, WARPS, S.sides), _totals_layout(WARPS, S.cols, S.sides))
-    values = gl.sum(parts, 1) * (factors[0] * S.gain) + factors[1].to(gl.float32)
-    rows, cols, _ = _batch_indices(first_unit, walk, S)
-    if E.is_gated:
+    parts = _joined(batch).reshape(WARPS, 16, 8, SHAPE.cols // 16, SHAPE.sides).permute(2, 3, 1, 0, 4)
+    parts = gl.convert_layout(
+        parts.reshape(8 * SHAPE.cols, WARPS, SHAPE.sides), _totals_layout(WARPS, SHAPE.cols, SHAPE.sides)
+    )
+    values = gl.sum(parts, 1) * (factors[0] * SHAPE.gain) + factors[1].to(gl.float32)
+    rows, cols, _ = _batch_indices(first_unit, walk, SHAPE)
+    if EPILOGUE.is_gated:
         gate, up = gl.split(values)
-        values = (activate(gate, E) * up).reshape(8 * S.cols, 1)
+        values = (activate(gate, EPILOGUE) * up).reshape(8 * SHAPE.cols, 1)
         values = gl.convert_layout(values, cols.type.layout, assert_trivial=True)
     else:
-        values = activate(values, E)
+        values = activate(values, EPILOGUE)
     is_ours = (rows < out.rows) & (cols < out.cols)
     gl.store(out.data + (rows * out.cols + cols), gl.where(out.is_used, values, 0.0), is_ours)
 
 
 @gluon.jit
-def _prefetch_step(codes: gl.tensor, scales: gl.tensor, index: gl.tensor, walk: Walk, S: gl.constexpr) -> None:
+def _prefetch_step(codes: gl.tensor, scales: gl.tensor, index: gl.tensor, walk: Walk, SHAPE: gl.constexpr) -> None:
     """For one thread. The blocks that share a strip each take a contiguous part of its step."""
     STEP: gl.constexpr = gl.num_warps()
     unit, chunk = walk.first_unit + index // walk.steps * walk.stride, index % walk.steps * STEP
     if unit < walk.units:
-        strip, band = _strip_and_band(unit, walk, S)
+        strip, band = _strip_and_band(unit, walk, SHAPE)
         count = gl.minimum(walk.chunks - chunk, STEP)
-        for side in gl.static_range(gl.constexpr(S.sides)):
+        for side in gl.static_range(gl.constexpr(SHAPE.sides)):
             piece = (strip + 4 * chunk + band * count + side * walk.side_pieces).to(gl.int64)
-            prefetch(codes + piece * _CODE_WORDS, count * (S.cols // 4 * _CODE_WORDS))
-            prefetch(scales + piece * S.scale_words, count * (S.cols // 4 * S.scale_words))
+            prefetch(codes + piece * _CODE_WORDS, count * (SHAPE.cols // 4 * _CODE_WORDS))
+            prefetch(scales + piece * SHAPE.scale_words, count * (SHAPE.cols // 4 * SHAPE.scale_words))
 
 
 @gluon.jit
-def _expert_of(row: gl.tensor, offsets: gl.tensor, experts: gl.tensor, S: gl.constexpr) -> gl.tensor:
+def _expert_of(row: gl.tensor, offsets: gl.tensor, experts: gl.tensor, SHAPE: gl.constexpr) -> gl.tensor:
     """`experts` if the row lies past the last group. Volatile, so that an early look leaves no stale copy in L1."""
-    at = gl.arange(0, S.experts, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    at = gl.arange(0, SHAPE.experts, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     return gl.min(gl.where(gl.load(offsets + at, at < experts, 0, volatile=True) > row, at, experts), 0)
 
 
 @gluon.jit
 def _walk(
-    first_unit: gl.tensor, stride: gl.tensor, chunks: gl.tensor, out_cols: gl.tensor, expert: gl.tensor, S: gl.constexpr
+    first_unit: gl.tensor,
+    stride: gl.tensor,
+    chunks: gl.tensor,
+    out_cols: gl.tensor,
+    expert: gl.tensor,
+    SHAPE: gl.constexpr,
 ) -> Walk:
-    units, steps = gl.cdiv(out_cols, S.cols), gl.cdiv(chunks, gl.num_warps())
+    units, steps = gl.cdiv(out_cols, SHAPE.cols), gl.cdiv(chunks, gl.num_warps())
     side_pieces = gl.cdiv(out_cols, 64) * 4 * chunks
-    return Walk(first_unit, stride, units, steps, chunks, expert * S.sides * side_pieces, side_pieces)
+    return Walk(first_unit, stride, units, steps, chunks, expert * SHAPE.sides * side_pieces, side_pieces)
 
 
 @gluon.jit(
@@ -308,50 +321,52 @@ def hopper_gemv(
     offsets: gl.tensor,  # with these, each row of x is a tile
     experts: gl.tensor,
     stride: gl.tensor,
-    S: gl.constexpr,
-    E: gl.constexpr,
+    SHAPE: gl.constexpr,
+    EPILOGUE: gl.constexpr,
 ) -> None:
     WARPS: gl.constexpr = gl.num_warps()
     tile = gl.program_id(0) // stride
-    first_unit, first_row = gl.program_id(0) - tile * stride, tile if S.experts else tile * S.rows
-    rows, is_used = gl.to_tensor(1) if S.experts else m - first_row, gl.to_tensor(True)
+    first_unit, first_row = gl.program_id(0) - tile * stride, tile if SHAPE.experts else tile * SHAPE.rows
+    rows, is_used = gl.to_tensor(1) if SHAPE.experts else m - first_row, gl.to_tensor(True)
     thread, expert = thread_index(), 0
-    if S.experts:  # offsets that are still to be written only waste the prefetch
-        expert = gl.minimum(_expert_of(first_row, offsets, experts, S), experts - 1)
-    walk = _walk(first_unit, stride, chunks, out_cols, expert, S)
+    if SHAPE.experts:  # offsets that are still to be written only waste the prefetch
+        expert = gl.minimum(_expert_of(first_row, offsets, experts, SHAPE), experts - 1)
+    walk = _walk(first_unit, stride, chunks, out_cols, expert, SHAPE)
     if (thread == 0) | (thread == 32):
-        _prefetch_step(codes, scales, thread >> 5, walk, S)
+        _prefetch_step(codes, scales, thread >> 5, walk, SHAPE)
     words = x.to(gl.pointer_type(gl.int32)) + first_row.to(gl.int64) * row_words
-    lanes = _lanes(words, rows, row_words, codes, scales, S)
+    lanes = _lanes(words, rows, row_words, codes, scales, SHAPE)
     total = gl.cdiv(walk.units - first_unit, stride) * walk.steps
     opening = gl.maximum(total - _LEAD, 0)
 
     wait_if(True)
-    if S.experts:
-        expert = _expert_of(first_row, offsets, experts, S)
+    if SHAPE.experts:
+        expert = _expert_of(first_row, offsets, experts, SHAPE)
         is_used, expert = expert < experts, gl.minimum(expert, experts - 1)
-        walk = _walk(first_unit, stride, chunks, out_cols, expert, S)
+        walk = _walk(first_unit, stride, chunks, out_cols, expert, SHAPE)
     factors = Factors(row_scales, row_scale_stride, expert_scale_stride, bias, has_bias)
-    loaded = _load_step(lanes, first_unit, 0, walk, S)
-    loaded_factors = _load_factors(factors, expert, first_unit, out_cols, walk, S)
+    loaded = _load_step(lanes, first_unit, 0, walk, SHAPE)
+    loaded_factors = _load_factors(factors, expert, first_unit, out_cols, walk, SHAPE)
     if thread == 0:
-        _prefetch_step(codes, scales, _AHEAD, walk, S)
+        _prefetch_step(codes, scales, _AHEAD, walk, SHAPE)
     output = Output(out + first_row.to(gl.int64) * out_cols, rows, out_cols, is_used)
-    zeros = (gl.full([WARPS, 16, 8], 0.0, gl.float32, _mma_layout(WARPS)),) * (S.cols // 16 * S.sides)
+    zeros = (gl.full([WARPS, 16, 8], 0.0, gl.float32, _mma_layout(WARPS)),) * (SHAPE.cols // 16 * SHAPE.sides)
     batch, place, done = zeros, 0, 0
     for unit in range(first_unit, walk.units, stride):
         sums = zeros
         for step in range(walk.steps):
             is_last = step == walk.steps - 1
-            coming = _load_step(lanes, gl.where(is_last, unit + stride, unit), gl.where(is_last, 0, step + 1), walk, S)
+            coming = _load_step(
+                lanes, gl.where(is_last, unit + stride, unit), gl.where(is_last, 0, step + 1), walk, SHAPE
+            )
             if done == opening:
                 let_next_kernel_start()
-            sums, done = _multiply(loaded, sums, x.dtype.element_ty, S), done + 1
+            sums, done = _multiply(loaded, sums, x.dtype.element_ty, SHAPE), done + 1
             # The warps take turns. The branch also keeps the assembler from waiting for the new loads any earlier.
             if thread == done * 32 & 32 * WARPS - 1:
-                _prefetch_step(codes, scales, done + _AHEAD, walk, S)
+                _prefetch_step(codes, scales, done + _AHEAD, walk, SHAPE)
             loaded = coming
-        batch, place = _in_batch(batch, sums, place, S), place + 1
-        if (place == 8 // S.rows) | (done == total):
-            _finish(batch, loaded_factors, unit - (place - 1) * stride, output, walk, S, E)
-            loaded_factors, place = _load_factors(factors, expert, unit + stride, out_cols, walk, S), 0
+        batch, place = _in_batch(batch, sums, place, SHAPE), place + 1
+        if (place == 8 // SHAPE.rows) | (done == total):
+            _finish(batch, loaded_factors, unit - (place - 1) * stride, output, walk, SHAPE, EPILOGUE)
+            loaded_factors, place = _load_factors(factors, expert, unit + stride, out_cols, walk, SHAPE), 0

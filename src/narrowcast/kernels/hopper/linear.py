@@ -15,14 +15,14 @@ from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common.groups import tile_tables
 from narrowcast.kernels.common.tiled.arguments import FRAGMENT_GAINS, WIDEN_TILE, shared_arguments, widened, word_cols
 from narrowcast.kernels.common.tiled.schedule import (
+    LEFTOVER_TILE,
     MIN_STEP,
-    STUB_TILE,
     Schedule,
     Work,
     best_schedule,
     best_tile,
     can_fold,
-    stub_of,
+    leftover_of,
 )
 from narrowcast.kernels.common.tiled.spec import Spec
 from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile
@@ -66,7 +66,7 @@ def work_of(call: LinearCall, entry: Entry, target: Target) -> Work:
         *(COSTS[entry.name], tiles, bits, call.rows, n, k, sum(experts)),
         may_split=not call.batch_invariant,
         may_fold=not call.batch_invariant and _is_foldable(call, entry.method),
-        may_leave_stubs=True,
+        allows_leftovers=True,
         cast_blocks=call.rows * (1 if entry.method == FRAGMENTS_8 else ceil_div(k, WIDEN_TILE.k)) * follows_cast,
     )
 
@@ -83,19 +83,21 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
     x, launches = _activations(call.x, entry.method in (SHARED, FRAGMENTS_8), target)
     multiply = partial(_launch, call, entry.method, target, x)
     if call.offsets is None:
-        end = call.rows - call.rows % tile.m * schedule.leaves_stubs
+        end = call.rows - call.rows % tile.m * schedule.has_leftovers
         launches.append(multiply(tile, schedule, range(end)))
-        if schedule.leaves_stubs:
-            stub = stub_of(work, tile)
-            small = best_tile(stub, processors)
+        if schedule.has_leftovers:
+            leftover = leftover_of(work, tile)
+            small = best_tile(leftover, processors)
             rest = range(end, call.rows)
-            launches.append(multiply(small, best_schedule(stub, small, processors), rest, is_stub=True))
+            launches.append(multiply(small, best_schedule(leftover, small, processors), rest, is_leftover=True))
         return launches
-    table, stubs, cutting = tile_tables(call.offsets, call.out, tile.m, target, STUB_TILE[0] * schedule.leaves_stubs)
+    table, leftovers, cutting = tile_tables(
+        call.offsets, call.out, tile.m, target, LEFTOVER_TILE[0] * schedule.has_leftovers
+    )
     launches += [cutting, multiply(tile, schedule, table)]
-    if schedule.leaves_stubs:
-        small = next(each for each in entry.tiles if (each.m, each.n) == STUB_TILE)
-        launches.append(multiply(small, best_schedule(work, small, processors), stubs, is_stub=True))
+    if schedule.has_leftovers:
+        small = next(each for each in entry.tiles if (each.m, each.n) == LEFTOVER_TILE)
+        launches.append(multiply(small, best_schedule(work, small, processors), leftovers, is_leftover=True))
     return launches
 
 
@@ -107,7 +109,7 @@ def _launch(
     tile: Tile,
     schedule: Schedule,
     rows: range | Tensor,
-    is_stub: bool = False,
+    is_leftover: bool = False,
 ) -> Launch:
     """`rows` are the rows of x that it multiplies, or the table of its groups' tiles."""
     weight, spec = call.weight, _spec(call, method, tile)
@@ -124,7 +126,7 @@ def _launch(
     is_dense = isinstance(rows, range)
     arguments |= _pacing(spec, weight.format.element.bits, schedule, target) | {
         "x": _matrix_descriptor(x, k, spec.box_rows, tile.k),
-        "follows_sibling": int(is_stub),
+        "follows_sibling": int(is_leftover),
         "raw_codes": weight.codes,
         "raw_scales": weight.scales,
         "row_length": weight.codes.shape[-2 if spec.in_fragments else -1],
@@ -139,7 +141,7 @@ def _launch(
     }
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
     # After a cast, the cost model has counted on blocks that double up.
-    spreads = schedule.blocks <= target.processors and isinstance(call.x, Tensor) and not is_stub
+    spreads = schedule.blocks <= target.processors and isinstance(call.x, Tensor) and not is_leftover
     launch = Launch(hopper_linear, schedule.blocks, (), arguments | options)
     return launch._replace(least_shared_bytes=_one_block_an_sm) if spreads else launch
 
@@ -159,7 +161,7 @@ def _pacing(spec: Spec, bits: int, schedule: Schedule, target: Target) -> dict[s
     slot_bytes, resident = spec.BN * spec.BK * bits // 8, ceil_div(schedule.blocks, target.processors or 1)
     prefetch_steps = _PREFETCH_BYTES // (slot_bytes * spec.step_slots)
     lead = max(_LEAST_LEAD, ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE))
-    if schedule.leaves_stubs:  # their launch may start at once
+    if schedule.has_leftovers:  # their launch may start at once
         lead = MOST_NARROW_INDEX
     is_decoded = spec.in_fragments or not spec.is_fp8
     depth = min(spec.slots, _PAIRED_RING_BYTES // slot_bytes) if resident > 1 and is_decoded else spec.slots

@@ -33,11 +33,11 @@ def _consume(
     out: Destination,
     scratch: gl.tensor,
     pace: overlap.Pace,
-    S: gl.constexpr,
-    W: gl.constexpr,
-    E: gl.constexpr,
-    OUT: gl.constexpr,
-    R: gl.constexpr,
+    SPEC: gl.constexpr,
+    WEIGHT: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    OUTPUT: gl.constexpr,
+    ROUNDING: gl.constexpr,
 ) -> None:
     total = stream_k.total_steps(partition)
     done, slot, phase = 0, 0, 0
@@ -45,15 +45,17 @@ def _consume(
     stream_k.claim_counters(partition, scratch)
     while done < total:
         tile, first, count = stream_k.locate(partition, done)
-        place = place_of(problem, tile, S)
-        loaded = load_factors(factors, problem, place, S)
+        place = place_of(problem, tile, SPEC)
+        loaded = load_factors(factors, problem, place, SPEC)
 
-        if S.is_swapped:
-            sums, slot, phase = multiply_blocks(ring, slot, phase, words, problem, place, first, count, S)
+        if SPEC.is_swapped:
+            sums, slot, phase = multiply_blocks(ring, slot, phase, words, problem, place, first, count, SPEC)
         else:
-            sums, slot, phase = multiply(ring, slot, phase, count, place.end_row - place.row, S, W)
+            sums, slot, phase = multiply(ring, slot, phase, count, place.end_row - place.row, SPEC, WEIGHT)
 
-        finish_tile(sums, tile, count, partition, scratch, loaded, out, problem, place, S, E, OUT, R)
+        finish_tile(
+            sums, tile, count, partition, scratch, loaded, out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING
+        )
         done += count
     overlap.outlast_previous_kernel()
 
@@ -106,31 +108,31 @@ def hopper_linear(
     lead: gl.tensor,
     follows_sibling: gl.tensor,
     depth: gl.tensor,
-    S: gl.constexpr,
-    W: gl.constexpr,
-    E: gl.constexpr,
-    OUT: gl.constexpr,
-    R: gl.constexpr,
+    SPEC: gl.constexpr,
+    WEIGHT: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    OUTPUT: gl.constexpr,
+    ROUNDING: gl.constexpr,
 ) -> None:
     WORDS: gl.constexpr = gl.pointer_type(gl.int32)
     words = Words(raw_scales.to(WORDS), x_words.to(WORDS), row_words, x_row_words)
-    sources = Sources(x, codes, scales if S.in_fragments else codes, words)
+    sources = Sources(x, codes, scales if SPEC.in_fragments else codes, words)
     pace = overlap.Pace(lead, follows_sibling)
-    problem = Problem(m, n, out_cols, first_row, row_tiles, table if S.is_grouped else scratch, fold)
-    if S.is_grouped:
-        stretch = overlap.guessed_stretch(offsets, experts, problem, steps, most_parts, prefetch_steps, S)
+    problem = Problem(m, n, out_cols, first_row, row_tiles, table if SPEC.is_grouped else scratch, fold)
+    if SPEC.is_grouped:
+        stretch = overlap.guessed_stretch(offsets, experts, problem, steps, most_parts, prefetch_steps, SPEC)
     else:
         partition = stream_k.partition_of(tiles, steps, split_tiles, share, span)
-        stretch = overlap.first_stretch(partition, problem, prefetch_steps, S)
-    if S.in_fragments:
-        overlap.prefetch_fragments(raw_codes, raw_scales, row_length, stretch, problem, S, W)
+        stretch = overlap.first_stretch(partition, problem, prefetch_steps, SPEC)
+    if SPEC.in_fragments:
+        overlap.prefetch_fragments(raw_codes, raw_scales, row_length, stretch, problem, SPEC, WEIGHT)
     else:
-        overlap.prefetch_rows(raw_codes, words.of_weight, row_length, row_words, stretch, problem, S, W)
-    ring = allocate(sources, depth, S)
-    if S.is_grouped:  # only the device knows how many tiles there are
+        overlap.prefetch_rows(raw_codes, words.of_weight, row_length, row_words, stretch, problem, SPEC, WEIGHT)
+    ring = allocate(sources, depth, SPEC)
+    if SPEC.is_grouped:  # only the device knows how many tiles there are
         overlap.wait_for_previous_kernel(pace)
         problem = Problem(m, n, out_cols, first_row, gl.load(table), table, fold)
-        partition = stream_k.partition_for(problem.row_tiles * gl.cdiv(n, S.BN), steps, most_parts)
+        partition = stream_k.partition_for(problem.row_tiles * gl.cdiv(n, SPEC.BN), steps, most_parts)
     if out_scale is not None:
         overlap.wait_for_previous_kernel(pace)
         copy_scale(out_scale, out_scale_copy)
@@ -141,8 +143,25 @@ def hopper_linear(
     out = destination(out_data, out_scales, out_width, out_blocks, out_scale)
     gl.warp_specialize(
         [
-            (_consume, (ring, partition, problem, factors, words, out, scratch, pace, S, W, E, OUT, R)),
-            (produce, (sources, ring, partition, problem, pace, S)),
+            (
+                _consume,
+                (
+                    ring,
+                    partition,
+                    problem,
+                    factors,
+                    words,
+                    out,
+                    scratch,
+                    pace,
+                    SPEC,
+                    WEIGHT,
+                    EPILOGUE,
+                    OUTPUT,
+                    ROUNDING,
+                ),
+            ),
+            (produce, (sources, ring, partition, problem, pace, SPEC)),
         ],
         [1],
         [24],

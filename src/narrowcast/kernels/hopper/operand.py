@@ -13,34 +13,36 @@ from narrowcast.kernels.hopper.widen import load_pairs, widen_pairs
 
 
 @gluon.jit
-def load_words(ring: Ring, slot: gl.tensor, CHUNK: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+def load_words(ring: Ring, slot: gl.tensor, CHUNK: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
     """What a thread needs to decode the chunk."""
-    if S.in_fragments:
+    if SPEC.in_fragments:
         return load_chunk(ring.codes.index(slot), ring.scales.index(slot), CHUNK)
-    elif S.is_fp8:
+    elif SPEC.is_fp8:
         return (ring.codes.index(slot).slice(64 * CHUNK, 64, dim=1),)
     else:
-        MMA: gl.constexpr = sums_layout(gl.num_warps(), S.head, False)
-        return load_pairs(ring.codes.index(slot), ring.scales.index(slot), CHUNK, S, MMA)
+        MMA: gl.constexpr = sums_layout(gl.num_warps(), SPEC.head, False)
+        return load_pairs(ring.codes.index(slot), ring.scales.index(slot), CHUNK, SPEC, MMA)
 
 
 @gluon.jit
-def decode(words: gl.tuple, CHUNK: gl.constexpr, DTYPE: gl.constexpr, S: gl.constexpr, W: gl.constexpr) -> gl.tensor:
-    MMA: gl.constexpr = sums_layout(gl.num_warps(), S.head, S.is_fp8)
-    if S.in_fragments and S.is_fp8:
+def decode(
+    words: gl.tuple, CHUNK: gl.constexpr, DTYPE: gl.constexpr, SPEC: gl.constexpr, WEIGHT: gl.constexpr
+) -> gl.tensor:
+    MMA: gl.constexpr = sums_layout(gl.num_warps(), SPEC.head, SPEC.is_fp8)
+    if SPEC.in_fragments and SPEC.is_fp8:
         return decode_chunk_to_e4m3(words[0], words[1])
-    elif S.in_fragments:
+    elif SPEC.in_fragments:
         return decode_chunk(words[0], words[1], DTYPE, MMA)
-    elif S.is_fp8:
+    elif SPEC.is_fp8:
         return words[0]
     else:
-        return widen_pairs(words[0], words[1], CHUNK, DTYPE, W, MMA)
+        return widen_pairs(words[0], words[1], CHUNK, DTYPE, WEIGHT, MMA)
 
 
 @gluon.jit
-def as_operand(decoded: gl.tensor, MMA: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+def as_operand(decoded: gl.tensor, MMA: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     """For sums in the given layout. It costs no instruction."""
-    if S.in_fragments and S.is_fp8:
+    if SPEC.in_fragments and SPEC.is_fp8:
         return as_e4m3_operand(decoded, MMA)
     else:
         return decoded

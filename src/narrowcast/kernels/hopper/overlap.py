@@ -78,9 +78,11 @@ def _first_steps(partition: stream_k.Partition, most_steps: gl.tensor) -> gl.tup
 
 
 @gluon.jit
-def first_stretch(partition: stream_k.Partition, problem: Problem, most_steps: gl.tensor, S: gl.constexpr) -> Stretch:
+def first_stretch(
+    partition: stream_k.Partition, problem: Problem, most_steps: gl.tensor, SPEC: gl.constexpr
+) -> Stretch:
     tile, step, count = _first_steps(partition, most_steps)
-    return Stretch(place_of(problem, tile, S), step, count)
+    return Stretch(place_of(problem, tile, SPEC), step, count)
 
 
 @gluon.jit
@@ -96,19 +98,19 @@ def guessed_stretch(
     steps: gl.tensor,
     most_parts: gl.tensor,
     most_steps: gl.tensor,
-    S: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> Stretch:
     """For groups, before their table exists. Offsets that are still to be written only waste the prefetch."""
     expert = gl.arange(0, _EXPERTS_GUESSED, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     # Volatile, so that no stale copy stays in L1.
     ends = gl.load(offsets + expert, expert < experts, 0, volatile=True)
     starts = gl.load(offsets + expert - 1, (expert > 0) & (expert < experts), 0, volatile=True)
-    counts = gl.cdiv(gl.minimum(gl.maximum(ends - starts, 0), problem.m).to(gl.int32), S.BM)
+    counts = gl.cdiv(gl.minimum(gl.maximum(ends - starts, 0), problem.m).to(gl.int32), SPEC.BM)
     row_tiles = gl.minimum(gl.maximum(gl.sum(counts, 0), 0), problem.m)
     guess = Problem(problem.m, problem.n, problem.out_cols, problem.first_row, row_tiles, problem.table, problem.fold)
-    partition = stream_k.partition_for(row_tiles * gl.cdiv(problem.n, S.BN), steps, most_parts)
+    partition = stream_k.partition_for(row_tiles * gl.cdiv(problem.n, SPEC.BN), steps, most_parts)
     tile, step, count = _first_steps(partition, most_steps)
-    row_tile, col = position_of(guess, gl.where(count > 0, tile, 0), S)
+    row_tile, col = position_of(guess, gl.where(count > 0, tile, 0), SPEC)
     before = gl.sum((gl.associative_scan(counts, 0, _add) <= row_tile).to(gl.int32), 0)
     return Stretch(Place(gl.minimum(before, experts - 1), problem.m, problem.m, col), step, count)
 
@@ -120,15 +122,15 @@ def prefetch_fragments(
     chunks: gl.tensor,
     stretch: Stretch,
     problem: Problem,
-    S: gl.constexpr,
-    W: gl.constexpr,
+    SPEC: gl.constexpr,
+    WEIGHT: gl.constexpr,
 ) -> None:
-    CODE_WORDS: gl.constexpr = 128 * W.bits  # in a chunk
-    SCALE_WORDS: gl.constexpr = 1024 // W.block_cols
-    STRIPS: gl.constexpr = S.BN // 64
-    STEP_CHUNKS: gl.constexpr = S.BK // 64 * S.step_slots
+    CODE_WORDS: gl.constexpr = 128 * WEIGHT.bits  # in a chunk
+    SCALE_WORDS: gl.constexpr = 1024 // WEIGHT.block_cols
+    STRIPS: gl.constexpr = SPEC.BN // 64
+    STEP_CHUNKS: gl.constexpr = SPEC.BK // 64 * SPEC.step_slots
     item = _items()
-    step, first_row = stretch.first + item // STRIPS, strip_row(problem, stretch.place, item % STRIPS, S)
+    step, first_row = stretch.first + item // STRIPS, strip_row(problem, stretch.place, item % STRIPS, SPEC)
     wanted = (item // STRIPS < stretch.count) & (first_row < problem.n)
     count = gl.where(wanted, gl.minimum(chunks - step * STEP_CHUNKS, STEP_CHUNKS), 0)
     strip = stretch.place.expert * gl.cdiv(problem.n, 64) + first_row // 64
@@ -145,17 +147,17 @@ def prefetch_rows(
     row_words: gl.tensor,
     stretch: Stretch,
     problem: Problem,
-    S: gl.constexpr,
-    W: gl.constexpr,
+    SPEC: gl.constexpr,
+    WEIGHT: gl.constexpr,
 ) -> None:
     """Of a canonical weight."""
-    STEP_COLS: gl.constexpr = S.BK * S.step_slots
+    STEP_COLS: gl.constexpr = SPEC.BK * SPEC.step_slots
     item, expert = _items(), stretch.place.expert.to(gl.int64)
-    rows = weight_rows(problem, stretch.place, item % S.BN, S)
-    start = stretch.first * (STEP_COLS * W.bits // 8)
-    size = gl.minimum(stretch.count * (STEP_COLS * W.bits // 8), row_bytes - start)
-    prefetch(codes + (expert * problem.n + rows) * row_bytes + start, gl.where(item < S.BN, size, 0))
-    if S.word_cols:
-        scale_rows = expert * gl.cdiv(problem.n, S.scale_rows) + rows // S.scale_rows
-        first = words + scale_rows * row_words + stretch.first * (STEP_COLS // S.word_cols)
+    rows = weight_rows(problem, stretch.place, item % SPEC.BN, SPEC)
+    start = stretch.first * (STEP_COLS * WEIGHT.bits // 8)
+    size = gl.minimum(stretch.count * (STEP_COLS * WEIGHT.bits // 8), row_bytes - start)
+    prefetch(codes + (expert * problem.n + rows) * row_bytes + start, gl.where(item < SPEC.BN, size, 0))
+    if SPEC.word_cols:
+        scale_rows = expert * gl.cdiv(problem.n, SPEC.scale_rows) + rows // SPEC.scale_rows
+        first = words + scale_rows * row_words + stretch.first * (STEP_COLS // SPEC.word_cols)
         gl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [first], gl.int32, False, 1)

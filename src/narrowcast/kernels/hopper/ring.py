@@ -44,30 +44,34 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def allocate(sources: Sources, depth: gl.tensor, S: gl.constexpr) -> Ring:
-    head = gl.allocate_shared_memory(sources.x.dtype, [S.slots, S.head, S.BK], sources.x.layout)
-    tail = gl.allocate_shared_memory(sources.x.dtype, [S.slots, S.tail, S.BK], sources.x.layout) if S.tail else head
-    filled = gl.allocate_shared_memory(gl.int64, [S.slots, 1], mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [S.slots, 1], mbarrier.MBarrierLayout())
-    if S.in_fragments:
+def allocate(sources: Sources, depth: gl.tensor, SPEC: gl.constexpr) -> Ring:
+    head = gl.allocate_shared_memory(sources.x.dtype, [SPEC.slots, SPEC.head, SPEC.BK], sources.x.layout)
+    tail = (
+        gl.allocate_shared_memory(sources.x.dtype, [SPEC.slots, SPEC.tail, SPEC.BK], sources.x.layout)
+        if SPEC.tail
+        else head
+    )
+    filled = gl.allocate_shared_memory(gl.int64, [SPEC.slots, 1], mbarrier.MBarrierLayout())
+    emptied = gl.allocate_shared_memory(gl.int64, [SPEC.slots, 1], mbarrier.MBarrierLayout())
+    if SPEC.in_fragments:
         PIECES: gl.constexpr = sources.codes.block_type.shape[1]
-        codes = gl.allocate_shared_memory(gl.int32, [S.slots, S.BN // 64, PIECES, 256], sources.codes.layout)
-        SHAPE: gl.constexpr = [S.slots, S.BN // 64, S.BK // 64, sources.scales.block_type.shape[2]]
+        codes = gl.allocate_shared_memory(gl.int32, [SPEC.slots, SPEC.BN // 64, PIECES, 256], sources.codes.layout)
+        SHAPE: gl.constexpr = [SPEC.slots, SPEC.BN // 64, SPEC.BK // 64, sources.scales.block_type.shape[2]]
         scales = gl.allocate_shared_memory(gl.int32, SHAPE, sources.scales.layout)
     else:
-        SHAPE: gl.constexpr = [S.slots, S.BN, sources.codes.block_type.shape[1]]  # type: ignore[no-redef]
+        SHAPE: gl.constexpr = [SPEC.slots, SPEC.BN, sources.codes.block_type.shape[1]]  # type: ignore[no-redef]
         codes = gl.allocate_shared_memory(sources.codes.dtype, SHAPE, sources.codes.layout)
-        if S.word_cols:
-            WORDS: gl.constexpr = (S.BK + S.word_cols - 1) // S.word_cols
-            scales = gl.allocate_shared_memory(gl.int32, [S.slots, S.BN, WORDS], _words_layout())
+        if SPEC.word_cols:
+            WORDS: gl.constexpr = (SPEC.BK + SPEC.word_cols - 1) // SPEC.word_cols
+            scales = gl.allocate_shared_memory(gl.int32, [SPEC.slots, SPEC.BN, WORDS], _words_layout())
         else:
             scales = filled
-    if S.has_x_words:
-        ROWS: gl.constexpr = 2 * S.head if S.tail else S.head
-        x_scales = gl.allocate_shared_memory(gl.int32, [S.slots, ROWS, S.BK // 128], _words_layout())
+    if SPEC.has_x_words:
+        ROWS: gl.constexpr = 2 * SPEC.head if SPEC.tail else SPEC.head
+        x_scales = gl.allocate_shared_memory(gl.int32, [SPEC.slots, ROWS, SPEC.BK // 128], _words_layout())
     else:
         x_scales = filled
-    for slot in gl.static_range(gl.constexpr(S.slots)):
+    for slot in gl.static_range(gl.constexpr(SPEC.slots)):
         mbarrier.init(filled.index(slot), count=1)
         mbarrier.init(emptied.index(slot), count=1)
     hopper.fence_async_shared()
@@ -101,16 +105,16 @@ def _rows_of(words: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def weight_words(words: Words, problem: Problem, place: Place, at: gl.tensor, S: gl.constexpr) -> gl.tuple:
+def weight_words(words: Words, problem: Problem, place: Place, at: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """For rows `at` of a tile: a pointer, and how far from it each one's words start."""
-    matrix = words.of_weight + place.expert.to(gl.int64) * gl.cdiv(problem.n, S.scale_rows) * words.in_weight_row
-    return matrix, weight_rows(problem, place, at, S) // S.scale_rows * words.in_weight_row
+    matrix = words.of_weight + place.expert.to(gl.int64) * gl.cdiv(problem.n, SPEC.scale_rows) * words.in_weight_row
+    return matrix, weight_rows(problem, place, at, SPEC) // SPEC.scale_rows * words.in_weight_row
 
 
 @gluon.jit
-def x_words(words: Words, problem: Problem, place: Place, at: gl.tensor, S: gl.constexpr) -> gl.tuple:
-    rows = gl.minimum(x_rows(problem, place.row + at, S), problem.m - 1)
-    return words.of_x, rows // S.x_scale_rows * words.in_x_row
+def x_words(words: Words, problem: Problem, place: Place, at: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
+    rows = gl.minimum(x_rows(problem, place.row + at, SPEC), problem.m - 1)
+    return words.of_x, rows // SPEC.x_scale_rows * words.in_x_row
 
 
 @gluon.jit
@@ -123,51 +127,51 @@ def _copy_words(target: gl.shared_memory_descriptor, starts: gl.tuple, first: gl
 
 @gluon.jit
 def _fill(
-    ring: Ring, slot: gl.tensor, sources: Sources, problem: Problem, place: Place, k: gl.tensor, S: gl.constexpr
+    ring: Ring, slot: gl.tensor, sources: Sources, problem: Problem, place: Place, k: gl.tensor, SPEC: gl.constexpr
 ) -> None:
     filled = ring.filled.index(slot)
     words = sources.words
-    if S.word_cols:
-        starts = weight_words(words, problem, place, _rows_of(ring.scales), S)
-        _copy_words(ring.scales.index(slot), starts, k * S.BK // S.word_cols, words.in_weight_row)
-    if S.has_x_words:
-        starts = x_words(words, problem, place, _rows_of(ring.x_scales), S)
-        _copy_words(ring.x_scales.index(slot), starts, k * (S.BK // 128), words.in_x_row)
-    if S.word_cols or S.has_x_words:
+    if SPEC.word_cols:
+        starts = weight_words(words, problem, place, _rows_of(ring.scales), SPEC)
+        _copy_words(ring.scales.index(slot), starts, k * SPEC.BK // SPEC.word_cols, words.in_weight_row)
+    if SPEC.has_x_words:
+        starts = x_words(words, problem, place, _rows_of(ring.x_scales), SPEC)
+        _copy_words(ring.x_scales.index(slot), starts, k * (SPEC.BK // 128), words.in_x_row)
+    if SPEC.word_cols or SPEC.has_x_words:
         async_copy.mbarrier_arrive(filled)
-    WEIGHT_BYTES: gl.constexpr = sources.codes.block_type.nbytes + S.in_fragments * sources.scales.block_type.nbytes
-    mbarrier.expect(filled, S.BM // S.box_rows * sources.x.block_type.nbytes + S.sides * WEIGHT_BYTES)
+    WEIGHT_BYTES: gl.constexpr = sources.codes.block_type.nbytes + SPEC.in_fragments * sources.scales.block_type.nbytes
+    mbarrier.expect(filled, SPEC.BM // SPEC.box_rows * sources.x.block_type.nbytes + SPEC.sides * WEIGHT_BYTES)
     BOX: gl.constexpr = sources.codes.block_type.shape[0]
-    for side in gl.static_range(gl.constexpr(S.sides)):
-        row, codes = strip_row(problem, place, side, S), ring.codes.index(slot).slice(side * BOX, BOX)
-        if S.in_fragments:
+    for side in gl.static_range(gl.constexpr(SPEC.sides)):
+        row, codes = strip_row(problem, place, side, SPEC), ring.codes.index(slot).slice(side * BOX, BOX)
+        if SPEC.in_fragments:
             strip = place.expert * gl.cdiv(problem.n, 64) + row // 64
             scales = ring.scales.index(slot).slice(side * BOX, BOX)
             tma_load(sources.codes, [strip, k * codes.shape[1], 0], filled, codes)
-            tma_load(sources.scales, [strip, k * (S.BK // 64), 0], filled, scales)
+            tma_load(sources.scales, [strip, k * (SPEC.BK // 64), 0], filled, scales)
         else:
             tma_load(sources.codes, [place.expert * problem.n + row, k * codes.shape[1]], filled, codes)
-    ROWS: gl.constexpr = S.box_rows
-    for box in gl.static_range(gl.constexpr(S.BM // ROWS)):
-        at = [x_rows(problem, place.row + box * ROWS, S), k * S.BK + box * problem.fold]
-        part = ring.head if box * ROWS < S.head else ring.tail
-        tma_load(sources.x, at, filled, part.index(slot).slice(box * ROWS % S.head, ROWS))
+    ROWS: gl.constexpr = SPEC.box_rows
+    for box in gl.static_range(gl.constexpr(SPEC.BM // ROWS)):
+        at = [x_rows(problem, place.row + box * ROWS, SPEC), k * SPEC.BK + box * problem.fold]
+        part = ring.head if box * ROWS < SPEC.head else ring.tail
+        tma_load(sources.x, at, filled, part.index(slot).slice(box * ROWS % SPEC.head, ROWS))
 
 
 @gluon.jit
 def produce(
-    sources: Sources, ring: Ring, partition: stream_k.Partition, problem: Problem, pace: Pace, S: gl.constexpr
+    sources: Sources, ring: Ring, partition: stream_k.Partition, problem: Problem, pace: Pace, SPEC: gl.constexpr
 ) -> None:
     total = stream_k.total_steps(partition)
     done, slot, phase = 0, 0, 1
     while done < total:
         tile, first, count = stream_k.locate(partition, done)
-        place = place_of(problem, tile, S)
+        place = place_of(problem, tile, SPEC)
         wait_for_previous_kernel(pace)
-        for k in range(first * S.step_slots, (first + count) * S.step_slots):
+        for k in range(first * SPEC.step_slots, (first + count) * SPEC.step_slots):
             mbarrier.wait(ring.emptied.index(slot), phase)
-            _fill(ring, slot, sources, problem, place, k, S)
+            _fill(ring, slot, sources, problem, place, k, SPEC)
             slot, phase = advance(ring, slot, phase)
-            if total - done - (k // S.step_slots - first) <= pace.lead:
+            if total - done - (k // SPEC.step_slots - first) <= pace.lead:
                 let_next_kernel_start()
         done += count

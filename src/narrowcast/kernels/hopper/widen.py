@@ -42,17 +42,17 @@ def load_pairs(
     codes: gl.shared_memory_descriptor,
     words: gl.shared_memory_descriptor,
     CHUNK: gl.constexpr,
-    S: gl.constexpr,
+    SPEC: gl.constexpr,
     MMA: gl.constexpr,
 ) -> gl.tuple:
     """This thread's codes for one 64-column chunk of a slot, and its rows' word of scales."""
-    PAIRS: gl.constexpr = _pairs_layout(S.BN)
+    PAIRS: gl.constexpr = _pairs_layout(SPEC.BN)
     pairs = codes.slice(32 * CHUNK, 32, dim=1).load(PAIRS)
-    if S.word_cols:
-        scales = words.slice(64 * CHUNK // S.word_cols, 1, dim=1).load(MMA).reshape(S.BN)
+    if SPEC.word_cols:
+        scales = words.slice(64 * CHUNK // SPEC.word_cols, 1, dim=1).load(MMA).reshape(SPEC.BN)
         return pairs, gl.convert_layout(scales, gl.SliceLayout(1, PAIRS), assert_trivial=True)
     else:
-        return pairs, gl.full([S.BN], 0, gl.int32, gl.SliceLayout(1, PAIRS))
+        return pairs, gl.full([SPEC.BN], 0, gl.int32, gl.SliceLayout(1, PAIRS))
 
 
 @gluon.jit
@@ -66,18 +66,23 @@ def _e4m3_twice(words: gl.tensor, byte: gl.tensor, IS_BF16: gl.constexpr) -> gl.
 
 @gluon.jit
 def widen_pairs(
-    pairs: gl.tensor, words: gl.tensor, CHUNK: gl.constexpr, DTYPE: gl.constexpr, W: gl.constexpr, MMA: gl.constexpr
+    pairs: gl.tensor,
+    words: gl.tensor,
+    CHUNK: gl.constexpr,
+    DTYPE: gl.constexpr,
+    WEIGHT: gl.constexpr,
+    MMA: gl.constexpr,
 ) -> gl.tensor:
     """The [rows, 64] operand. CHUNK counts from the start of a step."""
     IS_BF16: gl.constexpr = gl.bfloat16 == DTYPE
     scales = words[:, None]
-    if W.block_scale != "none":
-        block = (64 * CHUNK + 2 * gl.arange(0, 32, gl.SliceLayout(0, pairs.type.layout))) // W.block_cols
+    if WEIGHT.block_scale != "none":
+        block = (64 * CHUNK + 2 * gl.arange(0, 32, gl.SliceLayout(0, pairs.type.layout))) // WEIGHT.block_cols
         byte = (block % 4)[None, :]
-        scales = e8m0_twice(scales, byte) if W.block_scale == "e8m0" else _e4m3_twice(scales, byte, IS_BF16)
-    PTX: gl.constexpr = _widen_ptx(W.element, IS_BF16, W.block_scale)
-    CONSTRAINTS: gl.constexpr = "=h,=h,h,r" if W.bits == 8 else "=h,=h,r,r"
-    codes = pairs if W.bits == 8 else pairs.to(gl.int32)
+        scales = e8m0_twice(scales, byte) if WEIGHT.block_scale == "e8m0" else _e4m3_twice(scales, byte, IS_BF16)
+    PTX: gl.constexpr = _widen_ptx(WEIGHT.element, IS_BF16, WEIGHT.block_scale)
+    CONSTRAINTS: gl.constexpr = "=h,=h,h,r" if WEIGHT.bits == 8 else "=h,=h,r,r"
+    codes = pairs if WEIGHT.bits == 8 else pairs.to(gl.int32)
     low, high = gl.inline_asm_elementwise(PTX, CONSTRAINTS, [codes, scales], (gl.int16, gl.int16), True, 1)
     values = gl.join(low, high).reshape(pairs.shape[0], 64).to(DTYPE, bitcast=True)
     return gl.convert_layout(values, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)

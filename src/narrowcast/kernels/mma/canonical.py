@@ -82,28 +82,28 @@ def _quarters(runs: gl.tensor, BITS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _block_factors(words: gl.tensor, first_col: gl.tensor, IS_BF16: gl.constexpr, W: gl.constexpr) -> gl.tensor:
+def _block_factors(words: gl.tensor, first_col: gl.tensor, IS_BF16: gl.constexpr, WEIGHT: gl.constexpr) -> gl.tensor:
     """Each run's scale, as a pair of 16-bit floats, from its row's word."""
     run = gl.arange(0, 4, gl.SliceLayout(0, words.type.layout))[None, :]
-    byte = (first_col + 16 * run) // W.block_cols % 4
-    if W.block_scale == "e8m0":
+    byte = (first_col + 16 * run) // WEIGHT.block_cols % 4
+    if WEIGHT.block_scale == "e8m0":
         return e8m0_twice(words, byte)
     else:
         TWICE: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $1;" if IS_BF16 else "cvt.rn.f16x2.f32 $0, $1, $1;"
-        wide = decode_block_scales(words >> 8 * byte & 0xFF, W)
+        wide = decode_block_scales(words >> 8 * byte & 0xFF, WEIGHT)
         return gl.inline_asm_elementwise(TWICE, "=r,f", [wide], gl.int32, True, 1)
 
 
 @gluon.jit
-def split_scales(words: gl.tensor, W: gl.constexpr) -> gl.tuple:
+def split_scales(words: gl.tensor, WEIGHT: gl.constexpr) -> gl.tuple:
     """Float32 scales as a power of two, which is exact in the operand, and the rest, which is near 1.
 
     The first is a pair of bf16 that includes `_power`. Sums can change from one rest to the next without overflow,
     so they need no second set of registers, which cost a quarter of the speed.
     """
-    exponent = gl.minimum(gl.maximum(words >> 23 & 0xFF, 1), 127 + W.bias)
+    exponent = gl.minimum(gl.maximum(words >> 23 & 0xFF, 1), 127 + WEIGHT.bias)
     rest = words.to(gl.float32, bitcast=True) * ((254 - exponent) << 23).to(gl.float32, bitcast=True)
-    return gl.where(rest == 0, 0, (exponent + (127 - W.bias)) * 0x00800080), gl.where(rest == 0, 1.0, rest)
+    return gl.where(rest == 0, 0, (exponent + (127 - WEIGHT.bias)) * 0x00800080), gl.where(rest == 0, 1.0, rest)
 
 
 @gluon.jit
@@ -114,34 +114,34 @@ def weight_operand(
     first_col: gl.tensor,
     DTYPE: gl.constexpr,
     MMA: gl.constexpr,
-    S: gl.constexpr,
-    W: gl.constexpr,
+    SPEC: gl.constexpr,
+    WEIGHT: gl.constexpr,
 ) -> gl.tensor:
     """[rows, 64] values, times their block scales or as much of those as is exact. `first_col` is the chunk's."""
-    WORDS: gl.constexpr = _words_layout(S.BN, gl.num_warps())
+    WORDS: gl.constexpr = _words_layout(SPEC.BN, gl.num_warps())
     IS_BF16: gl.constexpr = gl.bfloat16 == DTYPE
-    IS_SCALED: gl.constexpr = W.block_scale == "e8m0" or W.block_scale == "e4m3"
-    runs = codes.slice(16 * CHUNK, 16, dim=1).load(WORDS).reshape(S.BN, 4, 4)
-    power = gl.full(runs.shape, _power(W.bias, IS_BF16), gl.int32, runs.type.layout)
+    IS_SCALED: gl.constexpr = WEIGHT.block_scale == "e8m0" or WEIGHT.block_scale == "e4m3"
+    runs = codes.slice(16 * CHUNK, 16, dim=1).load(WORDS).reshape(SPEC.BN, 4, 4)
+    power = gl.full(runs.shape, _power(WEIGHT.bias, IS_BF16), gl.int32, runs.type.layout)
     factors = power
-    if S.word_cols:
+    if SPEC.word_cols:
         BY_ROW: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(2, runs.type.layout))
-        words = scales.slice(64 * CHUNK // S.word_cols, 1).permute((1, 0)).load(WORDS).reshape(S.BN)
+        words = scales.slice(64 * CHUNK // SPEC.word_cols, 1).permute((1, 0)).load(WORDS).reshape(SPEC.BN)
         words = gl.convert_layout(words, BY_ROW, assert_trivial=True)[:, None]
         if IS_SCALED:
-            factors = _block_factors(words, first_col, IS_BF16, W)[:, :, None]
+            factors = _block_factors(words, first_col, IS_BF16, WEIGHT)[:, :, None]
         else:
-            power = split_scales(words, W)[0][:, :, None]
-    if W.bits == 8:
+            power = split_scales(words, WEIGHT)[0][:, :, None]
+    if WEIGHT.bits == 8:
         power = gl.where(_holds_nan(runs), -1, power)
     else:
-        runs = _quarters(runs, W.bits)
-    PTX: gl.constexpr = _widen_ptx(W.bits, W.mantissa_bits, IS_BF16, IS_SCALED)
+        runs = _quarters(runs, WEIGHT.bits)
+    PTX: gl.constexpr = _widen_ptx(WEIGHT.bits, WEIGHT.mantissa_bits, IS_BF16, IS_SCALED)
     a0, a1, b0, b1 = gl.inline_asm_elementwise(
         PTX, "=h,=h,=h,=h,r,r,r", [runs, power, factors], (gl.int16,) * 4, True, 1
     )
     # [row, run, quarter, column + 1, column + 2]
-    values = gl.join(gl.join(a0, a1), gl.join(b0, b1)).permute(0, 2, 4, 1, 3).reshape(S.BN, 64)
+    values = gl.join(gl.join(a0, a1), gl.join(b0, b1)).permute(0, 2, 4, 1, 3).reshape(SPEC.BN, 64)
     return gl.convert_layout(values.to(DTYPE, bitcast=True), gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
 
 

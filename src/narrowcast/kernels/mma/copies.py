@@ -61,10 +61,10 @@ def _cube(A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, LAYOUT: gl.constexp
 
 
 @gluon.jit
-def stream_of_x(sources: Sources, place: Place, S: gl.constexpr) -> Stream:
+def stream_of_x(sources: Sources, place: Place, SPEC: gl.constexpr) -> Stream:
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-    slots = gl.allocate_shared_memory(sources.x.dtype.element_ty, [S.slots, S.BM, S.BK], SWIZZLED)
-    rows, cols = _grid(S.BM, S.BK, _coalesced([S.BM, S.BK], 8, gl.num_warps()))
+    slots = gl.allocate_shared_memory(sources.x.dtype.element_ty, [SPEC.slots, SPEC.BM, SPEC.BK], SWIZZLED)
+    rows, cols = _grid(SPEC.BM, SPEC.BK, _coalesced([SPEC.BM, SPEC.BK], 8, gl.num_warps()))
     width = sources.x_pieces * 8
     pointers = sources.x + place.row.to(gl.int64) * width + (rows * width + cols)
     return Stream(slots, pointers, gl.where(place.row + rows < place.end_row, cols // 8, _NOWHERE), sources.x_pieces)
@@ -72,31 +72,33 @@ def stream_of_x(sources: Sources, place: Place, S: gl.constexpr) -> Stream:
 
 @gluon.jit
 def stream_of_fragments(
-    words: gl.tensor, sources: Sources, problem: Problem, place: Place, CHUNK_WORDS: gl.constexpr, S: gl.constexpr
+    words: gl.tensor, sources: Sources, problem: Problem, place: Place, CHUNK_WORDS: gl.constexpr, SPEC: gl.constexpr
 ) -> Stream:
     """Of codes or of scales, in the shapes that `load_chunk` takes."""
     WIDTH: gl.constexpr = min(CHUNK_WORDS, 256)
     PIECES: gl.constexpr = CHUNK_WORDS // WIDTH
-    SHAPE: gl.constexpr = [S.BN // 64, S.BK // 64 * PIECES, WIDTH]
-    slots = gl.allocate_shared_memory(gl.int32, [S.slots, SHAPE[0], SHAPE[1], WIDTH], _unswizzled(3))
+    SHAPE: gl.constexpr = [SPEC.BN // 64, SPEC.BK // 64 * PIECES, WIDTH]
+    slots = gl.allocate_shared_memory(gl.int32, [SPEC.slots, SHAPE[0], SHAPE[1], WIDTH], _unswizzled(3))
     strips, pieces, within = _cube(SHAPE[0], SHAPE[1], WIDTH, _coalesced(SHAPE, 4, gl.num_warps()))
     strips = (
-        place.expert * gl.cdiv(problem.n, 64) + gl.minimum(strip_row(problem, place, strips, S), problem.n - 1) // 64
+        place.expert * gl.cdiv(problem.n, 64) + gl.minimum(strip_row(problem, place, strips, SPEC), problem.n - 1) // 64
     )
     pointers = words + strips.to(gl.int64) * sources.row_length * CHUNK_WORDS + (pieces * WIDTH + within)
     return Stream(slots, pointers, pieces // PIECES, sources.row_length)
 
 
 @gluon.jit
-def stream_of_codes(sources: Sources, problem: Problem, place: Place, S: gl.constexpr, W: gl.constexpr) -> Stream:
+def stream_of_codes(
+    sources: Sources, problem: Problem, place: Place, SPEC: gl.constexpr, WEIGHT: gl.constexpr
+) -> Stream:
     """Canonical codes as [row, run and word]. A run of 16 codes has room for four words, used or not."""
-    COLS: gl.constexpr = S.BK // 4
-    USED: gl.constexpr = W.bits // 2
+    COLS: gl.constexpr = SPEC.BK // 4
+    USED: gl.constexpr = WEIGHT.bits // 2
     # Eight lanes copy a whole line of one row, and later read a chunk of two rows, which must lie in different banks.
     SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(16, 1, min(2, COLS // 16), [1, 0])
-    slots = gl.allocate_shared_memory(gl.int32, [S.slots, S.BN, COLS], SWIZZLED)
-    rows, words = _grid(S.BN, COLS, _coalesced([S.BN, COLS], 4 if USED == 4 else 1, gl.num_warps()))
-    rows = place.expert.to(gl.int64) * problem.n + weight_rows(problem, place, rows, S)
+    slots = gl.allocate_shared_memory(gl.int32, [SPEC.slots, SPEC.BN, COLS], SWIZZLED)
+    rows, words = _grid(SPEC.BN, COLS, _coalesced([SPEC.BN, COLS], 4 if USED == 4 else 1, gl.num_warps()))
+    rows = place.expert.to(gl.int64) * problem.n + weight_rows(problem, place, rows, SPEC)
     starts, runs = sources.codes + rows * (sources.row_length * USED), words // 4
     if USED == 4:
         return Stream(slots, starts + words, runs, sources.row_length)
@@ -106,13 +108,13 @@ def stream_of_codes(sources: Sources, problem: Problem, place: Place, S: gl.cons
 
 
 @gluon.jit
-def stream_of_scales(sources: Sources, problem: Problem, place: Place, S: gl.constexpr) -> Stream:
+def stream_of_scales(sources: Sources, problem: Problem, place: Place, SPEC: gl.constexpr) -> Stream:
     """Canonical block scales as [word, row]."""
-    WORDS: gl.constexpr = (S.BK + S.word_cols - 1) // S.word_cols
-    slots = gl.allocate_shared_memory(gl.int32, [S.slots, WORDS, S.BN], _unswizzled(2))
-    words, rows = _grid(WORDS, S.BN, gl.BlockedLayout([1, 1], [WORDS, 32 // WORDS], [1, gl.num_warps()], [0, 1]))
-    first = place.expert.to(gl.int64) * gl.cdiv(problem.n, S.scale_rows)
-    rows = first + weight_rows(problem, place, rows, S) // S.scale_rows
+    WORDS: gl.constexpr = (SPEC.BK + SPEC.word_cols - 1) // SPEC.word_cols
+    slots = gl.allocate_shared_memory(gl.int32, [SPEC.slots, WORDS, SPEC.BN], _unswizzled(2))
+    words, rows = _grid(WORDS, SPEC.BN, gl.BlockedLayout([1, 1], [WORDS, 32 // WORDS], [1, gl.num_warps()], [0, 1]))
+    first = place.expert.to(gl.int64) * gl.cdiv(problem.n, SPEC.scale_rows)
+    rows = first + weight_rows(problem, place, rows, SPEC) // SPEC.scale_rows
     return Stream(slots, sources.scales + rows * sources.row_words + words, words, sources.row_words)
 
 
@@ -125,14 +127,14 @@ def _copy(stream: Stream, slot: gl.tensor, position: gl.tensor, UNIT: gl.constex
 
 @gluon.jit
 def fill(
-    x: Stream, codes: Stream, scales: Stream, slot: gl.tensor, k: gl.tensor, S: gl.constexpr, W: gl.constexpr
+    x: Stream, codes: Stream, scales: Stream, slot: gl.tensor, k: gl.tensor, SPEC: gl.constexpr, WEIGHT: gl.constexpr
 ) -> None:
     """Start to copy the `k`th BK columns into a slot."""
-    if S.in_fragments:
-        _copy(codes, slot, k * (S.BK // 64), 128 * W.bits)
-        _copy(scales, slot, k * (S.BK // 64), scales.slots.shape[3])
+    if SPEC.in_fragments:
+        _copy(codes, slot, k * (SPEC.BK // 64), 128 * WEIGHT.bits)
+        _copy(scales, slot, k * (SPEC.BK // 64), scales.slots.shape[3])
     else:
-        _copy(codes, slot, k * (S.BK // 16), W.bits // 2)
-        if S.word_cols:
-            _copy(scales, slot, k * S.BK // S.word_cols, 1)
-    _copy(x, slot, k * (S.BK // 8), 8)
+        _copy(codes, slot, k * (SPEC.BK // 16), WEIGHT.bits // 2)
+        if SPEC.word_cols:
+            _copy(scales, slot, k * SPEC.BK // SPEC.word_cols, 1)
+    _copy(x, slot, k * (SPEC.BK // 8), 8)

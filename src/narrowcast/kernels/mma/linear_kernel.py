@@ -28,22 +28,22 @@ def _add_slot(
     scales: gl.shared_memory_descriptor,
     k: gl.tensor,
     SLOT: gl.constexpr,  # of its step
-    S: gl.constexpr,
-    W: gl.constexpr,
+    SPEC: gl.constexpr,
+    WEIGHT: gl.constexpr,
 ) -> gl.tuple:
     """With float32 block scales, the sums count in `unit`s: the part of the last scale that the operand lacks."""
     MMA: gl.constexpr = sums.type.layout
-    for chunk in gl.static_range(gl.constexpr(S.BK // 64)):
-        columns, first_col = x.slice(64 * chunk, 64, dim=1), k * S.BK + 64 * chunk
-        if S.in_fragments:
+    for chunk in gl.static_range(gl.constexpr(SPEC.BK // 64)):
+        columns, first_col = x.slice(64 * chunk, 64, dim=1), k * SPEC.BK + 64 * chunk
+        if SPEC.in_fragments:
             code_words, scale_words = load_chunk(codes, scales, chunk)
             left = decode_chunk(code_words, scale_words, x.dtype, MMA)
             right = columns.permute((1, 0)).load(gl.DotOperandLayout(1, MMA, 2))
         else:
-            left = canonical.weight_operand(codes, scales, chunk, first_col, x.dtype, MMA, S, W)
+            left = canonical.weight_operand(codes, scales, chunk, first_col, x.dtype, MMA, SPEC, WEIGHT)
             right = canonical.x_operand(columns, MMA)
-        if W.block_scale == "float32" and (SLOT * S.BK + 64 * chunk) % W.block_cols == 0:
-            _, rest = canonical.split_scales(scales.slice(chunk // 2, 1).permute((1, 0)).load(MMA), W)
+        if WEIGHT.block_scale == "float32" and (SLOT * SPEC.BK + 64 * chunk) % WEIGHT.block_cols == 0:
+            _, rest = canonical.split_scales(scales.slice(chunk // 2, 1).permute((1, 0)).load(MMA), WEIGHT)
             sums, unit = sums * (unit / rest), rest
         sums = mma_v2(left, right, sums)
     return sums, unit
@@ -56,41 +56,43 @@ def _start_ring(
     place: Place,
     first: gl.tensor,
     end: gl.tensor,
-    S: gl.constexpr,
-    W: gl.constexpr,
+    SPEC: gl.constexpr,
+    WEIGHT: gl.constexpr,
 ) -> gl.tuple:
     """Each tile has a ring of its own, so that its epilogue can use the same memory."""
-    x = copies.stream_of_x(sources, place, S)
-    if S.in_fragments:
-        codes = copies.stream_of_fragments(sources.codes, sources, problem, place, 128 * W.bits, S)
-        scales = copies.stream_of_fragments(sources.scales, sources, problem, place, 1024 // W.block_cols, S)
+    x = copies.stream_of_x(sources, place, SPEC)
+    if SPEC.in_fragments:
+        codes = copies.stream_of_fragments(sources.codes, sources, problem, place, 128 * WEIGHT.bits, SPEC)
+        scales = copies.stream_of_fragments(sources.scales, sources, problem, place, 1024 // WEIGHT.block_cols, SPEC)
     else:
-        codes = copies.stream_of_codes(sources, problem, place, S, W)
-        scales = copies.stream_of_scales(sources, problem, place, S) if S.word_cols else codes
-    for slot in range(S.slots):
+        codes = copies.stream_of_codes(sources, problem, place, SPEC, WEIGHT)
+        scales = copies.stream_of_scales(sources, problem, place, SPEC) if SPEC.word_cols else codes
+    for slot in range(SPEC.slots):
         if first + slot < end:
-            copies.fill(x, codes, scales, slot, first + slot, S, W)
+            copies.fill(x, codes, scales, slot, first + slot, SPEC, WEIGHT)
         async_copy.commit_group()
     return x, codes, scales
 
 
 @gluon.jit
-def _multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, S: gl.constexpr, W: gl.constexpr) -> gl.tensor:
+def _multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, SPEC: gl.constexpr, WEIGHT: gl.constexpr) -> gl.tensor:
     x, codes, scales = ring
-    MMA: gl.constexpr = sums_layout(gl.num_warps(), S.BM, False, False)
-    sums, unit, slot = gl.full([S.BN, S.BM], 0.0, gl.float32, MMA), gl.full([S.BN, 1], 1.0, gl.float32, MMA), 0
-    UNROLLED: gl.constexpr = S.step_slots if W.block_scale == "float32" else 1  # so that no branch rescales the sums
+    MMA: gl.constexpr = sums_layout(gl.num_warps(), SPEC.BM, False, False)
+    sums, unit, slot = gl.full([SPEC.BN, SPEC.BM], 0.0, gl.float32, MMA), gl.full([SPEC.BN, 1], 1.0, gl.float32, MMA), 0
+    UNROLLED: gl.constexpr = (
+        SPEC.step_slots if WEIGHT.block_scale == "float32" else 1
+    )  # so that no branch rescales the sums
     for start in range(first, end, UNROLLED):
         for i in gl.static_range(UNROLLED):
             k = start + i
-            async_copy.wait_group(S.slots - 1)
+            async_copy.wait_group(SPEC.slots - 1)
             sums, unit = _add_slot(
-                sums, unit, x.slots.index(slot), codes.slots.index(slot), scales.slots.index(slot), k, i, S, W
+                sums, unit, x.slots.index(slot), codes.slots.index(slot), scales.slots.index(slot), k, i, SPEC, WEIGHT
             )
-            if k + S.slots < end:
-                copies.fill(x, codes, scales, slot, k + S.slots, S, W)
+            if k + SPEC.slots < end:
+                copies.fill(x, codes, scales, slot, k + SPEC.slots, SPEC, WEIGHT)
             async_copy.commit_group()
-            slot = gl.where(slot == S.slots - 1, 0, slot + 1)
+            slot = gl.where(slot == SPEC.slots - 1, 0, slot + 1)
     return sums * unit
 
 
@@ -129,18 +131,18 @@ def mma_linear(
     share: gl.tensor,
     span: gl.tensor,
     most_parts: gl.tensor,
-    S: gl.constexpr,
-    W: gl.constexpr,
-    E: gl.constexpr,
-    OUT: gl.constexpr,
-    R: gl.constexpr,
+    SPEC: gl.constexpr,
+    WEIGHT: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    OUTPUT: gl.constexpr,
+    ROUNDING: gl.constexpr,
 ) -> None:
     WORDS: gl.constexpr = gl.pointer_type(gl.int32)
-    scales = fragment_scales if S.in_fragments else scale_words.to(WORDS)
+    scales = fragment_scales if SPEC.in_fragments else scale_words.to(WORDS)
     sources = copies.Sources(x, x_pieces, codes, scales, row_length, row_words)
-    if S.is_grouped:  # only the device knows how many tiles there are
+    if SPEC.is_grouped:  # only the device knows how many tiles there are
         problem = Problem(m, n, out_cols, 0, gl.load(table), table, 0)
-        partition = stream_k.partition_for(problem.row_tiles * gl.cdiv(n, S.BN), steps, most_parts)
+        partition = stream_k.partition_for(problem.row_tiles * gl.cdiv(n, SPEC.BN), steps, most_parts)
     else:
         problem = Problem(m, n, out_cols, 0, row_tiles, scratch, 0)
         partition = stream_k.partition_of(tiles, steps, split_tiles, share, span)
@@ -149,19 +151,21 @@ def mma_linear(
         row_scales, row_scale_stride, expert_scale_stride, has_row_scales, x_scales, x_scale_stride, bias, has_bias
     )
     out = destination(out_data, out_scales, out_width, out_blocks, out_scale)
-    HAS_SPARE_REGISTERS: gl.constexpr = S.BM <= 32
+    HAS_SPARE_REGISTERS: gl.constexpr = SPEC.BM <= 32
     total, done = stream_k.total_steps(partition), 0
     while done < total:
         tile, first, count = stream_k.locate(partition, done)
-        place = place_of(problem, tile, S)
-        start, end = first * S.step_slots, (first + count) * S.step_slots
-        ring = _start_ring(sources, problem, place, start, end, S, W)
+        place = place_of(problem, tile, SPEC)
+        start, end = first * SPEC.step_slots, (first + count) * SPEC.step_slots
+        ring = _start_ring(sources, problem, place, start, end, SPEC, WEIGHT)
         if HAS_SPARE_REGISTERS:
-            loaded = load_factors(factors, problem, place, S)
+            loaded = load_factors(factors, problem, place, SPEC)
         if done == 0:  # while the first copies are on their way
             stream_k.claim_counters(partition, scratch)
-        sums = _multiply(ring, start, end, S, W)
+        sums = _multiply(ring, start, end, SPEC, WEIGHT)
         if not HAS_SPARE_REGISTERS:
-            loaded = load_factors(factors, problem, place, S)
-        finish_tile((sums,), tile, count, partition, scratch, loaded, out, problem, place, S, E, OUT, R)
+            loaded = load_factors(factors, problem, place, SPEC)
+        finish_tile(
+            (sums,), tile, count, partition, scratch, loaded, out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING
+        )
         done += count

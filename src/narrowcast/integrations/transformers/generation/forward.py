@@ -16,7 +16,7 @@ from narrowcast.engine.fusing.program import VIEWS, Program
 from narrowcast.engine.model import Batch, Output
 from narrowcast.integrations.transformers.generation import states
 from narrowcast.integrations.transformers.generation.attention import CachedPass, Pass
-from narrowcast.integrations.transformers.generation.trial import Trial
+from narrowcast.integrations.transformers.generation.dry_run import DryRun
 from narrowcast.runtime.trace import tracing
 
 _log = logging.getLogger("narrowcast")
@@ -24,7 +24,7 @@ _log = logging.getLogger("narrowcast")
 
 @dataclass
 class Forward:
-    shadow: Any  # runs on the engine's cache
+    replica: Any  # runs on the engine's cache
     traced: nn.Module  # has leaves, and only takes notes
     state_layers: list[Any]
     length: Callable[[Batch], Tensor | int]
@@ -39,14 +39,14 @@ class Forward:
     def __call__(self, batch: Batch) -> Output:
         layers = []
         if self.state_layers and not self.mixers and batch.states is None:
-            layers = states.empty_states(self.shadow.config)
+            layers = states.empty_states(self.replica.config)
         elif batch.states and not self.mixers:
             layers = states.with_tensors(self.state_layers, batch.states)
         this_pass, has_vectors = CachedPass(batch, layers, self.length), batch.vectors is not None
         if has_vectors not in self._programs:
             self._programs[has_vectors] = self._program(batch.tokens.device, batch.vectors)
         if (program := self._programs[has_vectors]) is None:
-            logits, *hidden = self._call(this_pass, self.shadow, batch, (1 if self.is_flat else batch.rows, -1))
+            logits, *hidden = self._call(this_pass, self.replica, batch, (1 if self.is_flat else batch.rows, -1))
         else:
             with this_pass.running():
                 logits, *hidden = program(batch)
@@ -76,21 +76,21 @@ class Forward:
     def _program(self, device: torch.device, vectors: Tensor | None) -> Program:
         graph = graph_of(*(self._trace(sample_batch(count, device, vectors)) for count in TOKEN_COUNTS))
         graph.may_join = self.may_join
-        with Trial([], device).running():
+        with DryRun([], device).running():
             self.fused = fuse(graph) + Counter(mixers=self.mixers)
         of_torch = (node.op for node in graph.nodes() if hasattr(node.op, "overloadpacket") and node.kind not in VIEWS)
         left = Counter(op.__name__.partition(".")[0] for op in of_torch)
-        name, lists = type(self.shadow).__name__, (_counted(self.fused), _counted(left))
+        name, lists = type(self.replica).__name__, (_counted(self.fused), _counted(left))
         _log.info("fused in %s: %s. Left to torch: %s", name, *lists)
         return Program(graph)
 
     def _trace(self, batch: Batch) -> Traced:
-        layers = states.empty_states(self.shadow.config) if self.state_layers else []
-        trial = Trial(layers, batch.tokens.device)
+        layers = states.empty_states(self.replica.config) if self.state_layers else []
+        dry_run = DryRun(layers, batch.tokens.device)
         with tracing() as trace:
             if self.reads_length:
-                trial.length = cast(Tensor, leaf(self.length, BATCH, stub=functools.partial(self.length, batch)))
-            outputs = self._call(trial, self.traced, batch, (1, -1))
+                dry_run.length = cast(Tensor, leaf(self.length, BATCH, fake=functools.partial(self.length, batch)))
+            outputs = self._call(dry_run, self.traced, batch, (1, -1))
         if trace.kernels:
             raise Untraceable("multiplies by a quantized weight outside its layer")
         return Traced(batch, trace.ops, outputs)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from narrowcast.compat.torch_internals import tree_map
 from narrowcast.engine.fusing.capture import Experts, Module, Projection, Tables, leaf
 from narrowcast.integrations.transformers.generation.attention import Pass, current_pass
-from narrowcast.integrations.transformers.generation.shadow import shadow_of, stand_in_of
+from narrowcast.integrations.transformers.generation.replica import replica_of, stand_in_of
 from narrowcast.models.experts import QuantizedExperts
 from narrowcast.models.linear import QuantizedLinear
 from narrowcast.models.packed import PackedModule
@@ -27,9 +27,9 @@ def has_hooks(module: nn.Module) -> bool:
 def leaf_of(
     head: nn.Module | None, mixers: Mapping[nn.Module, Forward], module: nn.Module, parent: nn.Module | None
 ) -> Forward | None:
-    """A forward for a shadow that is only traced, or None to trace the module's own.
+    """A forward for a replica that is only traced, or None to trace the module's own.
 
-    `mixers` are those that run on our ops, with forwards that take their shadows first.
+    `mixers` are those that run on our ops, with forwards that take their replicas first.
     """
     if stand_in := stand_in_of(head, module, parent):
         op = Module(stand_in) if module is head else Tables(stand_in, None)
@@ -43,7 +43,7 @@ def leaf_of(
     if any(name.endswith("inv_freq") for name in module._buffers) and not module._modules:
         return functools.partial(leaf, Tables(module, module))
     if module in mixers:
-        inner = shadow_of(module, lambda each, its: None if each is module else leaf_of(head, {}, each, its), {})
+        inner = replica_of(module, lambda each, its: None if each is module else leaf_of(head, {}, each, its), {})
         return functools.partial(mixers[module], inner)
     if is_mixer(module):
         return functools.partial(_mixer, module)
@@ -59,12 +59,12 @@ def is_mixer(module: nn.Module) -> bool:
 
 
 def _linear(op: Forward, layer: nn.Linear, x: Tensor) -> Tensor:
-    """The stub keeps a NaN, as the layer would."""
-    return leaf(op, x, stub=lambda: (x.sum(-1, keepdim=True) * 0).repeat_interleave(layer.out_features, -1))
+    """The fake keeps a NaN, as the layer would."""
+    return leaf(op, x, fake=lambda: (x.sum(-1, keepdim=True) * 0).repeat_interleave(layer.out_features, -1))
 
 
 def _experts(op: Forward, x: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    return leaf(op, x, *args, stub=lambda: x * 0, **kwargs)
+    return leaf(op, x, *args, fake=lambda: x * 0, **kwargs)
 
 
 class _ThisPass:

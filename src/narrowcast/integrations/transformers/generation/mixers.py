@@ -19,7 +19,7 @@ from narrowcast.engine.model import Batch
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.integrations.transformers.generation import states
 from narrowcast.integrations.transformers.generation.leaves import Forward, has_hooks, is_mixer
-from narrowcast.integrations.transformers.generation.shadow import own_class, shallow_copy
+from narrowcast.integrations.transformers.generation.replica import own_class, shallow_copy
 from narrowcast.models.packed import mix_out
 from narrowcast.ops import recurrent
 from narrowcast.ops.recurrent import Decay, Gating, Slots, run_twin
@@ -38,7 +38,7 @@ _GATINGS: tuple[Gating, ...] = ("before", "after", "sigmoid")
 _TOKEN_COUNTS = (3, 1, 2)  # a start, a step and a draft, each on the states of the last
 
 
-class Recipe(NamedTuple):
+class MixerSpec(NamedTuple):
     layout: Layout
     heads: int
     key_heads: int
@@ -48,64 +48,62 @@ class Recipe(NamedTuple):
 
 
 def replacements(model: nn.Module, layers: list[states.CacheLayer]) -> dict[nn.Module, Forward]:
-    """A traceable forward for each mixer, which takes that mixer's shadow first. It is for all mixers or none.
+    """A traceable forward for each mixer, which takes that mixer's replica first. It is for all mixers or none.
 
     `layers` are the model's cache after a pass.
     """
     places = {id(tensor): place for place, tensor in enumerate(states.tensors_of(layers))}
-    recipes: dict[str, Recipe | None] = {}
+    specs: dict[str, MixerSpec | None] = {}
     forwards: dict[nn.Module, Forward] = {}
     mixers: list[Part] = list(filter(is_mixer, model.modules()))
     for mixer in mixers:
         own = states.tensors_of(layers[mixer.layer_idx :][:1])
         if len(own) != 2 or any(id(each) not in places for each in own):
             return {}
-        if (kind := _kind(mixer)) not in recipes:
-            recipes[kind] = _recipe(mixer, layers, *own)
-        if (recipe := recipes[kind]) is None:
+        if (kind := _kind(mixer)) not in specs:
+            specs[kind] = _recipe(mixer, layers, *own)
+        if (spec := specs[kind]) is None:
             return {}
-        forwards[mixer] = functools.partial(_traced, recipe, [places.pop(id(each)) for each in own])
+        forwards[mixer] = functools.partial(_traced, spec, [places.pop(id(each)) for each in own])
     return {} if places else forwards
 
 
-def _mix(recipe: Recipe, mixer: Part, x: Tensor, apply: Apply) -> Tensor:
-    conv, size = mixer.conv1d, recipe.heads * recipe.value_size
-    inputs, gate, dt, beta = _project(recipe, mixer, x)
+def _mix(spec: MixerSpec, mixer: Part, x: Tensor, apply: Apply) -> Tensor:
+    conv, size = mixer.conv1d, spec.heads * spec.value_size
+    inputs, gate, dt, beta = _project(spec, mixer, x)
     inputs = apply(recurrent.short_conv, 0, conv.out_channels, inputs, conv.weight, conv.bias)
     skip, limits = (mixer.D, getattr(mixer, "time_step_limit", ())) if beta is None else (None, ())
     y = apply(recurrent.recurrence, 1, size, inputs, dt, beta, skip, Decay(mixer.A_log, mixer.dt_bias, *limits))
-    if recipe.norm is None:
+    if spec.norm is None:
         y = y * F.silu(gate)
     else:
-        y = apply(
-            recurrent.gated_norm, None, size, y, gate, mixer.norm.weight, mixer.norm.variance_epsilon, *recipe.norm
-        )
+        y = apply(recurrent.gated_norm, None, size, y, gate, mixer.norm.weight, mixer.norm.variance_epsilon, *spec.norm)
     out: Tensor = mixer.out_proj(y.to(x.dtype))
     return out
 
 
-def _project(recipe: Recipe, mixer: Part, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+def _project(spec: MixerSpec, mixer: Part, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The convolution's input, the gate, dt and beta."""
-    size = recipe.heads * recipe.value_size
-    if recipe.layout == "apart":
+    size = spec.heads * spec.value_size
+    if spec.layout == "apart":
         return mixer.in_proj_qkv(x), mixer.in_proj_z(x), mixer.in_proj_a(x), mixer.in_proj_b(x)
-    if recipe.layout == "by_key_head":
-        qkvz, ba = (each(x).unflatten(2, (recipe.key_heads, -1)) for each in (mixer.in_proj_qkvz, mixer.in_proj_ba))
-        *qkv, z = qkvz.split([recipe.key_size] * 2 + [size // recipe.key_heads] * 2, 3)
+    if spec.layout == "by_key_head":
+        qkvz, ba = (each(x).unflatten(2, (spec.key_heads, -1)) for each in (mixer.in_proj_qkvz, mixer.in_proj_ba))
+        *qkv, z = qkvz.split([spec.key_size] * 2 + [size // spec.key_heads] * 2, 3)
         b, a = ba.chunk(2, 3)
         return torch.cat([each.flatten(2) for each in qkv], 2), z.flatten(2), a.flatten(2), b.flatten(2)
     is_scaled = hasattr(mixer, "mup_vector")  # as in Falcon-H1
     projected = mixer.in_proj(x * mixer.ssm_in_multiplier) * mixer.mup_vector if is_scaled else mixer.in_proj(x)
-    gate, inputs, dt = projected.split([size, mixer.conv1d.in_channels, recipe.heads], 2)
+    gate, inputs, dt = projected.split([size, mixer.conv1d.in_channels, spec.heads], 2)
     return inputs, gate, dt, None
 
 
-def _traced(recipe: Recipe, places: list[int], mixer: Part, hidden_states: Tensor, *_: object, **__: object) -> Tensor:
+def _traced(spec: MixerSpec, places: list[int], mixer: Part, hidden_states: Tensor, *_: object, **__: object) -> Tensor:
     def apply(op: Apply, state: int | None, width: int, x: Tensor, *args: object) -> Tensor:
         on_slots = (op,) if state is None else (_on_slots, BATCH, op, places[state])
-        return leaf(*on_slots, x, *args, stub=lambda: x.new_zeros((*x.shape[:2], width)))
+        return leaf(*on_slots, x, *args, fake=lambda: x.new_zeros((*x.shape[:2], width)))
 
-    return _mix(recipe, mixer, hidden_states, apply)
+    return _mix(spec, mixer, hidden_states, apply)
 
 
 def _on_slots(batch: Batch, op: Apply, place: int, *args: object) -> Tensor:
@@ -129,7 +127,7 @@ def _settings(part: nn.Module) -> tuple[object, ...]:
 
 
 @torch.no_grad()
-def _recipe(mixer: Part, layers: list[states.CacheLayer], conv_state: Tensor, state: Tensor) -> Recipe | None:
+def _recipe(mixer: Part, layers: list[states.CacheLayer], conv_state: Tensor, state: Tensor) -> MixerSpec | None:
     children = dict(mixer.named_children())
     layout = next((each for each, names in _PROJECTIONS.items() if {*names, "out_proj"} <= children.keys()), None)
     if layout is None or state.ndim != 4 or state.dtype != torch.float32 or conv_state.dtype not in PLAIN_FORMATS:
@@ -144,12 +142,12 @@ def _recipe(mixer: Part, layers: list[states.CacheLayer], conv_state: Tensor, st
     key_heads, rest = divmod(conv_state.shape[1] - heads * value_size, 2 * key_size)
     if rest or key_heads < 1 or heads % key_heads:
         return None
-    recipe = Recipe(layout, heads, key_heads, key_size, value_size)
+    spec = MixerSpec(layout, heads, key_heads, key_size, value_size)
     try:
         twin = _made_up_mixer(mixer, projections)
         if hasattr(getattr(twin, "norm", None), "weight"):
-            recipe = recipe._replace(norm=_norm_of(twin.norm, recipe))
-        return recipe if _agrees(recipe, twin, layers, [conv_state, state]) else None
+            spec = spec._replace(norm=_norm_of(twin.norm, spec))
+        return spec if _agrees(spec, twin, layers, [conv_state, state]) else None
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:  # its parts are not what their names say
         if isinstance(error, torch.OutOfMemoryError):
             raise
@@ -195,14 +193,14 @@ def _with_made_up_weights(module: nn.Module) -> Part:
     return twin
 
 
-def _norm_of(norm: Part, recipe: Recipe) -> tuple[int, Gating]:
+def _norm_of(norm: Part, spec: MixerSpec) -> tuple[int, Gating]:
     """The nearest of those that we have. The first token is so small that epsilon shows."""
-    weight, size = norm.weight.float(), recipe.heads * recipe.value_size
+    weight, size = norm.weight.float(), spec.heads * spec.value_size
     sizes = weight.new_tensor([1e-3, 1.0])[None, :, None] * torch.linspace(1, 4, size, device=weight.device)
     x, gate, norm = made_up(sizes, 1) * sizes, made_up(sizes, 2), shallow_copy(norm)
     norm._parameters = {"weight": weight}
     expected = norm(x.view(2, -1, len(weight)), gate.view(2, -1, len(weight))).view_as(x)
-    for group in (recipe.value_size, size // recipe.key_heads, size):
+    for group in (spec.value_size, size // spec.key_heads, size):
         for gating in _GATINGS if len(weight) in (group, size) else ():
             ours = recurrent.gated_norm(x, gate, weight, norm.variance_epsilon, group, gating, run_twin)
             if _error(ours, expected) < 1e-4:
@@ -210,7 +208,7 @@ def _norm_of(norm: Part, recipe: Recipe) -> tuple[int, Gating]:
     raise ValueError("its norm is none of ours")
 
 
-def _agrees(recipe: Recipe, mixer: Part, layers: list[states.CacheLayer], like: list[Tensor]) -> bool:
+def _agrees(spec: MixerSpec, mixer: Part, layers: list[states.CacheLayer], like: list[Tensor]) -> bool:
     layers = layers.copy()
     layers[mixer.layer_idx] = layer = states.emptied(layers[mixer.layer_idx])
     cache, ours = Cache(layers=layers), [each.new_zeros((len(_TOKEN_COUNTS) + 1, *each.shape[1:])) for each in like]
@@ -220,7 +218,7 @@ def _agrees(recipe: Recipe, mixer: Part, layers: list[states.CacheLayer], like: 
         numbers = torch.tensor([[count], [count], [slot], [slot + 1]], device="cpu")
         slots = Slots(*numbers[:2].int(), *numbers[2:], count)  # type: ignore[call-arg]
         x = made_up(like[0].new_empty((1, count, 256), dtype=dtype), slot)
-        actual = _mix(recipe, mixer, x, functools.partial(_apply_twin, ours, slots))
+        actual = _mix(spec, mixer, x, functools.partial(_apply_twin, ours, slots))
         expected = [mixer.forward(x, cache).reshape(1, count, -1), *states.tensors_of([layer])]
         pairs = zip([actual, *(each[slot + 1 :][:1] for each in ours)], expected, strict=True)
         if not all(a.shape == b.shape and a.dtype == b.dtype and _error(a, b) < tolerance for a, b in pairs):

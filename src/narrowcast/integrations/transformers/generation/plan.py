@@ -19,19 +19,19 @@ from narrowcast.engine.model import Batch, Heads, Layer, Model
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.integrations.transformers.generation import OrdinaryPath, states
 from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, Mask, current_pass
+from narrowcast.integrations.transformers.generation.dry_run import MASK_LENGTH, DryRun, no_state_in_modules
 from narrowcast.integrations.transformers.generation.forward import Forward
 from narrowcast.integrations.transformers.generation.latents import expansion_of
 from narrowcast.integrations.transformers.generation.leaves import leaf_of
 from narrowcast.integrations.transformers.generation.mixers import replacements
-from narrowcast.integrations.transformers.generation.shadow import (
+from narrowcast.integrations.transformers.generation.replica import (
     StandIn,
     own_class,
+    replica_of,
     rotary_limits,
-    shadow_of,
     shallow_copy,
     stand_in_of,
 )
-from narrowcast.integrations.transformers.generation.trial import MASK_LENGTH, Trial, no_state_in_modules
 from narrowcast.models.packed import PackedModule
 from narrowcast.models.patches import bindings_of, called_by, first_foreign, is_shipped
 
@@ -58,28 +58,30 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tu
     if not {"input_ids", "attention_mask", "position_ids"} <= set(inspect.signature(model.forward).parameters):
         raise OrdinaryPath("its forward does not take token ids with their positions")
     head, state_layers = model.get_output_embeddings(), states.empty_states(model.config)
-    shadow = _shadow(model, functools.partial(stand_in_of, head), taps, is_apart=False)
-    traced = _shadow(model, functools.partial(leaf_of, head, {}), taps, is_apart=True)
+    replica = _replica(model, functools.partial(stand_in_of, head), taps, is_apart=False)
+    traced = _replica(model, functools.partial(leaf_of, head, {}), taps, is_apart=True)
     zero = torch.zeros((1, 1), dtype=torch.long, device=model.device)
     with no_state_in_modules(model, traced) as between:  # a first token sets states up, and only the next is a step
-        Trial(state_layers, model.device).try_on(traced, input_ids=zero, position_ids=zero)
+        DryRun(state_layers, model.device).try_on(traced, input_ids=zero, position_ids=zero)
         between()
-        (trial := Trial(state_layers, model.device)).try_on(traced, input_ids=zero, position_ids=zero)
+        (dry_run := DryRun(state_layers, model.device)).try_on(traced, input_ids=zero, position_ids=zero)
     positions = model.prepare_inputs_for_generation(zero, position_ids=zero).get("position_ids")
     if positions is None or positions.any():
         raise OrdinaryPath("it counts positions in its own way")
-    chunked = {mask for mask in {call.mask for call in trial.calls} if _is_chunked(mask, model)}
-    layers = {index: _layer(index, trial, chunked, kv_format) for index in sorted({call.layer for call in trial.calls})}
+    chunked = {mask for mask in {call.mask for call in dry_run.calls} if _is_chunked(mask, model)}
+    layers = {
+        index: _layer(index, dry_run, chunked, kv_format) for index in sorted({call.layer for call in dry_run.calls})
+    }
     foreign = first_foreign(bindings_of(model))
-    why_no_graph = trial.why_no_graph or (foreign and f"a graph would not run the Python of {foreign}")
+    why_no_graph = dry_run.why_no_graph or (foreign and f"a graph would not run the Python of {foreign}")
     keeps_rows = bool(state_layers or foreign)  # a patch may tell rows apart, or go by their last token
-    is_aligned = trial.reads_length == "otherwise" or (keeps_rows and trial.reads_length is not None)
+    is_aligned = dry_run.reads_length == "otherwise" or (keeps_rows and dry_run.reads_length is not None)
     is_flat, limits = not (keeps_rows or is_aligned), _all_rotary_limits(model)
-    length = functools.partial(_length, trial.reads_length, is_flat, why_no_graph)
-    forward = Forward(shadow, traced, state_layers, length, trial.reads_length is not None, is_flat, may_join, taps)
+    length = functools.partial(_length, dry_run.reads_length, is_flat, why_no_graph)
+    forward = Forward(replica, traced, state_layers, length, dry_run.reads_length is not None, is_flat, may_join, taps)
     why_unfused = why_no_graph or ("it counts its tokens itself" if is_aligned else None)
     if state_layers and not why_unfused and (mixers := replacements(model, state_layers)):
-        forward.traced = _shadow(model, functools.partial(leaf_of, head, mixers), taps, is_apart=True)
+        forward.traced = _replica(model, functools.partial(leaf_of, head, mixers), taps, is_apart=True)
         forward.mixers = len(mixers)
     if why_unfused := why_unfused or forward.fuse(model.device):
         logging.getLogger("narrowcast").info("nothing is fused in %s: %s", type(model).__name__, why_unfused)
@@ -102,29 +104,29 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tu
     return Plan(
         described,
         state_layers,
-        min(_cut_offs(model, trial), default=math.inf),
+        min(_cut_offs(model, dry_run), default=math.inf),
         forward.fused,
         why_no_graph,
         taps,
     )
 
 
-def _shadow(model: nn.Module, stand_in: StandIn, taps: tuple[int, ...], is_apart: bool) -> nn.Module:
-    shadow: nn.Module = shadow_of(model, stand_in, {}, is_apart=is_apart)
-    vars(shadow)["_fast_path"] = None  # a cycle would keep a deleted model's memory
+def _replica(model: nn.Module, stand_in: StandIn, taps: tuple[int, ...], is_apart: bool) -> nn.Module:
+    replica: nn.Module = replica_of(model, stand_in, {}, is_apart=is_apart)
+    vars(replica)["_fast_path"] = None  # a cycle would keep a deleted model's memory
     for tap in taps:
-        _tap(shadow, tap)
-    return shadow
+        _tap(replica, tap)
+    return replica
 
 
-def _tap(shadow: Any, index: int) -> None:
+def _tap(replica: Any, index: int) -> None:
     def note(hidden: Tensor | tuple[Tensor, ...]) -> None:
         current_pass.get().tapped[index] = hidden[0] if isinstance(hidden, tuple) else hidden
 
     if index == BEFORE_THE_HEAD:
-        shadow.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: note(inputs))
+        replica.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: note(inputs))
         return
-    layers = shadow.get_decoder().layers
+    layers = replica.get_decoder().layers
     layers[index] = layer = shallow_copy(layers[index])
     layer._forward_hooks = layer._forward_hooks.copy()
     layer.register_forward_hook(lambda _, inputs, output: note(output))
@@ -139,14 +141,14 @@ def _length(use: str | None, is_flat: bool, why_no_graph: str | None, batch: Bat
     return int(batch.offsets[0]) if why_no_graph else batch.offsets[0]
 
 
-def _resumes(shadow: nn.Module, layers: list[Any], zero: Tensor) -> bool:
+def _resumes(replica: nn.Module, layers: list[Any], zero: Tensor) -> bool:
     """Some layers forget their state when given several tokens. With NaN in it, their logits would be finite."""
     two, tensors = zero.repeat(1, 2), states.tensors_of(layers)
     for shape in {each.shape for each in tensors if each.is_floating_point()}:
         spoiled = [torch.full_like(each, torch.nan) if each.shape == shape else each.clone() for each in tensors]
         try:
-            logits = Trial(states.with_tensors(layers, spoiled), zero.device).run(
-                shadow, input_ids=two, position_ids=two
+            logits = DryRun(states.with_tensors(layers, spoiled), zero.device).run(
+                replica, input_ids=two, position_ids=two
             )
         except (RuntimeError, ValueError):  # others take them for one
             return False
@@ -222,10 +224,10 @@ def _is_chunked(mask: Mask, model: Any) -> bool:
     raise OrdinaryPath("its attention mask is not simply causal")
 
 
-def _cut_offs(model: Any, trial: Trial) -> Iterator[int]:
+def _cut_offs(model: Any, dry_run: DryRun) -> Iterator[int]:
     """transformers' cache drops tokens behind the config's window, even where the model's mask would allow them."""
     layers = DynamicCache(config=model.config).layers
-    for call in trial.calls:
+    for call in dry_run.calls:
         kept = getattr(layers[call.layer], "sliding_window", None) if call.layer < len(layers) else None
         if kept is not None and kept < (call.mask.window or math.inf):
             yield kept
@@ -247,9 +249,9 @@ def _drops_its_cache(model: Any, limit: int) -> bool:
     return model.prepare_inputs_for_generation(ids, **{CACHE_ARGUMENT: cache}).get(CACHE_ARGUMENT) is None
 
 
-def _layer(index: int, trial: Trial, chunked: set[Mask], format: str | None) -> Layer:
-    calls = [call for call in trial.calls if call.layer == index]  # the first writes
-    expand, cached = trial.latents.get(index, (None, (calls[0].keys, calls[0].values)))
+def _layer(index: int, dry_run: DryRun, chunked: set[Mask], format: str | None) -> Layer:
+    calls = [call for call in dry_run.calls if call.layer == index]  # the first writes
+    expand, cached = dry_run.latents.get(index, (None, (calls[0].keys, calls[0].values)))
     # With latents, a file does not say whether its scales are theirs, or the expanded keys' and values'.
     scales = getattr(calls[0].module, "kv_scales", {}) if format and not expand else {}
     heads = tuple(

@@ -63,11 +63,11 @@ def shared_arguments(call: LinearCall, target: Target, spec: Spec, schedule: Sch
         share=schedule.share,
         span=schedule.span,
         most_parts=most_parts,
-        S=spec,
-        W=encoding_of(weight.format, target),
-        E=epilogue,
-        OUT=out_encoding,
-        R=rounding,
+        SPEC=spec,
+        WEIGHT=encoding_of(weight.format, target),
+        EPILOGUE=epilogue,
+        OUTPUT=out_encoding,
+        ROUNDING=rounding,
     )
 
 

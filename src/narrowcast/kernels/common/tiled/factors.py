@@ -28,18 +28,20 @@ class TileFactors(NamedTuple):
 
 @gluon.jit
 def _load_x_scales(
-    factors: Factors, problem: Problem, first: gl.tensor, ROWS: gl.constexpr, S: gl.constexpr
+    factors: Factors, problem: Problem, first: gl.tensor, ROWS: gl.constexpr, SPEC: gl.constexpr
 ) -> gl.tensor:
     """One a thread, so that they wait in a single register."""
-    rows = x_rows(problem, first + gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), S)
+    rows = x_rows(problem, first + gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), SPEC)
     return gl.load(factors.x_scales + gl.minimum(rows, problem.m - 1) * factors.x_scale_stride)
 
 
 @gluon.jit
-def load_factors(factors: Factors, problem: Problem, place: Place, S: gl.constexpr) -> TileFactors:
-    within = gl.arange(0, S.BN, gl.SliceLayout(1, sums_layout(gl.num_warps(), S.head, S.is_fp8, S.uses_wgmma)))
-    cols, takes_bias = weight_rows(problem, place, within, S), (within >= 0) & (factors.has_bias != 0)
-    if S.may_fold:
+def load_factors(factors: Factors, problem: Problem, place: Place, SPEC: gl.constexpr) -> TileFactors:
+    within = gl.arange(
+        0, SPEC.BN, gl.SliceLayout(1, sums_layout(gl.num_warps(), SPEC.head, SPEC.is_fp8, SPEC.uses_wgmma))
+    )
+    cols, takes_bias = weight_rows(problem, place, within, SPEC), (within >= 0) & (factors.has_bias != 0)
+    if SPEC.may_fold:
         is_folded = problem.fold != 0
         cols = gl.minimum(gl.where(is_folded, place.col // 2 + within % 64, cols), problem.out_cols - 1)
         takes_bias &= (within < 64) | ~is_folded
@@ -47,19 +49,21 @@ def load_factors(factors: Factors, problem: Problem, place: Place, S: gl.constex
     row_scales = gl.load(factors.row_scales + at, mask=factors.has_row_scales != 0, other=1.0)
     bias = gl.load(factors.bias + place.expert * problem.n + cols, mask=takes_bias, other=0.0)
     x_scales: gl.tuple = ()
-    if S.has_x_scales:
-        x_scales += (_load_x_scales(factors, problem, place.row, S.head, S),)
-        if S.tail:
-            x_scales += (_load_x_scales(factors, problem, place.row + S.head, S.tail, S),)
+    if SPEC.has_x_scales:
+        x_scales += (_load_x_scales(factors, problem, place.row, SPEC.head, SPEC),)
+        if SPEC.tail:
+            x_scales += (_load_x_scales(factors, problem, place.row + SPEC.head, SPEC.tail, SPEC),)
     return TileFactors(row_scales, bias, x_scales)
 
 
 @gluon.jit
-def apply_factors(sums: gl.tensor, factors: TileFactors, PART: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+def apply_factors(sums: gl.tensor, factors: TileFactors, PART: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     """To the tile's head, which is part 0, or its tail."""
     MMA: gl.constexpr = sums.type.layout
-    if S.has_x_scales:
+    if SPEC.has_x_scales:
         sums *= gl.convert_layout(factors.x_scales[PART], gl.SliceLayout(0, MMA))[None, :]
-    gains = gl.convert_layout(S.gain * factors.row_scales, gl.SliceLayout(1, MMA), assert_trivial=not S.is_swapped)
-    bias = gl.convert_layout(factors.bias.to(gl.float32), gl.SliceLayout(1, MMA), assert_trivial=not S.is_swapped)
+    gains = gl.convert_layout(
+        SPEC.gain * factors.row_scales, gl.SliceLayout(1, MMA), assert_trivial=not SPEC.is_swapped
+    )
+    bias = gl.convert_layout(factors.bias.to(gl.float32), gl.SliceLayout(1, MMA), assert_trivial=not SPEC.is_swapped)
     return sums * gains[:, None] + bias[:, None]

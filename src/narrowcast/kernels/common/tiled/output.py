@@ -18,10 +18,10 @@ def _store_rows(
     first: gl.tensor,
     problem: Problem,
     place: Place,
-    S: gl.constexpr,
+    SPEC: gl.constexpr,
 ) -> None:
     LAYOUT: gl.constexpr = values.type.layout
-    rows, is_ours = out_rows(problem, place, gl.arange(0, values.shape[0], gl.SliceLayout(1, LAYOUT))[:, None], S)
+    rows, is_ours = out_rows(problem, place, gl.arange(0, values.shape[0], gl.SliceLayout(1, LAYOUT))[:, None], SPEC)
     cols = first + gl.arange(0, values.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     gl.store(data + rows.to(gl.int64) * width + cols, values, mask=is_ours & (cols < width))
 
@@ -55,22 +55,31 @@ def _store_tile(
     out: Destination,
     problem: Problem,
     place: Place,
-    S: gl.constexpr,
-    E: gl.constexpr,
-    OUT: gl.constexpr,
-    R: gl.constexpr,
+    SPEC: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    OUTPUT: gl.constexpr,
+    ROUNDING: gl.constexpr,
 ) -> None:
     """A few rows of x at a time, which saves shared memory and registers, and lets the first stores start early."""
     HALF: gl.constexpr = sums.shape[1] // 2
-    if HALF >= 32 and not S.is_swapped:
+    if HALF >= 32 and not SPEC.is_swapped:
         first, second = _halves(sums)
-        _store_tile(first, out, problem, place, S, E, OUT, R)
-        _store_tile(second, out, problem, Place(place.expert, place.row + HALF, place.end_row, place.col), S, E, OUT, R)
-    elif E.is_gated:
+        _store_tile(first, out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING)
+        _store_tile(
+            second,
+            out,
+            problem,
+            Place(place.expert, place.row + HALF, place.end_row, place.col),
+            SPEC,
+            EPILOGUE,
+            OUTPUT,
+            ROUNDING,
+        )
+    elif EPILOGUE.is_gated:
         gate, up = _sides(sums)
-        _store_values(activate(gate, E) * up, out, problem, place, S, E, OUT, R)
+        _store_values(activate(gate, EPILOGUE) * up, out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING)
     else:
-        _store_values(activate(sums, E).permute(1, 0), out, problem, place, S, E, OUT, R)
+        _store_values(activate(sums, EPILOGUE).permute(1, 0), out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING)
 
 
 @gluon.jit
@@ -79,19 +88,19 @@ def _store_tile_or_folded(
     out: Destination,
     problem: Problem,
     place: Place,
-    S: gl.constexpr,
-    E: gl.constexpr,
-    OUT: gl.constexpr,
-    R: gl.constexpr,
+    SPEC: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    OUTPUT: gl.constexpr,
+    ROUNDING: gl.constexpr,
 ) -> None:
     if problem.fold != 0:
         first, second = _halves(sums)
         is_first = gl.arange(0, 128, gl.SliceLayout(1, first.type.layout))[:, None] < 64
         left, right = _sides(gl.where(is_first, first, second))
         unfolded = Place(place.expert, place.row, place.end_row, place.col // 2)
-        _store_values(activate(left + right, E), out, problem, unfolded, S, E, OUT, R)
+        _store_values(activate(left + right, EPILOGUE), out, problem, unfolded, SPEC, EPILOGUE, OUTPUT, ROUNDING)
     else:
-        _store_tile(sums, out, problem, place, S, E, OUT, R)
+        _store_tile(sums, out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING)
 
 
 @gluon.jit
@@ -100,26 +109,26 @@ def _store_values(
     out: Destination,
     problem: Problem,
     place: Place,
-    S: gl.constexpr,
-    E: gl.constexpr,
-    OUT: gl.constexpr,
-    R: gl.constexpr,
+    SPEC: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    OUTPUT: gl.constexpr,
+    ROUNDING: gl.constexpr,
 ) -> None:
     COLS: gl.constexpr = values.shape[1]
-    TYPE: gl.constexpr = E.rounds_to
+    TYPE: gl.constexpr = EPILOGUE.rounds_to
     # A thread holds 16 bytes of plain output, or if there are enough a block of values to quantize.
-    RUN: gl.constexpr = (4 if TYPE == "fp32" and COLS <= 128 else 8) if OUT.element == "plain" else COLS // 8
+    RUN: gl.constexpr = (4 if TYPE == "fp32" and COLS <= 128 else 8) if OUTPUT.element == "plain" else COLS // 8
     ROWWISE: gl.constexpr = _rowwise(COLS, RUN, gl.num_warps())
     values = gl.convert_layout(values.to(named_dtype(TYPE)), ROWWISE)
     first = place.col // 64 * 64  # as it is, but now the compiler knows
-    if OUT.element == "plain":
-        _store_rows(out.data, problem.out_cols, values, first, problem, place, S)
+    if OUTPUT.element == "plain":
+        _store_rows(out.data, problem.out_cols, values, first, problem, place, SPEC)
     else:
         cols = first + gl.arange(0, COLS, gl.SliceLayout(0, ROWWISE))[None, :]
-        data, scales = quantize_tile(gl.where(cols < problem.out_cols, values, 0.0), out, OUT, R)
-        _store_rows(out.data, out.width, data, first // COLS * data.shape[1], problem, place, S)
-        if OUT.block_scale != "none":
-            _store_rows(out.scales, out.blocks, scales, first // OUT.block_cols, problem, place, S)
+        data, scales = quantize_tile(gl.where(cols < problem.out_cols, values, 0.0), out, OUTPUT, ROUNDING)
+        _store_rows(out.data, out.width, data, first // COLS * data.shape[1], problem, place, SPEC)
+        if OUTPUT.block_scale != "none":
+            _store_rows(out.scales, out.blocks, scales, first // OUTPUT.block_cols, problem, place, SPEC)
 
 
 @gluon.jit
@@ -133,20 +142,20 @@ def finish_tile(
     out: Destination,
     problem: Problem,
     place: Place,
-    S: gl.constexpr,
-    E: gl.constexpr,
-    OUT: gl.constexpr,
-    R: gl.constexpr,
+    SPEC: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    OUTPUT: gl.constexpr,
+    ROUNDING: gl.constexpr,
 ) -> None:
     """Scale and store a tile's sums; or, if other blocks are still adding to it, leave them for the last of those."""
     is_complete = steps_done == partition.steps
     if not is_complete:
-        sums, is_complete = stream_k.combine(partition, tile, sums, scratch, S)
+        sums, is_complete = stream_k.combine(partition, tile, sums, scratch, SPEC)
     if is_complete:
         for i in gl.static_range(len(sums)):
-            values = apply_factors(sums[i].permute(1, 0) if S.is_swapped else sums[i], factors, i, S)
-            part = Place(place.expert, place.row + i * S.head, place.end_row, place.col)
-            if S.may_fold:
-                _store_tile_or_folded(values, out, problem, part, S, E, OUT, R)
+            values = apply_factors(sums[i].permute(1, 0) if SPEC.is_swapped else sums[i], factors, i, SPEC)
+            part = Place(place.expert, place.row + i * SPEC.head, place.end_row, place.col)
+            if SPEC.may_fold:
+                _store_tile_or_folded(values, out, problem, part, SPEC, EPILOGUE, OUTPUT, ROUNDING)
             else:
-                _store_tile(values, out, problem, part, S, E, OUT, R)
+                _store_tile(values, out, problem, part, SPEC, EPILOGUE, OUTPUT, ROUNDING)

@@ -34,15 +34,15 @@ class Place(NamedTuple):
 
 
 @gluon.jit
-def position_of(problem: Problem, tile: gl.tensor, S: gl.constexpr) -> gl.tuple:
+def position_of(problem: Problem, tile: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """Which tile of rows it belongs to, and its first column."""
-    COLS: gl.constexpr = S.BN // S.sides
+    COLS: gl.constexpr = SPEC.BN // SPEC.sides
     row_tile, col_tile = tile * 0, tile
-    if S.is_grouped and S.BM <= 64:  # such tiles share no weights, and reading one expert at a time is 2% faster
+    if SPEC.is_grouped and SPEC.BM <= 64:  # such tiles share no weights, and reading one expert at a time is 2% faster
         row_tile = tile // gl.cdiv(problem.out_cols, COLS)
         col_tile = tile - row_tile * gl.cdiv(problem.out_cols, COLS)
     elif problem.row_tiles > 1:  # spares small M three divisions on its critical path
-        GROUP: gl.constexpr = GROUP_ROWS // S.BM
+        GROUP: gl.constexpr = GROUP_ROWS // SPEC.BM
         group_tiles = GROUP * gl.cdiv(problem.out_cols, COLS)
         first = tile // group_tiles * GROUP
         height = gl.minimum(problem.row_tiles - first, GROUP)
@@ -52,50 +52,50 @@ def position_of(problem: Problem, tile: gl.tensor, S: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def place_of(problem: Problem, tile: gl.tensor, S: gl.constexpr) -> Place:
-    row_tile, col = position_of(problem, tile, S)
-    if S.is_grouped:
+def place_of(problem: Problem, tile: gl.tensor, SPEC: gl.constexpr) -> Place:
+    row_tile, col = position_of(problem, tile, SPEC)
+    if SPEC.is_grouped:
         expert, row, end_row = read_tile(problem.table, row_tile)
         return Place(expert, row, end_row, col)
     else:
-        return Place(gl.to_tensor(0), problem.first_row + row_tile * S.BM, problem.m, col)
+        return Place(gl.to_tensor(0), problem.first_row + row_tile * SPEC.BM, problem.m, col)
 
 
 @gluon.jit
-def strip_row(problem: Problem, place: Place, strip: gl.tensor, S: gl.constexpr) -> gl.tensor:
+def strip_row(problem: Problem, place: Place, strip: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     """The first weight row of one of a tile's strips."""
-    if S.sides == 2:
-        SIDE_STRIPS: gl.constexpr = S.BN // 128
+    if SPEC.sides == 2:
+        SIDE_STRIPS: gl.constexpr = SPEC.BN // 128
         return place.col + strip // SIDE_STRIPS * problem.out_cols + strip % SIDE_STRIPS * 64
     else:
         return place.col + strip * 64
 
 
 @gluon.jit
-def weight_rows(problem: Problem, place: Place, at: gl.tensor, S: gl.constexpr) -> gl.tensor:
+def weight_rows(problem: Problem, place: Place, at: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     """The weight's rows for rows `at` of a tile. Those past its end repeat the last one."""
-    return gl.minimum(strip_row(problem, place, at // 64, S) + at % 64, problem.n - 1)
+    return gl.minimum(strip_row(problem, place, at // 64, SPEC) + at % 64, problem.n - 1)
 
 
 @gluon.jit
-def x_rows(problem: Problem, nominal: gl.tensor, S: gl.constexpr) -> gl.tensor:
+def x_rows(problem: Problem, nominal: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     """The rows of x that a tile holds in these places.
 
     TMA fills rows out of bounds very slowly, so a box that would pass the end of x moves back, and repeats some.
     """
-    if S.is_grouped or not S.uses_wgmma:
+    if SPEC.is_grouped or not SPEC.uses_wgmma:
         return nominal
     else:
-        start = nominal // S.box_rows * S.box_rows
-        return nominal - start + gl.maximum(gl.minimum(start, problem.m - S.box_rows), 0)
+        start = nominal // SPEC.box_rows * SPEC.box_rows
+        return nominal - start + gl.maximum(gl.minimum(start, problem.m - SPEC.box_rows), 0)
 
 
 @gluon.jit
-def out_rows(problem: Problem, place: Place, at: gl.tensor, S: gl.constexpr) -> gl.tuple:
+def out_rows(problem: Problem, place: Place, at: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """For rows `at` of a tile, the output's rows, and whether they are this tile's to write."""
     nominal = place.row + at
-    rows = x_rows(problem, nominal, S)
-    if S.is_grouped or not S.uses_wgmma:
+    rows = x_rows(problem, nominal, SPEC)
+    if SPEC.is_grouped or not SPEC.uses_wgmma:
         return rows, rows < place.end_row
     else:
-        return rows, (rows < problem.m) & (rows >= nominal // S.box_rows * S.box_rows)
+        return rows, (rows < problem.m) & (rows >= nominal // SPEC.box_rows * SPEC.box_rows)

@@ -12,12 +12,12 @@ from narrowcast.stores import remembered
 
 MOST_BLOCKS = 512  # each has a counter in scratch memory
 MIN_STEP = 128  # two chunks, so that their operand registers alternate
-STUB_TILE = (64, 128)  # for the few rows by which a group overflows a large tile
-_STUB_ALIGNMENT = 128  # of its first row: no tile loads x in larger boxes
-_LEAST_ROWS_BEFORE_STUB = 256  # after fewer, one larger tile is faster
+LEFTOVER_TILE = (64, 128)  # for the few rows by which a group overflows a large tile
+_LEFTOVER_ALIGNMENT = 128  # of its first row: no tile loads x in larger boxes
+_LEAST_ROWS_BEFORE_LEFTOVER = 256  # after fewer, one larger tile is faster
 
 _LAST_ROUND = 0.25  # what a grouped matmul loses at its end, in rounds of tiles
-_STUB_COST = 3.0
+_LEFTOVER_COST = 3.0
 _MOST_PARTS = 8  # of a tile that is split evenly
 
 
@@ -47,7 +47,7 @@ class Work(NamedTuple):
     experts: int = 0
     may_split: bool = True
     may_fold: bool = False
-    may_leave_stubs: bool = False  # only launches that can overlap gain from it
+    allows_leftovers: bool = False  # only launches that can overlap gain from it
     cast_blocks: int = 0  # of a cast that is still running when this kernel starts
 
 
@@ -62,7 +62,7 @@ class Schedule(NamedTuple):
     share: int
     span: int
     is_folded: bool = False  # see placement.py
-    leaves_stubs: bool = False  # the rows after the last whole tile, or groups' last few, go to a second launch
+    has_leftovers: bool = False  # the rows after the last whole tile, or groups' last few, go to a second launch
 
 
 @remembered
@@ -79,7 +79,7 @@ def can_fold(tile: Tile) -> bool:
     return tile.n == 128 and 16 <= tile.m <= 32
 
 
-def stub_of(work: Work, tile: Tile) -> Work:
+def leftover_of(work: Work, tile: Tile) -> Work:
     """The rows after the last whole tile."""
     return work._replace(m=work.m % tile.m, cast_blocks=0)
 
@@ -92,13 +92,18 @@ def schedules(work: Work, tile: Tile, processors: int) -> Iterator[Schedule]:
     if work.may_fold and can_fold(tile) and 2 * work.m <= tile.m and work.k % 256 == 0:
         folded = work._replace(n=2 * (work.n + -work.n % 64), k=work.k // 2)
         yield from (each._replace(is_folded=True) for each in _dense_schedules(folded, tile, processors))
-    stub = stub_of(work, tile)
-    if tile.m % _STUB_ALIGNMENT == 0 and stub.m and work.may_leave_stubs and work.m > _LEAST_ROWS_BEFORE_STUB:
-        rest = best_schedule(stub, best_tile(stub, processors), processors)
-        for whole in _dense_schedules(work._replace(m=work.m - stub.m), tile, processors):
-            # The stub starts on the SMs that these blocks leave idle.
+    leftover = leftover_of(work, tile)
+    if (
+        tile.m % _LEFTOVER_ALIGNMENT == 0
+        and leftover.m
+        and work.allows_leftovers
+        and work.m > _LEAST_ROWS_BEFORE_LEFTOVER
+    ):
+        rest = best_schedule(leftover, best_tile(leftover, processors), processors)
+        for whole in _dense_schedules(work._replace(m=work.m - leftover.m), tile, processors):
+            # The leftover starts on the SMs that these blocks leave idle.
             exposed = max(0.0, rest.cost - _idle_share(whole, processors) * whole.cost)
-            yield whole._replace(cost=whole.cost + exposed + _STUB_COST, leaves_stubs=True)
+            yield whole._replace(cost=whole.cost + exposed + _LEFTOVER_COST, has_leftovers=True)
 
 
 def _idle_share(schedule: Schedule, processors: int) -> float:
@@ -142,10 +147,10 @@ def _grouped_schedules(work: Work, tile: Tile, processors: int) -> Iterator[Sche
     tiles = math.ceil(row_tiles) * ceil_div(work.n, tile.n)
     whole = Schedule(cost_of((tile.m, tile.n), row_tiles), blocks, tiles, steps, 0, steps, steps)
     yield whole
-    if work.may_leave_stubs and tile.m > 2 * STUB_TILE[0]:
-        fewer = _expected_tiles(work, tile.m, STUB_TILE[0])
-        cost = cost_of((tile.m, tile.n), fewer) + cost_of(STUB_TILE, row_tiles - fewer) + _STUB_COST
-        yield whole._replace(cost=cost, leaves_stubs=True)
+    if work.allows_leftovers and tile.m > 2 * LEFTOVER_TILE[0]:
+        fewer = _expected_tiles(work, tile.m, LEFTOVER_TILE[0])
+        cost = cost_of((tile.m, tile.n), fewer) + cost_of(LEFTOVER_TILE, row_tiles - fewer) + _LEFTOVER_COST
+        yield whole._replace(cost=cost, has_leftovers=True)
 
 
 def _time(work: Work, computing: float, matrices_read: float) -> float:
@@ -154,10 +159,10 @@ def _time(work: Work, computing: float, matrices_read: float) -> float:
     return float((computing**4 + reading**4) ** 0.25)
 
 
-def _expected_tiles(work: Work, tile_rows: int, stub_rows: int = 0) -> float:
-    """Tiles of more than `stub_rows` rows over all experts, if rows choose their expert at random."""
+def _expected_tiles(work: Work, tile_rows: int, leftover_rows: int = 0) -> float:
+    """Tiles of more than `leftover_rows` rows over all experts, if rows choose their expert at random."""
     mean = work.m / work.experts
-    sizes, starts = NormalDist(mean, math.sqrt(mean)), range(stub_rows, min(work.m, int(2 * mean) + 16), tile_rows)
+    sizes, starts = NormalDist(mean, math.sqrt(mean)), range(leftover_rows, min(work.m, int(2 * mean) + 16), tile_rows)
     return work.experts * sum(1 - (sizes.cdf(start + 0.5) if start else math.exp(-mean)) for start in starts)
 
 

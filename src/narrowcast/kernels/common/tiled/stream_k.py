@@ -127,24 +127,24 @@ def _add_published(like: gl.tensor, start: gl.tensor, count: gl.tensor, STRIDE: 
 
 
 @gluon.jit
-def combine(partition: Partition, tile: gl.tensor, sums: gl.tuple, scratch: gl.tensor, S: gl.constexpr) -> gl.tuple:
+def combine(partition: Partition, tile: gl.tensor, sums: gl.tuple, scratch: gl.tensor, SPEC: gl.constexpr) -> gl.tuple:
     """Publish this block's part of a tile. The last block to arrive gets the total and True.
 
     Nobody waits for anybody, and parts are added in block order, so the result is deterministic.
     """
-    SIZE: gl.constexpr = S.BN * S.BM
+    SIZE: gl.constexpr = SPEC.BN * SPEC.BM
     counters, partials = scratch.to(gl.pointer_type(gl.int64)), scratch + COUNTER_WORDS
     first = _first_block(partition, tile)
     count = (tile * partition.span + partition.steps - 1) // partition.share - first + 1
     # A block splits at most two tiles, and they are consecutive, so the tile's parity tells them apart.
     parts = partials + tile % 2 * SIZE
     for i in gl.static_range(len(sums)):
-        _publish(sums[i], parts + gl.program_id(0) * (2 * SIZE) + i * S.BN * S.head)
+        _publish(sums[i], parts + gl.program_id(0) * (2 * SIZE) + i * SPEC.BN * SPEC.head)
     barrier()
     is_last = (gl.atomic_add(counters + first, 1, sem="acq_rel") & 0xFFFF) == count - 1
     gl.store(counters + first, 0, mask=is_last)
     totals: gl.tuple = ()
     for i in gl.static_range(len(sums)):
-        start = parts + first * (2 * SIZE) + i * S.BN * S.head
+        start = parts + first * (2 * SIZE) + i * SPEC.BN * SPEC.head
         totals += (_add_published(sums[i], start, gl.where(is_last, count, 0), 2 * SIZE),)
     return totals, is_last

@@ -25,7 +25,7 @@ from narrowcast.ops.plain_linear import is_faster_on_cpu, plain_linear
 StandIn = Callable[[nn.Module, nn.Module | None], Callable[..., Any] | None]
 
 
-def shadow_of(
+def replica_of(
     module: nn.Module,
     stand_in: StandIn,
     configs: dict[int, Any],
@@ -37,37 +37,37 @@ def shadow_of(
     With `is_apart`, layers that are joined are called one by one.
     """
     if (forward := stand_in(module, parent)) is not None:
-        shadow = shallow_copy(module)
-        shadow.forward, shadow._forward_hooks, shadow._forward_pre_hooks = (
+        replica = shallow_copy(module)
+        replica.forward, replica._forward_hooks, replica._forward_pre_hooks = (
             forward,
             OrderedDict(),
             OrderedDict(),
         )  # the module runs those
-        return shadow
+        return replica
     owner = parent if hasattr(module, "base_layer") else module  # an adapter stands in its layer's place
     children = {
-        name: shadow_of(child, stand_in, configs, owner, is_apart)
+        name: replica_of(child, stand_in, configs, owner, is_apart)
         for name, child in module._modules.items()
         if child is not None
     }
     is_attention = "Attention" in type(module).__name__ or hasattr(module, "is_causal")
     if not is_attention and all(child is module._modules[name] for name, child in children.items()):
         return module
-    shadow = shallow_copy(module)
-    shadow._modules.update(children)
-    if is_apart and isinstance(shadow, FusedParent):
-        mix_out(shadow)
+    replica = shallow_copy(module)
+    replica._modules.update(children)
+    if is_apart and isinstance(replica, FusedParent):
+        mix_out(replica)
     for name, config in vars(module).items():
         if isinstance(config, PreTrainedConfig):
             if id(config) not in configs:
                 configs[id(config)] = copy.deepcopy(config)
                 configs[id(config)]._attn_implementation = IMPLEMENTATION
-            vars(shadow)[name] = configs[id(config)]
+            vars(replica)[name] = configs[id(config)]
     if hasattr(module, "expand_kv"):
-        shadow.expand_kv = functools.partial(_expanded, module.expand_kv)
+        replica.expand_kv = functools.partial(_expanded, module.expand_kv)
     if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # our attention knows the padding without a mask
-        shadow.warn_if_padding_and_no_attention_mask = lambda *_: None
-    return shadow
+        replica.warn_if_padding_and_no_attention_mask = lambda *_: None
+    return replica
 
 
 def stand_in_of(head: nn.Module | None, module: nn.Module, parent: nn.Module | None) -> Callable[..., Any] | None:

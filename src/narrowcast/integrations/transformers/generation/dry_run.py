@@ -37,7 +37,7 @@ class Attended(NamedTuple):
     options: dict[str, Any]  # as our ops name them
 
 
-class Trial(Pass):
+class DryRun(Pass):
     """Its attention only takes notes."""
 
     def __init__(self, states: list[Any], device: torch.device) -> None:
@@ -105,7 +105,7 @@ class Trial(Pass):
         shape = (1, q.shape[2], q.shape[1], v.shape[-1])
         named = self.operands(layer, q, k, v) | self.calls[-1].options
         q, k, v = (named.pop(name) for name in "qkv")
-        return leaf(attend, BATCH, layer, q, k, v, stub=lambda: q.new_zeros(shape), **named)
+        return leaf(attend, BATCH, layer, q, k, v, fake=lambda: q.new_zeros(shape), **named)
 
 
 class _HostReads(TorchFunctionMode):
