@@ -155,7 +155,7 @@ def random_model(run: Run, format: str | None, device: torch.device) -> Any:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     base = model.model
 
-    def fill(module: Any, format: str | None = None) -> None:
+    def fill(module: nn.Module, format: str | None = None) -> None:
         for name, weight in module.to_empty(device=device).named_parameters():
             weight.fill_(1) if "Norm" in type(module).__name__ or "norm" in name else weight.normal_(std=0.02)
         for buffer in module.buffers():

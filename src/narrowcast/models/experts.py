@@ -52,7 +52,7 @@ def weighted_sum(rows: Tensor, routing: Routing) -> Tensor:
     return (by_token.float() * routing.weights.unsqueeze(-1)).sum(1)
 
 
-def expert_weights(module: Any) -> tuple[str, ...]:
+def expert_weights(module: nn.Module) -> tuple[str, ...]:
     """The names of a set of experts' two stacked weights; none for any other module."""
     if not all(hasattr(module, name) for name in _INTERFACE):
         return ()

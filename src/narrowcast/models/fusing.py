@@ -103,7 +103,7 @@ class FusedParent(nn.Module):
     joined_bias: Tensor | None = None
     bias_addresses: tuple[int, ...] = ()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
         if (
             not isinstance(x, Tensor)

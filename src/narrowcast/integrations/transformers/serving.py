@@ -155,7 +155,7 @@ class Engines:
             logits_processor: object,
             stopping_criteria: object,
             generation_config: GenerationConfig,
-            **inputs: Any,
+            **inputs: object,
         ) -> Sequence:
             prompt = read_prompt(model, input_ids, generation_config, inputs)
             prompt.check(self._plan, most_new_tokens)

@@ -36,7 +36,7 @@ class LinearMethod(Method):
 
     def create_weights(
         self,
-        layer: Any,
+        layer: nn.Module,
         input_size_per_partition: int,
         output_partition_sizes: list[int],
         input_size: int,
@@ -52,7 +52,7 @@ class LinearMethod(Method):
         """A model has replaced our loader by one that only picks and places rows. It gets their numbers from now on."""
         self.place_rows, layer.weight.weight_loader = layer.weight.weight_loader, MethodType(_receive, layer)
 
-    def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
+    def tie_weights(self, layer: nn.Module, embed_tokens: Any) -> Any:
         """The head gets a packed copy of whatever the embedding is given."""
         vars(embed_tokens)["tied_head"] = layer  # not as a submodule
         embed_tokens.weight.weight_loader = MethodType(_receive_for_both, embed_tokens)
@@ -72,7 +72,7 @@ class LinearMethod(Method):
         if not param.is_meta:  # else it is a reload's rehearsal
             self.pieces += [Piece(at, weight, rows) for at, rows in _runs(numbers.flatten() - 1)]
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
         super().process_weights_after_loading(layer)
         if len(self.weights) == 1 and not isinstance(self.weights[0], PackedWeight):
             register_decoded(layer)
@@ -92,7 +92,7 @@ class LinearMethod(Method):
         weights = [self._weight(layer, *each) for each in zip(groups, paddings, olds, strict=False)]
         return [RunningWeight(torch.cat([each.decoded() for each in weights]))] if self.decodes else weights
 
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if not torch.compiler.is_compiling() and bias is None and self._is_read_back(x):
             return torch.cat([weight.decoded() for weight in self.weights]).T.to(x.dtype)
         if len(self.weights) == 1:

@@ -69,7 +69,7 @@ class NarrowcastLoader(DefaultModelLoader):
                     raise UnsupportedError(f"formats names {name}, but in vLLM that layer stays unquantized")
         return model
 
-    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
+    def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         """Not a generator: a reload calls this before it changes anything, and the checks must run then."""
         if model_config.quantization != NAME:
             return super().get_all_weights(model_config, model)  # type: ignore[no-any-return]
@@ -81,7 +81,9 @@ class NarrowcastLoader(DefaultModelLoader):
         self.counter_before_loading_weights = time.perf_counter()
         return checkpoint.stream(contents)
 
-    def track_weights_loading(self, model: Any, loaded_weights: set[str] | None, *args: Any, **kwargs: Any) -> None:
+    def track_weights_loading(
+        self, model: nn.Module, loaded_weights: set[str] | None, *args: object, **kwargs: object
+    ) -> None:
         """A parameter may have two names, and vLLM may load it under one and look for it under the other."""
         if loaded_weights is not None and f"{NAME}_outline" in vars(model):
             parameters = dict(model.named_parameters(remove_duplicate=False))

@@ -54,7 +54,7 @@ class NarrowcastExpertsMethod(ExpertsMethod, FusedMoEMethodBase):
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
-    def maybe_roundup_sizes(self, hidden_size: int, intermediate_size_per_partition: int, *args: Any) -> Any:
+    def maybe_roundup_sizes(self, hidden_size: int, intermediate_size_per_partition: int, *args: object) -> Any:
         return hidden_size, intermediate_size_per_partition  # our kernels take any size
 
 

@@ -44,14 +44,14 @@ class Pass(Cache):
         finally:
             current_pass.reset(outer)
 
-    def run(self, model: Any, **inputs: Any) -> Tensor:
+    def run(self, model: Any, **inputs: object) -> Tensor:
         """The model's logits."""
         with self.running():
             logits: Tensor = model(**inputs, **{CACHE_ARGUMENT: self}, use_cache=True, return_dict=True).logits
         return logits
 
     def update(
-        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: object, **kwargs: object
     ) -> tuple[Tensor, Tensor]:
         """Stores nothing: attention does, in the same kernel."""
         self.updates.append((layer_idx, key_states, value_states))
@@ -82,7 +82,7 @@ class Pass(Cache):
         """It need not be the last one updated: in Gemma 3n, late layers read the keys of earlier ones."""
         return next((index for index, k, v in reversed(self.updates) if k is keys and v is values), None)
 
-    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, object]) -> Tensor:
         raise NotImplementedError
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
@@ -108,7 +108,7 @@ class CachedPass(Pass):
         )
         return keys, values
 
-    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, object]) -> Tensor:
         index = self.layer_of(k, v)
         assert index is not None
         operands = {name: _flat(each) for name, each in self.operands(index, q, k, v).items()}
@@ -124,17 +124,17 @@ def _flat(x: Tensor) -> Tensor:
 current_pass: ContextVar[Any] = ContextVar("current_pass")
 
 
-def attention_options(mask: Mask, options: dict[str, Any]) -> dict[str, Any]:
+def attention_options(mask: Mask, options: dict[str, object]) -> dict[str, Any]:
     """transformers' names to ours."""
     scale, sinks, softcap = (options.get(name) for name in ("scaling", "s_aux", "softcap"))
     return {"scale": scale, "window": mask.window, "sinks": sinks, "softcap": softcap}
 
 
-def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask, **options: Any) -> Any:
+def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask, **options: object) -> Any:
     return current_pass.get().attend(module, query, key, value, attention_mask, options), None
 
 
-def _mask(mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Mask:
+def _mask(mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: object) -> Mask:
     return Mask(local_size, None if use_vmap else mask_function)
 
 

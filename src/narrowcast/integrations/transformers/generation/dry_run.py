@@ -50,7 +50,7 @@ class DryRun(Pass):
         self._counts: dict[int, object] = {}  # what `arange` made, by id
         self._draws = False
 
-    def try_on(self, model: Any, **inputs: Any) -> None:
+    def try_on(self, model: nn.Module, **inputs: object) -> None:
         try:
             with tracing(read=self._read), leaves_opened(), _HostReads() as host:
                 self.run(model, **inputs)
@@ -87,7 +87,9 @@ class DryRun(Pass):
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return MASK_LENGTH, 0  # Gemma 4's mask looks positions up in a table of this length
 
-    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
+    def attend(
+        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, object]
+    ) -> Tensor:
         layer = self.layer_of(k, v)
         if layer is None:
             raise OrdinaryPath("its attention does not read keys and values as they are cached")

@@ -114,7 +114,7 @@ class FastPath:
             with own._engine(its_plan) as engine:
                 yield Assistant(engine, _bytes_of(assistant) / _bytes_of(model), int(most))
 
-    def _path_of_head(self, model: Any) -> tuple["FastPath", Plan]:
+    def _path_of_head(self, model: nn.Module) -> tuple["FastPath", Plan]:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             if self._of_head is None:
                 own = FastPath()
@@ -145,7 +145,7 @@ class FastPath:
                 self.idle = idle
                 self._finished = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
-    def warn_of_ordinary_path(self, model: Any, reason: str) -> None:
+    def warn_of_ordinary_path(self, model: nn.Module, reason: str) -> None:
         cache = ", with an unquantized cache" if self._kv_format else ""
         self._say(f"{type(model).__name__} generates on transformers' ordinary path{cache}: {reason}")
 

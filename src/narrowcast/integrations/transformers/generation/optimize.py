@@ -67,16 +67,16 @@ class Optimized(nn.Module):
     # transformers' loops for greedy search and sampling, without drafts and with them. Its public hook,
     # `custom_generate`, is given neither the streamer nor the tokenizer that `stop_strings` needs.
 
-    def _sample(self, *args: Any, **kwargs: Any) -> Any:
+    def _sample(self, *args: object, **kwargs: object) -> Any:
         result = fast_path_of(self).generate(self, *args, **kwargs)
         return super()._sample(*args, **kwargs) if result is None else result  # type: ignore[misc]
 
-    def _assisted_decoding(self, *args: Any, inputs_tensor: Tensor | None = None, **kwargs: Any) -> Any:
+    def _assisted_decoding(self, *args: object, inputs_tensor: Tensor | None = None, **kwargs: object) -> Any:
         result = fast_path_of(self).generate(self, *args, **kwargs)
         ordinary = super()._assisted_decoding  # type: ignore[misc]
         return ordinary(*args, inputs_tensor=inputs_tensor, **kwargs) if result is None else result
 
-    def _validate_generation_mode(self, mode: Any, *args: Any, **kwargs: Any) -> None:
+    def _validate_generation_mode(self, mode: Any, *args: object, **kwargs: object) -> None:
         super()._validate_generation_mode(mode, *args, **kwargs)  # type: ignore[misc]
         if mode not in ("greedy_search", "sample", "assisted_generation"):
             fast_path_of(self).warn_of_ordinary_path(self, f"the call asks for {mode.value.replace('_', ' ')}")
@@ -93,7 +93,7 @@ class Optimized(nn.Module):
         type(self).__module__ = type(self).__bases__[-1].__module__
 
 
-def fast_path_of(model: Any) -> "FastPath":
+def fast_path_of(model: nn.Module) -> "FastPath":
     """Of a model that has been optimized."""
     from narrowcast.integrations.transformers.generation.fast_path import FastPath  # it imports transformers
 
