@@ -97,7 +97,8 @@ def test_adapters_on_experts_compile_and_need_no_stand_in(fresh_dynamo):
             out.square().sum(), [each for each in block.parameters() if each.requires_grad]
         )
 
-    expected, compiled = results(block), results(torch.compile(block, fullgraph=True, backend="aot_eager"))
+    is_one_graph = torch.__version__ >= "2.13"  # 2.11 cannot trace the deleting of an attribute
+    expected, compiled = results(block), results(torch.compile(block, fullgraph=is_one_graph, backend="aot_eager"))
     for wrapper in (block, block.base_layer):
         del wrapper._activate_lora
     for found in (compiled, results(block)):
