@@ -91,17 +91,17 @@ def test_adapters_on_experts_compile_and_need_no_stand_in(fresh_dynamo):
     block, x = model.get_base_model().model.layers[0].mlp.experts, randn(5, model.config.hidden_size).float()
     routing = torch.arange(10).view(5, 2) % 2, torch.rand(5, 2)
 
-    def results(run):
-        out = run(x, *routing)
+    def results(module):
+        out = module(x, *routing)
         return out, *torch.autograd.grad(
-            out.square().sum(), [each for each in block.parameters() if each.requires_grad]
+            out.square().sum(), [each for each in module.parameters() if each.requires_grad]
         )
 
-    is_one_graph = torch.__version__ >= "2.13"  # 2.11 cannot trace the deleting of an attribute
-    expected, compiled = results(block), results(torch.compile(block, fullgraph=is_one_graph, backend="aot_eager"))
-    for wrapper in (block, block.base_layer):
+    expected, bare = results(block), copy.deepcopy(block)
+    for wrapper in (bare, bare.base_layer):
         del wrapper._activate_lora
-    for found in (compiled, results(block)):
+    is_one_graph = torch.__version__ >= "2.13"  # 2.11 cannot trace the deleting of an attribute
+    for found in map(results, (bare, torch.compile(block, fullgraph=is_one_graph, backend="aot_eager"))):
         assert max(map(relative_error, found, expected)) < 1e-5
 
 

@@ -28,7 +28,7 @@ from narrowcast.weights.packing import can_quantize_inputs
 
 _ROUNDS = 8  # after each, the held-out samples are scored and the state is written
 # How far a gradient of pure noise moves a position over the whole run, in the format's widest steps. Each code that
-# noise changes adds a whole step's error. For SmolLM2 in NVFP4, 0.035 took 2% off the KL, and 0.055 added 35%.
+# noise changes adds a whole step's error. For SmolLM2 on unrepeated text, 0.035 took 2% off the KL; 0.055 added 35%.
 _WALK = 0.03
 _BETAS = (0.8, 0.98)
 

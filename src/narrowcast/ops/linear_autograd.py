@@ -93,13 +93,14 @@ class _ThroughInputGradient(torch.autograd.Function):
 
 
 def _save(ctx: Any, w: _Packed, offsets: Tensor | None) -> None:
-    ctx.save_for_backward(*w[:3], offsets)
-    ctx.format, ctx.layout, ctx.shape = w[3:]
+    """Activation checkpointing runs Python thrice for each saved tensor, and the codes alone show a write."""
+    ctx.save_for_backward(w.codes, offsets)
+    ctx.scales, ctx.global_scale, ctx.format, ctx.layout, ctx.shape = w[1:]
 
 
 def _saved(ctx: Any) -> tuple[_Packed, Tensor | None]:
-    codes, scales, global_scale, offsets = ctx.saved_tensors
-    return _Packed(codes, scales, global_scale, ctx.format, ctx.layout, ctx.shape), offsets
+    codes, offsets = ctx.saved_tensors
+    return _Packed(codes, ctx.scales, ctx.global_scale, ctx.format, ctx.layout, ctx.shape), offsets
 
 
 def _is_eager() -> bool:
