@@ -105,17 +105,13 @@ class FusedParent(nn.Module):
 
     def forward(self, *args: object, **kwargs: object) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        if (
-            not isinstance(x, Tensor)
-            or _trains(x)
-            or not self.is_joined()
-            or x.shape[-1] != self.members[0].in_features
-        ):
+        if not isinstance(x, Tensor) or not self.is_joined() or x.shape[-1] != self.members[0].in_features:
             return super().forward(*args, **kwargs)
-        outputs = self.multiply(x).split([layer.out_features for layer in self.members], -1)
+        outputs = list(self.multiply(x).split([layer.out_features for layer in self.members], -1))
         x = x.view_as(x)  # this call's own, which no other thread sees
-        # Contiguous, since models call .view on them.
-        setattr(x, KNOWN_OUTPUTS, tuple(zip(self.members, [y.contiguous() for y in outputs], strict=True)))
+        if not (isinstance(self, FusedMLP) and _trains(x)):  # other models call .view on them
+            outputs = [y.contiguous() for y in outputs]
+        setattr(x, KNOWN_OUTPUTS, tuple(zip(self.members, outputs, strict=True)))
         args, kwargs = ((x, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": x})
         try:
             return super().forward(*args, **kwargs)
@@ -185,7 +181,7 @@ class FusedMLP(FusedParent):
 
 
 def _trains(x: Tensor) -> bool:
-    """At training's sizes one matmul gains nothing, and its output and gradient would have to be copied."""
+    """The gate's gradient then needs gate and up, and at training's sizes a copy of those costs time."""
     return torch.is_grad_enabled() and x.requires_grad
 
 
