@@ -13,7 +13,7 @@ from narrowcast.formats.layouts.word_order import WORD_ORDER
 from narrowcast.formats.parts import CANONICAL
 from narrowcast.kernels.common import slabs
 from narrowcast.kernels.contract.specs.linear import LinearVariant
-from narrowcast.kernels.portable.entries import SLAB_LINEAR
+from narrowcast.kernels.portable.entries import CANONICAL_SLABS, FRAGMENT_SLABS
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.runtime.runner import run_entry
 from narrowcast.runtime.selection import first_fitting, usable_entries
@@ -27,7 +27,10 @@ from narrowcast.tensor import stored_parts
         ("sm_100 sm_103 sm_110", 1, {}, "mma_fp4"),
         ("sm_100 sm_103 sm_110", 4096, {"experts": 8}, "mma_fp4"),
         ("sm_100 sm_103 sm_110 gfx90a gfx942 gfx950 gfx1100 gfx1201", 4096, {}, "widened_mm"),
-        ("gfx942 gfx1100", 1, {}, "widened_dot"),
+        ("sm_100 sm_103 sm_110", 256, {}, "mma_fp4"),
+        ("sm_100 sm_103 sm_110", 257, {}, "widened_mm"),
+        ("gfx942 gfx1100", 128, {}, "widened_dot"),
+        ("gfx942 gfx1100", 129, {}, "widened_mm"),
         ("gfx942", 4096, {"out_dtype": torch.float32}, "widened_dot"),
         ("gfx942", 4096, {"batch_invariant": True}, "widened_dot"),
         ("sm_80 sm_120", 4096, {}, "mma_fp4"),
@@ -62,7 +65,7 @@ def test_a_weight_that_is_prepared_for_amd_keeps_its_values(chips, formats, layo
 
 
 @needs_hopper
-@pytest.mark.parametrize("entry", SLAB_LINEAR, ids=lambda entry: entry.layout)
+@pytest.mark.parametrize("entry", [FRAGMENT_SLABS, CANONICAL_SLABS], ids=lambda entry: entry.layout)
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 @pytest.mark.parametrize(("n", "k", "has_bias"), [(256, 512, False), (333, 1001, True)])
 def test_slabs_give_the_product(entry, format, n, k, has_bias, monkeypatch):

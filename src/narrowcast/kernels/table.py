@@ -5,7 +5,14 @@ from narrowcast.kernels.hopper.entries import HOPPER
 from narrowcast.kernels.mma.entries import MMA
 from narrowcast.kernels.portable.cast_entries import CASTS
 from narrowcast.kernels.portable.compute_entries import COMPUTE
-from narrowcast.kernels.portable.entries import INPUT_GRADIENT, NATIVE_LINEAR, SLAB_LINEAR, UNPACK, WIDENED_LINEAR
+from narrowcast.kernels.portable.entries import (
+    CANONICAL_SLABS,
+    FRAGMENT_SLABS,
+    INPUT_GRADIENT,
+    NATIVE_LINEAR,
+    UNPACK,
+    WIDENED_LINEAR,
+)
 from narrowcast.kernels.portable.step_entries import STEP
 from narrowcast.kernels.portable.tuning_entries import LORA, WEIGHT_GRADIENT
 from narrowcast.kernels.reference.entries import REFERENCE
@@ -17,8 +24,9 @@ TABLE = (
     *VENDOR_STEP,
     *HOPPER,
     *NATIVE_LINEAR,
-    *SLAB_LINEAR,
+    FRAGMENT_SLABS,
     *MMA,
+    CANONICAL_SLABS,
     *WIDENED_LINEAR,
     *UNPACK,
     *INPUT_GRADIENT,

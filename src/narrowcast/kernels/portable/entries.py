@@ -40,7 +40,6 @@ _WIDENED_TILES = (Tile(8, 64, 256, 4, 3), Tile(16, 128, 256, 4, 3), Tile(64, 64,
 # With one stage, the kernel loads ahead by itself. A lane gets 32 weights a step, which is one load of FP4.
 _CDNA_TILES = (Tile(16, 64, 128, 4, 1), Tile(64, 64, 128, 4, 1), Tile(128, 128, 64, 4, 1))
 _RDNA_TILES = (Tile(16, 64, 128, 4, 1), Tile(64, 64, 64, 8, 1), Tile(128, 128, 64, 16, 1))
-_LEAST_ROWS_FOR_SLABS = 512
 
 _matmul = partial(Entry, backend=TRITON, fits=has_narrow_indices, max_rows=MOST_NARROW_INDEX)
 _portable_linear = partial(_matmul, op="linear", module="portable.linear")
@@ -79,7 +78,7 @@ _by_slabs = partial(
     "portable.widened_mm",
     how="our kernel widens the weight to bf16, a slab at a time, and torch multiplies",
     fits=_is_one_bf16_product,
-    min_rows=_LEAST_ROWS_FOR_SLABS,
+    defects=(NO_SM_110,),
 )
 _MX = both_in("mxfp8", "mxfp8_e5m2", "mxfp4")
 
@@ -142,21 +141,20 @@ NATIVE_LINEAR = (
         tiles=_on_amd(_SCALED_TILES),
     ),
 )
-# No kernel of ours is tuned for many rows on these chips.
-SLAB_LINEAR = (
-    _by_slabs(
-        chips=having("tcgen05"),
-        accepts=lambda x, w: x == "bf16" and w in ("nvfp4", "mxfp4"),
-        layout=FRAGMENTS,
-        tiles=(Tile(8, 1, 512, 4, 1),),
-        defects=(NO_SM_110,),
-    ),
-    _by_slabs(
-        chips=lambda target: target.has("tcgen05") or target.has("hip"),
-        accepts=lambda x, w: x == "bf16",
-        tiles=(Tile(4, 1, 1024, 4, 1),),
-        defects=(NO_SM_110,),
-    ),
+# No kernel of ours is tuned for many rows on these chips. Timed on Hopper, slabs draw level with the mma.sync kernel
+# at 256 rows, and with the portable one at 128.
+FRAGMENT_SLABS = _by_slabs(
+    chips=having("tcgen05"),
+    accepts=lambda x, w: x == "bf16" and w in ("nvfp4", "mxfp4"),
+    layout=FRAGMENTS,
+    tiles=(Tile(8, 1, 512, 4, 1),),
+    min_rows=257,
+)
+CANONICAL_SLABS = _by_slabs(
+    chips=lambda target: target.has("tcgen05") or target.has("hip"),
+    accepts=lambda x, w: x == "bf16",
+    tiles=(Tile(4, 1, 1024, 4, 1),),
+    min_rows=129,
 )
 WIDENED_LINEAR = (
     _widened(chips=having("mma.sync"), defects=(NO_SM_110,)),
