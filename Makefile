@@ -8,13 +8,14 @@ VLLM_BIN := .venv-vllm/bin
 WINDOWS_TESTS ?= tests/windows tests/formats tests/test_tensor.py tests/ops/test_linear.py tests/runtime/test_replay.py \
 	tests/kernels/cpu tests/checkpoints/test_writers.py
 
-.PHONY: demo test test-amd test-architectures test-neon test-serve test-models test-vllm test-windows lint prove docs
+.PHONY: demo test test-amd test-architectures test-bench test-neon test-serve test-models test-vllm test-windows lint prove docs
 
 demo: .venv/.installed
 	$(BIN)/narrowcast generate HuggingFaceTB/SmolLM2-135M-Instruct --format nvfp4 --prompt "What is 2 + 2?"
 
+# Each worker has a thread for every core, and those that spin while they wait would starve the other workers.
 test: .venv/.installed .venv/.triton
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not proof"
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not proof"
 	$(BIN)/pytest -q -m proof
 
 test-amd: .venv/.installed .venv/.triton
@@ -22,6 +23,9 @@ test-amd: .venv/.installed .venv/.triton
 
 test-architectures: .venv/.installed
 	ALL_ARCHITECTURES=1 $(BIN)/pytest -q -rP tests/generation/test_architectures.py
+
+test-bench: .venv/.installed
+	ALL_CASES=1 $(BIN)/pytest -q tests/bench
 
 test-neon: .venv/.installed
 	EMULATE_ALL=1 $(BIN)/pytest -q tests/kernels/cpu -k neon

@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import statistics
 from collections import Counter
 from dataclasses import replace
@@ -18,6 +19,8 @@ from narrowcast.bench.limits import Limits
 from narrowcast.bench.report import Report, load, write_whole
 from narrowcast.bench.timing import calls_filling_a_graph, medians
 
+# These take longest to compile or build, so only `make test-bench` runs them.
+SLOW = () if os.environ.get("ALL_CASES") == "1" else ("train-experts", "train-fp8-row", "lora-step-moe")
 TINY = ("--shapes", "256x512", "--rows", "1,4", "--experts", "4x2x256x256", "--tokens", "1,5")
 LIMITS = Limits(2.0, {"bf16": 500.0, "fp8": 1000.0})
 
@@ -63,7 +66,7 @@ def test_the_default_run_has_every_case(cli, tmp_path):
     assert result.err.count(" us; ratio ") == len(document["results"])
 
 
-@pytest.mark.parametrize("name", WHOLE_CASES)
+@pytest.mark.parametrize("name", [name for name in WHOLE_CASES if name not in SLOW])
 def test_whole_cases_run_when_named(name, cli, fresh_dynamo):
     results = json.loads(cli("bench", "--cases", name, "--device", "cpu", "--json").out)["results"]
     assert {each["case"] for each in results} == {name}
