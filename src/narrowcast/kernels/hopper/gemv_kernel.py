@@ -1,7 +1,7 @@
 """The Hopper matmul for a few rows of x: the device code.
 
-wgmma takes a weight no faster for one row than for 64, and its tiles are too tall to fill the chip without sums
-between blocks. This kernel uses mma.sync on *bands* of 16 weight rows, which go straight from memory to registers.
+wgmma's tiles are so tall that a small weight fills the chip only if blocks split its sums, which takes time.
+This kernel uses mma.sync on *bands* of 16 weight rows, which go straight from memory to registers.
 
 A block takes one tile of x's rows, and every `stride`-th *unit* of the output's columns. A unit is a few bands, gate
 and up alike, over all of K. In a step each warp takes a chunk of its own.
