@@ -110,3 +110,18 @@ class CanonicalCall:
 
     def reordered(self, reorder: Reorder) -> Self:
         return self
+
+
+class RowsCall(CanonicalCall):
+    """For a call that works through the rows of a matrix `x`."""
+
+    __slots__ = ()
+    x: Tensor
+
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
+    @property
+    def rows(self) -> int:
+        return len(self.x)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.formats.catalog import PLAIN_DTYPES
-from narrowcast.kernels.contract.calls import CanonicalCall, Spec, describe, format_name
+from narrowcast.kernels.contract.calls import RowsCall, Spec, describe, format_name
 from narrowcast.kernels.contract.samples import bytes_difference, sample_values
 from narrowcast.kernels.contract.step_operands import Routing
 
@@ -26,7 +26,7 @@ class DealVariant(NamedTuple):
 
 
 @dataclass(slots=True)
-class DealCall(CanonicalCall):
+class DealCall(RowsCall):
     """A choice of no expert gets a row too. It comes last, past every offset, and its expert is their count."""
 
     op: ClassVar[str] = "deal"
@@ -34,14 +34,6 @@ class DealCall(CanonicalCall):
     chosen: Tensor  # int32 [tokens, top_k]; negative for no expert
     expert_map: Tensor | None  # int32: each chosen expert's number on this device; negative if it is on another
     out: Routing  # its weights are the caller's
-
-    @property
-    def device(self) -> torch.device:
-        return self.x.device
-
-    @property
-    def rows(self) -> int:
-        return len(self.x)
 
     @property
     def formats(self) -> tuple[str, ...]:

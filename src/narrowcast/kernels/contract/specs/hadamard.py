@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.formats.catalog import PLAIN_DTYPES
-from narrowcast.kernels.contract.calls import CanonicalCall, Spec, describe, format_name
+from narrowcast.kernels.contract.calls import RowsCall, Spec, describe, format_name
 from narrowcast.kernels.contract.samples import bytes_difference, sample_values
 
 MAX_KERNEL_SIZE = 8192  # a block in float32 fits any GPU's shared memory
@@ -24,22 +24,14 @@ class HadamardVariant(NamedTuple):
 
 
 @dataclass(slots=True)
-class HadamardCall(CanonicalCall):
+class HadamardCall(RowsCall):
     op: ClassVar[str] = "hadamard"
     x: Tensor  # [blocks, size], contiguous and on a 16-byte boundary
     out: Tensor
 
     @property
-    def device(self) -> torch.device:
-        return self.x.device
-
-    @property
     def formats(self) -> tuple[str, ...]:
         return (format_name(self.x),)
-
-    @property
-    def rows(self) -> int:
-        return len(self.x)
 
     @property
     def variant(self) -> HadamardVariant:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.formats.catalog import PLAIN_DTYPES
-from narrowcast.kernels.contract.calls import CanonicalCall, Spec, describe, format_name
+from narrowcast.kernels.contract.calls import RowsCall, Spec, describe, format_name
 from narrowcast.kernels.contract.samples import rounding_difference, sample_values
 
 OP = "lora"
@@ -36,7 +36,7 @@ class AdaptedLayer(NamedTuple):
 
 
 @dataclass(slots=True)
-class LoraCall(CanonicalCall):
+class LoraCall(RowsCall):
     """out = each y + (x @ a.T @ b.T) * scaling side by side, or if gated silu(the first) * the second.
 
     The layers have one rank. All but y are contiguous, and start on a 16-byte boundary.
@@ -49,16 +49,8 @@ class LoraCall(CanonicalCall):
     out: Tensor
 
     @property
-    def device(self) -> torch.device:
-        return self.x.device
-
-    @property
     def formats(self) -> tuple[str, ...]:
         return format_name(self.x), format_name(self.layers[0].a)
-
-    @property
-    def rows(self) -> int:
-        return len(self.x)
 
     @property
     def variant(self) -> LoraVariant:

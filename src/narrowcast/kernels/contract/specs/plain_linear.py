@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.formats.catalog import PLAIN_DTYPES
-from narrowcast.kernels.contract.calls import CanonicalCall, Spec, describe, format_name
+from narrowcast.kernels.contract.calls import RowsCall, Spec, describe, format_name
 from narrowcast.kernels.contract.samples import rounding_difference, sample_values
 
 _MOST_SAMPLED = 1024  # rows of a weight: any router's, whose GPU kernel is compiled for their number
@@ -27,7 +27,7 @@ class PlainVariant(NamedTuple):
 
 
 @dataclass(slots=True)
-class PlainCall(CanonicalCall):
+class PlainCall(RowsCall):
     """out = x @ weight.T + bias. Every tensor is contiguous."""
 
     op: ClassVar[str] = "plain_linear"
@@ -35,14 +35,6 @@ class PlainCall(CanonicalCall):
     weight: Tensor  # [N, K]
     bias: Tensor | None
     out: Tensor
-
-    @property
-    def device(self) -> torch.device:
-        return self.x.device
-
-    @property
-    def rows(self) -> int:
-        return len(self.x)
 
     @property
     def formats(self) -> tuple[str, ...]:

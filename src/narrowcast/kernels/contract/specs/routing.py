@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.formats.catalog import PLAIN_DTYPES
-from narrowcast.kernels.contract.calls import CanonicalCall, Spec, describe, format_name
+from narrowcast.kernels.contract.calls import RowsCall, Spec, describe, format_name
 from narrowcast.kernels.contract.samples import bytes_difference, sample_values
 from narrowcast.kernels.contract.step_operands import Router, Routing
 
@@ -26,7 +26,7 @@ class RouterVariant(NamedTuple):
 
 
 @dataclass(slots=True)
-class RouteCall(CanonicalCall):
+class RouteCall(RowsCall):
     """Scores, top-k, and the sort by expert."""
 
     op: ClassVar[str] = "route"
@@ -35,14 +35,6 @@ class RouteCall(CanonicalCall):
     router: Router
     bias: Tensor | None  # float32 [experts]: added to the scores for the choice, but not for the weights
     out: Routing
-
-    @property
-    def device(self) -> torch.device:
-        return self.x.device
-
-    @property
-    def rows(self) -> int:
-        return len(self.x)
 
     @property
     def formats(self) -> tuple[str, ...]:
