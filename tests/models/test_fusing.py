@@ -109,10 +109,15 @@ def test_weights_exist_once_through_moves_copies_and_loads(format, order, device
 
 
 def test_hooks_and_replaced_weights_take_effect():
+    def shift(x):
+        x += 1
+
     models, other = (llama(), llama(fuse=False)), llama(fuse=False, seed=1).model.layers[0]
     changes = [
         lambda layer: layer.mlp.up_proj.register_forward_hook(lambda module, args, out: out * 2),
         lambda layer: layer.self_attn.v_proj.register_forward_pre_hook(lambda module, args: args[0] + 1),
+        lambda layer: layer.self_attn.k_proj.register_forward_pre_hook(lambda module, args: args[0].mul_(2)),
+        lambda layer: layer.self_attn.q_proj.register_forward_hook(lambda module, args, out: shift(args[0].data)),
         lambda layer: layer.self_attn.q_proj.weight.copy_(other.self_attn.q_proj.weight),
         lambda layer: setattr(layer.self_attn.k_proj, "weight", other.self_attn.k_proj.weight),
     ]

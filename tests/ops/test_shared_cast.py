@@ -1,5 +1,6 @@
 """Layers that share an input cast it once, and only where that cannot change a result."""
 
+import ctypes
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,6 +11,7 @@ from helpers import assert_equal, randn
 from torch import nn
 
 import narrowcast as nc
+from narrowcast.compat.torch_internals import is_sealed
 from narrowcast.ops import shared_cast
 from narrowcast.runtime.dispatch import record_kernels
 
@@ -32,12 +34,14 @@ def check_pass(layers, x):
         assert_equal(layer(x), alone(layer, x))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize(("activations", "compute"), [(FP8, None), ("nvfp4", None), (None, "fp8"), (None, "int8")])
-def test_later_passes_cast_once(activations, compute, device):
+def test_later_passes_cast_once(activations, compute, mode, device, monkeypatch):
+    monkeypatch.setattr(shared_cast, "_followed", set())  # new layers may have the ids of earlier ones
     layers, counts = make_layers(device, activations=activations, compute=compute), []
     for seed in range(4):  # the last is replayed
-        x = randn(2, 64 if device.type == "cpu" else 512, 128, device=device, seed=seed)
-        with record_kernels() as used:
+        with mode(), record_kernels() as used:
+            x = randn(2, 64 if device.type == "cpu" else 512, 128, device=device, seed=seed)
             outputs = [layer(x) for layer in layers]
         counts.append(sum(count for entry, count in used.items() if entry.op in ("quantize", "recast")))
         for layer, output in zip(layers, outputs, strict=True):
@@ -55,6 +59,11 @@ WRITES = {
     "in place": lambda x: x.neg_,
     "through a view": lambda x: x[1].neg_,
     "through NumPy": lambda x: partial(x.numpy().fill, 2),
+    "through .data": lambda x: lambda: x.data.neg_(),
+    "through an older .data": lambda x: x.data.neg_,
+    "by a kernel": lambda x: lambda: ctypes.memset(x.data_ptr(), 0, 64),
+    "through DLPack": lambda x: lambda: torch.from_dlpack(x).neg_(),
+    "by another process": lambda x: partial(ctypes.memset, x.share_memory_().data_ptr(), 0, 64),
     "new data": lambda x: lambda: setattr(x, "data", -x),
 }
 
@@ -72,11 +81,34 @@ def test_a_write_between_two_layers_is_seen(write, mode):
         check_pass([second], x)
 
 
+def test_a_write_to_a_shared_scale_is_seen(device):
+    layers = make_layers(device, activations="fp8_e4m3:tensor")
+    scale, x = torch.tensor(0.01, device=device), randn(4, 128, device=device)
+    for layer in layers:
+        layer.activation_scale = scale
+    check_pass(layers, x)
+    layers[0](x)
+    scale.data.mul_(3)
+    check_pass(layers[1:], x)
+
+
+def test_an_input_keeps_its_memory_and_is_left_unsealed(device):
+    layers, x = make_layers(device), randn(4, 128, device=device)
+    address = x.data_ptr()
+    check_pass(layers, x)
+    layers[0](x)
+    assert is_sealed(x)
+    layers[1](-x)
+    assert not is_sealed(x)
+    assert x.data_ptr() == address
+
+
 def test_each_pass_casts_anew_even_if_torch_saw_no_write():
     layers, x = make_layers(), randn(4, 128)
+    address = x.data_ptr()
     for _ in range(3):
         check_pass(layers, x)
-        x.data.mul_(-2)
+        ctypes.memmove(address, address + 256, 256)  # as a CUDA graph would
 
 
 def test_static_scales_that_differ_are_not_shared():

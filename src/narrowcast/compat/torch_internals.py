@@ -1,5 +1,6 @@
 """The private parts of torch that we call. Inductor's stay where they are used, as importing them takes seconds."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -49,9 +50,31 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def version_of(tensor: Tensor) -> int:
-    """It grows with each write through torch. An inference tensor has none."""
-    return tensor._version
+def version_of(tensor: Tensor) -> int | None:
+    """It grows with each write that autograd can see."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def can_be_sealed(tensor: Tensor) -> bool:
+    """Whether it is a real tensor in eager code."""
+    return not torch.compiler.is_compiling() and type(tensor) is Tensor and not is_watched()
+
+
+def seal(tensor: Tensor) -> None:
+    """Make its memory copy-on-write, until anything writes to it or asks for its address. Nothing is ever copied, as
+    the clone is gone at once. Memory that torch's own allocators did not give stays unsealed.
+    """
+    if tensor.untyped_storage().resizable():  # not once NumPy has seen it
+        with contextlib.suppress(RuntimeError):
+            torch._lazy_clone(tensor.detach() if tensor.requires_grad else tensor)
+
+
+def unseal(tensor: Tensor) -> None:
+    """`record_stream` does nothing for sealed memory, so none should stay so."""
+    tensor.data_ptr()
+
+
+is_sealed: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def is_watched() -> bool:

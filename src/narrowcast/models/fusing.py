@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from narrowcast.compat.torch_internals import assume_constant_result
+from narrowcast.compat.torch_internals import assume_constant_result, can_be_sealed, seal, unseal
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.parts import Parts
 from narrowcast.formats.surgery import by_row_format, scaled_by_row
@@ -113,10 +113,14 @@ class FusedParent(nn.Module):
             outputs = [y.contiguous() for y in outputs]
         setattr(x, KNOWN_OUTPUTS, tuple(zip(self.members, outputs, strict=True)))
         args, kwargs = ((x, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": x})
+        if is_guarded := can_be_sealed(x):
+            seal(x)
         try:
             return super().forward(*args, **kwargs)
         finally:
             setattr(x, KNOWN_OUTPUTS, ())  # a hook or an adapter's gradient may keep x
+            if is_guarded:
+                unseal(x)
 
     def is_joined(self) -> bool:
         """Whether one product still gives what the members would."""

@@ -3,14 +3,15 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from narrowcast.compat.torch_internals import local_tensor
+from narrowcast.compat.torch_internals import can_be_sealed, is_sealed, local_tensor
 from narrowcast.models.packed import PackedModule
 from narrowcast.ops.linear import linear
 from narrowcast.ops.quantize import quantize
 from narrowcast.ops.shared_cast import linear_sharing_casts
 from narrowcast.tensor import QTensor
 
-# An input may bring, under this name, the outputs that a joined product has made of it, by layer.
+# An input may bring, under this name, the outputs that a joined product has made of it, by layer. They hold for
+# as long as it stays sealed.
 KNOWN_OUTPUTS = "_narrowcast_outputs"
 
 
@@ -23,7 +24,7 @@ class QuantizedLinear(PackedModule, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         for layer, output in getattr(input, KNOWN_OUTPUTS, ()):
-            if layer is self:
+            if layer is self and (not can_be_sealed(input) or is_sealed(input)):
                 return output  # type: ignore[no-any-return]
         # Module.__getattr__ costs a microsecond a name, of the thirty that a small call takes.
         weight, scale, bias = self._parameters["weight"], self._buffers["activation_scale"], self.bias

@@ -1,8 +1,8 @@
 """Layers that are called in a row on one tensor, as q, k and v are, cast it once.
 
 A layer keeps its cast only if, the time before, the next layer could have used it. So the first pass shares nothing,
-and the last layer of a group frees the cast. A tensor's version tells whether it was written to in between. Inference
-tensors have none, and NumPy writes unseen, so such tensors are cast for each layer.
+and the last layer of a group frees the cast. In between the tensor is sealed, which shows even the writes that autograd
+misses: through `.data`, in inference mode, or by a kernel of the user's own.
 """
 
 import threading
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from narrowcast.compat.torch_internals import current_raw_stream, version_of
+from narrowcast.compat.torch_internals import current_raw_stream, is_sealed, seal, unseal, version_of
 from narrowcast.formats.catalog import get_format
 from narrowcast.ops.compute import checked_compute, least_rows
 from narrowcast.ops.linear import check_operands, is_plain_call, linear
@@ -56,34 +56,38 @@ def linear_sharing_casts(
     compute: str | None,
 ) -> Tensor:
     """`linear`, as called by `layer`."""
-    if is_plain_call(x, bias) and _shows_writes(x) and (scale is None or _shows_writes(scale)):
-        kept, is_followed = _join_group(id(layer), x, activations, scale, compute), id(layer) in _followed
-        cast = kept.pop() if kept else None
+    if is_plain_call(x, bias) and (x.is_cuda or x.is_cpu) and (scale is None or type(scale) is Tensor):
+        sources = (x,) if scale is None else (x, scale)
+        is_untouched = all(map(is_sealed, sources))
+        kept, is_followed = _join_group(id(layer), sources, activations, compute), id(layer) in _followed
+        cast = kept[0] if kept and is_untouched else None
+        kept.clear()
         shares = (cast or is_followed) and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
         if shares and (cast := cast or _new_cast(x, w, bias, activations, scale, compute)):
-            kept += [cast] * is_followed
-            return replayed(_product, x, *cast, w, bias, activations, compute)
+            out = replayed(_product, x, *cast, w, bias, activations, compute)
+            if is_followed:
+                kept.append(cast)
+                for source in sources:
+                    seal(source)
+            return out
     return linear(x, w, bias, activations, activation_scale=scale, compute=compute)
 
 
-def _shows_writes(x: Tensor) -> bool:
-    return not x.is_inference() and (x.is_cuda or (x.is_cpu and x.untyped_storage().resizable()))
-
-
-def _join_group(
-    layer: int, x: Tensor, activations: str | None, scale: Tensor | None, compute: str | None
-) -> list[_Cast]:
-    """Returns what the group keeps."""
+def _join_group(layer: int, sources: tuple[Tensor, ...], activations: str | None, compute: str | None) -> list[_Cast]:
+    """Returns what the group keeps. Asking for addresses breaks the seals."""
+    x = sources[0]
     stream = current_raw_stream(x.get_device()) if x.is_cuda else 0
-    of_scale = scale is not None and (scale.data_ptr(), version_of(scale))
-    state = (version_of(x), x.data_ptr(), x.shape, x.stride(), x.dtype, stream, activations, compute, of_scale)
+    places = [(each.data_ptr(), version_of(each)) for each in sources]
+    state = (places, x.shape, x.stride(), x.dtype, stream, activations, compute)
     if (group := _thread.group) is not None:
         # A layer that comes again starts a new pass, for which a CUDA graph may have refilled x.
-        if group.x() is x and group.state == state and layer not in group.layers:
+        if (last := group.x()) is x and group.state == state and layer not in group.layers:
             _followed.add(group.layers[-1])
             group.layers.append(layer)
             return group.kept
         _followed.discard(group.layers[-1])
+        if group.kept and last is not None:
+            unseal(last)
     kept: list[_Cast] = []
     _thread.group = _Group(weakref.ref(x, lambda _: kept.clear()), state, [layer], kept)
     return kept
