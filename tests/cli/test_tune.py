@@ -36,7 +36,7 @@ class TiledBackend:
         pass
 
     def run(self, entry, call, target, tile):
-        reference.run(call)
+        reference.linear(call)
         self.last_tile, self.last_rows = tile, call.rows
         if tile == WRONG and self.has_fault:
             call.out.neg_()

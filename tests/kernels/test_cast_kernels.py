@@ -15,7 +15,7 @@ from narrowcast.kernels.contract.specs.cast import MAX_ROW_IN_REGISTERS, quantiz
 from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
 from narrowcast.kernels.contract.specs.hadamard import HadamardCall
 from narrowcast.kernels.contract.specs.prologue import Gelu, LayerNorm
-from narrowcast.kernels.reference import quantize as reference
+from narrowcast.kernels.reference import casts as reference
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
 from narrowcast.tensor import stored_parts
@@ -60,7 +60,7 @@ def results_of(op, x, format, scale=None, rule=None, swizzle=False, **fused):
             result.untyped_storage().fill_(0x7F)
 
     expected, call, pairs = make("cpu"), make(KERNEL_DEVICE), []
-    reference.run(expected)
+    reference.quantize(expected)
     poison()
     for launches in launches_of(call):
         for launch in launches:

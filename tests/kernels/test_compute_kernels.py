@@ -12,8 +12,7 @@ from narrowcast.kernels.contract.specs import int8_linear, sample_call
 from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.contract.specs.prologue import PrologueKind
 from narrowcast.kernels.contract.specs.recast import SPEC, RecastVariant, recast_call
-from narrowcast.kernels.reference import int8_linear as int8_twin
-from narrowcast.kernels.reference import recast as recast_twin
+from narrowcast.kernels.reference.entries import run_twin
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
 from narrowcast.tensor import stored_parts
@@ -42,7 +41,7 @@ def finished(call):
 
 
 def assert_recast_as_the_twin(source, to, spans=()):
-    recast_twin.run(expected := recast_call(source, to, spans))
+    run_twin(expected := recast_call(source, to, spans))
     moved = source.map(lambda part: part.to(KERNEL_DEVICE)) if isinstance(source, Parts) else source.to(KERNEL_DEVICE)
     for call in finished(recast_call(moved, to, spans)):
         if isinstance(call.out, Parts):
@@ -98,7 +97,7 @@ def test_plain_rows_are_recast_after_a_prologue(k):
     dtype = torch.float16 if INTERPRETED else torch.bfloat16
     for kind in (PrologueKind("gelu_tanh", (dtype,)), PrologueKind("layer_norm", (dtype, dtype), True, True)):
         variant = RecastVariant("recast", (HALF, "int8"), k, kind)
-        recast_twin.run(expected := sample_call(variant, 5, torch.device("cpu")))
+        run_twin(expected := sample_call(variant, 5, torch.device("cpu")))
         for call in finished(sample_call(variant, 5, torch.device(KERNEL_DEVICE))):
             assert SPEC.difference(call, expected) is None
 
@@ -109,6 +108,6 @@ def test_the_int8_product(experts, epilogue):
         int8_linear.OP, ("int8", "int8"), 256, 300, torch.float32, experts=experts, epilogue=epilogue
     )
     variant = variant._replace(has_bias=epilogue is not None)
-    int8_twin.run(expected := sample_call(variant, 131, torch.device("cpu")))
+    run_twin(expected := sample_call(variant, 131, torch.device("cpu")))
     for call in finished(sample_call(variant, 131, torch.device(KERNEL_DEVICE))):
         assert_close(call.out.cpu(), expected.out)

@@ -7,7 +7,7 @@ from helpers import INTERPRETED, KERNEL_DEVICE, runs_kernels
 from narrowcast.kernels.contract.samples import sums_difference
 from narrowcast.kernels.contract.specs import sample_call
 from narrowcast.kernels.contract.specs.recurrent import ConvVariant, GatedNormVariant, RecurrenceVariant
-from narrowcast.ops.recurrent import run_twin
+from narrowcast.kernels.reference.entries import run_twin
 from narrowcast.runtime.runner import run_entry
 from narrowcast.runtime.selection import entries_for, usable_entries
 from narrowcast.targets import TARGETS, target_of

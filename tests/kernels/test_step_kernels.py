@@ -19,6 +19,7 @@ from narrowcast.kernels.contract.specs.routing import RouterVariant, route_call
 from narrowcast.kernels.contract.specs.sample import Rule, SampleVariant
 from narrowcast.kernels.contract.specs.write_cache import Steps, Stored, WriteVariant
 from narrowcast.kernels.contract.step_operands import Router
+from narrowcast.kernels.reference import entries as reference
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
 from narrowcast.tensor import stored_parts
@@ -43,7 +44,7 @@ def run(call, without=(), tiles_of=None):
 
 
 def run_twin(call):
-    entries_for(call.op, call.formats, TARGETS["cpu"])[-1].load().run(call)
+    reference.run_twin(call)
     return call
 
 

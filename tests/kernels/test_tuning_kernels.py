@@ -8,6 +8,7 @@ from test_portable import loops_to_run_time_bounds  # noqa: F401
 from narrowcast.kernels.contract.specs import sample_call
 from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.contract.specs.lora import LoraVariant
+from narrowcast.kernels.reference.entries import run_twin
 from narrowcast.ops.training import RECIPES
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
@@ -22,12 +23,12 @@ def ours_and_twin(variant, rows, chip=None, change=lambda call: None):
     change(call), change(twin)
     target = TARGETS["sm_80"] if INTERPRETED else target_of(call.device)
     entries = entries_for(call.op, call.formats, TARGETS[chip] if chip else target)
-    entry, *_, reference = (each for each in entries if each.fits(variant))
+    entry = next(each for each in entries if each.fits(variant))
     for launch in entry.load().plan(call, entry, target, *entry.tiles):
         # float32 holds the same values as bf16.
         args = ("fp32" if INTERPRETED and isinstance(each, str) and each == "bf16" else each for each in launch.args)
         launch._replace(args=tuple(args)).run()
-    reference.load().run(twin)
+    run_twin(twin)
     return call.out.cpu(), twin.out
 
 

@@ -15,8 +15,7 @@ from narrowcast.kernels.reference.entries import REFERENCE
 from narrowcast.kernels.table import TABLE
 from narrowcast.kernels.triton_backend import TRITON, TRITON_VERSIONS, reading
 from narrowcast.proof.main_loop import counted_jobs
-from narrowcast.proof.prove import check, defect_of, proof_jobs, prove
-from narrowcast.proof.sample import sampled_jobs
+from narrowcast.proof.prove import check, defect_of, proof_jobs, prove, sampled_jobs
 from narrowcast.runtime import selection
 from narrowcast.targets import GPU_TARGETS, TARGETS, having
 

@@ -47,7 +47,7 @@ class PlantedBackend:
             raise RuntimeError("no such\nchip")
 
     def run(self, entry, call, target, tile):
-        reference.run(call)
+        reference.linear(call)
         is_wrong = entry.name == "faulty" or (entry.name == "ragged" and call.variant.k % 16)
         if is_wrong and tile != entry.tiles[0]:
             call.out[-1, -1] += call.out.abs().max() / 4

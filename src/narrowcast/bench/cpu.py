@@ -10,7 +10,7 @@ from narrowcast.bench.cell import OURS, Cell
 from narrowcast.bench.timing import Calls, copies_for, time_side_by_side
 from narrowcast.errors import NarrowcastError
 from narrowcast.kernels.contract.specs.cast import quantize_call
-from narrowcast.kernels.reference import quantize as reference
+from narrowcast.kernels.reference import casts as reference
 from narrowcast.ops.quantize import quantize
 from narrowcast.tensor import stored_parts
 
@@ -27,7 +27,7 @@ def reading(nbytes: int) -> Calls:
 def measure_quantize(case: Case, settings: Settings) -> Iterator[Cell]:
     def plain(x: torch.Tensor) -> list[torch.Tensor]:
         call = quantize_call("quantize", x, case.format, None, None, False)
-        reference.run(call)
+        reference.quantize(call)
         return call.results
 
     for n, k in settings.shapes:

@@ -93,3 +93,12 @@ def spread_over_rows(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
 def aligned_shape(scale: Tensor, rank: int) -> tuple[int, ...]:
     """A scale's dimensions line up with the values' from the left: [E] is one an expert."""
     return (1,) * rank if scale.numel() == 1 else (*scale.shape, *(1,) * (rank - scale.ndim))
+
+
+class Layout(NamedTuple):
+    """An order in which a tensor's codes and scales can be stored. Parts and entries refer to it by name."""
+
+    name: str
+    holds: Callable[[Parts], bool]  # whether it keeps these canonical parts exactly; it may wait for the device
+    pack: Callable[[Parts], Parts]  # from canonical parts that it holds, or from meta ones
+    unpack: Callable[[Parts], Parts]  # back to the same bytes

@@ -16,8 +16,7 @@ from narrowcast.kernels.portable.entries import (
 from narrowcast.kernels.portable.step_entries import STEP
 from narrowcast.kernels.portable.tuning_entries import LORA, WEIGHT_GRADIENT
 from narrowcast.kernels.reference.entries import REFERENCE
-from narrowcast.kernels.vendor.entries import VENDOR
-from narrowcast.kernels.vendor.step_entries import VENDOR_STEP
+from narrowcast.kernels.vendor.entries import VENDOR, VENDOR_STEP
 
 TABLE = (
     *VENDOR,

@@ -16,7 +16,7 @@ from narrowcast.errors import UnsupportedError
 from narrowcast.formats import scale_rules
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.step_operands import Routing
-from narrowcast.kernels.reference.deal import sort_by_expert
+from narrowcast.kernels.reference.experts import sort_by_expert
 from narrowcast.models.adapted_experts import AdaptedWeight
 from narrowcast.models.packed import PackedModule, mix_in, set_origin, set_weight
 from narrowcast.models.transforms import clamped, rotations_of

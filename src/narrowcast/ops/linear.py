@@ -9,7 +9,7 @@ from narrowcast.compat.torch_internals import is_watched
 from narrowcast.errors import ArgumentError, ArgumentTypeError
 from narrowcast.formats.catalog import get_format
 from narrowcast.kernels.contract.specs.linear import MAX_EXPERTS
-from narrowcast.kernels.reference.groups import experts_of_rows
+from narrowcast.kernels.reference.experts import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.ops.compute import checked_compute
 from narrowcast.ops.linear_autograd import differentiable_product

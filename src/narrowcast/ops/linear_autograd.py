@@ -11,7 +11,7 @@ from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.kernels.contract.calls import aligned
 from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
 from narrowcast.kernels.contract.specs.recast import recast_call
-from narrowcast.kernels.reference.groups import experts_of_rows
+from narrowcast.kernels.reference.experts import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.ops.hadamard import hadamard
 from narrowcast.ops.library import register

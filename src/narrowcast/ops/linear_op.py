@@ -193,7 +193,7 @@ def _fill(given: Arguments, out: Tensor | Parts, out_scale: Tensor | None) -> No
     if given.require:
         _require_native(call)
     if 0 not in out.shape:  # only the bias is left
-        reference.run(call)
+        reference.linear(call)
     elif isinstance(out, Parts) and out_scale is not None:
         out.tensors[-1].copy_(out_scale)
 

@@ -11,17 +11,12 @@ from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.kernels.contract.calls import Call
 from narrowcast.kernels.contract.specs.recurrent import ConvCall, Decay, GatedNormCall, Gating, RecurrenceCall, Slots
 from narrowcast.runtime import dispatch
-from narrowcast.runtime.selection import entries_for, serving_entries
-from narrowcast.targets import TARGETS, target_of
+from narrowcast.runtime.selection import serving_entries
+from narrowcast.targets import target_of
 
 __all__ = ["Decay", "Gating", "Slots"]
 
 Run = Callable[[Call], None]
-
-
-def run_twin(call: Call) -> None:
-    """As an op's `run`, it computes in plain PyTorch, and so compiles nothing."""
-    entries_for(call.op, call.formats, TARGETS["cpu"])[-1].load().run(call)
 
 
 def has_kernels(x: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """Hold the kernel table's claims against the machine code."""
 
+import random
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from narrowcast.aot.jobs import Job, compile_jobs, dispatched_jobs, misfit, picked, require_compiler
@@ -10,6 +11,7 @@ from narrowcast.kernels.contract.calls import Variant
 from narrowcast.kernels.contract.entry import Defect, MachineCode
 from narrowcast.kernels.contract.specs import COVERING, SPEC_OF
 from narrowcast.proof import main_loop
+from narrowcast.proof.main_loop import counted_jobs
 from narrowcast.runtime.selection import INSTALLED, Assumed, entries_for, version_of
 from narrowcast.targets import TARGETS, Target
 
@@ -93,3 +95,27 @@ def _wanted_instruction(job: Job) -> str | None:
     if job.target.has("hip"):
         names = [_AMD_TYPES.get(name.removesuffix("fnuz"), name) for name in names]
     return job.entry.instruction.format(x=names[0], w=names[-1])
+
+
+_ON_EVERY_TARGET = ("linear", "quantize")
+
+
+def sampled_jobs(assumed: Assumed = INSTALLED) -> list[Job]:
+    """Few jobs that reach every entry, every defect of these compilers, and a matmul and a cast on every target."""
+    jobs = [job for target in TARGETS.values() for variant in COVERING for job in proof_jobs(variant, target, assumed)]
+    random.Random(0).shuffle(jobs)  # so that tiles and formats vary
+    reached: set[Hashable] = set()
+    sample = []
+    for least_gain in (2, 1):
+        for job in jobs:
+            if len(gain := _claims(job, assumed) - reached) >= least_gain:
+                reached |= gain
+                sample.append(job)
+    return sample + counted_jobs()[::10]
+
+
+def _claims(job: Job, assumed: Assumed) -> set[Hashable]:
+    if defect := defect_of(job, assumed):
+        return {defect}
+    on_target = [(job.target, job.entry.op)] if job.entry.op in _ON_EVERY_TARGET else []
+    return {job.entry, *on_target}

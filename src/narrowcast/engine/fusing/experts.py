@@ -23,7 +23,7 @@ from narrowcast.engine.fusing.program import (
 from narrowcast.kernels.contract.specs.gated import GateCall
 from narrowcast.kernels.contract.specs.routing import route_call
 from narrowcast.kernels.contract.step_operands import GateKind
-from narrowcast.kernels.reference import gated, route
+from narrowcast.kernels.reference.entries import run_twin
 from narrowcast.models.experts import QuantizedExperts, expert_rows
 from narrowcast.ops import step
 from narrowcast.ops.plain_linear import plain_linear
@@ -59,7 +59,7 @@ def _gate_kind(experts: QuantizedExperts, like: Tensor) -> GateKind | None:
     kinds: list[GateKind] = ["silu", "gelu_tanh"]
     kinds += ["clamped"] if isinstance(alpha, float) and isinstance(limit, float) else []
     for kind in kinds if experts.has_gate else ():
-        gated.run(call := GateCall(x, kind, alpha or 0.0, limit or 0.0, x.new_empty((13, 32))))
+        run_twin(call := GateCall(x, kind, alpha or 0.0, limit or 0.0, x.new_empty((13, 32))))
         if torch.equal(experts._apply_gate(x), call.out):
             return kind
     return None
@@ -108,7 +108,7 @@ def _routes_alike(router: Router, bias: Tensor | None, logits: Node, chosen: Nod
     shifts = None if bias is None else made_up(bias, seed) / 8
     known, constants = {logits: x}, {} if shifts is None else {id(bias): shifts}
     theirs = [evaluate(each, known, constants) for each in (chosen, weights)]
-    route.run(call := route_call(x, x, router, shifts))
+    run_twin(call := route_call(x, x, router, shifts))
     ours = call.out.experts[call.out.slots], call.out.weights
     wanted, got = (torch.zeros_like(ranks).scatter(1, index, value.float()) for index, value in (theirs, ours))
     return torch.allclose(wanted, got, rtol=max(2 * torch.finfo(router.dtype).eps, 1e-5), atol=0)

@@ -28,9 +28,8 @@ from torch import Tensor
 
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.elements import E4M3, E8M0_NAN, FLOAT32_MANTISSA_BITS, decode, decode_e8m0, encode
-from narrowcast.formats.layouts.layout import Layout
 from narrowcast.formats.packing import split_blocks
-from narrowcast.formats.parts import CANONICAL, Parts
+from narrowcast.formats.parts import CANONICAL, Layout, Parts
 from narrowcast.formats.windows import window_elements
 
 FRAGMENTS = "fragments"

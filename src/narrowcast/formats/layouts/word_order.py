@@ -11,9 +11,8 @@ from functools import partial
 import torch
 
 from narrowcast.formats.catalog import FORMATS, Format
-from narrowcast.formats.layouts.layout import Layout
 from narrowcast.formats.packing import split_blocks
-from narrowcast.formats.parts import CANONICAL, Parts
+from narrowcast.formats.parts import CANONICAL, Layout, Parts
 from narrowcast.formats.windows import codes_window, scales_window, window_elements, windows
 
 WORD_ORDER = "word order"

@@ -17,7 +17,7 @@ from narrowcast.integrations.vllm.checkpoint import inputs_of
 from narrowcast.integrations.vllm.method import Method, Olds
 from narrowcast.integrations.vllm.parameters import add_placeholder
 from narrowcast.integrations.vllm.weights import PackedWeight, RunningWeight
-from narrowcast.kernels.reference.deal import own_experts
+from narrowcast.kernels.reference.experts import own_experts
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.models.experts import deal, through_experts, weighted_sum
 from narrowcast.ops import step

@@ -1,4 +1,4 @@
-"""The kernel that dequantizes any format. Matmuls use it to widen their operands too."""
+"""Dequantize any format on any GPU. Matmuls use it to widen their operands too."""
 
 import triton
 import triton.language as tl
@@ -9,9 +9,19 @@ from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common.decode import load_scaled_values, operand_rows
 from narrowcast.kernels.common.encoding import encoding_of, operand_args
 from narrowcast.kernels.common.indices import block_and_sizes, needs_wide_indices
-from narrowcast.kernels.contract.entry import Tile
+from narrowcast.kernels.contract.entry import Entry, Tile, least_padded
 from narrowcast.kernels.contract.launch import Launch, overlap_options
+from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
 from narrowcast.targets import Target
+
+
+def choose_tile(call: DequantizeCall, entry: Entry, target: Target) -> Tile:
+    return least_padded(entry.tiles, call.rows, call.out.shape[-1])
+
+
+def plan(call: DequantizeCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
+    source = call.source.as_matrix().map(Tensor.contiguous)
+    return [launch(source, call.out.view(source.shape), target, tile, with_row_scales=True)]
 
 
 def launch(source: Parts, out: Tensor, target: Target, tile: Tile, *, with_row_scales: bool) -> Launch:

@@ -32,7 +32,7 @@ from narrowcast.kernels.cpu.operands import (
     share,
 )
 from narrowcast.kernels.cpu.plain import read_row, rounded, size_of, write_row
-from narrowcast.kernels.reference import write_cache
+from narrowcast.kernels.reference.write_cache import positioned, write_cache
 
 _PAIRS = get_args(RotaryPairs)
 _LOWEST = -3e38  # the running maximum before any score; minus infinity would make NaNs
@@ -253,8 +253,8 @@ def _strided(tensor: Tensor | Parts | None, held: list[object]) -> list[int]:
 def run(call: AttentionCall, isa: InstructionSet, tile: Tile | None) -> None:
     q, new, caches = call.q, call.new, (call.keys, call.values)
     if (write := call.write) and not all(isinstance(each, Tensor) and each.stride(-1) == 1 for each in caches):
-        write_cache.run(write)
-        q, new = write_cache.positioned(q, write.new.q_norm, write.new.rotary), None
+        write_cache(write)
+        q, new = positioned(q, write.new.q_norm, write.new.rotary), None
     k, v, rotary, *norms = new or (None,) * 6
     held: list[object] = []
     tables_by_head = (None, None) if rotary is None else [each.unsqueeze(1) for each in rotary[:2]]

@@ -7,7 +7,7 @@ from torch import Tensor
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.cpu.operands import Operands, check_sizes, matrix_operands
 from narrowcast.kernels.cpu.plain import TYPE_CODES
-from narrowcast.kernels.reference.groups import rows_of_groups
+from narrowcast.kernels.reference.experts import rows_of_groups
 
 
 def group_operands(

@@ -21,7 +21,7 @@ from narrowcast.kernels.cpu.instruction_sets import InstructionSet
 from narrowcast.kernels.cpu.launch import launch
 from narrowcast.kernels.cpu.operands import NO_OPERANDS, VALUES_A_THREAD, Coding, matrix_operands
 from narrowcast.kernels.cpu.plain import TYPE_CODES
-from narrowcast.kernels.reference import quantize as reference
+from narrowcast.kernels.reference import casts as reference
 
 
 def kernels_for(format: Format, rule: str | None, isa: InstructionSet) -> list[Function]:
@@ -41,7 +41,7 @@ def run(call: QuantizeCall, isa: InstructionSet, tile: Tile | None) -> None:
     if call.hadamard:
         x = rotate_into(call.x.new_empty(call.x.shape), call.x.contiguous(), call.hadamard, isa)
         call = replace(call, x=x, hadamard=0)
-    reference.run(call, partial(quantize_into, isa=isa))
+    reference.quantize(call, partial(quantize_into, isa=isa))
 
 
 def quantize_into(out: Parts, x: Tensor, scale: Tensor | None, rule: str | None, isa: InstructionSet) -> None:

@@ -11,12 +11,16 @@ from narrowcast.kernels.common.tiled.conditions import (
     if_wide_enough,
     mxfp8_in_bf16,
 )
-from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile, as_listed
-from narrowcast.kernels.contract.families import OCP_FP8, WGMMA_FP8
+from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, OCP_FP8, WGMMA_FP8, Entry, Tile, as_listed
 from narrowcast.kernels.contract.specs.linear import LinearVariant
-from narrowcast.kernels.hopper.methods import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.targets import having
+
+# The methods of the Hopper matmul: where its weight operand comes from.
+FRAGMENTS_16 = "fragments"  # codes in fragment order, decoded to 16 bits in registers
+FRAGMENTS_8 = "fp8 fragments"  # MXFP4 in its FP8 fragment order, decoded to e4m3 in registers
+WIDENED = "widened"  # canonical codes, decoded to 16 bits in registers
+SHARED = "shared"  # canonical FP8 codes, multiplied as they lie in shared memory
 
 # The canonical weights that widen.py reads.
 _WIDENED_WEIGHTS = (

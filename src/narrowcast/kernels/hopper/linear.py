@@ -29,8 +29,8 @@ from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.hopper.costs import COSTS
+from narrowcast.kernels.hopper.entries import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
 from narrowcast.kernels.hopper.linear_kernel import hopper_linear
-from narrowcast.kernels.hopper.methods import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
 from narrowcast.targets import Target
 
 _WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)

@@ -13,8 +13,7 @@ from narrowcast.kernels.common.tiled.conditions import (
     mxfp8_in_bf16,
 )
 from narrowcast.kernels.common.tiled.schedule import MIN_STEP
-from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile
-from narrowcast.kernels.contract.families import NO_SM_110
+from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, NO_SM_110, Entry, Tile
 from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.mma.costs import ring_size
 from narrowcast.kernels.triton_backend import TRITON

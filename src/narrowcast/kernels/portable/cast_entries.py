@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.kernels.contract.entry import Entry, Tile, any_formats
-from narrowcast.kernels.contract.families import NO_SM_110
+from narrowcast.kernels.contract.entry import NO_SM_110, Entry, Tile, any_formats
 from narrowcast.kernels.contract.specs.cast import MAX_ROW_IN_REGISTERS
 from narrowcast.kernels.contract.specs.hadamard import has_kernels
 from narrowcast.kernels.triton_backend import TRITON
@@ -32,9 +31,7 @@ def _elements(position: int, *names: str) -> Callable[..., bool]:
 _CONVERTS = "the chip's convert instruction does the work"
 _ARITHMETIC = "our kernel rounds by float32 arithmetic"
 _quantize = partial(Entry, "cast", "quantize", "portable.quantize", how=_CONVERTS, backend=TRITON, tiles=_CAST_TILES)
-_dequantize = partial(
-    Entry, "cast", "dequantize", "portable.dequantize", how=_CONVERTS, backend=TRITON, tiles=_ROW_TILES
-)
+_dequantize = partial(Entry, "cast", "dequantize", "common.dequantize", how=_CONVERTS, backend=TRITON, tiles=_ROW_TILES)
 
 CASTS = (
     # Our own PTX: on sm_89, Triton's cast goes through fp16 and rounds twice.

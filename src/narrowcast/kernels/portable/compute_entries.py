@@ -3,11 +3,10 @@
 from functools import partial
 
 from narrowcast.formats.layouts.fragments import FRAGMENTS
-from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile, any_formats
-from narrowcast.kernels.contract.families import NO_SM_110
+from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, NO_SM_110, Entry, Tile, any_formats
 from narrowcast.kernels.contract.specs import int8_linear, linear, recast
 from narrowcast.kernels.contract.specs.recast import RecastVariant
-from narrowcast.kernels.reference.backend import TORCH
+from narrowcast.kernels.reference.entries import TORCH
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.targets import Target, any_gpu, having
 
@@ -76,7 +75,7 @@ COMPUTE = (
     Entry(
         "int_mm",
         int8_linear.OP,
-        "vendor.int_mm",
+        "vendor.calls",
         any_formats,
         "torch._int_mm multiplies them with the INT8 matrix instruction",
         TORCH,

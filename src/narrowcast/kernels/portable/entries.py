@@ -7,8 +7,18 @@ import torch
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
 from narrowcast.formats.layouts.word_order import E4M3_FORMATS, FP4_FORMATS, WORD_ORDER, has_whole_rows
-from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Defect, Entry, Tile, any_formats
-from narrowcast.kernels.contract.families import NO_SM_110, OCP_FP8, WGMMA_FP8, WIDENS_ON_SM_121, both_in
+from narrowcast.kernels.contract.entry import (
+    MOST_NARROW_INDEX,
+    NO_SM_110,
+    OCP_FP8,
+    WGMMA_FP8,
+    WIDENS_ON_SM_121,
+    Defect,
+    Entry,
+    Tile,
+    any_formats,
+    both_in,
+)
 from narrowcast.kernels.contract.specs.linear import LinearVariant, has_narrow_indices
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.targets import having

@@ -18,7 +18,7 @@ from narrowcast.kernels.contract.specs.cast import QuantizeCall
 from narrowcast.kernels.contract.specs.prologue import LayerNorm
 from narrowcast.kernels.portable.prologue import prologue_args, prologue_steps
 from narrowcast.kernels.portable.quantize_kernel import quantize
-from narrowcast.kernels.reference.quantize import intermediate
+from narrowcast.kernels.reference.casts import intermediate
 from narrowcast.targets import Target
 
 _PREFETCH_BYTES_AHEAD = 1 << 20  # gains up to a tenth; at 8 MiB, lines leave L2 again before their turn

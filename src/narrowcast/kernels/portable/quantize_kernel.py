@@ -21,8 +21,8 @@ from narrowcast.kernels.common.encode import (
     to_bytes,
     widen,
 )
-from narrowcast.kernels.common.hadamard import rotated
 from narrowcast.kernels.common.indices import block_and_sizes
+from narrowcast.kernels.portable.hadamard import rotated
 from narrowcast.kernels.portable.prologue import Input, load, load_rows, load_through
 
 

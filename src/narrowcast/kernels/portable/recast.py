@@ -17,10 +17,10 @@ from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common.decode import NAN_BITS, load_scaled_values, operand_rows
 from narrowcast.kernels.common.encode import INF_BITS, Rounding, amax_bits, divide, rounding_of, to_bytes, widen
 from narrowcast.kernels.common.encoding import Encoding, convert_method, encoding_of, operand_args
-from narrowcast.kernels.common.hadamard import butterflies
 from narrowcast.kernels.contract.entry import Entry, Tile, only_tile
 from narrowcast.kernels.contract.launch import Launch, overlap_options
 from narrowcast.kernels.contract.specs.recast import INT8, INT8_HADAMARD, LEAST_INT8_AMAX, RecastCall
+from narrowcast.kernels.portable.hadamard import butterflies
 from narrowcast.kernels.portable.prologue import Input, load_rows, load_through, prologue_args, prologue_steps
 from narrowcast.targets import Target
 

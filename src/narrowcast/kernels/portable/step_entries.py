@@ -5,8 +5,7 @@ from functools import partial
 from narrowcast.formats.catalog import FORMATS, PLAIN_DTYPES
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
 from narrowcast.formats.parts import CANONICAL
-from narrowcast.kernels.contract.entry import Defect, Entry, Tile, any_formats
-from narrowcast.kernels.contract.families import NO_SM_110
+from narrowcast.kernels.contract.entry import NO_SM_110, Defect, Entry, Tile, any_formats
 from narrowcast.kernels.contract.specs.attention import AttentionVariant
 from narrowcast.kernels.contract.specs.head_linear import HeadVariant
 from narrowcast.kernels.contract.specs.recurrent import RecurrenceVariant

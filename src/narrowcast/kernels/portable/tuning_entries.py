@@ -4,8 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, Entry, Tile, any_formats
-from narrowcast.kernels.contract.families import NO_SM_110, both_in
+from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, NO_SM_110, Entry, Tile, any_formats, both_in
 from narrowcast.kernels.contract.specs import lora, weight_gradient
 from narrowcast.kernels.contract.specs.linear import has_narrow_indices
 from narrowcast.kernels.portable.entries import NATIVE_LINEAR

@@ -13,16 +13,16 @@ from narrowcast.formats import codec
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.specs.attention import AttentionCall
 from narrowcast.kernels.contract.step_operands import Paging
-from narrowcast.kernels.reference import write_cache
+from narrowcast.kernels.reference.write_cache import positioned, write_cache
 
 _SCORES_AT_ONCE = 1 << 24
 
 
-def run(call: AttentionCall) -> None:
+def attention(call: AttentionCall) -> None:
     q, out = call.q, call.out.transpose(1, 2)
     if (write := call.write) is not None:
-        q = write_cache.positioned(q, write.new.q_norm, write.new.rotary)
-        write_cache.run(write)
+        q = positioned(q, write.new.q_norm, write.new.rotary)
+        write_cache(write)
     if call.qv is not None:
         q = torch.cat([q, call.qv], -1)
     if not q.is_cpu and call.paging is None:

@@ -32,7 +32,7 @@ def to_int8(values: Tensor) -> tuple[Tensor, Tensor]:
     return codes, amax.masked_fill_(amax.isinf(), torch.nan) * (INT8_HADAMARD**-0.5 / INT8.element.max)
 
 
-def run(call: RecastCall) -> None:
+def recast(call: RecastCall) -> None:
     call = call.without_prologue()
     source, out, done = call.source, call.out, 0
     *experts, _, k = source.shape

@@ -6,7 +6,7 @@ from torch import Tensor
 from narrowcast.kernels.contract.specs.sample import NO_TOKEN, Rule, SampleCall
 
 
-def run(call: SampleCall) -> None:
+def sample(call: SampleCall) -> None:
     if call.rules is None:
         torch.argmax(call.logits.float(), -1, out=call.out)
         return

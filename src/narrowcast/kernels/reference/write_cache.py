@@ -7,7 +7,7 @@ from narrowcast.formats import codec, scale_rules
 from narrowcast.formats.parts import Parts, empty_parts
 from narrowcast.kernels.contract.specs.write_cache import WriteCall
 from narrowcast.kernels.contract.step_operands import Norm, Paging, Rotary, is_scaled_by_token, token_tensors
-from narrowcast.kernels.reference.add_rms_norm import rms_norm
+from narrowcast.kernels.reference.activations import rms_norm
 
 
 def positioned(x: Tensor, norm: Norm | None, rotary: Rotary | None) -> Tensor:
@@ -26,7 +26,7 @@ def positioned(x: Tensor, norm: Norm | None, rotary: Rotary | None) -> Tensor:
     return torch.cat([*turned, rest], -1).to(x.dtype)
 
 
-def run(call: WriteCall) -> None:
+def write_cache(call: WriteCall) -> None:
     new = call.new
     rows, tokens, pages, places = _in_rows(call) if call.paging is None else _in_pages(call, call.paging)
     k, v = positioned(new.k, new.k_norm, new.rotary), positioned(new.v, new.v_norm, None)

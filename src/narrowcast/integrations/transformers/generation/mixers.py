@@ -20,9 +20,10 @@ from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.integrations.transformers.generation import states
 from narrowcast.integrations.transformers.generation.leaves import Forward, has_hooks, is_mixer
 from narrowcast.integrations.transformers.generation.replica import own_class, shallow_copy
+from narrowcast.kernels.reference.entries import run_twin
 from narrowcast.models.packed import mix_out
 from narrowcast.ops import recurrent
-from narrowcast.ops.recurrent import Decay, Gating, Slots, run_twin
+from narrowcast.ops.recurrent import Decay, Gating, Slots
 
 Part = Any  # a module of transformers, whose attributes no class declares
 Layout = Literal["apart", "by_key_head", "mamba"]  # of its projections: Qwen 3.5's, Qwen3-Next's or Mamba 2's

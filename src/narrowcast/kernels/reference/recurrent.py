@@ -1,11 +1,23 @@
+"""The steps of a Mamba 2 or Gated DeltaNet layer."""
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from narrowcast.kernels.contract.specs.recurrent import L2_EPS, RecurrenceCall
+from narrowcast.kernels.contract.specs.recurrent import L2_EPS, ConvCall, GatedNormCall, RecurrenceCall
 
 
-def run(call: RecurrenceCall) -> None:
+def short_conv(call: ConvCall) -> None:
+    width = call.weight.shape[1]
+    call.out.zero_()
+    for tokens, old, new in call.slots.on_the_host():
+        inputs = torch.cat([call.states[old] if old else torch.zeros_like(call.states[0]), call.x[tokens].T], 1)
+        sums = (inputs[:, 1:].float().unfold(1, width, 1) * call.weight[:, None]).sum(2).T
+        call.out[tokens] = F.silu((sums if call.bias is None else sums + call.bias).to(call.out.dtype))
+        call.states[new] = inputs[:, -width:]
+
+
+def recurrence(call: RecurrenceCall) -> None:
     variant, decay = call.variant, call.decay
     q, k = (_heads(call.x, start, variant.key_heads, variant.key_size) for start in variant.starts[:2])
     q, k = (each.repeat_interleave(variant.heads // variant.key_heads, 1) for each in (q, k))
@@ -37,3 +49,12 @@ def run(call: RecurrenceCall) -> None:
 
 def _heads(x: Tensor, start: int, heads: int, size: int) -> Tensor:
     return x[:, start : start + heads * size].float().reshape(-1, heads, size)
+
+
+def gated_norm(call: GatedNormCall) -> None:
+    x, gate = (each.float().unflatten(1, (-1, call.group)) for each in (call.x, call.gate))
+    gate = gate.sigmoid() if call.gating == "sigmoid" else F.silu(gate)
+    x = x * gate if call.gating == "before" else x
+    normed = (x * torch.rsqrt(x.square().mean(2, keepdim=True) + call.eps)).to(call.out.dtype)
+    normed = (call.weight.view(-1, call.group) * normed).to(call.out.dtype)
+    call.out.copy_((normed if call.gating == "before" else normed * gate).flatten(1))
