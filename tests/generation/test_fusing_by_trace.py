@@ -11,7 +11,9 @@ from helpers import relative_error
 from transformers.models.llama import modeling_llama as llama
 
 import narrowcast as nc
+from narrowcast.engine import fusing
 from narrowcast.models import patches
+from narrowcast.ops import compute
 
 # How many of each pattern two layers have, in bf16, whose roundings a fused op must repeat.
 FOUND = {
@@ -39,6 +41,31 @@ def test_patterns_are_found_in_any_architecture(model_type, device, monkeypatch)
     assert {name: plan_of(fast).fused[name] for name in FOUND[model_type]} == FOUND[model_type]
     with torch.no_grad():
         assert relative_error(torch.stack(result.logits, 1), ordinary(result.sequences[:, :-1]).logits[:, 8:]) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("model_type", "recipe", "found"),
+    [
+        ("llama", {"activations": "fp8_e4m3:row"}, 3),
+        ("llama", {"activations": "nvfp4"}, 3),
+        ("llama", {"compute": "fp8"}, 3),
+        ("llama", {"compute": "int8"}, 3),
+        ("phi3", {"activations": "fp8_e4m3:1x128"}, 3),  # whose projections are one layer already
+        ("gemma2", {"activations": "fp8_e4m3:row"}, 0),
+        ("llama", {}, 0),
+    ],
+)
+def test_a_norm_casts_for_the_only_layers_that_read_it(model_type, recipe, found, device, monkeypatch):
+    monkeypatch.setattr(model_sweep, "SMALL", model_sweep.SMALL | {"hidden_size": 128, "intermediate_size": 128})
+    monkeypatch.setattr(compute, "least_rows", lambda target: 8)
+    model = nc.quantize_model(build(model_type).to(device), "nvfp4", **recipe)
+    fused, apart = (nc.optimize(each, speculate=False) for each in (model, copy.deepcopy(model)))
+    inputs = prompt(9, device=device) | {"eos_token_id": None, "max_new_tokens": 3}
+    with on_the_fast_path():
+        result = generated(fused, **inputs)
+    assert plan_of(fused).fused["casts"] == found
+    monkeypatch.delitem(fusing._REWRITES, "casts")
+    assert relative_error(torch.stack(result.logits), torch.stack(generated(apart, **inputs).logits)) < 1e-4
 
 
 def mean_less_norm(self, x):

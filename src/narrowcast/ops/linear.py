@@ -13,7 +13,7 @@ from narrowcast.kernels.reference.experts import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.ops.compute import checked_compute
 from narrowcast.ops.linear_autograd import differentiable_product
-from narrowcast.ops.linear_op import Options, product
+from narrowcast.ops.linear_op import Arguments, Options, product
 from narrowcast.runtime.replay import replayed
 from narrowcast.tensor import QTensor, check_plain_dtype
 
@@ -130,6 +130,21 @@ def _checked_linear(
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return differentiable_product(x, w, bias, offsets, dtype, options)
     return product(x, w, bias, offsets, dtype, options)
+
+
+def arguments_of(
+    x: Tensor,
+    w: QTensor,
+    bias: Tensor | None,
+    activations: str | None,
+    compute: str | None,
+    epilogue: str | None = None,
+) -> Arguments:
+    """Of the op, for a caller that makes its first cast."""
+    check_operands(x, w, bias, None)
+    weight = (w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape)
+    cast_to, compute = activations and get_format(activations).name, checked_compute(compute)
+    return Arguments(x, None, None, None, *weight, bias, x.dtype, epilogue=epilogue, compute=compute, cast_to=cast_to)
 
 
 def _by_row(name: str, scale: Tensor | float | None, offsets: Tensor, rows: int) -> Tensor | float | None:

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from narrowcast.compat.torch_internals import current_raw_stream, is_sealed, seal, unseal, version_of
 from narrowcast.formats.catalog import get_format
-from narrowcast.ops.compute import checked_compute, least_rows
-from narrowcast.ops.linear import check_operands, is_plain_call, linear
-from narrowcast.ops.linear_op import LINEAR, Arguments
+from narrowcast.ops.compute import least_rows
+from narrowcast.ops.linear import arguments_of, check_operands, is_plain_call, linear
+from narrowcast.ops.linear_op import LINEAR
 from narrowcast.ops.quantize import QUANTIZE, checked_settings
 from narrowcast.runtime.replay import replayed
 from narrowcast.stores import store
@@ -100,7 +100,7 @@ def _new_cast(
         return _Cast(get_format(activations).name, replayed(_quantized, x, w, activations, scale))
     if x.shape[:-1].numel() < least_rows(target_of(x.device)):
         return None
-    format = _arguments(x, w, bias, None, compute).first_cast(x)
+    format = arguments_of(x, w, bias, None, compute).first_cast(x)
     return None if format is None else _Cast(format, replayed(QUANTIZE, x, format, None, None, False))
 
 
@@ -108,13 +108,6 @@ def _quantized(x: Tensor, w: QTensor, format: str, scale: Tensor | None) -> list
     check_operands(x, w, None, None)
     parts: list[Tensor] = QUANTIZE(x, *checked_settings(x, format, scale, None, False))
     return parts
-
-
-def _arguments(x: Tensor, w: QTensor, bias: Tensor | None, activations: str | None, compute: str | None) -> Arguments:
-    check_operands(x, w, bias, None)
-    weight = (w._codes, w._scales, w._global_scale, w._format, w._layout, w.shape)
-    cast_to = activations and get_format(activations).name
-    return Arguments(x, None, None, None, *weight, bias, x.dtype, compute=checked_compute(compute), cast_to=cast_to)
 
 
 def _product(
@@ -126,7 +119,7 @@ def _product(
     activations: str | None,
     compute: str | None,
 ) -> Tensor:
-    given = _arguments(x, w, bias, activations, compute)
+    given = arguments_of(x, w, bias, activations, compute)
     is_wanted = given.first_cast(x) == format  # what `compute` rounds to depends on the weight
     out: Tensor = LINEAR(*given.with_quantized_x(format, *parts) if is_wanted else given)
     return out

@@ -6,7 +6,7 @@ runs as it was traced.
 
 from collections import Counter
 
-from narrowcast.engine.fusing import adapters, attention, experts, norms, projections
+from narrowcast.engine.fusing import adapters, attention, casts, experts, norms, projections
 from narrowcast.engine.fusing.program import Graph
 
 # In this order: attention takes norms in, and so does a residual add, which also takes the experts' sum.
@@ -20,6 +20,7 @@ _REWRITES = {
     "joined projections": projections.join_projections,
     "gates": projections.fuse_gates,
     "gates of adapters": adapters.fuse_gates,
+    "casts": casts.fuse_casts,
 }
 
 
