@@ -196,6 +196,8 @@ def test_fields_that_cannot_change_the_answer_are_accepted(server):
     reply = server.chat(max_tokens=4, **harmless)
     assert reply.choices[0].message.content == server.chat(max_tokens=4).choices[0].message.content
     assert reply.service_tier == "default"
+    harmless = {"image": {"context_compression": "auto"}, "access_programs": {}, "background_options": {}}
+    assert server.send("/v1/responses", {"input": "a", "max_output_tokens": 1} | harmless)[0] == 200
     body = json.dumps({"messages": user("a"), "max_tokens": 1}).encode("utf-8-sig")
     assert server.send("/v1/chat/completions", body)[0] == 200
 
@@ -226,7 +228,7 @@ CALL = {"id": "a", "function": {"name": "f", "arguments": "{"}}
         ({"n": 129}, "n", "128"),
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"stop": ""}, "stop.0", "at least 1"),
-        ({"stop": list("abcde")}, "stop", "at most 4"),
+        ({"stop": ["a"] * 17}, "stop", "at most 16"),
         ({"logit_bias": {SIZE: 1}}, "logit_bias", f"token {SIZE}"),
         ({"modalities": ["audio"]}, "modalities", "does not support"),
         ({"verbosity": "low"}, "verbosity", "does not support"),

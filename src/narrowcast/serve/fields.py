@@ -11,7 +11,8 @@ from narrowcast.serve.markup import Json
 from narrowcast.serve.model import Settings
 
 MOST_CHOICES, MOST_LOGPROBS = 128, 20
-_MOST_STOPS, _LONGEST_STOP, _MOST_BIASES = 4, 64, 1024
+_MOST_STOPS = 16  # OpenAI takes 4, but lm-eval sends up to 7
+_LONGEST_STOP, _MOST_BIASES = 64, 1024
 _FAULTS_NAMED = 3
 _CODES = {
     "missing": "missing_required_parameter",

@@ -127,6 +127,9 @@ class ResponseBody(Body):
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     max_tool_calls: int | None = None  # of built-in tools, and we have none
     storage_routing: Json | None = None  # nothing is stored
+    access_programs: Json | None = None
+    background_options: Json | None = None
+    image: Annotated[object, only({"context_compression": "auto"}, {"context_compression": "disabled"}, {})] = None
     truncation: Annotated[object, only("disabled")] = None
     background: Annotated[object, only(False)] = None
     context_management: Annotated[object, only([])] = None
@@ -302,8 +305,10 @@ class Response(Reply):
             "parallel_tool_calls": body.parallel_tool_calls,
             "previous_response_id": None,
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
+            "service_tier": "default",
             "store": False,
             "temperature": rule.temperature,
+            "top_logprobs": body.top_logprobs,
             "top_p": rule.top_p if body.top_p is None else body.top_p,
             "text": given["text"],
             "tools": given["tools"],
