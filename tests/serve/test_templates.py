@@ -18,12 +18,12 @@ from narrowcast.serve.template import Message, Rendered, Template
 from narrowcast.serve.vocabulary import Vocabulary
 
 
-def sentencepiece():
+def sentencepiece(prepend_scheme="first"):
     """As Llama 2's."""
     names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
     vocabulary = {name: index for index, name in enumerate(names)}
     raw = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], unk_token="<unk>", byte_fallback=True))
-    raw.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    raw.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=prepend_scheme, split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     raw.decoder, template = decoders.Sequence(steps), "<s>{% for m in messages %}{{ m.content }}</s>{% endfor %}"
     special = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
@@ -72,6 +72,27 @@ def test_no_part_of_the_prompt_gets_into_the_answer(stream):
         assert server.choice(stream, reasoning_effort="none").message.content == "Hello"
 
 
+@pytest.mark.parametrize(
+    ("opening", "closing", "lead", "is_opened"),
+    [
+        ("<seed:think>", "</seed:think>", "", False),
+        ("<r>\n", "\n</r>\n", "", True),
+        (" to=self<|text|>", "<|eom|><|im_start|>assistant", " to=user<|text|>", False),
+        ("<|thought|>", "<|eom|><|im_start|>assistant", "<|text|>", False),
+    ],
+)
+def test_reasoning_is_read_as_the_template_writes_it(opening, closing, lead, is_opened):
+    thought = "{% if m.reasoning_content %}" + opening + "{{ m.reasoning_content + " + repr(closing) + " }}{% endif %}"
+    source = "{% for m in messages %}<|im_start|>{{ m.role }}" + thought + lead + "{{ m.content }}<|eom|>{% endfor %}"
+    source += "{% if add_generation_prompt %}<|im_start|>assistant" + opening * is_opened + "{% endif %}"
+    strict = [{"type": "function", "function": WEATHER["function"] | {"strict": True}}]
+    with scripted(byte_tokenizer(source, ["<|eom|>", "<|text|>", "<|thought|>"])) as (server, script):
+        for fields in ({}, {"response_format": {"type": "json_object"}}, {"tools": strict}):
+            script.text = opening * (not is_opened) + f"Hm{closing}{lead}{{}}" + "<|eom|>" * (not fields)
+            message = server.choice(True, max_tokens=60, **fields).message
+            assert (message.reasoning_content.strip(), message.content) == ("Hm", "{}")
+
+
 def said(role, *parts, **fields):
     return Message(role, parts, **fields)
 
@@ -102,6 +123,13 @@ def test_a_users_text_never_becomes_a_control_token(messages):
         "<|im_start|>",
     ]
     assert tokenizer.decode(tokens) == text.replace("\ufdd0", "")
+
+
+@pytest.mark.parametrize("prepend_scheme", ["first", "always"])
+def test_a_control_token_in_a_text_gains_no_space(prepend_scheme):
+    template = Template(tokenizer := sentencepiece(prepend_scheme))
+    tokens = template.encode(template.render([said("user", "a<s>b</s>a <")], [], None, {}).text)
+    assert (tokens[0], tokenizer.decode(tokens[1:-1], skip_special_tokens=True), tokens[-1]) == (1, "a<s>b</s>a <", 2)
 
 
 def test_text_that_would_be_normalized_into_a_control_token_is_refused():

@@ -1,6 +1,6 @@
 """Keep a user's text from becoming the tokens that mark turns, reasoning and calls.
 
-Each one in the text gets a mark inside it, at which the tokenizer cuts. The mark's own token is then dropped.
+Each one in the text gets a mark inside it, at which the tokenizer cuts. The mark's own tokens are then dropped.
 """
 
 import itertools
@@ -12,6 +12,7 @@ from transformers import AddedToken
 from narrowcast.serve.errors import RequestError
 
 _BREAK = "\ufdd0"  # Unicode keeps it for a program's own use
+_SPACER = "\ufdd1"  # follows a break, to take the space that some SentencePiece tokenizers put after every cut
 
 
 class ControlTokens:
@@ -33,7 +34,16 @@ class ControlTokens:
         normalizer = getattr(getattr(tokenizer, "backend_tokenizer", None), "normalizer", None)
         self._normalizer = normalizer if any(each.normalized for each in control) else None
         tokenizer.add_tokens([AddedToken(_BREAK, normalized=False)])
-        self.break_token: int = tokenizer.convert_tokens_to_ids(_BREAK)
+        adds_space = any(each.startswith("▁") for each in tokenizer.tokenize(f"{_BREAK}a"))
+        self._mark = _BREAK + _SPACER * adds_space
+        self._mark_tokens: list[int] = tokenizer.encode(self._mark, add_special_tokens=False)
+
+    def kept(self, tokens: list[int]) -> list[bool]:
+        """False for those of our marks."""
+        kept, mark = [token != self._mark_tokens[0] for token in tokens], self._mark_tokens
+        for at in [at for at, is_kept in enumerate(kept) if not is_kept and tokens[at : at + len(mark)] == mark]:
+            kept[at : at + len(mark)] = [False] * len(mark)
+        return kept
 
     def defused(self, value: Any) -> Any:
         """With every control token in its strings broken, so that it is read as the text that it is."""
@@ -44,12 +54,17 @@ class ControlTokens:
         if not isinstance(value, str):
             return value
         while self._control.search(value):  # they may overlap
-            value = self._control.sub(_broken, value)
+            value = self._control.sub(self._broken, value)
         if self._normalizer is not None and (found := self._control.search(self._normalizer.normalize_str(value))):
             raise RequestError(f"the tokenizer would read part of a message as its token {found[0]}", "messages")
         end = value.rstrip()[-self._longest :]
         is_open = any(end[at:] in self._beginnings for at in range(len(end)))  # what follows it could complete one
-        return value + _BREAK * is_open
+        return value + self._mark * is_open
+
+    def _broken(self, token: re.Match[str]) -> str:
+        """Before its first letter, where a tokenizer would mostly cut it anyway."""
+        at = next((at for at, char in enumerate(token[0]) if char.isalnum()), 0) or 1
+        return token[0][:at] + self._mark + token[0][at:]
 
 
 def _any_of(texts: list[str]) -> str:
@@ -58,9 +73,3 @@ def _any_of(texts: list[str]) -> str:
         return ""
     groups = itertools.groupby(sorted(texts), lambda text: text[0])
     return f"(?:{'|'.join(re.escape(first) + _any_of([each[1:] for each in own]) for first, own in groups)})"
-
-
-def _broken(token: re.Match[str]) -> str:
-    """Before its first letter, where a tokenizer would mostly cut it anyway."""
-    at = next((at for at, char in enumerate(token[0]) if char.isalnum()), 0) or 1
-    return token[0][:at] + _BREAK + token[0][at:]

@@ -49,7 +49,7 @@ class Vision:
             raise RequestError(f"the model cannot take these images: {error}", "messages", "invalid_image") from error
         ids = inputs.pop("input_ids")
         inputs.pop("attention_mask", None)
-        is_kept = ids[0] != self.template.control.break_token
+        is_kept = self.template.control.kept(ids[0].tolist())
         inputs |= {name: each[:, is_kept] for name, each in inputs.items() if name.endswith("token_type_ids")}
         return ids[0, is_kept].tolist(), inputs
 

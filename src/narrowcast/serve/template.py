@@ -7,14 +7,16 @@ into the messages' text.
 import contextlib
 import copy
 import hashlib
+import itertools
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 from narrowcast.errors import CheckpointError
 from narrowcast.serve.control_tokens import ControlTokens
 from narrowcast.serve.errors import RequestError
-from narrowcast.serve.markup import HERMES, Json, markup_of
+from narrowcast.serve.markup import HERMES, Json, Markup, markup_of
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -23,6 +25,7 @@ _TOOLS = "You may call these functions:\n{}\nTo call one, write this, with its a
 _EFFORTS = get_args(Effort)
 _RESULT = "<tool_response>\n"
 _FILLER = "..."  # for a turn that a template insists on
+_TAG = re.compile(r"<[^<>]+>|\[[^][]+\]")
 _DEFINITIONS = {"$defs", "definitions"}
 
 
@@ -58,7 +61,7 @@ class Template:
         except RequestError as error:
             raise CheckpointError(f"the model's chat template fails: {error.__cause__}") from error
         self._try_out()
-        self.markup = self.own_markup or HERMES
+        self.markup = self._with_own_reasoning(self.own_markup or HERMES)
         self._efforts = [
             each for each in self.markup.efforts or _EFFORTS if self._shows(_user(_WORD), reasoning_effort=each)
         ]
@@ -89,16 +92,17 @@ class Template:
         return Rendered(text, is_reasoning, self._knows_reasoning and not is_over and not is_off)
 
     def end_of_turn(self) -> list[int]:
-        """The special token that follows an answer, if any does. Not every generation config names it."""
+        """The special token that follows an answer, and no reasoning. Not every generation config names it."""
         with contextlib.suppress(RequestError):
             text = self._apply([_user("Hello"), Message("assistant", (_WORD,))], None, {"add_generation_prompt": False})
             rest, added = text.rpartition(_WORD)[2].lstrip(), self.tokenizer.added_tokens_decoder
-            return [token for token, each in added.items() if each.special and rest.startswith(each.content)]
+            ends = {token: it.content for token, it in added.items() if it.special and rest.startswith(it.content)}
+            return [token for token, text in ends.items() if text not in self.markup.reasoning[1]]
         return []
 
     def encode(self, text: str) -> list[int]:
         tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return [token for token in tokens if token != self.control.break_token]
+        return list(itertools.compress(tokens, self.control.kept(tokens)))
 
     def _try_out(self) -> None:
         user, answer, word = _user("Hello"), Message("assistant", ("Hello",)), Message("system", (_WORD,))
@@ -133,6 +137,25 @@ class Template:
             "tool": self._shows(word, user, calling, result),
         }
         self._shows_later_system = self._shows(user, answer, word, user)
+
+    def _with_own_reasoning(self, markup: Markup) -> Markup:
+        """With the marks that the template writes around reasoning and before the text, if they are others."""
+        user, answer, ended = _user("Hello"), Message("assistant", (_WORD,)), {"add_generation_prompt": False}
+        try:
+            prompt, plain = self._apply([user], None, {}), self._apply([user, answer], None, ended)
+            before, between, _ = self._apply([user, answer._replace(reasoning=_WORD)], None, ended).split(_WORD)
+        except (RequestError, ValueError):  # it shows no reasoning
+            return markup
+        if markup.reasoning[1] in between or not before.startswith(prompt.rstrip()):
+            return markup
+        lead = plain.removeprefix(prompt).partition(_WORD)[0]
+        lead = lead if between.endswith(lead) and lead.strip() not in ("", between.strip()) else ""
+        opening = before.removeprefix(prompt.rstrip()).strip("\n") or "".join(_TAG.findall(prompt)[-1:])
+        closing = between.removesuffix(lead).strip()
+        if not (_TAG.search(opening) and _TAG.search(closing)):
+            return markup
+        skipped = "|".join((f" ?{re.escape(lead.strip())}", *map(re.escape, _TAG.findall(closing)))) if lead else None
+        return markup._replace(reasoning=(opening, closing), answer=lead, skipped_pattern=skipped)
 
     def _shows(self, *messages: Message, tools: list[Json] | None = None, **options: object) -> bool:
         try:
