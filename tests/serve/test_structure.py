@@ -125,6 +125,16 @@ def test_a_call_can_be_forced(ask, stream):
     )
 
 
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(ask):
+    others = {"file": {"type": "string", "format": "path"}, "days": {"type": "array", "uniqueItems": True}}
+    function = {"name": "weather", "parameters": CITY | {"properties": CITY["properties"] | others}}
+    fields = {"tool_choice": "required", "reasoning_effort": "none"}
+    choice = ask(call("Osxx"), tools=[{"type": "function", "function": function}], **fields)
+    assert calls_of(choice) == [("weather", {"city": "Oslo"})]
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+        ask("", tools=[{"type": "function", "function": function | {"strict": True}}], **fields)
+
+
 def test_a_strict_tool_is_held_to_its_schema_only_once_it_is_called(ask):
     strict = [{"type": "function", "function": WEATHER["function"] | {"strict": True}}, CLOCK]
     assert ask("No <b>.", tools=strict).message.content == "No <b>."

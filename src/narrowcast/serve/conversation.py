@@ -83,9 +83,9 @@ def answers_to(conversation: Conversation, target: Target, settings: Settings) -
     if must_call or schema is not None or any(each.strict for each in allowed):
         assert isinstance(model.template, Template) and prompt.rendered is not None
         enforced = {each.name: each.parameters if must_call or each.strict else {} for each in allowed}
-        markup = model.template.markup
+        markup, lenient = model.template.markup, {each.name for each in allowed if not each.strict}
         constrain = functools.partial(
-            target.grammars.constraint, markup, prompt.rendered, schema, enforced, must_call, is_parallel
+            target.grammars.constraint, markup, prompt.rendered, schema, enforced, must_call, is_parallel, lenient
         )
     tools = {each.name: each.parameters for each in allowed}
     return model.answers(prompt, settings._replace(adapter=target.adapter), tools, not is_parallel, constrain)

@@ -52,15 +52,26 @@ class Grammars:
         self._threads = llguidance.LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
     def constraint(
-        self, markup: Markup, prompt: Rendered, schema: Json | None, tools: Tools, must_call: bool, is_parallel: bool
+        self,
+        markup: Markup,
+        prompt: Rendered,
+        schema: Json | None,
+        tools: Tools,
+        must_call: bool,
+        is_parallel: bool,
+        lenient: Collection[str] = (),
     ) -> "Constraint":
-        """After any reasoning: calls of `tools`, or else JSON that fits `schema`, or any text if there is none."""
+        """After any reasoning: calls of `tools`, or else JSON that fits `schema`, or any text if there is none.
+
+        Of the tools that `lenient` names, keywords that cannot be enforced are left to the model.
+        """
         param = "tools" if schema is None or must_call else "response_format"
         if isinstance(self._tokenizer, str):
             raise RequestError(self._tokenizer, param, "unsupported_parameter")
         schemas = [*tools.values(), *([] if schema is None else [schema])]
         _check_size(schemas, param)
-        matcher = self._matcher(self._lark(markup, prompt, schema, tools, must_call, is_parallel))
+        arguments = {name: _json({"type": "object"} | each, name in lenient) for name, each in tools.items()}
+        matcher = self._matcher(self._lark(markup, prompt, schema, arguments, must_call, is_parallel))
         if matcher.is_error():
             raise RequestError(f"the schema cannot be enforced: {_cause(matcher)}", param, "invalid_json_schema")
         return Constraint(self, matcher, param)
@@ -103,13 +114,20 @@ class Grammars:
         return matcher
 
     def _lark(
-        self, markup: Markup, prompt: Rendered, schema: Json | None, tools: Tools, must_call: bool, is_parallel: bool
+        self,
+        markup: Markup,
+        prompt: Rendered,
+        schema: Json | None,
+        tools: dict[str, str],
+        must_call: bool,
+        is_parallel: bool,
     ) -> str:
+        """`tools` has the rule for each one's arguments."""
         rules = {"TEXT": r"/(.|\n)*/", "SPACE": r"/[ \n]{1,2}/"}
         answer, options = " ".join(self._atoms(markup.answer)), []
         before, after = markup.body
-        for index, (name, parameters) in enumerate(tools.items()):
-            rules[f"arguments_{index}"] = _json({"type": "object"} | parameters)
+        for index, (name, arguments) in enumerate(tools.items()):
+            rules[f"arguments_{index}"] = arguments
             atoms = (*self._atoms(before.replace("NAME", name)), f"arguments_{index}")
             rules[f"call_{index}"] = " ".join((*atoms, *self._atoms(after + markup.closing)))
         if tools:
@@ -126,7 +144,7 @@ class Grammars:
         elif not must_call and markup.separator is None:  # a call is the whole answer
             options.append(f"{answer} TEXT" if markup.opening else r"/\s*[^{\s](.|\n)*/")
         elif not must_call:
-            options = [f"({self._until(markup.block[0] + markup.opening, 'prose', rules)} calls)* TEXT"]
+            options = [f"{answer} ({self._until(markup.block[0] + markup.opening, 'prose', rules)} calls)* TEXT"]
         rules["answer"] = " | ".join(options)
         start = "answer"
         if prompt.is_reasoning or prompt.may_reason:
@@ -149,8 +167,9 @@ class Grammars:
         return [f"<[{self._special[each]}]>" if each in special else json.dumps(each) for each in pieces if each]
 
 
-def _json(schema: Json) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}"
+def _json(schema: Json, is_lenient: bool = False) -> str:
+    options = _OPTIONS | {"lenient": is_lenient, "coerce_one_of": is_lenient}
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
 def _check_size(schemas: list[Json], param: str) -> None:
