@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowcast as nc
 from narrowcast.bench import training as bench
+from narrowcast.kernels.contract.specs.prologue import Gather
 from narrowcast.models import training_linear
 from narrowcast.ops import nvfp4_training, training
 from narrowcast.targets import TARGETS
@@ -107,7 +108,7 @@ def test_activation_checkpointing_changes_nothing(recipe, reentrant, device):
 
 @pytest.mark.parametrize("recipe", ["fp8_hybrid", "fp8_block", "mxfp8"])
 def test_compiles_whole_under_autocast_and_checkpointing(recipe, device, fresh_dynamo, monkeypatch):
-    monkeypatch.setattr(training, "_measures_in_graph", lambda x: torch.compiler.is_compiling())  # as on a GPU
+    monkeypatch.setattr(training, "_measures_apart", lambda *_: torch.compiler.is_compiling())  # as on a GPU
     model = converted(nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 32)), recipe, device, torch.float32)
 
     def run(x):
@@ -126,7 +127,7 @@ def test_compiles_whole_under_autocast_and_checkpointing(recipe, device, fresh_d
 
 
 def test_compiled_graphs_cast_each_tensor_once_and_hold_no_float8(monkeypatch, fresh_dynamo):
-    monkeypatch.setattr(training, "_measures_in_graph", lambda x: torch.compiler.is_compiling())  # as on a GPU
+    monkeypatch.setattr(training, "_measures_apart", lambda *_: torch.compiler.is_compiling())  # as on a GPU
     nodes = []
 
     def record(graph, inputs):
@@ -222,7 +223,7 @@ def test_experts_follow_the_recipe(recipe, device):
     inputs, weights, gradients = FORMATS[recipe]
     x, weight = (randn(*shape, device=device).requires_grad_() for shape in ((512, 140), (3, 37, 140)))
     offsets, grad = offsets_of([128, 0, 256], device), randn(512, 37, device=device)
-    out = training.training_linear(x, weight, None, recipe, False, offsets)
+    out = training.training_linear(x, weight, None, recipe, False, training.Groups(offsets))
     grad_x, grad_weight = torch.autograd.grad(out, [x, weight], grad)
     assert_close(out, exact_grouped(nc.quantize(x, inputs), nc.quantize(weight, weights), offsets))
     assert_close(grad_x, exact_grouped(nc.quantize(grad, gradients), nc.quantize(weight.mT, weights), offsets))
@@ -231,16 +232,43 @@ def test_experts_follow_the_recipe(recipe, device):
     assert_close(grad_weight, torch.stack([left @ right.T for left, right in groups]))
 
 
+@every_recipe
+@pytest.mark.parametrize("by_token", ["input", "output"])
+@pytest.mark.parametrize("trains_weight", [True, False])
+def test_gathering_in_the_cast_changes_no_bit(recipe, by_token, trains_weight, device):
+    slots = torch.randperm(256, generator=torch.Generator().manual_seed(0))[:80].view(40, 2).to(device)
+    tokens = slots.new_full((256,), 40).scatter(0, slots.flatten(), torch.arange(80, device=device) // 2).int()
+    offsets, gather = offsets_of([128, 0, 128], device), Gather(tokens).applied
+    weight = randn(3, 37, 140, device=device).requires_grad_(trains_weight)
+    x = randn(40 if by_token == "input" else 256, 140, device=device)
+    grad = randn(40 if by_token == "output" else 256, 37, device=device, seed=9)
+
+    def step(x, grad, groups):
+        torch.manual_seed(0)
+        out = training.training_linear(x.requires_grad_(), weight, None, recipe, False, groups)
+        return [out, *torch.autograd.grad(out, [x, weight][: 1 + trains_weight], grad)]
+
+    wanted = step(*((gather(x), grad) if by_token == "input" else (x, gather(grad))), training.Groups(offsets))
+    summed = ["output", "input"].index(by_token)  # the output, or the gradient of the input
+    wanted[summed] = wanted[summed][slots].sum(1)
+    for ours, theirs in zip(step(x, grad, training.Groups(offsets, tokens, slots, by_token)), wanted, strict=True):
+        assert_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe"])
 @pytest.mark.parametrize("tokens", [0, 1, 37])
-def test_padding_the_experts_rows_changes_no_value_or_gradient(tokens, device, monkeypatch):
-    def unrounded(x, weight, bias, recipe, fast, offsets):
+def test_padding_the_experts_rows_changes_no_value_or_gradient(kind, tokens, device, monkeypatch):
+    def unrounded(x, weight, bias, recipe, fast, groups):
+        x = Gather(groups.tokens).applied(x) if groups.by_token == "input" else x
         assert len(x) % 128 == 0
-        assert not (offsets % 128).any()
-        *groups, rest = x.tensor_split(offsets.tolist())
-        return torch.cat([*map(nn.functional.linear, groups, weight), rest.new_zeros(len(rest), weight.shape[1])])
+        assert not (groups.offsets % 128).any()
+        *parts, rest = x.tensor_split(groups.offsets.tolist())
+        out = torch.cat([*map(nn.functional.linear, parts, weight), rest.new_zeros(len(rest), weight.shape[1])])
+        return out[groups.slots].sum(1) if groups.by_token == "output" else out
 
     monkeypatch.setattr(training, "training_linear", unrounded)
-    dense = tiny("gpt_oss", num_local_experts=5, num_experts_per_tok=2).model.layers[0].mlp.experts.to(device)
+    sizes = {"num_experts": 5, "num_local_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    dense = tiny(kind, **sizes).model.layers[0].mlp.experts.to(device)
     dense.config._experts_implementation = "batched_mm"
     ours = converted(copy.deepcopy(dense), "fp8_row", device, torch.float32)
     dense.load_state_dict(ours.state_dict())
@@ -258,7 +286,7 @@ def test_padding_the_experts_rows_changes_no_value_or_gradient(tokens, device, m
 
 def test_the_gathered_rows_are_not_changed_in_place():
     """torch 2.11 compiles such an autograd function to a gradient of zeros. The next test shows that only there."""
-    rows = training_linear._Gather.apply(torch.ones(2, 3), torch.tensor([1, 2, 0]), torch.tensor([[2], [0]]))
+    rows = training_linear._Gather.apply(torch.ones(2, 3), torch.tensor([1, 2, 0]), torch.tensor([2, 0]))
     assert (rows.sum(1).tolist(), rows._version) == ([3, 0, 3], 0)
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from narrowcast.kernels.contract.specs.prologue import Gather
 from narrowcast.kernels.contract.specs.weight_gradient import GROUP_MULTIPLE
 from narrowcast.kernels.contract.step_operands import Routing
 from narrowcast.models.experts import expert_rows
@@ -37,25 +38,32 @@ def experts_forward(
     module: Any, recipe: str, fast_accumulation: bool, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Each expert's rows are padded with zeros, since its weight's gradient sums over them in whole blocks."""
-    from narrowcast.ops.training import training_linear
-
-    def project(name: str, rows: Tensor, experts: Tensor, offsets: Tensor) -> Tensor:
-        weight = getattr(module, name)
-        sums = training_linear(
-            rows, weight.mT if module.is_transposed else weight, None, recipe, fast_accumulation, offsets
-        )
-        return sums + getattr(module, f"{name}_bias")[experts].to(sums.dtype) if module.has_bias else sums
+    from narrowcast.ops.training import Groups, training_linear
 
     count = module.down_proj.shape[0]
     places, choices, offsets = _padded_groups(top_k_index.flatten(), count)
     every_row = torch.arange(choices.shape[0], dtype=torch.int32, device=choices.device)
     experts = torch.searchsorted(offsets, every_row, right=True).clamp(max=count - 1)
-    rows = _Gather.apply(hidden_states, choices // top_k_index.shape[1], places.view(top_k_index.shape))
-    routing = Routing(rows, experts, offsets, places.view(top_k_index.shape), top_k_weights)
-    rows = _Gather.apply(expert_rows(module, project, False, routing), places, choices[:, None])
-    weighted = rows.view(*top_k_index.shape, rows.shape[1]) * top_k_weights.unsqueeze(-1)
-    total: Tensor = weighted.sum(1).to(hidden_states.dtype)
-    return total
+    tokens, slots = (choices // top_k_index.shape[1]).int(), places.view(top_k_index.shape)
+    # If only a matmul is left after the activation, a row's share is applied there, where rows are narrowest.
+    ends_in_matmul = not (module.has_bias or getattr(module, "has_post_expert_norm", False))
+
+    def project(name: str, rows: Tensor, experts: Tensor, offsets: Tensor) -> Tensor:
+        weight, groups = getattr(module, name), Groups(offsets)
+        if name != "down_proj":
+            groups = Groups(offsets, tokens, slots, "input")
+        elif ends_in_matmul:
+            shares = _Gather.apply(top_k_weights.reshape(-1, 1), choices, places)
+            rows, groups = (rows * shares).to(rows.dtype), Groups(offsets, tokens, slots, "output")
+        weight = weight.mT if module.is_transposed else weight
+        sums = training_linear(rows, weight, None, recipe, fast_accumulation, groups)
+        return sums + getattr(module, f"{name}_bias")[experts].to(sums.dtype) if module.has_bias else sums
+
+    total = expert_rows(module, project, False, Routing(hidden_states, experts, offsets, slots, top_k_weights))
+    if not ends_in_matmul:
+        by_token = _Gather.apply(total, places, choices).view(*slots.shape, total.shape[1])
+        total = (by_token * top_k_weights.unsqueeze(-1)).sum(1)
+    return total.to(hidden_states.dtype)
 
 
 def _padded_groups(chosen: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,23 +80,13 @@ def _padded_groups(chosen: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class _Gather(torch.autograd.Function):
-    """x's rows by an index. `uses` says where each of them goes, so the gradient is a gather too, not a scatter."""
+    """x's rows by an index, each once at most. With its inverse, the gradient is a gather too, not a scatter."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor, uses: Tensor) -> Tensor:
-        ctx.save_for_backward(uses)
-        return _rows_or_zeros(x, index)
+    def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return Gather(index).applied(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (uses,) = ctx.saved_tensors
-        rows = _rows_or_zeros(gradient, uses.flatten()).view(*uses.shape, gradient.shape[1])
-        return rows.squeeze(1) if uses.shape[1] == 1 else rows.sum(1), None, None
-
-
-def _rows_or_zeros(x: Tensor, index: Tensor) -> Tensor:
-    """Zeros for an index past x's last row."""
-    if not x.shape[0]:
-        return x.new_zeros(index.shape[0], x.shape[1])
-    # Not in place: torch 2.11's compiler gives a gradient of zeros to an output that is also an earlier result.
-    return x.index_select(0, index.clamp(max=x.shape[0] - 1)).masked_fill(index[:, None] >= x.shape[0], 0)
+        return Gather(*ctx.saved_tensors).applied(gradient), None, None

@@ -16,7 +16,7 @@ from narrowcast.formats.scale_rules import check_rule
 from narrowcast.formats.validation import checked_row_scale
 from narrowcast.kernels.contract.calls import aligned
 from narrowcast.kernels.contract.specs.cast import MAX_FUSED_HADAMARD, QuantizeCall, quantize_call
-from narrowcast.kernels.contract.specs.prologue import Gelu, Prologue, result_like
+from narrowcast.kernels.contract.specs.prologue import Gather, Gelu, Prologue, result_like
 from narrowcast.kernels.contract.specs.recast import INT8, INT8_ROW_MULTIPLE, RecastCall
 from narrowcast.ops.hadamard import hadamard as rotate
 from narrowcast.ops.library import register
@@ -178,3 +178,8 @@ _hadamard_quantize = register_cast(
     lambda x, size, *settings: quantize_call("quantize", x, *settings, hadamard=size),
 )
 _quantize_both = register_cast("quantize_both", "Tensor x", partial(quantize_call, "quantize_both"))
+GATHER_QUANTIZE_BOTH = register_cast(
+    "gather_quantize_both",
+    "Tensor x, Tensor index",
+    lambda x, index, *settings: quantize_call("quantize_both", x, *settings, prologue=Gather(index.contiguous())),
+)

@@ -1,7 +1,7 @@
 """A linear layer's three matmuls on narrow operands, cast afresh from a trainable weight at every call."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,10 @@ from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.fnuz import fnuz_twin
 from narrowcast.formats.parts import CANONICAL
 from narrowcast.formats.scale_rules import MIN_FP8_SCALE
+from narrowcast.kernels.contract.specs.prologue import Gather
 from narrowcast.ops import nvfp4_training
 from narrowcast.ops.linear import grouped_linear, linear
-from narrowcast.ops.quantize import quantize, quantize_both
+from narrowcast.ops.quantize import GATHER_QUANTIZE_BOTH, quantize, quantize_both
 from narrowcast.ops.weight_gradient import narrow_weight_gradient
 from narrowcast.targets import target_of
 from narrowcast.tensor import QTensor
@@ -40,6 +41,19 @@ Cast = tuple[Tensor | None, ...]
 _UNWANTED: Cast = (None, None, None)
 
 
+class Groups(NamedTuple):
+    """The rows of a grouped matmul. GROUP_MULTIPLE divides their number, and each group's.
+
+    Its input or its output may have a row for each token instead. The casts then gather the rows as they read them,
+    which saves writing a copy of each token for each of its experts.
+    """
+
+    offsets: Tensor
+    tokens: Tensor | None = None  # each row's; past the last token for a row of zeros
+    slots: Tensor | None = None  # [tokens, top k]: each token's rows
+    by_token: Literal["input", "output"] | None = None  # a token's output is the sum of its rows
+
+
 @assume_constant_result
 def format_on(device: torch.device, format: str) -> str:
     """`format`, or its FNUZ twin where that is what the chip multiplies."""
@@ -48,12 +62,9 @@ def format_on(device: torch.device, format: str) -> str:
 
 
 def training_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, fast_accumulation: bool, offsets: Tensor | None = None
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, fast_accumulation: bool, groups: Groups | None = None
 ) -> Tensor:
-    """F.linear by a recipe. Rounding passes gradients through.
-
-    With `offsets` it is a `grouped_linear` with no bias, of groups and an x that GROUP_MULTIPLE divides.
-    """
+    """F.linear by a recipe. Rounding passes gradients through. With `groups` it is a `grouped_linear` with no bias."""
     if x.shape[-1:] != weight.shape[-1:]:
         raise ArgumentError(f"x must be [..., {weight.shape[-1]}] for this layer, but is {tuple(x.shape)}")
     if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
@@ -61,9 +72,11 @@ def training_linear(
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     trains = torch.is_grad_enabled()
     wanted = (trains and x.requires_grad, trains and weight.requires_grad)
-    out: Tensor = _NarrowMatmuls.apply(rows, weight, bias, offsets, recipe, fast_accumulation, *wanted)
+    grouping = (None,) * len(Groups._fields) if groups is None else groups
+    out: Tensor = _NarrowMatmuls.apply(rows, weight, bias, recipe, fast_accumulation, *wanted, *grouping)
     # As in F.linear, the result must not count as a view: FSDP's hooks on a view are lost to in-place ops.
-    return unsafe_view(out, (*x.shape[:-1], weight.shape[-2]))  # type: ignore[no-any-return]
+    shape = (*x.shape[:-1], weight.shape[-2]) if groups is None else out.shape
+    return unsafe_view(out, shape)  # type: ignore[no-any-return]
 
 
 class _NarrowMatmuls(torch.autograd.Function):
@@ -78,79 +91,100 @@ class _NarrowMatmuls(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        offsets: Tensor | None,
         recipe: str,
         fast: bool,
         for_x: bool,
         for_weight: bool,
+        offsets: Tensor | None,
+        tokens: Tensor | None,
+        slots: Tensor | None,
+        by_token: str | None,
     ) -> Tensor:
         ctx.inputs, ctx.weights, ctx.gradients = (format_on(x.device, each) for each in RECIPES[recipe])
-        ctx.for_x, ctx.for_weight, ctx.weight_dtype = for_x, for_weight, weight.dtype
-        x_rows, x_columns = _cast_input(x, ctx.inputs, for_weight)
+        ctx.for_x, ctx.for_weight, ctx.weight_dtype, ctx.by_token = for_x, for_weight, weight.dtype, by_token
+        x_rows, x_columns = _cast_input(x, tokens if by_token == "input" else None, ctx.inputs, for_weight)
         weight_rows, weight_columns = _cast_weight(weight, ctx.weights, for_x)
-        ctx.save_for_backward(offsets, *x_columns, *weight_columns)
+        ctx.save_for_backward(offsets, tokens, slots, *x_columns, *weight_columns)
         left = _operand(x_rows, ctx.inputs, x.shape[1], x.dtype)
         right = _operand(weight_rows, ctx.weights, x.shape[1], x.dtype)
         if offsets is None:
             return linear(left, right, bias, fast_accumulation=fast)
-        return grouped_linear(left, right, offsets, fast_accumulation=fast)
+        out = grouped_linear(left, right, offsets, fast_accumulation=fast)
+        return summed_rows(out, slots) if slots is not None and by_token == "output" else out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        offsets, *saved = ctx.saved_tensors
-        (tokens, outputs), dtype = grad.shape, grad.dtype
-        grad_rows, grad_columns = _cast_gradient(grad, ctx.gradients, ctx.for_x, ctx.for_weight)
+        offsets, tokens, slots, *saved = ctx.saved_tensors
+        (rows, outputs), dtype, index = grad.shape, grad.dtype, tokens if ctx.by_token == "output" else None
+        grad_rows, grad_columns = _cast_gradient(grad, index, ctx.gradients, ctx.for_x, ctx.for_weight)
         grad_x = grad_weight = grad_bias = None
         if ctx.for_x:
             left = _operand(grad_rows, ctx.gradients, outputs, dtype)
             right = _operand(tuple(saved[3:]), ctx.weights, outputs, dtype)
             grad_x = linear(left, right) if offsets is None else grouped_linear(left, right, offsets)
+            grad_x = summed_rows(grad_x, slots) if ctx.by_token == "input" else grad_x
         if ctx.for_weight and offsets is not None:
             operands = (*grad_columns, ctx.gradients, *saved[:3], ctx.inputs)
             grad_weight = narrow_weight_gradient(*operands, offsets, ctx.weight_dtype)
         elif ctx.for_weight:
             if ctx.inputs == "nvfp4":  # the rotation has padded them
-                tokens = 2 * saved[0].shape[-1]
-            left = _operand(grad_columns, ctx.gradients, tokens, dtype)
-            right = _operand(tuple(saved[:3]), ctx.inputs, tokens, dtype)
+                rows = 2 * saved[0].shape[-1]
+            left = _operand(grad_columns, ctx.gradients, rows, dtype)
+            right = _operand(tuple(saved[:3]), ctx.inputs, rows, dtype)
             grad_weight = linear(left, right, out_dtype=ctx.weight_dtype)
         if ctx.needs_input_grad[2]:
             grad_bias = grad.sum(0, dtype=torch.float32)
-        return grad_x, grad_weight, grad_bias, None, None, None, None, None
+        return grad_x, grad_weight, grad_bias, *(None,) * 8
 
 
-def _cast_input(x: Tensor, format: str, by_columns: bool) -> tuple[Cast, Cast]:
+def summed_rows(rows: Tensor, slots: Tensor) -> Tensor:
+    """For each row of `slots`, the sum of the rows that it names."""
+    return rows.index_select(0, slots.flatten()).view(*slots.shape, rows.shape[1]).sum(1, dtype=rows.dtype)
+
+
+def _cast_input(x: Tensor, index: Tensor | None, format: str, by_columns: bool) -> tuple[Cast, Cast]:
     if format != "nvfp4":
-        return _cast(x, format, True, by_columns)
+        return _cast(x, index, format, True, by_columns)
+    x = _gathered(x, index)
     columns = _parts(quantize(nvfp4_training.rotated_columns(x), format)) if by_columns else _UNWANTED
     return _parts(quantize(x, format)), columns
 
 
 def _cast_weight(weight: Tensor, format: str, by_columns: bool) -> tuple[Cast, Cast]:
     if format != "nvfp4":
-        return _cast(weight, format, True, by_columns)
+        return _cast(weight, None, format, True, by_columns)
     return nvfp4_training.in_square_blocks(weight), nvfp4_training.in_square_blocks(
         weight.mT
     ) if by_columns else _UNWANTED
 
 
-def _cast_gradient(grad: Tensor, format: str, by_rows: bool, by_columns: bool) -> tuple[Cast, Cast]:
+def _cast_gradient(
+    grad: Tensor, index: Tensor | None, format: str, by_rows: bool, by_columns: bool
+) -> tuple[Cast, Cast]:
     if format != "nvfp4":
-        return _cast(grad, format, by_rows, by_columns)
+        return _cast(grad, index, format, by_rows, by_columns)
+    grad = _gathered(grad, index)
     rows = nvfp4_training.stochastically(grad) if by_rows else _UNWANTED
     return rows, nvfp4_training.stochastically(nvfp4_training.rotated_columns(grad)) if by_columns else _UNWANTED
 
 
-def _cast(x: Tensor, format: str, by_rows: bool, by_columns: bool) -> tuple[Cast, Cast]:
-    """The casts of `x` and of `x.mT`."""
+def _cast(x: Tensor, index: Tensor | None, format: str, by_rows: bool, by_columns: bool) -> tuple[Cast, Cast]:
+    """The casts of `x` and of `x.mT`, after gathering x's rows if there is an index. That names each of them."""
     if not (by_rows or by_columns):
         return _UNWANTED, _UNWANTED
-    scale = _tensor_scale(x, format) if FORMATS[format].reach == "tensor" and _measures_in_graph(x) else None
+    scale = _tensor_scale(x, format) if FORMATS[format].reach == "tensor" and _measures_apart(x, index) else None
+    if by_rows and by_columns and index is not None:
+        codes, scales, column_codes, column_scales = GATHER_QUANTIZE_BOTH(x.detach(), index, format, scale, None, False)
+        return (codes, scales, None), (column_codes, column_scales, None)
     if by_rows and by_columns:
         rows, columns = quantize_both(x, format, scale)
         return _parts(rows), _parts(columns)
-    only = _parts(quantize(x, format, -1 if by_rows else -2, scale))
+    only = _parts(quantize(_gathered(x, index), format, -1 if by_rows else -2, scale))
     return (only, _UNWANTED) if by_rows else (_UNWANTED, only)
+
+
+def _gathered(x: Tensor, index: Tensor | None) -> Tensor:
+    return x if index is None else Gather(index).applied(x)
 
 
 def _parts(cast: QTensor) -> Cast:
@@ -163,8 +197,9 @@ def _operand(cast: Cast, format: str, width: int, dtype: torch.dtype) -> QTensor
     return QTensor(codes, scales, global_scale, format, CANONICAL, -1, (*codes.shape[:-1], width), dtype)
 
 
-def _measures_in_graph(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() and x.is_cuda and x.numel() > 0
+def _measures_apart(x: Tensor, index: Tensor | None) -> bool:
+    """Whether torch finds the scale sooner than our cast, which would read all the gathered rows for it."""
+    return (torch.compiler.is_compiling() or index is not None) and x.is_cuda and x.numel() > 0
 
 
 def _tensor_scale(x: Tensor, format: str) -> Tensor:

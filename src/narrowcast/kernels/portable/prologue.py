@@ -1,4 +1,4 @@
-"""Loading a cast's rows, through GELU or a layer norm if it has one. The casts and the recast share this."""
+"""Loading a cast's rows, through its prologue if it has one. The casts and the recast share this."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowcast.kernels.common.encode import pairs, widen
-from narrowcast.kernels.contract.specs.prologue import Gelu, LayerNorm, Prologue
+from narrowcast.kernels.contract.specs.prologue import Gather, Gelu, LayerNorm, Prologue
 
 # GELU's tanh form is x * sigmoid(2u), with u = sqrt(2 / pi) * (x + 0.044715 x^3). This is -2 sqrt(2 / pi) / ln 2.
 _GELU_EXPONENT = tl.constexpr(-2.302208198144325)
@@ -23,8 +23,10 @@ class Steps(NamedTuple):
 
 
 def prologue_args(prologue: Prologue | None, rows: int) -> tuple[Tensor | int | float | None, ...]:
-    """`load_through`'s arguments, from `first` to `eps`."""
+    """`load_through`'s arguments, from `first` to `eps`, for an x of so many rows."""
     match prologue:
+        case Gather(index):
+            return index, None, None, None, None, rows, None
         case Gelu(head=Tensor() as head):
             return *_matrix_args(head), None, None, head.shape[-1], None, None
         case LayerNorm(eps, weight, bias):
@@ -64,6 +66,12 @@ def load(source: Input, rows: tl.tensor, cols: tl.tensor, PIECE: tl.constexpr = 
     else:
         zeros = tl.where((cols < 0) | (PIECE == _HEAD), -(2**31), 0).to(tl.float32, bitcast=True)
         return tl.load(at, mask=inside & (cols >= 0), other=zeros.to(at.dtype.element_ty))
+
+
+@triton.jit
+def gathered(source: Input, rows: tl.tensor, index: tl.tensor, x_rows: tl.tensor) -> tuple[Input, tl.tensor]:
+    """x itself, and its rows that stand for these rows of a gather's result."""
+    return Input(source.data, source.row_stride, x_rows, source.k), tl.load(index + rows, rows < source.m, x_rows)
 
 
 @triton.jit
@@ -123,15 +131,15 @@ def _normalized(source: Input, x: tl.tensor, rows: tl.tensor, eps: tl.tensor, R:
 
 @triton.jit
 def load_through(
-    source: Input,  # its k is the result's
+    source: Input,  # its m and k are the result's
     rows: tl.tensor,
     left: tl.tensor,
-    first: tl.tensor,  # GELU's head, or the norm's weight
+    first: tl.tensor,  # GELU's head, the norm's weight, or the gather's index
     first_stride: tl.tensor,
     second: tl.tensor,  # the norm's bias
     second_stride: tl.tensor,
     head_cols: tl.tensor,
-    group_rows: tl.tensor,
+    group_rows: tl.tensor,  # for a gather, all of x's
     eps: tl.tensor,
     BK: tl.constexpr,
     P: tl.constexpr,
@@ -140,6 +148,9 @@ def load_through(
     """A tile of the prologue's result, in x's type. A norm's tile must hold whole rows."""
     if P.name == "":
         return load_rows(source, rows, left, BK)
+    elif P.name == "gather":
+        whole, picked = gathered(source, rows, first, group_rows)
+        return load_rows(whole, picked, left, BK)
     elif P.name == "layer_norm":
         x = load_rows(source, rows, left, BK)
         values = _normalized(source, x, rows, eps, R)

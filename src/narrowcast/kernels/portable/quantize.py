@@ -15,7 +15,7 @@ from narrowcast.kernels.common.indices import needs_wide_indices
 from narrowcast.kernels.contract.entry import Entry, Tile, least_padded
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.cast import QuantizeCall
-from narrowcast.kernels.contract.specs.prologue import LayerNorm
+from narrowcast.kernels.contract.specs.prologue import Gather, LayerNorm
 from narrowcast.kernels.portable.prologue import prologue_args, prologue_steps
 from narrowcast.kernels.portable.quantize_kernel import quantize
 from narrowcast.kernels.reference.casts import intermediate
@@ -40,13 +40,15 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
     # Matrices need to stay apart only where blocks or padding run down their columns.
     keeps_apart = tile.role in ("square", "columns") or variant.swizzle
     # No tile holds both a whole row and whole blocks, and a prologue's operands are one matrix each.
-    if (variant.has_norm and tile.role != "whole rows") or (call.prologue is not None and keeps_apart):
+    gathers = isinstance(call.prologue, Gather)
+    if (variant.has_norm and tile.role != "whole rows") or (call.prologue is not None and keeps_apart and not gathers):
         call = replace(call, x=intermediate(call), other=None, weight=None, summed=None, prologue=None)
     by_rows, by_columns = (None, call.out) if call.is_column_major else (call.out, call.out_transposed)
     x = _as_matrices(call.x.mT if call.is_column_major else call.x, keeps_apart)
     other = None if call.other is None else _as_matrices(call.other, keeps_apart)
     weight = None if call.weight is None else call.weight.contiguous()
-    (matrices, m, _), k = x.shape, variant.k
+    (matrices, x_rows, _), k = x.shape, variant.k
+    m, rows_ahead = (call.rows, None) if gathers else (x_rows, _rows_ahead(x, tile, target))
     padded = 128 if variant.swizzle else 1  # the padding of swizzled scales is written too
     row_tiles, col_tiles = ceil_div(m + -m % padded, tile.m), ceil_div(k + -k % padded, tile.k)
 
@@ -54,9 +56,9 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
     passes = ["static"]
     if call.scale is None and format.has_row_scale:
         passes = ["in tile"] if per_row and tile.role == "whole rows" else ["measuring", "measured"]
-    inputs = (*_matrix_args(x), *_matrix_args(other), weight, call.eps, call.summed, *prologue_args(call.prologue, m))
+    inputs = (*_matrix_args(x), *_matrix_args(other), weight, call.eps, call.summed)
     results = (*_result_args(by_rows, call.scale, passes), *_result_args(by_columns, call.scale, passes))
-    args = (*inputs, *results, m, k, _rows_ahead(x, tile, target), row_tiles, col_tiles)
+    args = (*inputs, *prologue_args(call.prologue, x_rows), *results, m, k, rows_ahead, row_tiles, col_tiles)
     options: dict[str, Any] = {
         "E": encoding_of(format, target),
         "R": rounding_of(format, call.rule, entry.method),

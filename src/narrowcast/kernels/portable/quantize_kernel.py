@@ -23,7 +23,7 @@ from narrowcast.kernels.common.encode import (
 )
 from narrowcast.kernels.common.indices import block_and_sizes
 from narrowcast.kernels.portable.hadamard import rotated
-from narrowcast.kernels.portable.prologue import Input, load, load_rows, load_through
+from narrowcast.kernels.portable.prologue import Input, gathered, load, load_rows, load_through
 
 
 class Result(NamedTuple):
@@ -40,13 +40,25 @@ class Result(NamedTuple):
 
 @triton.jit
 def _load_columns(
-    source: Input, top: tl.tensor, left: tl.tensor, BM: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr
+    source: Input,
+    index: tl.tensor,  # a gather's, as `x_rows` is
+    x_rows: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    BM: tl.constexpr,
+    BK: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> tl.tensor:
     """The tile transposed, with 32 adjacent values of RUN columns in each thread, so that blocks need no shuffles."""
     BLOCKS: tl.constexpr = BM // 32
     at = tl.arange(0, BM * BK)
     turn = at // BK  # threads take the rows in turn, so a thread's own come BLOCKS turns apart
-    values = load(source, top + turn % BLOCKS * 32 + turn // BLOCKS, tl.max_contiguous(left + at % BK, RUN))
+    rows, cols = top + turn % BLOCKS * 32 + turn // BLOCKS, tl.max_contiguous(left + at % BK, RUN)
+    if index is None:
+        values = load(source, rows, cols)
+    else:
+        whole, picked = gathered(source, rows, index, x_rows)
+        values = load(whole, picked, cols)
     return values.reshape(32, BLOCKS, BK).permute(2, 1, 0).reshape(BK, BM)
 
 
@@ -254,7 +266,7 @@ def quantize(
     if OVERLAPS:
         tl.extra.cuda.gdc_wait()
     if t_codes is not None:
-        columns = rotated(_load_columns(source, top, left, BM, BK, COLUMN_RUN), HADAMARD)
+        columns = rotated(_load_columns(source, first, group_rows, top, left, BM, BK, COLUMN_RUN), HADAMARD)
         transposed = Result(t_codes, t_scales, t_row_scales, t_given, t_width, t_blocks, k)
         _quantize(columns, transposed, matrix, left, top, E, R, SCALE, PER_ROW, SWIZZLE)
     if codes is not None:  # for both directions, this second load of the tile comes from the cache

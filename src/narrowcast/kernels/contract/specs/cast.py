@@ -1,5 +1,6 @@
 """`quantize`, `quantize_both`, and the ops that are fused with a cast."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,6 +12,7 @@ from narrowcast.formats.parts import CANONICAL, SWIZZLED, Parts, empty_parts
 from narrowcast.kernels.contract.calls import Operand, Reorder, Spec, describe, format_name
 from narrowcast.kernels.contract.samples import bytes_difference, sample_values
 from narrowcast.kernels.contract.specs.prologue import (
+    GATHER,
     MODULATED_NORM,
     Prologue,
     PrologueKind,
@@ -78,7 +80,7 @@ class QuantizeCall:
     rounds_first: bool = True  # round to x's type before the norm's weight, as transformers does; else after
     summed: Tensor | None = None  # receives x + residual; contiguous, in any shape
     hadamard: int = 0  # the size of the blocks that a plain `quantize` rotates first
-    prologue: Prologue | None = None  # of a plain `quantize` that does not rotate
+    prologue: Prologue | None = None  # of a plain `quantize` that does not rotate; a gather, of `quantize_both` too
 
     @property
     def device(self) -> torch.device:
@@ -90,7 +92,7 @@ class QuantizeCall:
 
     @property
     def rows(self) -> int:
-        return self.x.numel() // self.x.shape[-1]
+        return math.prod(result_like(self.x, self.prologue).shape[:-1])
 
     @property
     def is_column_major(self) -> bool:
@@ -127,10 +129,10 @@ def quantize_call(
     op: str, x: Tensor, format: str, scale: Tensor | None, rule: str | None, swizzle: bool, **fused: Any
 ) -> QuantizeCall:
     """A call with room for its results."""
-    out = empty_parts(FORMATS[format], result_like(x, fused.get("prologue")), scale, swizzle)
-    call = QuantizeCall(op, x, out, scale, rule, **fused)
+    like = result_like(x, fused.get("prologue"))
+    call = QuantizeCall(op, x, empty_parts(FORMATS[format], like, scale, swizzle), scale, rule, **fused)
     if op == "quantize_both":
-        call.out_transposed = empty_parts(FORMATS[format], x.mT, scale, swizzle)
+        call.out_transposed = empty_parts(FORMATS[format], like.mT, scale, swizzle)
     if call.weight is not None and call.other is not None:
         call.summed = x.new_empty(x.shape)
     return call
@@ -166,7 +168,7 @@ def _shrunk(variant: CastVariant) -> CastVariant:
 
 def _difference(call: QuantizeCall, expected: QuantizeCall) -> str | None:
     # `exp` and the order of a sum may move a scale's last bits, and a few codes.
-    if call.op in FUSED_OPS or call.prologue is not None:
+    if call.op in FUSED_OPS or call.variant.prologue not in (None, GATHER):
         return bytes_difference(call, expected, slack=2**-7, share_wrong=1 / 50)
     return bytes_difference(call, expected)
 
@@ -201,6 +203,7 @@ SPEC = Spec(
         CastVariant("quantize", ("fp32", "mxfp6_e3m2"), rule="mse", hadamard=32),
         CastVariant("quantize", ("fp16", "fp8_e5m2fnuz:128x128"), by_columns=True),
         CastVariant("quantize_both", ("bf16", "mxfp8"), by_columns=True),
+        CastVariant("quantize_both", ("bf16", "fp8_e4m3:row"), by_columns=True, prologue=GATHER),
         CastVariant("silu_mul_quantize", ("bf16", "fp8_e5m2:tensor"), is_static=True),
         CastVariant("quantize", ("bf16", "fp8_e4m3:row"), k=3072, prologue=MODULATED_NORM),
         CastVariant(

@@ -1,4 +1,4 @@
-"""What a cast may do to its input first: GELU, or a layer norm. The result is rounded to the input's type."""
+"""What a cast may do to its input first: GELU, a layer norm, or a gather. The result has the input's type."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 class PrologueKind(NamedTuple):
     """All that the machine code depends on."""
 
-    name: Literal["gelu", "gelu_tanh", "layer_norm"]
+    name: Literal["gelu", "gelu_tanh", "layer_norm", "gather"]
     operands: tuple[torch.dtype, ...] = ()  # of the tensors that it has
     adds_one: bool = False
     rounds_each_step: bool = False
@@ -54,14 +54,27 @@ class LayerNorm(NamedTuple):
         return values.to(x.dtype).reshape(x.shape)
 
 
-Prologue = Gelu | LayerNorm
+class Gather(NamedTuple):
+    """Rows of a matrix, and zeros where the index is past its last."""
+
+    rows: Tensor  # int32, contiguous
+
+    @property
+    def kind(self) -> PrologueKind:
+        return GATHER
+
+    def applied(self, x: Tensor) -> Tensor:
+        return F.pad(x, (0, 0, 0, 1)).index_select(0, self.rows.clamp(max=x.shape[0]))
+
+
+Prologue = Gelu | LayerNorm | Gather
 
 
 def result_like(x: Tensor, prologue: Prologue | None) -> Tensor:
     """The shape, type and device of the values that are cast."""
     if isinstance(prologue, Gelu) and prologue.head is not None:
         return x[..., :1].expand(*x.shape[:-1], prologue.head.shape[-1] + x.shape[-1])
-    return x
+    return x.new_empty(()).expand(prologue.rows.shape[0], x.shape[1]) if isinstance(prologue, Gather) else x
 
 
 def sample_prologue(kind: PrologueKind, x: Tensor, values: Callable[[int], Tensor]) -> tuple[Tensor, Prologue]:
@@ -69,10 +82,13 @@ def sample_prologue(kind: PrologueKind, x: Tensor, values: Callable[[int], Tenso
     if kind.name == "layer_norm":
         weight, bias, *_ = (*(values(2 + at).to(dtype) for at, dtype in enumerate(kind.operands)), None, None)
         return x, LayerNorm(1e-6, weight, bias, kind.adds_one, kind.rounds_each_step)
+    if kind.name == "gather":
+        return x[: len(x) // 2 + 1], Gather(torch.arange(len(x), device=x.device).int() * 7 % (len(x) // 2 + 2))
     width = x.shape[-1] // 64 * 16 if kind.operands else 0
     return x[:, width:].contiguous(), Gelu(kind.name == "gelu_tanh", x[:, :width].clone() if kind.operands else None)
 
 
+GATHER = PrologueKind("gather")
 # As Flux has them.
 MODULATED_NORM = PrologueKind("layer_norm", (torch.bfloat16, torch.bfloat16), adds_one=True, rounds_each_step=True)
 GELU_AFTER_HEAD = PrologueKind("gelu_tanh", (torch.bfloat16,))
