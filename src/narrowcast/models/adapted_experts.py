@@ -46,8 +46,9 @@ def with_adapters(wrapper: Any, method: str, adapters: list[str]) -> Iterator[No
             yield
         return
     factors = [wrapper.get_delta_factors(each) for each in adapters]
-    left = torch.cat([each * scaling for each, _, scaling in factors], 2)
-    layer.__dict__[name] = AdaptedWeight(packed, left, torch.cat([each for _, each, _ in factors], 1))
+    lefts, rights = [each * scaling for each, _, scaling in factors], [each for _, each, _ in factors]
+    joined = (lefts[0], rights[0]) if len(factors) == 1 else (torch.cat(lefts, 2), torch.cat(rights, 1))
+    layer.__dict__[name] = AdaptedWeight(packed, *joined)
     try:
         yield
     finally:

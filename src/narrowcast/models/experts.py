@@ -102,8 +102,8 @@ class QuantizedExperts(PackedModule):
             scales = with_dynamic_scales(scales, rows, experts, format)
         is_adapted = isinstance(weight, AdaptedWeight)
         packed = weight.base if is_adapted else weight
-        if torch.is_grad_enabled():
-            packed = packed.detach()  # PEFT swaps the parameter at each call, which fails while a graph holds it
+        if is_adapted and isinstance(weight, Tensor):  # PEFT's own method swaps the parameter at each call,
+            packed = packed.detach()  # which fails while a graph holds it
         product = grouped_linear(
             rows,
             packed.transpose(1, 2) if self.is_transposed else packed,

@@ -12,7 +12,7 @@ from narrowcast.kernels.contract.specs.linear import MAX_EXPERTS
 from narrowcast.kernels.reference.experts import experts_of_rows
 from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.ops.compute import checked_compute
-from narrowcast.ops.linear_autograd import differentiable_product
+from narrowcast.ops.linear_autograd import ThroughFrozenWeight, differentiable_product
 from narrowcast.ops.linear_op import Arguments, Options, product
 from narrowcast.runtime.replay import replayed
 from narrowcast.tensor import QTensor, check_plain_dtype
@@ -89,6 +89,8 @@ def _linear(x: Tensor, w: QTensor, bias: Tensor | None, *rest: Any) -> Tensor:
     """Checks and torch's dispatcher cost more than a small matmul, so a plain eager call that repeats skips them."""
     if is_plain_call(x, bias):
         return replayed(_checked_linear, x, w, bias, *rest)
+    if _only_adds_gradients(x, w, Options(None, None, *rest[-1])):
+        return ThroughFrozenWeight.apply(x, w, bias, rest[0], _checked_linear, *rest[1:])  # type: ignore[no-any-return]
     return _checked_linear(x, w, bias, *rest)
 
 
@@ -101,6 +103,16 @@ def is_plain_call(x: Tensor, bias: Tensor | None) -> bool:
         or torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
         or is_watched()
     )
+
+
+def _only_adds_gradients(x: Tensor, w: QTensor, options: Options) -> bool:
+    """Whether the same replay can serve in training: nothing has a gradient but the product, and x needs no cast."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or type(w) is not QTensor or is_watched():
+        return False
+    device = "cuda" if x.is_cuda else "cpu"
+    is_cast = torch.is_autocast_enabled(device) and x.dtype != torch.get_autocast_dtype(device)
+    is_bare = options.epilogue is None and options.out_format is None and options.hadamard is None
+    return x.requires_grad and is_bare and not is_cast
 
 
 def _checked_linear(

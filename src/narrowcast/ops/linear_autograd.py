@@ -1,6 +1,6 @@
 """Gradients for x and the bias through a frozen, packed weight. Rounding passes them straight through."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ def differentiable_product(
     """The epilogue runs after the kernel, on the same float32 sums, since its gradient needs them."""
     bare = options._replace(epilogue=None, out_format=None, out_scale=None, hadamard=None)
     x = x if options.hadamard is None else hadamard(x, options.hadamard)
-    sums = _ThroughFrozenWeight.apply(x, w, bias, offsets, torch.float32 if options.epilogue else dtype, *bare)
+    sums = ThroughFrozenWeight.apply(x, w, bias, offsets, _product, torch.float32 if options.epilogue else dtype, *bare)
     y = EPILOGUES[options.epilogue](sums).to(dtype)
     return y if options.out_format is None else _StraightThrough.apply(y, options.out_format, options.out_scale)
 
@@ -58,23 +58,31 @@ class _Packed(NamedTuple):
         return _Packed(w._codes, w._scales, w._global_scale, w._format, w._layout, tuple(w.shape))
 
 
-class _ThroughFrozenWeight(torch.autograd.Function):
+class ThroughFrozenWeight(torch.autograd.Function):
+    """`multiply(x, w, bias, offsets, *options)`, which must be the bare product, with its gradients."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, w: QTensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype, *options: Any
+        ctx: Any,
+        x: Tensor,
+        w: QTensor,
+        bias: Tensor | None,
+        offsets: Tensor | None,
+        multiply: Callable[..., Tensor],
+        *options: object,
     ) -> Tensor:
         _save(ctx, _Packed.of(w), offsets)
         ctx.x_dtype = x.dtype
         if _is_eager():
-            return replayed(_product, x, w, bias, offsets, dtype, *options)
-        return _product(x, w, bias, offsets, dtype, *options)
+            return replayed(multiply, x, w, bias, offsets, *options)
+        return multiply(x, w, bias, offsets, *options)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         w, offsets = _saved(ctx)
         for_x = _input_gradient(gradient.to(ctx.x_dtype), w, offsets) if ctx.needs_input_grad[0] else None
         for_bias = _bias_gradient(gradient, offsets) if ctx.needs_input_grad[2] else None
-        return for_x, None, for_bias, None, None, *(None for _ in Options._fields)
+        return for_x, None, for_bias, *(None for _ in ctx.needs_input_grad[3:])
 
 
 class _ThroughInputGradient(torch.autograd.Function):
