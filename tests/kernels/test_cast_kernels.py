@@ -14,7 +14,7 @@ from narrowcast.formats.hadamard import rotated
 from narrowcast.kernels.contract.specs.cast import MAX_ROW_IN_REGISTERS, quantize_call
 from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
 from narrowcast.kernels.contract.specs.hadamard import HadamardCall
-from narrowcast.kernels.contract.specs.prologue import Gelu, LayerNorm
+from narrowcast.kernels.contract.specs.prologue import Gather, Gelu, LayerNorm
 from narrowcast.kernels.reference import casts as reference
 from narrowcast.runtime.selection import entries_for
 from narrowcast.targets import TARGETS, target_of
@@ -101,6 +101,12 @@ def test_rows(format, dtype):
     shape = (12, 272) if INTERPRETED else (300, 2048)
     for special in (True, False):
         assert_same_bytes("quantize", hard_values(format, *shape, dtype, special), format)
+
+
+@pytest.mark.parametrize("format", ["fp8_e5m2:tensor", "fp8_e4m3:row", "fp8_e4m3:1x128", "mxfp8"])
+def test_gathered_rows_and_columns(format):
+    rows = torch.arange(140, dtype=torch.int32) * 5 % 14  # 12 and 13 give zeros
+    assert_same_bytes("quantize_both", hard_values(format, 12, 72, HALF, False), format, prologue=Gather(rows))
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3:tensor", "fp8_e5m2:row", "fp8_e4m3fnuz:tensor", "nvfp4"])
