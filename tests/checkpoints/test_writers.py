@@ -21,10 +21,12 @@ from safetensors.torch import load_file, save_file
 
 import narrowcast as nc
 from narrowcast.checkpoints import dialects, rotations
+from narrowcast.checkpoints.dialects.auto_round_rotations import look_rotated, look_trained
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 WRITTEN = GOLDEN / "writers"
 NAMES = sorted(path.parent.name for path in WRITTEN.glob("*/expected.st"))
+NORM = "model.layers.0.input_layernorm.weight"
 HALF = torch.tensor(0.5)
 INPLACE_ROTATION = {"hadamard_type": "hadamard", "block_size": 32, "backend": "inplace"}
 
@@ -70,12 +72,13 @@ def like_trained(seed):
     return randn(256, 1024, dtype=torch.float32, seed=seed) * (0.05 * randn(1024, seed=seed + 1).float()).exp()
 
 
-def exported_by_autoround(folder, layer, weight, format):
+def exported_by_autoround(folder, layer, weight, format, others=None):
     """Its llm_compressor exports are compressed-tensors' own but for the provider."""
     model = torch.nn.ModuleDict({"mlp": torch.nn.ModuleDict({layer: torch.nn.Linear(1024, 256, bias=False)})})
     model.mlp[layer].weight.data = weight
     nc.save(nc.quantize_model(model, format), folder)
     edit_settings(folder, lambda settings: settings.update(provider="auto-round"))
+    edit_tensors(folder, lambda tensors: tensors.update(others or {}))
     return folder
 
 
@@ -84,10 +87,7 @@ def test_a_rotation_that_autoround_leaves_out_of_its_config_is_found(format, siz
     rotated = rotations.rotate(like_trained(0), rotations.sylvester(size))
     with pytest.raises(nc.CheckpointError, match=r"mlp\.down_proj\.weight .* mixed by a Hadamard rotation"):
         nc.load_tensors(exported_by_autoround(tmp_path / "at run time", "down_proj", rotated, format))
-    folder, norm = exported_by_autoround(tmp_path / "folded", "q_proj", rotated, format), "input_layernorm.weight"
-    edit_tensors(folder, lambda tensors: tensors.update({norm: torch.ones(1024)}))
-    assert packed(nc.load_tensors(folder))
-    edit_tensors(folder, lambda tensors: tensors.update({norm: randn(1024)}))
+    folder = exported_by_autoround(tmp_path / "after a norm", "q_proj", rotated, format, {NORM: randn(1024)})
     with pytest.raises(nc.CheckpointError, match=r"mlp\.q_proj\.weight .* mixed by a Hadamard rotation"):
         nc.load_tensors(folder)
 
@@ -96,7 +96,49 @@ def test_a_rotation_that_autoround_leaves_out_of_its_config_is_found(format, siz
 def test_weights_that_were_never_rotated_do_not_look_so(seed):
     gaussian = randn(256, 1024, dtype=torch.float32, seed=seed)
     for weight in (like_trained(seed), gaussian, gaussian.abs(), gaussian[:8, :32], gaussian * 0, gaussian * 0 + 1):
-        assert not rotations.look_rotated([nc.quantize(weight, "mxfp4")])
+        assert not look_rotated([nc.quantize(weight, "mxfp4")])
+    assert not any(look_trained([nc.quantize(gaussian[:, :width], "mxfp4")]) for width in (32, 64, 1024))
+
+
+def test_autorounds_export_of_fp8_blocks_is_known_by_its_repeated_groups(tmp_path):
+    rotated = rotations.rotate(like_trained(0), rotations.sylvester(32))
+    folder = exported_by_autoround(tmp_path, "down_proj", rotated, "fp8_e4m3:128x128")
+    edit_settings(folder, lambda settings: settings.pop("provider"))
+    assert packed(nc.load_tensors(folder))
+    edit_settings(folder, lambda settings: settings["config_groups"].update(again=settings["config_groups"]["group_0"]))
+    with pytest.raises(nc.CheckpointError, match="mixed by a Hadamard rotation"):
+        nc.load_tensors(folder)
+
+
+def test_a_random_rotation_of_a_trained_model_is_known_by_its_folded_norms(tmp_path):
+    untrained = randn(256, 1024, dtype=torch.float32)
+    trained = untrained * (0.2 * randn(256, 1, seed=1).float()).exp()
+    for name, weight, gains in [("untrained", untrained, torch.ones(1024)), ("plain", trained, randn(1024))]:
+        assert packed(nc.load_tensors(exported_by_autoround(tmp_path / name, "q_proj", weight, "mxfp8", {NORM: gains})))
+    folder = exported_by_autoround(tmp_path / "folded", "q_proj", trained, "mxfp8", {NORM: torch.ones(1024)})
+    with pytest.raises(nc.CheckpointError, match="norms are folded"):
+        nc.load_tensors(folder)
+
+
+@pytest.mark.parametrize(
+    ("left", "are_norms_folded", "opens"),
+    [
+        (["R2_head"], False, False),  # "quarot"
+        (["R2_head"], True, False),
+        (["R1", "R2_head"], False, False),  # a random or learnt R1 as the model runs
+        (["R1", "R2_head", "R4_had_K"], True, False),
+        (["R1", "R2_head", "R3_head"], True, True),
+    ],
+)
+def test_spinquant_is_known_by_the_tensors_that_it_leaves(left, are_norms_folded, opens, tmp_path):
+    others = {f"spinquant_{name}": torch.eye(32) for name in left}
+    others[NORM] = torch.ones(1024) if are_norms_folded else randn(1024)
+    folder = exported_by_autoround(tmp_path, "q_proj", randn(256, 1024), "mxfp8", others)
+    if opens:
+        assert packed(nc.load_tensors(folder))
+    else:
+        with pytest.raises(nc.CheckpointError, match="SpinQuant has rotated"):
+            nc.load_tensors(folder)
 
 
 def test_autorounds_inplace_rotation_is_known_by_its_folded_norms(tmp_path):
@@ -104,11 +146,10 @@ def test_autorounds_inplace_rotation_is_known_by_its_folded_norms(tmp_path):
     weight = nc.quantize(rotations.rotate(like_trained(0), rotations.sylvester(32)), "mxfp8")
     tensors = {f"{LAYER}.weight": weight.codes.view(torch.float8_e4m3fn)}
     tensors[f"{LAYER}.weight_scale"] = weight.scales.view(torch.uint8)
-    norm = "model.layers.0.input_layernorm.weight"
-    usual = nc.load_tensors(write_checkpoint(tmp_path / "usual", tensors | {norm: randn(1024)}, settings))
+    usual = nc.load_tensors(write_checkpoint(tmp_path / "usual", tensors | {NORM: randn(1024)}, settings))
     assert f"{LAYER}.input_rotation" in usual
     with pytest.raises(nc.CheckpointError, match="inplace_hadamard"):
-        nc.load_tensors(write_checkpoint(tmp_path / "inplace", tensors | {norm: torch.ones(1024)}, settings))
+        nc.load_tensors(write_checkpoint(tmp_path / "inplace", tensors | {NORM: torch.ones(1024)}, settings))
 
 
 @pytest.mark.parametrize(

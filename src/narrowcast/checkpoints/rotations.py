@@ -6,7 +6,6 @@ int8: that matrix, or only [2, size] signs of its rows and columns if it is Sylv
 """
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -14,12 +13,7 @@ from torch import Tensor
 from narrowcast.checkpoints.contents import ROTATIONS, Contents, Settings
 from narrowcast.checkpoints.reading import listed, table
 from narrowcast.errors import CheckpointError
-from narrowcast.formats.codec import dequantize_window
 from narrowcast.ops.hadamard import hadamard
-from narrowcast.tensor import QTensor, stored_parts
-
-_LAYERS_PROBED = 12
-_USUAL_SIZES = (16, 32, 64, 128)
 
 
 def rotate(x: Tensor, rotation: Tensor) -> Tensor:
@@ -69,31 +63,6 @@ def cancel(first: Tensor, second: Tensor) -> bool:
     """Whether the product of two vectors stays the same when each is multiplied by one of these matrices."""
     is_square = first.ndim == 2 and first.shape == second.shape == first.shape[::-1]
     return is_square and torch.equal(first @ second.T, torch.eye(len(first), device=first.device) * len(first))
-
-
-def look_rotated(weights: Iterable[QTensor]) -> bool:
-    """Whether the inputs of these matrices have been mixed by Sylvester's matrix, going by a sample of them.
-
-    A trained weight's columns differ in size, and mixing evens them out. So mixing once more, which undoes it, makes
-    them differ more. In SmolLM2 that multiplies the unevenness of each down_proj by 1.7 or more if it was mixed, and
-    by 0.6 or less if not. Independent Gaussian weights give 1 either way; of those nothing can be told.
-    """
-    matrices = [each for each in weights if each.ndim == 2 and each.numel() and not each.is_meta]
-    for weight in matrices[:: len(matrices) // _LAYERS_PROBED + 1]:
-        window = slice(0, min(len(weight), 512)), slice(0, min(weight.shape[1], 2048))
-        values = torch.nn.functional.normalize(dequantize_window(stored_parts(weight), window).cpu())
-        for size in (size for size in _USUAL_SIZES if size <= values.shape[1]):
-            blocks = values[:, : values.shape[1] // size * size].unflatten(1, (-1, size))
-            gain = _unevenness(blocks @ to_matrix(torch.ones(2, size, dtype=torch.int8)).float()) / _unevenness(blocks)
-            # By chance alone, its logarithm has a standard deviation of 2 over the root of the number of columns.
-            if gain > math.exp(12 / math.sqrt(blocks[0].numel())):
-                return True
-    return False
-
-
-def _unevenness(blocks: Tensor) -> Tensor:
-    """Of the columns' sizes. Mixing gathers a block's mean in its first column, so that one is left out."""
-    return blocks[..., 1:].square().mean(0).log().var(-1).nanmean()
 
 
 def without_folded(settings: Settings) -> Settings:

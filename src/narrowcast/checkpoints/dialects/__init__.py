@@ -12,6 +12,7 @@ from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Settings
 from narrowcast.checkpoints.dialect import Dialect
 from narrowcast.checkpoints.dialects import (
     auto_round,
+    auto_round_rotations,
     comfyui,
     compressed_tensors,
     fbgemm,
@@ -140,13 +141,14 @@ def interpret(
         dialect = unmarked_fp8.DIALECT
     if dialect is not None:
         contents.dialect = dialect.name
-        settings = rotations.without_folded(table(settings, "a scheme")) if dialect.methods and settings else {}
+        stated = table(settings, "a scheme") if dialect.methods and settings else {}
+        settings = rotations.without_folded(stated)
         bounds = settings.pop(reading.BOUND, dialect.usual_bound)
         dialect.read(settings, contents)
         if dialect.methods:
             fine_grained_fp8.read_what_is_left(settings, contents)
         reading.take_bounds(contents, bounds)
-        auto_round.check_names_its_rotations(settings, contents)
+        auto_round_rotations.check_all_are_named(stated, contents)
     for name, tensor in contents.tensors.items():
         if dialect is None or not name.endswith(dialect.transforms):
             check_is_explained(name, tensor)

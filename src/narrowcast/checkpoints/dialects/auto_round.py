@@ -7,6 +7,7 @@ import torch
 from narrowcast.checkpoints import reading, rotations
 from narrowcast.checkpoints.contents import INPUT_ROTATION, Contents, Scheme, Settings
 from narrowcast.checkpoints.dialect import Dialect
+from narrowcast.checkpoints.dialects import auto_round_rotations
 from narrowcast.checkpoints.dialects.compressed_tensors import invert_divisors
 from narrowcast.checkpoints.limits import Patterns
 from narrowcast.checkpoints.reading import beside, table, word
@@ -26,11 +27,6 @@ _FORMATS = {
     "mx_fp 4 32": "mxfp4",
     "nv_fp 4 16": "nvfp4",
 }
-_LARGEST_ROTATION = 2**16
-_AFTER_AN_ACTIVATION = re.compile(r"\.(down_proj|fc2|w2|dense_4h_to_h)\.weight$")
-_AFTER_A_NORM = re.compile(r"\.(q_proj|qkv_proj|query_key_value)\.weight$")
-_NEVER_ROTATED = re.compile(r"lm_head|embed|\.(gate|router)\.weight$")
-_LAYER_NORM = re.compile(r"layer_?norm\.weight$")
 _KNOWN = (
     *(prefix + key for prefix in ("", "act_") for key in ("bits", "data_type", "group_size", "sym")),
     *("quant_method", "packing_format", "extra_config", "act_dynamic", "activation_scheme", "fmt", "weight_block_size"),
@@ -81,59 +77,7 @@ def read(settings: Settings, contents: Contents) -> None:
     reading.take_kv_scales(contents, "([kvq])_scale")
     rotations.check_has_none(contents)
     if settings.get("rotation_config"):
-        _take_rotations(table(settings["rotation_config"], "rotation_config"), contents)
-
-
-def _take_rotations(own: Settings, contents: Contents) -> None:
-    """The usual one is Sylvester's, at the input of every linear layer but the head.
-
-    Its backend "inplace" is not meant for export. The settings hide it if it was chosen as "inplace_hadamard", but it
-    folds every norm's gains into the weights.
-    """
-    size, packed = own.get("block_size"), contents.packed
-    rotation = rotations.sylvester(size) if isinstance(size, int) and 0 < size <= _LARGEST_ROTATION else None
-    is_usual = word(own.get("hadamard_type")) == "hadamard" and word(own.get("backend")) in ("auto", "transform")
-    if rotation is None or not is_usual or own.get("fuse_online_to_weight"):
-        raise rotations.refusal(f"the rotation_config {own!r:.200}")
-    are_folded = any(map(_LAYER_NORM.search, contents.tensors)) and not _has_uneven_gains(contents)
-    if are_folded and rotations.look_rotated(packed.values()):  # or else the model is merely untrained
-        raise CheckpointError(
-            "the checkpoint's norms are folded into its rotated weights, as by AutoRound's inplace_hadamard. Its "
-            "rotation_config does not say which layers then rotate their inputs, and AutoRound misreads it too; "
-            "quantize the model again with rotation_config='default'"
-        )
-    for name, weight in contents.tensors.items():
-        if name in packed:
-            fits = not packed[name].format.startswith("fp8") and weight.shape[-1] % rotation.shape[1] == 0
-        else:
-            fits = weight.ndim < 2 or bool(_NEVER_ROTATED.search(name))
-        if not fits:
-            raise rotations.refusal(f"a rotation_config, and {name} is no linear layer in whole MX or NVFP4 blocks")
-    contents.tensors |= {reading.layer_of(name) + INPUT_ROTATION: rotation for name in packed}
-
-
-def check_names_its_rotations(settings: Settings, contents: Contents) -> None:
-    """In other tools' dialects AutoRound leaves its rotations out of the settings.
-
-    None can be folded into the layer before an activation function, or before a norm with uneven gains. So if the
-    weights after those are rotated, their inputs must be too.
-    """
-    if word(settings.get("provider")) != NAME and "autoround_version" not in settings:
-        return
-    packed = contents.packed
-    unrotated = [name for name in packed if reading.layer_of(name) + INPUT_ROTATION not in contents.tensors]
-    for kind in [_AFTER_AN_ACTIVATION, _AFTER_A_NORM] if _has_uneven_gains(contents) else [_AFTER_AN_ACTIVATION]:
-        if rotations.look_rotated(packed[name] for name in filter(kind.search, unrotated)):
-            raise CheckpointError(
-                f"the columns of {next(filter(kind.search, unrotated))} and its like are mixed by a Hadamard rotation "
-                "that config.json does not describe. AutoRound leaves it out of llm_compressor exports; export the "
-                "model with format='auto_round'"
-            )
-
-
-def _has_uneven_gains(contents: Contents) -> bool:
-    gains = (each for name, each in contents.tensors.items() if _LAYER_NORM.search(name) and not each.is_meta)
-    return any(len(each.unique()) > 1 for each in gains)
+        auto_round_rotations.take(table(settings["rotation_config"], "rotation_config"), contents)
 
 
 def _scheme(entry: Settings, layer: str) -> Scheme:
