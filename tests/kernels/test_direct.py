@@ -43,6 +43,34 @@ def test_parameters_are_laid_out_as_the_binary_declares_them():
     assert done.stdout.splitlines() == ["True 0"] * 4
 
 
+SIZES = r"""
+import dataclasses, torch
+from narrowcast.aot.jobs import dispatched_jobs
+from narrowcast.compat.triton_internals import compile_for_absent_chip
+from narrowcast.kernels.contract.specs import sample_call
+from narrowcast.kernels.contract.specs.linear import LinearVariant
+from narrowcast.targets import TARGETS
+
+compile_for_absent_chip("sm_90", 32)
+variant = LinearVariant("linear", ("bf16", "nvfp4"))
+targets = (dataclasses.replace(TARGETS[name], processors=132) for name in ("sm_90", "sm_80", "sm_75"))
+jobs = {job.entry.module: job for target in targets for job in dispatched_jobs(variant, target)}
+for name in "hopper.linear", "hopper.gemv", "mma.linear", "portable.linear":
+    target, entry, _, tile = jobs[name]
+    kinds = set()
+    for rows in 1, 3, 16:
+        call = sample_call(variant, rows, torch.device("meta"), entry.layout)
+        launch = entry.load().plan(call, entry, target, tile)[-1]
+        kinds.add(repr(launch.kernel.device_caches[0][-1](*launch.args, **launch.options)[1]))
+    assert len(kinds) == 1, kinds
+"""
+
+
+def test_sizes_in_tuples_ask_for_no_binary_of_their_own():
+    done = subprocess.run([sys.executable, "-c", SIZES], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 def test_a_kernel_with_num_ctas_is_launched_in_clusters():
     metadata = SimpleNamespace(launch_pdl=True, launch_cooperative_grid=False, num_ctas=2, num_warps=4, shared=64)
     config = direct._config(5, metadata)

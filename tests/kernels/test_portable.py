@@ -64,8 +64,10 @@ def run_call(call, entry, chip, tile=None, processors=0):
 
 def for_interpreter(launch):
     args = dict(zip(launch.kernel.arg_names, launch.args, strict=True))
-    if getattr(args.get("M"), "dot", None) == "bf16":  # its bf16 arithmetic is wrong; float32 holds the same values
-        args["M"] = args["M"]._replace(dot="fp32")
+    if (
+        getattr(args.get("METHOD"), "dot", None) == "bf16"
+    ):  # its bf16 arithmetic is wrong; float32 holds the same values
+        args["METHOD"] = args["METHOD"]._replace(dot="fp32")
     return launch._replace(args=tuple(args.values()))
 
 

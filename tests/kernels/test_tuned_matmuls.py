@@ -146,7 +146,7 @@ def test_a_leftover_starts_where_its_boxes_of_rows_do(name, x_format, w_format):
         for schedule in schedules(entry.load().work_of(call, entry, chip), tile, chip.processors):
             if schedule.has_leftovers:
                 arguments, leftovers = entry.load().plan(call, entry, chip, tile, schedule)[-1].options, leftovers + 1
-                assert arguments["first_row"] % arguments["SPEC"].box_rows == 0, tile
+                assert arguments["problem"].first_row % arguments["SPEC"].box_rows == 0, tile
     assert leftovers
 
 
@@ -369,7 +369,7 @@ def test_split_sums_ignore_old_scratch_memory(entry, fill):
     call = LinearCall(x, stored_parts(w), None, x.new_empty(4, 256))
     (launch,) = entry.load().plan(call, entry, HERE, entry.tiles[0])
     args = launch.options
-    assert args["split_tiles"] > 0
+    assert args["split"].split_tiles > 0
     args["scratch"].untyped_storage().fill_(fill)
     for _ in range(2):
         call.out.fill_(torch.nan)

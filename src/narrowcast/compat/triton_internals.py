@@ -8,7 +8,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import FileCacheManager, triton_key
-from triton.runtime.jit import DependenciesFinder
+from triton.runtime.jit import DependenciesFinder, JITFunction, native_specialize_impl
 
 __all__ = ["FileCacheManager", "triton_key"]
 
@@ -51,6 +51,39 @@ def hash_callees_first(function: Any, callers: tuple[Any, ...] = ()) -> None:
     finder._update_hash = partial(hash_callees_first, callers=(*callers, function))
     finder.visit(function.parse())
     _ = function.cache_key
+
+
+def specialized_by_field(kernel: JITFunction) -> JITFunction:
+    """Let `do_not_specialize` and its twin for alignment name a tuple, or one field as "tuple.field".
+
+    Triton ignores both inside tuples, and would compile anew for each size that is 1 or a multiple of 16.
+    """
+    if not isinstance(kernel, JITFunction):  # in the interpreter
+        return kernel
+
+    lists = kernel.do_not_specialize, kernel.do_not_specialize_on_alignment
+    groups = {}  # for each field of a tuple, whether its value and its alignment count
+    for at, name in enumerate(kernel.arg_names):
+        names = getattr(kernel.fn.__annotations__[name], "_fields", ())
+        fields = [[{name, f"{name}.{field}"}.isdisjoint(each) for each in lists] for field in names]
+        if not all(map(all, fields)):
+            groups[at, name] = fields
+
+    def create_binder() -> tuple[object, ...]:
+        *caches, backend, bind = kernel.create_binder()
+
+        def bind_by_field(*args: object, **kwargs: object) -> tuple[object, ...]:
+            values, specialization, options = bind(*args, **kwargs)
+            for (at, name), fields in groups.items():
+                group = values[name]
+                pairs = [native_specialize_impl(backend, x, False, *on) for x, on in zip(group, fields, strict=True)]
+                specialization[at] = tuple(map(group._make, zip(*pairs, strict=True)))
+            return values, specialization, options
+
+        return *caches, backend, bind_by_field
+
+    kernel.device_caches.default_factory = create_binder
+    return kernel
 
 
 def typed_arguments(binary: Any, values: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -45,7 +45,7 @@ def dequantize(
     out_stride: tl.tensor,
     m: tl.tensor,
     k: tl.tensor,
-    E: tl.constexpr,
+    FORMAT: tl.constexpr,
     BM: tl.constexpr,
     BK: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -56,11 +56,11 @@ def dequantize(
     step = block % steps
     rows = block // steps * BM + tl.arange(0, BM)
     inside = tl.minimum(rows, m - 1)
-    source = operand_rows(codes, scales, 0, m, inside, width, blocks, E)
+    source = operand_rows(codes, scales, 0, m, inside, width, blocks, FORMAT)
     if OVERLAPS:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-    values = load_scaled_values(source, row_scales + inside * row_scale_stride, step, BK, E)
+    values = load_scaled_values(source, row_scales + inside * row_scale_stride, step, BK, FORMAT)
     cols = step * BK + tl.arange(0, BK)[None, :]
     at = rows[:, None].to(tl.int64) * out_stride + cols
     tl.store(out + at, values.to(out.dtype.element_ty), mask=(rows[:, None] < m) & (cols < k))

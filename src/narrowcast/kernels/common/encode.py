@@ -47,9 +47,9 @@ def magnitude_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def widen(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+def widen(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
     """To float32. For bf16 pairs, one instruction a value where the compiler spends one and a half."""
-    if x.dtype == tl.bfloat16 and (R.convert == "ptx" or R.convert == "ramps"):
+    if x.dtype == tl.bfloat16 and (ROUNDING.convert == "ptx" or ROUNDING.convert == "ramps"):
         PTX: tl.constexpr = "{ .reg .b32 t; mul.lo.u32 t, $2, 65536; and.b32 $1, $2, 0xFFFF0000; mov.b32 $0, t; }"
         return tl.inline_asm_elementwise(PTX, "=r,=r,r", [x], tl.int32, True, 2).to(tl.float32, bitcast=True)
     else:
@@ -62,23 +62,24 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def amax_bits(x: tl.tensor, R: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
-    if R.convert == "ptx" or R.convert == "ramps":  # NVIDIA has this maximum, abs included, in one instruction
+def amax_bits(x: tl.tensor, ROUNDING: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    # NVIDIA has this maximum, abs included, in one instruction.
+    if ROUNDING.convert == "ptx" or ROUNDING.convert == "ramps":
         return magnitude_bits(tl.reduce(tl.abs(x.to(tl.float32)), AXIS, _larger))
     else:
         return tl.max(magnitude_bits(x.to(tl.float32)), AXIS)
 
 
 @triton.jit
-def row_amax_bits(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+def row_amax_bits(x: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
     """Halves 16-bit rows while still packed, so that their float32 copies need not stay in registers."""
-    if R.convert == "ptx" and x.dtype != tl.float32:
+    if ROUNDING.convert == "ptx" and x.dtype != tl.float32:
         first, second = tl.split(x.reshape(x.shape[0], x.shape[1] // 16, 2, 8).permute(0, 1, 3, 2))
         PTX: tl.constexpr = "max.NaN.xorsign.abs." + ("bf16x2" if x.dtype == tl.bfloat16 else "f16x2") + " $0, $1, $2;"
         x = tl.inline_asm_elementwise(PTX, "=r,r,r", [first, second], x.dtype, True, 2).reshape(
             x.shape[0], x.shape[1] // 2
         )
-    largest = amax_bits(x, R, 1)
+    largest = amax_bits(x, ROUNDING, 1)
     if x.shape[0] == 1:  # a scalar has no layout, which could otherwise drag the whole row through shared memory
         return tl.full([1, 1], tl.max(largest), tl.int32)
     else:
@@ -92,37 +93,37 @@ def _at_least(x: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scale_of(largest: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
+def scale_of(largest: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
     """An FP8 scale, or NVFP4's global scale."""
     amax = largest.to(tl.float32, bitcast=True)
-    if E.block_scale == "e4m3":
+    if FORMAT.block_scale == "e4m3":
         return _at_least(divide(amax, 2688.0), MIN_NVFP4_GLOBAL_SCALE)
     else:
-        scale = _at_least(divide(amax, R.max), MIN_FP8_SCALE).to(tl.int32, bitcast=True)
+        scale = _at_least(divide(amax, ROUNDING.max), MIN_FP8_SCALE).to(tl.int32, bitcast=True)
         return tl.where(largest > INF_BITS, NAN_BITS, scale).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _rounding_magic(magnitude: tl.tensor, E: tl.constexpr) -> tl.tensor:
+def _rounding_magic(magnitude: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """A float whose last place is one step of the narrow type here, and whose low bits hold the binade's first code."""
-    DROPPED: tl.constexpr = 23 - E.mantissa_bits
-    LOWEST: tl.constexpr = 128 - E.bias
+    DROPPED: tl.constexpr = 23 - FORMAT.mantissa_bits
+    LOWEST: tl.constexpr = 128 - FORMAT.bias
     exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) >> 23, LOWEST)
-    bits = exponent * ((1 << 23) + (1 << E.mantissa_bits)) + ((DROPPED << 23) - (LOWEST << E.mantissa_bits))
+    bits = exponent * ((1 << 23) + (1 << FORMAT.mantissa_bits)) + ((DROPPED << 23) - (LOWEST << FORMAT.mantissa_bits))
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _round_to_codes(x: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
+def _round_to_codes(x: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
     """Int32 with a code in the low byte, and anything above it."""
-    SIGN: tl.constexpr = 1 << (E.bits - 1)
-    magnitude = tl.minimum(tl.abs(x), R.max)
-    codes = (magnitude + _rounding_magic(magnitude, E)).to(tl.int32, bitcast=True)
-    signed = codes | (x.to(tl.int32, bitcast=True) >> (32 - E.bits) & SIGN)
-    if E.specials == "fnuz":
+    SIGN: tl.constexpr = 1 << (FORMAT.bits - 1)
+    magnitude = tl.minimum(tl.abs(x), ROUNDING.max)
+    codes = (magnitude + _rounding_magic(magnitude, FORMAT)).to(tl.int32, bitcast=True)
+    signed = codes | (x.to(tl.int32, bitcast=True) >> (32 - FORMAT.bits) & SIGN)
+    if FORMAT.specials == "fnuz":
         return tl.where(x != x, 0x80, tl.where(codes & 0xFF == 0, 0, signed))
     else:
-        return tl.where(x != x, 0 if E.specials == "none" else 0x7F, signed)
+        return tl.where(x != x, 0 if FORMAT.specials == "none" else 0x7F, signed)
 
 
 @triton.constexpr_function
@@ -158,27 +159,29 @@ def pairs(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def to_bytes(x: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tensor:
+def to_bytes(x: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
     """Round scaled values: two FP4 codes a byte, or one of any other type."""
-    if R.convert == "ramps":
+    if ROUNDING.convert == "ramps":
         low, high = pairs(x)
         return tl.inline_asm_elementwise(_ramps_ptx(), "=r,f,f,f,f,f,f,f,f", [low, high], tl.uint8, True, 4)
-    elif R.convert == "ptx":
-        if E.specials == "none":
+    elif ROUNDING.convert == "ptx":
+        if FORMAT.specials == "none":
             x = tl.where(x != x, 0.0, x)  # the instruction would write the largest code
-        if E.bits == 4:
+        if FORMAT.bits == 4:
             low, high = pairs(x)
             return tl.inline_asm_elementwise(
-                _convert_ptx(E.element), "=r,f,f,f,f,f,f,f,f", [low, high], tl.uint8, True, 4
+                _convert_ptx(FORMAT.element), "=r,f,f,f,f,f,f,f,f", [low, high], tl.uint8, True, 4
             )
         else:
-            return tl.inline_asm_elementwise(_convert_ptx(E.element), "=r,f,f,f,f", [x], tl.uint8, True, 4)
-    elif R.convert == "triton":
-        codes = tl.clamp(x, -R.max, R.max).to(named_dtype(E.hardware_type)).to(tl.uint8, bitcast=True)
-        return tl.where(x != x, 0x80 if E.specials == "fnuz" else 0x7F, codes).to(tl.uint8)
+            return tl.inline_asm_elementwise(_convert_ptx(FORMAT.element), "=r,f,f,f,f", [x], tl.uint8, True, 4)
+    elif ROUNDING.convert == "triton":
+        codes = (
+            tl.clamp(x, -ROUNDING.max, ROUNDING.max).to(named_dtype(FORMAT.hardware_type)).to(tl.uint8, bitcast=True)
+        )
+        return tl.where(x != x, 0x80 if FORMAT.specials == "fnuz" else 0x7F, codes).to(tl.uint8)
     else:
-        codes = _round_to_codes(x, E, R)
-        if E.bits == 4:
+        codes = _round_to_codes(x, FORMAT, ROUNDING)
+        if FORMAT.bits == 4:
             low, high = pairs(codes)
             codes = low + high * 16
         return codes.to(tl.uint8)
@@ -191,10 +194,10 @@ def store_bytes(
     row_bytes: tl.tensor,
     rows_inside: tl.tensor,
     data: tl.tensor,
-    E: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     """Store what `to_bytes` made of the columns from `first` on."""
-    if E.bits == 6:
+    if FORMAT.bits == 6:
         low, high = pairs(data.to(tl.int32))
         low, high = pairs(low | high << 6)
         word = low | high << 12
@@ -203,14 +206,14 @@ def store_bytes(
             tl.store(row_starts + at + byte, (word >> 8 * byte).to(tl.uint8), mask=rows_inside & (at < row_bytes))
     else:
         BYTES: tl.constexpr = data.shape[1]
-        at = first // (BYTES * 8 // E.bits) * BYTES + tl.arange(0, BYTES)[None, :]
+        at = first // (BYTES * 8 // FORMAT.bits) * BYTES + tl.arange(0, BYTES)[None, :]
         tl.store(row_starts + at, data, mask=rows_inside & (at < row_bytes))
 
 
 @triton.jit
-def _multipliers(scales: tl.tensor, row_scales: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    if E.block_scale == "e8m0":
-        return decode_block_scales((254 - scales) & 0xFF, E)  # the exact reciprocal; NaN stays NaN
+def _multipliers(scales: tl.tensor, row_scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT.block_scale == "e8m0":
+        return decode_block_scales((254 - scales) & 0xFF, FORMAT)  # the exact reciprocal; NaN stays NaN
     else:
         factors = tl.where(scales == 0x7F, NAN_BITS, (scales + (120 << 3)) << 20).to(tl.float32, bitcast=True)
         return divide(divide(1.0, row_scales), factors)
@@ -218,13 +221,20 @@ def _multipliers(scales: tl.tensor, row_scales: tl.tensor, E: tl.constexpr) -> t
 
 @triton.jit
 def _squared_error(
-    blocks: tl.tensor, scales: tl.tensor, default: tl.tensor, row_scales: tl.tensor, E: tl.constexpr, R: tl.constexpr
+    blocks: tl.tensor,
+    scales: tl.tensor,
+    default: tl.tensor,
+    row_scales: tl.tensor,
+    FORMAT: tl.constexpr,
+    ROUNDING: tl.constexpr,
 ) -> tl.tensor:
-    scaled = tl.abs(blocks * _multipliers(scales, row_scales, E)[:, :, None])
-    magnitude = tl.minimum(scaled, R.max)
-    magic = _rounding_magic(magnitude, E)
-    unit = tl.div_rn(decode_block_scales(scales, E), decode_block_scales(default, E))
-    errors = (magnitude + magic - magic - scaled) * (unit * 2.0 ** (ERROR_UNIT_BITS - R.max_exponent))[:, :, None]
+    scaled = tl.abs(blocks * _multipliers(scales, row_scales, FORMAT)[:, :, None])
+    magnitude = tl.minimum(scaled, ROUNDING.max)
+    magic = _rounding_magic(magnitude, FORMAT)
+    unit = tl.div_rn(decode_block_scales(scales, FORMAT), decode_block_scales(default, FORMAT))
+    errors = (magnitude + magic - magic - scaled) * (unit * 2.0 ** (ERROR_UNIT_BITS - ROUNDING.max_exponent))[
+        :, :, None
+    ]
     errors *= errors
     return tl.sum(tl.where(errors < MAX_SQUARED_ERROR, errors, MAX_SQUARED_ERROR).to(tl.int32), 2)
 
@@ -241,30 +251,32 @@ def _nvfp4_scales(largest: tl.tensor, global_scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_blocks(values: tl.tensor, row_scales: tl.tensor, E: tl.constexpr, R: tl.constexpr) -> tl.tuple:
+def scale_blocks(values: tl.tensor, row_scales: tl.tensor, FORMAT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tuple:
     """Values brought into the element's range, and their [rows, blocks] scales. `row_scales` is [rows, 1] or one."""
     ROWS: tl.constexpr = values.shape[0]
     COLS: tl.constexpr = values.shape[1]
-    blocks = widen(values, R).reshape(ROWS, COLS // E.block_cols, E.block_cols)
-    largest = amax_bits(blocks, R, 2)
-    if E.block_scale == "float32":
-        if E.block_rows > 1:  # the tile is one block high
+    blocks = widen(values, ROUNDING).reshape(ROWS, COLS // FORMAT.block_cols, FORMAT.block_cols)
+    largest = amax_bits(blocks, ROUNDING, 2)
+    if FORMAT.block_scale == "float32":
+        if FORMAT.block_rows > 1:  # the tile is one block high
             largest = tl.broadcast_to(tl.max(largest, 0, keep_dims=True), largest.shape)
-        scales = scale_of(largest, E, R)
-        return divide_by_shared(blocks, scales[:, :, None], R).reshape(ROWS, COLS), scales
+        scales = scale_of(largest, FORMAT, ROUNDING)
+        return divide_by_shared(blocks, scales[:, :, None], ROUNDING).reshape(ROWS, COLS), scales
     else:
-        if E.block_scale == "e8m0":
-            scales = tl.where(largest >= INF_BITS, 255, tl.maximum(((largest + R.carry) >> 23) - R.max_exponent, 0))
+        if FORMAT.block_scale == "e8m0":
+            scales = tl.where(
+                largest >= INF_BITS, 255, tl.maximum(((largest + ROUNDING.carry) >> 23) - ROUNDING.max_exponent, 0)
+            )
         else:
             scales = _nvfp4_scales(largest, row_scales)
-        if R.first_step < R.last_step:
+        if ROUNDING.first_step < ROUNDING.last_step:
             default = scales + 0
-            least = _squared_error(blocks, default, default, row_scales, E, R)
-            for step in range(R.first_step, R.last_step + 1):
-                tried = tl.minimum(tl.maximum(default + step, R.lowest_code), R.highest_code)
-                error = _squared_error(blocks, tried, default, row_scales, E, R)
+            least = _squared_error(blocks, default, default, row_scales, FORMAT, ROUNDING)
+            for step in range(ROUNDING.first_step, ROUNDING.last_step + 1):
+                tried = tl.minimum(tl.maximum(default + step, ROUNDING.lowest_code), ROUNDING.highest_code)
+                error = _squared_error(blocks, tried, default, row_scales, FORMAT, ROUNDING)
                 scales, least = tl.where(error < least, tried, scales), tl.minimum(error, least)
-        return (blocks * _multipliers(scales, row_scales, E)[:, :, None]).reshape(ROWS, COLS), scales.to(tl.uint8)
+        return (blocks * _multipliers(scales, row_scales, FORMAT)[:, :, None]).reshape(ROWS, COLS), scales.to(tl.uint8)
 
 
 @triton.jit
@@ -281,13 +293,15 @@ def divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def divide_by_shared(x: tl.tensor, scale: tl.tensor, R: tl.constexpr, MAY_OVERFLOW: tl.constexpr = True) -> tl.tensor:
+def divide_by_shared(
+    x: tl.tensor, scale: tl.tensor, ROUNDING: tl.constexpr, MAY_OVERFLOW: tl.constexpr = True
+) -> tl.tensor:
     """`divide` for many values over one scale, which may differ only where FP8 underflows anyway.
 
     With a convert instruction the division is most of the work, so the values share one reciprocal,
     and one Newton step makes each quotient correctly rounded.
     """
-    if R.convert == "":
+    if ROUNDING.convert == "":
         return divide(x, scale)
     else:
         # A power of two brings the scale near 1, so that the remainder cannot underflow.

@@ -1,8 +1,9 @@
 """A format as the compile-time constants that device code specialises on, and its parts as arguments."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from narrowcast.formats.catalog import PLAIN_FORMATS, Format
@@ -32,6 +33,18 @@ class Encoding(NamedTuple):
     block_cols: int = 1
     has_row_scale: bool = False
     as_fnuz: str = ""  # for an OCP element on an FNUZ chip, Triton's name for its twin
+
+
+class Matrix(NamedTuple):
+    """A plain or quantized matrix, or a stack of them. A part that the format lacks is never read."""
+
+    data: tl.tensor
+    scales: tl.tensor
+    row_scales: tl.tensor
+    width: tl.tensor  # of a row of data, in its own elements
+    blocks: tl.tensor  # scales in a row
+    row_scale_stride: tl.tensor
+    expert_scale_stride: tl.tensor
 
 
 def encoding_of(format: Format, target: Target) -> Encoding:
@@ -75,10 +88,9 @@ def row_scale_args(operand: Parts) -> tuple[Tensor, int, int]:
     return scales, scales.stride(-2), scales.stride(0) if scales.ndim == 3 else 0
 
 
-def operand_args(operand: Tensor | Parts) -> tuple[Any, ...]:
-    """The arguments for `operand_rows`, and the row scales. A part that the format lacks is never read."""
+def operand_args(operand: Tensor | Parts) -> Matrix:
     if not isinstance(operand, Parts):
-        return operand, operand, operand, operand.shape[1], 0, 0, 0
+        return Matrix(operand, operand, operand, operand.shape[1], 0, 0, 0)
     codes, (row_scales, *strides) = operand.codes, row_scale_args(operand)
     scales, blocks = (operand.scales, operand.scales.shape[-1]) if operand.format.reach == "block" else (codes, 0)
-    return codes, scales, row_scales, codes.shape[-1], blocks, *strides
+    return Matrix(codes, scales, row_scales, codes.shape[-1], blocks, *strides)

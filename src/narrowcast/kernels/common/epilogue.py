@@ -3,7 +3,7 @@
 The device code names no layout, so Gluon kernels call it too.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -25,29 +25,33 @@ from narrowcast.targets import Target
 
 
 class Epilogue(NamedTuple):
-    """Compile-time constants, beside the output's Encoding and Rounding."""
+    """Compile-time constants."""
 
     activation: str
     is_gated: bool
     rounds_to: str
+    format: Encoding = Encoding()  # of the output
+    rounding: Rounding = Rounding(0.0, 0, 0, "")
 
 
 class Destination(NamedTuple):
-    """The output matrix. What a plain one lacks is never touched."""
+    """The output matrix. What it lacks is None."""
 
     data: tl.tensor
     scales: tl.tensor
     width: tl.tensor  # of a row of data, in its own elements
     blocks: tl.tensor  # scales in a row
     given_scale: tl.tensor
+    scale_copy: tl.tensor  # where that goes, among the output's parts
 
 
-def epilogue_constants(call: LinearCall, target: Target) -> tuple[Epilogue, Encoding, Rounding]:
-    epilogue = Epilogue(call.epilogue or "", call.epilogue == "silu_mul", triton_type(call.out_dtype))
+def epilogue_of(call: LinearCall, target: Target) -> Epilogue:
+    plain = Epilogue(call.epilogue or "", call.epilogue == "silu_mul", triton_type(call.out_dtype))
     if not isinstance(call.out, Parts):
-        return epilogue, Encoding(), Rounding(0.0, 0, 0, "")
+        return plain
     format = call.out.format
-    return epilogue, encoding_of(format, target), rounding_of(format, None, convert_method(format, target))
+    rounding = rounding_of(format, None, convert_method(format, target))
+    return plain._replace(format=encoding_of(format, target), rounding=rounding)
 
 
 def bias_or_stand_in(call: LinearCall) -> Tensor:
@@ -57,61 +61,46 @@ def bias_or_stand_in(call: LinearCall) -> Tensor:
     return call.out if isinstance(call.out, Tensor) else call.out.codes.new_empty(1, dtype=call.rounds_to)
 
 
-def destination_args(call: LinearCall) -> dict[str, Any]:
-    """A Destination's fields, and where the given scale is copied to."""
+def destination_of(call: LinearCall) -> Destination:
     out = call.out
-    data = out if isinstance(out, Tensor) else out.codes
-    scales = out.scales if isinstance(out, Parts) and out.format.reach == "block" else None
-    has_scale = isinstance(out, Parts) and call.out_scale is not None
-    return {
-        "out_data": data,
-        "out_scales": scales,
-        "out_width": data.shape[1],
-        "out_blocks": 0 if scales is None else scales.shape[1],
-        "out_scale": call.out_scale if has_scale else None,
-        "out_scale_copy": call.results[-1] if has_scale else None,
-    }
+    if isinstance(out, Tensor):
+        return Destination(out, None, out.shape[1], 0, None, None)
+    scales, blocks = (out.scales, out.scales.shape[1]) if out.format.reach == "block" else (None, 0)
+    copy = None if call.out_scale is None else call.results[-1]
+    return Destination(out.codes, scales, out.codes.shape[1], blocks, call.out_scale, copy)
 
 
 @triton.jit
-def destination(
-    data: tl.tensor, scales: tl.tensor, width: tl.tensor, blocks: tl.tensor, given_scale: tl.tensor
-) -> Destination:
-    """Tuples cannot hold None."""
-    if scales is None:
-        scales = data
-    if given_scale is None:
-        given_scale = data
-    return Destination(data, scales, width, blocks, given_scale)
+def copy_scale(out: Destination) -> None:
+    if out.scale_copy is not None:
+        tl.store(out.scale_copy, tl.load(out.given_scale), mask=tl.program_id(0) == 0)
 
 
 @triton.jit
-def copy_scale(given_scale: tl.tensor, copy: tl.tensor) -> None:
-    if copy is not None:
-        tl.store(copy, tl.load(given_scale), mask=tl.program_id(0) == 0)
-
-
-@triton.jit
-def activate(sums: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    if E.activation == "relu":
+def activate(sums: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
+    if EPILOGUE.activation == "relu":
         return tl.where(sums < 0, 0.0, sums)  # keeps NaN
-    elif E.activation == "gelu":
+    elif EPILOGUE.activation == "gelu":
         return 0.5 * sums * (1.0 + tl.erf(sums * 0.7071067811865476))
-    elif E.activation == "":
+    elif EPILOGUE.activation == "":
         return sums
     else:
-        tl.static_assert(E.activation == "silu" or E.activation == "silu_mul", "no device code for this activation")
+        tl.static_assert(
+            EPILOGUE.activation == "silu" or EPILOGUE.activation == "silu_mul", "no device code for this activation"
+        )
         return sums / (1.0 + tl.exp(-sums))
 
 
 @triton.jit
-def quantize_tile(values: tl.tensor, out: Destination, OUT: tl.constexpr, R: tl.constexpr) -> tl.tuple:
+def quantize_tile(values: tl.tensor, out: Destination, EPILOGUE: tl.constexpr) -> tl.tuple:
     """The bytes and the block scales of [rows, columns] values, which are zero past the output's last column."""
+    FORMAT: tl.constexpr = EPILOGUE.format
+    ROUNDING: tl.constexpr = EPILOGUE.rounding
     scale = 1.0
-    if OUT.has_row_scale:
+    if FORMAT.has_row_scale:
         scale = tl.load(out.given_scale)
-    if OUT.block_scale == "none":
-        scaled, scales = divide_by_shared(inf_to_nan(widen(values, R)), scale, R), scale
+    if FORMAT.block_scale == "none":
+        scaled, scales = divide_by_shared(inf_to_nan(widen(values, ROUNDING)), scale, ROUNDING), scale
     else:
-        scaled, scales = scale_blocks(values, scale, OUT, R)
-    return to_bytes(scaled, OUT, R), scales
+        scaled, scales = scale_blocks(values, scale, FORMAT, ROUNDING)
+    return to_bytes(scaled, FORMAT, ROUNDING), scales

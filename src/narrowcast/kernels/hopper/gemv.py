@@ -5,12 +5,12 @@ from torch import Tensor
 
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.kernels.common.encoding import row_scale_args
-from narrowcast.kernels.common.epilogue import bias_or_stand_in, epilogue_constants
+from narrowcast.kernels.common.epilogue import bias_or_stand_in, epilogue_of
 from narrowcast.kernels.common.tiled.arguments import FRAGMENT_GAINS
 from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.linear import LinearCall
-from narrowcast.kernels.hopper.gemv_kernel import Shape, hopper_gemv
+from narrowcast.kernels.hopper.gemv_kernel import Factors, Shape, hopper_gemv
 from narrowcast.targets import Target
 
 _FEW_EXPERTS = 512  # up to here they share one binary
@@ -37,7 +37,7 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
     x, weight, out = call.x, call.weight, call.out
     assert isinstance(x, Tensor) and isinstance(out, Tensor)
     (m, out_cols), experts = out.shape, 0 if call.offsets is None else len(call.offsets)
-    epilogue, _, _ = epilogue_constants(call, target)
+    epilogue = epilogue_of(call, target)
     sides = 1 + epilogue.is_gated
     shape = Shape(
         rows=tile.m,
@@ -48,10 +48,10 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
         experts=experts and max(_FEW_EXPERTS, triton.next_power_of_2(experts)),
     )
     stride = ceil_div(ceil_div(out_cols, shape.cols), _rounds(call, target, tile))
+    factors = Factors(*row_scale_args(weight), bias_or_stand_in(call), int(call.bias is not None))
     args = (
         *(x, m, x.shape[1] // 2),
-        *(weight.codes, weight.scales, weight.codes.shape[-2], *row_scale_args(weight)),
-        *(bias_or_stand_in(call), int(call.bias is not None), out, out_cols),
+        *(weight.codes, weight.scales, weight.codes.shape[-2], factors, out, out_cols),
         *(call.offsets, experts, stride, shape, epilogue),
     )
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}

@@ -17,6 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from narrowcast.compat.triton_internals import specialized_by_field
 from narrowcast.kernels.common.epilogue import activate
 from narrowcast.kernels.common.tiled.fragments import decode_chunk
 from narrowcast.kernels.common.tiled.spec import sums_layout
@@ -297,12 +298,10 @@ def _walk(
     return Walk(first_unit, stride, units, steps, chunks, expert * SHAPE.sides * side_pieces, side_pieces)
 
 
+@specialized_by_field
 @gluon.jit(
-    do_not_specialize=[
-        *("m", "row_words", "chunks", "out_cols", "row_scale_stride", "expert_scale_stride", "has_bias", "experts"),
-        "stride",
-    ],
-    do_not_specialize_on_alignment=["row_scales", "bias", "out", "offsets"],
+    do_not_specialize=["m", "row_words", "chunks", "factors", "out_cols", "experts", "stride"],
+    do_not_specialize_on_alignment=["out", "offsets"],
 )
 def hopper_gemv(
     x: gl.tensor,
@@ -311,11 +310,7 @@ def hopper_gemv(
     codes: gl.tensor,
     scales: gl.tensor,
     chunks: gl.tensor,
-    row_scales: gl.tensor,
-    row_scale_stride: gl.tensor,
-    expert_scale_stride: gl.tensor,
-    bias: gl.tensor,
-    has_bias: gl.tensor,
+    factors: Factors,
     out: gl.tensor,
     out_cols: gl.tensor,
     offsets: gl.tensor,  # with these, each row of x is a tile
@@ -344,7 +339,6 @@ def hopper_gemv(
         expert = _expert_of(first_row, offsets, experts, SHAPE)
         is_used, expert = expert < experts, gl.minimum(expert, experts - 1)
         walk = _walk(first_unit, stride, chunks, out_cols, expert, SHAPE)
-    factors = Factors(row_scales, row_scale_stride, expert_scale_stride, bias, has_bias)
     loaded = _load_step(lanes, first_unit, 0, walk, SHAPE)
     loaded_factors = _load_factors(factors, expert, first_unit, out_cols, walk, SHAPE)
     if thread == 0:

@@ -1,7 +1,6 @@
 """The Hopper matmul: operands and launch."""
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +12,15 @@ from narrowcast.formats.catalog import Format, ceil_div
 from narrowcast.formats.layouts.fragments import CHUNK_COLS, STRIP_ROWS
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common.groups import tile_tables
-from narrowcast.kernels.common.tiled.arguments import FRAGMENT_GAINS, WIDEN_TILE, shared_arguments, widened, word_cols
+from narrowcast.kernels.common.tiled.arguments import (
+    FRAGMENT_GAINS,
+    WIDEN_TILE,
+    row_words,
+    shared_arguments,
+    widened,
+    word_cols,
+)
+from narrowcast.kernels.common.tiled.placement import Problem
 from narrowcast.kernels.common.tiled.schedule import (
     LEFTOVER_TILE,
     MIN_STEP,
@@ -30,7 +37,8 @@ from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.hopper.costs import COSTS
 from narrowcast.kernels.hopper.entries import FRAGMENTS_8, FRAGMENTS_16, SHARED, WIDENED
-from narrowcast.kernels.hopper.linear_kernel import hopper_linear
+from narrowcast.kernels.hopper.linear_kernel import Raw, hopper_linear
+from narrowcast.kernels.hopper.overlap import Pace
 from narrowcast.targets import Target
 
 _WORD_LAYOUT = NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)
@@ -113,31 +121,29 @@ def _launch(
 ) -> Launch:
     """`rows` are the rows of x that it multiplies, or the table of its groups' tiles."""
     weight, spec = call.weight, _spec(call, method, tile)
-    arguments, k = shared_arguments(call, target, spec, schedule), weight.shape[-1]
+    (m, out_cols), (n, k) = call.out.shape, weight.shape[-2:]
     if schedule.is_folded:
         weight = _folded(weight)
-        arguments["n"] = len(weight.codes) * STRIP_ROWS
-    reads_x_words = spec.has_x_words or spec.is_swapped
-    x_words = call.x.scales if isinstance(call.x, Parts) and reads_x_words else arguments["scratch"]
-    if spec.in_fragments:
-        arguments["codes"], arguments["scales"] = _fragment_descriptors(weight, spec)
+        n = len(weight.codes) * STRIP_ROWS
+    if isinstance(rows, range):
+        problem = Problem(None, m, n, out_cols, rows.start, ceil_div(len(rows), tile.m), k // 2 * schedule.is_folded)
     else:
-        arguments |= {"codes": _canonical_descriptor(weight, spec), "scales": None}
-    is_dense = isinstance(rows, range)
-    arguments |= _pacing(spec, weight.format.element.bits, schedule, target) | {
+        problem = Problem(rows, m, n, out_cols, 0, 0, 0)
+    reads_x_words = spec.has_x_words or spec.is_swapped
+    x_words = call.x.scales if isinstance(call.x, Parts) and reads_x_words else weight.codes
+    row_length = weight.codes.shape[-2 if spec.in_fragments else -1]
+    codes, scales = (
+        _fragment_descriptors(weight, spec) if spec.in_fragments else (_canonical_descriptor(weight, spec), None)
+    )
+    arguments = shared_arguments(call, target, spec, schedule) | {
         "x": _matrix_descriptor(x, k, spec.box_rows, tile.k),
-        "follows_sibling": int(is_leftover),
-        "raw_codes": weight.codes,
-        "raw_scales": weight.scales,
-        "row_length": weight.codes.shape[-2 if spec.in_fragments else -1],
-        "x_words": x_words,
-        "x_row_words": x_words.shape[-1],
+        "codes": codes,
+        "scales": scales,
+        "raw": Raw(weight.codes, weight.scales, x_words, row_length, row_words(weight), x_words.shape[-1]),
         "offsets": call.offsets,
-        "experts": 0 if is_dense else weight.shape[0],
-        "table": None if is_dense else rows,
-        "first_row": rows.start if isinstance(rows, range) else 0,
-        "row_tiles": ceil_div(len(rows), tile.m) if is_dense else 0,
-        "fold": k // 2 if schedule.is_folded else 0,
+        "experts": 0 if call.offsets is None else weight.shape[0],
+        "problem": problem,
+        "pace": _pace(spec, weight.format.element.bits, schedule, target, is_leftover),
     }
     options = {"num_warps": tile.warps, "maxnreg": tile.registers, "launch_pdl": True}
     # After a cast, the cost model has counted on blocks that double up.
@@ -156,8 +162,7 @@ def _one_block_an_sm(follows_itself: bool) -> int:
     return 0 if follows_itself else _OVER_HALF_AN_SM
 
 
-def _pacing(spec: Spec, bits: int, schedule: Schedule, target: Target) -> dict[str, Any]:
-    """The steps to prefetch, the steps left when the next kernel may start, and the slots of the ring to use."""
+def _pace(spec: Spec, bits: int, schedule: Schedule, target: Target, is_leftover: bool) -> Pace:
     slot_bytes, resident = spec.BN * spec.BK * bits // 8, ceil_div(schedule.blocks, target.processors or 1)
     prefetch_steps = _PREFETCH_BYTES // (slot_bytes * spec.step_slots)
     lead = max(_LEAST_LEAD, ceil_div(schedule.tiles * schedule.steps, schedule.blocks * _LEAD_SHARE))
@@ -165,7 +170,7 @@ def _pacing(spec: Spec, bits: int, schedule: Schedule, target: Target) -> dict[s
         lead = MOST_NARROW_INDEX
     is_decoded = spec.in_fragments or not spec.is_fp8
     depth = min(spec.slots, _PAIRED_RING_BYTES // slot_bytes) if resident > 1 and is_decoded else spec.slots
-    return {"prefetch_steps": prefetch_steps, "lead": lead, "depth": depth}
+    return Pace(prefetch_steps, lead, int(is_leftover), depth)
 
 
 def _spec(call: LinearCall, method: str, tile: Tile) -> Spec:

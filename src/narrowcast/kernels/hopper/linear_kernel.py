@@ -5,22 +5,34 @@ place and never returns to shared memory, and it lets M be as small as 8. One wa
 shared-memory slots, and one or two warpgroups multiply.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from narrowcast.kernels.common.epilogue import Destination, copy_scale, destination
+from narrowcast.compat.triton_internals import specialized_by_field
+from narrowcast.kernels.common.epilogue import Destination, copy_scale
 from narrowcast.kernels.common.tiled import stream_k
-from narrowcast.kernels.common.tiled.arguments import ANY_ALIGNMENT, ANY_VALUE
+from narrowcast.kernels.common.tiled.arguments import ANY_VALUE
 from narrowcast.kernels.common.tiled.factors import Factors, load_factors
 from narrowcast.kernels.common.tiled.output import finish_tile
-from narrowcast.kernels.common.tiled.placement import Problem, place_of
+from narrowcast.kernels.common.tiled.placement import Problem, place_of, with_row_tiles
 from narrowcast.kernels.hopper import overlap
 from narrowcast.kernels.hopper.blocks import multiply_blocks
 from narrowcast.kernels.hopper.multiply import multiply
 from narrowcast.kernels.hopper.ring import Ring, Sources, Words, allocate, produce
 
-_PACING = ("prefetch_steps", "lead", "follows_sibling", "depth")
+
+class Raw(NamedTuple):
+    """The operands by their addresses, for prefetches and for the scales that TMA cannot load."""
+
+    codes: gl.tensor
+    scales: gl.tensor
+    x_words: gl.tensor
+    row_length: gl.tensor  # of the weight: in chunks, or if it is canonical in bytes
+    row_words: gl.tensor
+    x_row_words: gl.tensor
 
 
 @gluon.jit
@@ -36,8 +48,6 @@ def _consume(
     SPEC: gl.constexpr,
     WEIGHT: gl.constexpr,
     EPILOGUE: gl.constexpr,
-    OUTPUT: gl.constexpr,
-    ROUNDING: gl.constexpr,
 ) -> None:
     total = stream_k.total_steps(partition)
     done, slot, phase = 0, 0, 0
@@ -53,114 +63,58 @@ def _consume(
         else:
             sums, slot, phase = multiply(ring, slot, phase, count, place.end_row - place.row, SPEC, WEIGHT)
 
-        finish_tile(
-            sums, tile, count, partition, scratch, loaded, out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING
-        )
+        finish_tile(sums, tile, count, partition, scratch, loaded, out, problem, place, SPEC, EPILOGUE)
         done += count
     overlap.outlast_previous_kernel()
 
 
+@specialized_by_field
 @gluon.jit(
-    do_not_specialize=[*ANY_VALUE, "x_row_words", "experts", "first_row", "fold", *_PACING],
-    do_not_specialize_on_alignment=[*ANY_ALIGNMENT, "raw_scales", "x_words", "offsets"],
+    do_not_specialize=[
+        *(*ANY_VALUE, "problem.first_row", "problem.fold", "offsets", "experts", "pace"),
+        *("raw.scales", "raw.x_words", "raw.row_length", "raw.row_words", "raw.x_row_words"),
+    ]
 )
 def hopper_linear(
     x: tma.tensor_descriptor,
     codes: tma.tensor_descriptor,
     scales: tma.tensor_descriptor,  # in a fragment order, else None
-    raw_codes: gl.tensor,
-    raw_scales: gl.tensor,
-    x_words: gl.tensor,
-    row_length: gl.tensor,  # of the weight: in chunks, or if it is canonical in bytes
-    row_words: gl.tensor,
-    x_row_words: gl.tensor,
-    row_scales: gl.tensor,
-    row_scale_stride: gl.tensor,
-    expert_scale_stride: gl.tensor,
-    has_row_scales: gl.tensor,
-    x_scales: gl.tensor,
-    x_scale_stride: gl.tensor,
-    bias: gl.tensor,
-    has_bias: gl.tensor,
-    out_data: gl.tensor,
-    out_scales: gl.tensor,
-    out_width: gl.tensor,
-    out_blocks: gl.tensor,
-    out_scale: gl.tensor,
-    out_scale_copy: gl.tensor,
+    raw: Raw,
+    factors: Factors,
+    out: Destination,
     scratch: gl.tensor,
     offsets: gl.tensor,
     experts: gl.tensor,
-    table: gl.tensor,
-    m: gl.tensor,
-    n: gl.tensor,
-    out_cols: gl.tensor,
-    first_row: gl.tensor,
-    row_tiles: gl.tensor,
-    fold: gl.tensor,
-    tiles: gl.tensor,
-    steps: gl.tensor,
-    split_tiles: gl.tensor,
-    share: gl.tensor,
-    span: gl.tensor,
-    most_parts: gl.tensor,
-    prefetch_steps: gl.tensor,
-    lead: gl.tensor,
-    follows_sibling: gl.tensor,
-    depth: gl.tensor,
+    problem: Problem,
+    split: stream_k.Split,
+    pace: overlap.Pace,
     SPEC: gl.constexpr,
     WEIGHT: gl.constexpr,
     EPILOGUE: gl.constexpr,
-    OUTPUT: gl.constexpr,
-    ROUNDING: gl.constexpr,
 ) -> None:
     WORDS: gl.constexpr = gl.pointer_type(gl.int32)
-    words = Words(raw_scales.to(WORDS), x_words.to(WORDS), row_words, x_row_words)
+    words = Words(raw.scales.to(WORDS), raw.x_words.to(WORDS), raw.row_words, raw.x_row_words)
     sources = Sources(x, codes, scales if SPEC.in_fragments else codes, words)
-    pace = overlap.Pace(lead, follows_sibling)
-    problem = Problem(m, n, out_cols, first_row, row_tiles, table if SPEC.is_grouped else scratch, fold)
     if SPEC.is_grouped:
-        stretch = overlap.guessed_stretch(offsets, experts, problem, steps, most_parts, prefetch_steps, SPEC)
+        stretch = overlap.guessed_stretch(offsets, experts, problem, split, pace.prefetch_steps, SPEC)
     else:
-        partition = stream_k.partition_of(tiles, steps, split_tiles, share, span)
-        stretch = overlap.first_stretch(partition, problem, prefetch_steps, SPEC)
+        partition = stream_k.partition_of(split)
+        stretch = overlap.first_stretch(partition, problem, pace.prefetch_steps, SPEC)
     if SPEC.in_fragments:
-        overlap.prefetch_fragments(raw_codes, raw_scales, row_length, stretch, problem, SPEC, WEIGHT)
+        overlap.prefetch_fragments(raw.codes, raw.scales, raw.row_length, stretch, problem, SPEC, WEIGHT)
     else:
-        overlap.prefetch_rows(raw_codes, words.of_weight, row_length, row_words, stretch, problem, SPEC, WEIGHT)
-    ring = allocate(sources, depth, SPEC)
+        overlap.prefetch_rows(raw.codes, words.of_weight, raw.row_length, raw.row_words, stretch, problem, SPEC, WEIGHT)
+    ring = allocate(sources, pace.depth, SPEC)
     if SPEC.is_grouped:  # only the device knows how many tiles there are
         overlap.wait_for_previous_kernel(pace)
-        problem = Problem(m, n, out_cols, first_row, gl.load(table), table, fold)
-        partition = stream_k.partition_for(problem.row_tiles * gl.cdiv(n, SPEC.BN), steps, most_parts)
-    if out_scale is not None:
+        problem = with_row_tiles(problem, gl.load(problem.table))
+        partition = stream_k.partition_for(problem.row_tiles * gl.cdiv(problem.n, SPEC.BN), split)
+    if out.given_scale is not None:
         overlap.wait_for_previous_kernel(pace)
-        copy_scale(out_scale, out_scale_copy)
-    factors = Factors(
-        *(row_scales, row_scale_stride, expert_scale_stride, has_row_scales),
-        *(x_scales, x_scale_stride, bias, has_bias),
-    )
-    out = destination(out_data, out_scales, out_width, out_blocks, out_scale)
+        copy_scale(out)
     gl.warp_specialize(
         [
-            (
-                _consume,
-                (
-                    ring,
-                    partition,
-                    problem,
-                    factors,
-                    words,
-                    out,
-                    scratch,
-                    pace,
-                    SPEC,
-                    WEIGHT,
-                    EPILOGUE,
-                    OUTPUT,
-                    ROUNDING,
-                ),
-            ),
+            (_consume, (ring, partition, problem, factors, words, out, scratch, pace, SPEC, WEIGHT, EPILOGUE)),
             (produce, (sources, ring, partition, problem, pace, SPEC)),
         ],
         [1],

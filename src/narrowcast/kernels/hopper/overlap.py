@@ -9,7 +9,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from narrowcast.kernels.common.tiled import stream_k
-from narrowcast.kernels.common.tiled.placement import Place, Problem, place_of, position_of, strip_row, weight_rows
+from narrowcast.kernels.common.tiled.placement import (
+    Place,
+    Problem,
+    place_of,
+    position_of,
+    strip_row,
+    weight_rows,
+    with_row_tiles,
+)
 
 _EXPERTS_GUESSED = gl.constexpr(512)
 
@@ -23,10 +31,12 @@ class Stretch(NamedTuple):
 
 
 class Pace(NamedTuple):
+    prefetch_steps: gl.tensor
     lead: gl.tensor  # the next kernel may start when a block has this many steps left to load
     # The previous kernel multiplies other rows of the same x, and has waited for everything before it.
     # This one then runs beside it, on the processors that its last round leaves idle.
     follows_sibling: gl.tensor
+    depth: gl.tensor  # the slots of the ring to use
 
 
 @gluon.jit
@@ -95,8 +105,7 @@ def guessed_stretch(
     offsets: gl.tensor,
     experts: gl.tensor,
     problem: Problem,
-    steps: gl.tensor,
-    most_parts: gl.tensor,
+    split: stream_k.Split,
     most_steps: gl.tensor,
     SPEC: gl.constexpr,
 ) -> Stretch:
@@ -107,8 +116,8 @@ def guessed_stretch(
     starts = gl.load(offsets + expert - 1, (expert > 0) & (expert < experts), 0, volatile=True)
     counts = gl.cdiv(gl.minimum(gl.maximum(ends - starts, 0), problem.m).to(gl.int32), SPEC.BM)
     row_tiles = gl.minimum(gl.maximum(gl.sum(counts, 0), 0), problem.m)
-    guess = Problem(problem.m, problem.n, problem.out_cols, problem.first_row, row_tiles, problem.table, problem.fold)
-    partition = stream_k.partition_for(row_tiles * gl.cdiv(problem.n, SPEC.BN), steps, most_parts)
+    guess = with_row_tiles(problem, row_tiles)
+    partition = stream_k.partition_for(row_tiles * gl.cdiv(problem.n, SPEC.BN), split)
     tile, step, count = _first_steps(partition, most_steps)
     row_tile, col = position_of(guess, gl.where(count > 0, tile, 0), SPEC)
     before = gl.sum((gl.associative_scan(counts, 0, _add) <= row_tile).to(gl.int32), 0)

@@ -2,19 +2,23 @@
 
 import torch
 import torch.nn.functional as F
+from triton.experimental.gluon import language as gl
 
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import CANONICAL, Parts
 from narrowcast.kernels.common.groups import tile_tables
-from narrowcast.kernels.common.tiled.arguments import FRAGMENT_GAINS, shared_arguments, widened, word_cols
+from narrowcast.kernels.common.tiled.arguments import FRAGMENT_GAINS, row_words, shared_arguments, widened, word_cols
+from narrowcast.kernels.common.tiled.placement import Problem
 from narrowcast.kernels.common.tiled.schedule import MIN_STEP, Schedule, Work, best_schedule, best_tile
 from narrowcast.kernels.common.tiled.spec import Spec
 from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.mma.costs import costs_on, ring_size
-from narrowcast.kernels.mma.linear_kernel import mma_linear
+from narrowcast.kernels.mma.linear_kernel import Operands, mma_linear
 from narrowcast.targets import Target
+
+_ZERO = gl.constexpr(0)  # for what only Hopper has
 
 
 def choose_tile(call: LinearCall, entry: Entry, target: Target) -> Tile:
@@ -40,16 +44,18 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile, schedule: S
     if call.offsets is not None:
         table, _, cutting = tile_tables(call.offsets, call.out, tile.m, target)
         launches.append(cutting)
-    arguments = shared_arguments(call, target, spec, schedule) | {
-        "x": x,
-        "x_pieces": x.shape[1] // 8,
-        "codes": weight.codes.view(torch.int32),
-        "fragment_scales": weight.scales if spec.in_fragments else None,
-        "scale_words": None if spec.in_fragments else weight.scales,
-        "row_length": weight.codes.shape[-2] if spec.in_fragments else weight.shape[-1] // 16,
-        "table": table,
-        "row_tiles": ceil_div(call.rows, tile.m),
-    }
+    operands = Operands(
+        x,
+        x_pieces=x.shape[1] // 8,
+        codes=weight.codes.view(torch.int32),
+        fragment_scales=weight.scales if spec.in_fragments else None,
+        scale_words=None if spec.in_fragments else weight.scales,
+        row_length=weight.codes.shape[-2] if spec.in_fragments else weight.shape[-1] // 16,
+        row_words=row_words(weight),
+    )
+    m, out_cols = call.out.shape
+    problem = Problem(table, m, weight.shape[-2], out_cols, _ZERO, ceil_div(m, tile.m), _ZERO)
+    arguments = shared_arguments(call, target, spec, schedule) | {"operands": operands, "problem": problem}
     options = {"num_warps": tile.warps, "maxnreg": tile.registers}
     return [*launches, Launch(mma_linear, schedule.blocks, (), arguments | options)]
 

@@ -4,17 +4,20 @@ Like Hopper's it computes out^T = W @ x^T, with the weight as the left operand, 
 operands into a ring of shared-memory slots, and all multiply.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from narrowcast.kernels.common.epilogue import copy_scale, destination
+from narrowcast.compat.triton_internals import specialized_by_field
+from narrowcast.kernels.common.epilogue import Destination, copy_scale
 from narrowcast.kernels.common.tiled import stream_k
-from narrowcast.kernels.common.tiled.arguments import ANY_ALIGNMENT, ANY_VALUE
+from narrowcast.kernels.common.tiled.arguments import ANY_VALUE
 from narrowcast.kernels.common.tiled.factors import Factors, load_factors
 from narrowcast.kernels.common.tiled.fragments import decode_chunk, load_chunk
 from narrowcast.kernels.common.tiled.output import finish_tile
-from narrowcast.kernels.common.tiled.placement import Place, Problem, place_of
+from narrowcast.kernels.common.tiled.placement import Place, Problem, place_of, with_row_tiles
 from narrowcast.kernels.common.tiled.spec import sums_layout
 from narrowcast.kernels.mma import canonical, copies
 
@@ -96,61 +99,47 @@ def _multiply(ring: gl.tuple, first: gl.tensor, end: gl.tensor, SPEC: gl.constex
     return sums * unit
 
 
-@gluon.jit(do_not_specialize=[*ANY_VALUE, "x_pieces"], do_not_specialize_on_alignment=[*ANY_ALIGNMENT, "scale_words"])
+class Operands(NamedTuple):
+    """See `copies.Sources`."""
+
+    x: gl.tensor
+    x_pieces: gl.tensor
+    codes: gl.tensor
+    fragment_scales: gl.tensor  # None if the weight is canonical
+    scale_words: gl.tensor  # None if it is not
+    row_length: gl.tensor
+    row_words: gl.tensor
+
+
+@specialized_by_field
+@gluon.jit(
+    do_not_specialize=[
+        *ANY_VALUE,
+        *(f"operands.{each}" for each in ("x_pieces", "scale_words", "row_length", "row_words")),
+    ]
+)
 def mma_linear(
-    x: gl.tensor,
-    x_pieces: gl.tensor,
-    codes: gl.tensor,
-    fragment_scales: gl.tensor,  # None if the weight is canonical
-    scale_words: gl.tensor,  # None if it is not
-    row_length: gl.tensor,
-    row_words: gl.tensor,
-    row_scales: gl.tensor,
-    row_scale_stride: gl.tensor,
-    expert_scale_stride: gl.tensor,
-    has_row_scales: gl.tensor,
-    x_scales: gl.tensor,
-    x_scale_stride: gl.tensor,
-    bias: gl.tensor,
-    has_bias: gl.tensor,
-    out_data: gl.tensor,
-    out_scales: gl.tensor,
-    out_width: gl.tensor,
-    out_blocks: gl.tensor,
-    out_scale: gl.tensor,
-    out_scale_copy: gl.tensor,
+    operands: Operands,
+    factors: Factors,
+    out: Destination,
     scratch: gl.tensor,
-    table: gl.tensor,  # of common/groups.py, or None
-    m: gl.tensor,
-    n: gl.tensor,
-    out_cols: gl.tensor,
-    row_tiles: gl.tensor,
-    tiles: gl.tensor,
-    steps: gl.tensor,
-    split_tiles: gl.tensor,
-    share: gl.tensor,
-    span: gl.tensor,
-    most_parts: gl.tensor,
+    problem: Problem,
+    split: stream_k.Split,
     SPEC: gl.constexpr,
     WEIGHT: gl.constexpr,
     EPILOGUE: gl.constexpr,
-    OUTPUT: gl.constexpr,
-    ROUNDING: gl.constexpr,
 ) -> None:
     WORDS: gl.constexpr = gl.pointer_type(gl.int32)
-    scales = fragment_scales if SPEC.in_fragments else scale_words.to(WORDS)
-    sources = copies.Sources(x, x_pieces, codes, scales, row_length, row_words)
-    if SPEC.is_grouped:  # only the device knows how many tiles there are
-        problem = Problem(m, n, out_cols, 0, gl.load(table), table, 0)
-        partition = stream_k.partition_for(problem.row_tiles * gl.cdiv(n, SPEC.BN), steps, most_parts)
-    else:
-        problem = Problem(m, n, out_cols, 0, row_tiles, scratch, 0)
-        partition = stream_k.partition_of(tiles, steps, split_tiles, share, span)
-    copy_scale(out_scale, out_scale_copy)
-    factors = Factors(
-        row_scales, row_scale_stride, expert_scale_stride, has_row_scales, x_scales, x_scale_stride, bias, has_bias
+    scales = operands.fragment_scales if SPEC.in_fragments else operands.scale_words.to(WORDS)
+    sources = copies.Sources(
+        operands.x, operands.x_pieces, operands.codes, scales, operands.row_length, operands.row_words
     )
-    out = destination(out_data, out_scales, out_width, out_blocks, out_scale)
+    if SPEC.is_grouped:  # only the device knows how many tiles there are
+        problem = with_row_tiles(problem, gl.load(problem.table))
+        partition = stream_k.partition_for(problem.row_tiles * gl.cdiv(problem.n, SPEC.BN), split)
+    else:
+        partition = stream_k.partition_of(split)
+    copy_scale(out)
     HAS_SPARE_REGISTERS: gl.constexpr = SPEC.BM <= 32
     total, done = stream_k.total_steps(partition), 0
     while done < total:
@@ -165,7 +154,5 @@ def mma_linear(
         sums = _multiply(ring, start, end, SPEC, WEIGHT)
         if not HAS_SPARE_REGISTERS:
             loaded = load_factors(factors, problem, place, SPEC)
-        finish_tile(
-            (sums,), tile, count, partition, scratch, loaded, out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING
-        )
+        finish_tile((sums,), tile, count, partition, scratch, loaded, out, problem, place, SPEC, EPILOGUE)
         done += count

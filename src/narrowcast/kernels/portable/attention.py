@@ -8,13 +8,14 @@ import triton
 from torch import Tensor
 
 from narrowcast.formats.catalog import ceil_div
+from narrowcast.formats.parts import Parts
 from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.attention import AttentionCall
 from narrowcast.kernels.contract.specs.write_cache import WriteCall
 from narrowcast.kernels.contract.step_operands import NewTokens
 from narrowcast.kernels.portable import widen_cache, write_cache
-from narrowcast.kernels.portable.attention_kernel import Shape, attention
+from narrowcast.kernels.portable.attention_kernel import Shape, Sizes, attention
 from narrowcast.kernels.portable.heads import heads_of, norm_args, positioning_of
 from narrowcast.kernels.portable.kv_cache import cache_args
 from narrowcast.kernels.portable.pages import ragged_tiles
@@ -109,12 +110,8 @@ def plan(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> list[
     if call.rows == 1 or not is_packed or tile not in entry.tiles_for(call.variant, target)[1:]:
         return [*launches, _launch(call, target, tile, resident)]
     widening, (keys, values) = widen_cache.launch(call, target)
-    attending = _launch(dataclasses.replace(call, keys=keys, values=values), target, tile, resident)
-    if keys is not call.keys:
-        (cache, *others), (packed, stored, *_) = attending.args, cache_args(call.keys, keys.dtype, target)
-        scaled = cache._replace(token_scales=packed.token_scales)
-        storage = attending.options["K"]._replace(is_scaled=True, by_token=stored.by_token)
-        attending = attending._replace(args=(scaled, *others), options=attending.options | {"K": storage})
+    packed_keys = None if keys is call.keys else call.keys
+    attending = _launch(dataclasses.replace(call, keys=keys, values=values), target, tile, resident, packed_keys)
     return [*launches, widening, attending]
 
 
@@ -125,17 +122,24 @@ def _by_row(new: NewTokens) -> NewTokens:
     return new._replace(k=new.k.transpose(0, 2), v=new.v.transpose(0, 2), rotary=rotary)
 
 
-def _launch(call: AttentionCall, target: Target, tile: Tile, resident: int) -> Launch:
+def _launch(
+    call: AttentionCall, target: Target, tile: Tile, resident: int, packed_keys: Tensor | Parts | None = None
+) -> Launch:
+    """Keys that were widened still lack the float32 scales of `packed_keys`."""
     q, qv, new = call.q, call.qv, call.new or NewTokens(call.q, call.q)  # a stand-in is not read
     if call.paging is not None and call.rows == 1:
         q, qv, new = q.transpose(0, 2), None if qv is None else qv.transpose(0, 2), _by_row(new)
     rows, (batch, _, tokens, size) = len(call.lengths), q.shape
     write = WriteCall(call.keys, call.values, call.lengths, new, call.paging)
-    args, options = write_cache.write_args(write, target)
-    value_size = options["V"].padded
+    (keys, *shared), writing = write_cache.write_args(write, target)
+    if packed_keys is not None:
+        packed, stored = cache_args(packed_keys, q.dtype, target)
+        keys = keys._replace(token_scales=packed.token_scales)
+        writing = writing._replace(keys=writing.keys._replace(is_scaled=True, by_token=stored.by_token))
+    value_size = writing.values.padded
     shape = _shape(call, target, tile, resident, value_size)
 
-    columns = shape.kv_heads * ragged_tiles(tokens * shape.group, rows if options["P"].is_ragged else 1, tile.m)
+    columns = shape.kv_heads * ragged_tiles(tokens * shape.group, rows if writing.paging.is_ragged else 1, tile.m)
     spare = _spare_blocks(call, batch, target.processors * resident // columns, shape)
     blocks = columns * (batch + spare * (1 if shape.batch else batch))
     partials = q.new_empty(blocks * shape.kept * (value_size + 4) if spare else 1, dtype=torch.float32)
@@ -143,9 +147,12 @@ def _launch(call: AttentionCall, target: Target, tile: Tile, resident: int) -> L
 
     starts = call.lengths if call.starts is None else call.starts.contiguous()
     sinks = call.out if call.sinks is None else call.sinks.contiguous()
-    args += (heads_of(q), norm_args(write.new.q_norm, q), None if qv is None else heads_of(qv))
-    args += (starts, sinks, call.out, partials, counters)
-    args += (int(call.starts is not None), rows, tokens, call.capacity, _reach(call), spare)
-    args += (float(call.scale), float(call.softcap or 0))
-    options |= {"A": shape, "QP": positioning_of(size, options["K"].padded, write.new.rotary, write.new.q_norm)}
-    return Launch(attention, blocks, args, options | {"num_warps": tile.warps, "num_stages": tile.stages})
+    args = (
+        *(keys, *shared, heads_of(q), norm_args(new.q_norm, q), None if qv is None else heads_of(qv)),
+        *(starts, sinks, call.out, partials, counters),
+        Sizes(int(call.starts is not None), rows, tokens, call.capacity, _reach(call), spare),
+        *(float(call.scale), float(call.softcap or 0)),
+        *(shape, positioning_of(size, writing.keys.padded, new.rotary, new.q_norm), *writing),
+    )
+    options = write_cache.write_options(target) | {"num_warps": tile.warps, "num_stages": tile.stages}
+    return Launch(attention, blocks, args, options)

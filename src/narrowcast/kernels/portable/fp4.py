@@ -36,13 +36,15 @@ def fp4_shortfall(block_scale: str, dot: str) -> float:
 
 
 @triton.jit
-def fp4_values(words: tl.tensor, scale_codes: tl.tensor, E: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+def fp4_values(words: tl.tensor, scale_codes: tl.tensor, FORMAT: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
     if tl.bfloat16 == TYPE and cuda_capability_geq(8):
-        return as_16_bits(_by_bf16_multiplies(words, scale_codes, E), TYPE)
+        return as_16_bits(_by_bf16_multiplies(words, scale_codes, FORMAT), TYPE)
     elif tl.bfloat16 == TYPE and is_hip_cdna4():
-        return as_16_bits(_by_converts(words, scale_codes, E), TYPE)
+        return as_16_bits(_by_converts(words, scale_codes, FORMAT), TYPE)
     else:
-        scales = _e4m3_scales(scale_codes, 1.0) if E.block_scale == "e4m3" else decode_block_scales(scale_codes, E)
+        scales = (
+            _e4m3_scales(scale_codes, 1.0) if FORMAT.block_scale == "e4m3" else decode_block_scales(scale_codes, FORMAT)
+        )
         return scaled_fp16(as_16_bits(_in_fp16(words), tl.float16), scales, TYPE)
 
 
@@ -86,24 +88,27 @@ def _times(pairs: tl.tensor, factors: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _by_bf16_multiplies(words: tl.tensor, scale_codes: tl.tensor, E: tl.constexpr) -> tl.tensor:
+def _by_bf16_multiplies(words: tl.tensor, scale_codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """From Ampere on. One integer multiply moves a magnitude and its sign to where they read as 2^-126 of the value."""
     even, odd = words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F
     codes = in_turn(
         picked(even, odd, "0c4c"), picked(even, odd, "1c5c"), picked(even, odd, "2c6c"), picked(even, odd, "3c7c")
     )
     pairs = codes * 0x1040 & (0x81C081C0 - (1 << 32))
-    if E.block_scale == "e4m3":  # these scales have room for most of that
+    if FORMAT.block_scale == "e4m3":  # these scales have room for most of that
         scales = _e4m3_scales(scale_codes, 2.0**126 / fp4_shortfall("e4m3", "bf16"))
     else:
-        pairs, scales = _times(pairs, tl.full(pairs.shape, 2.0**126, tl.float32)), decode_block_scales(scale_codes, E)
+        pairs, scales = (
+            _times(pairs, tl.full(pairs.shape, 2.0**126, tl.float32)),
+            decode_block_scales(scale_codes, FORMAT),
+        )
     return _times(pairs, spread(scales, pairs.shape[1]))
 
 
 @triton.jit
-def _by_converts(words: tl.tensor, scale_codes: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    NAME: tl.constexpr = "gfx950_fp4_times" if E.block_scale == "e4m3" else "gfx950_fp4_times_power"
-    if E.block_scale == "e4m3":
+def _by_converts(words: tl.tensor, scale_codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    NAME: tl.constexpr = "gfx950_fp4_times" if FORMAT.block_scale == "e4m3" else "gfx950_fp4_times_power"
+    if FORMAT.block_scale == "e4m3":
         scales = scale_codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     else:
         scales = (scale_codes.to(tl.int32) << 23).to(tl.float32, bitcast=True)
@@ -117,12 +122,12 @@ def _by_converts(words: tl.tensor, scale_codes: tl.tensor, E: tl.constexpr) -> t
 
 
 @triton.jit
-def fp4_by_tables(words: tl.tensor, scale_codes: tl.tensor, E: tl.constexpr) -> tl.tensor:
+def fp4_by_tables(words: tl.tensor, scale_codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """From word order to bf16. AMD has no arithmetic in that, so each block gets a table of its eight magnitudes.
 
     Doubling adds to the exponent, which is right for the scales that word order holds.
     """
-    if E.block_scale == "e4m3":
+    if FORMAT.block_scale == "e4m3":
         scales = (scale_codes.to(tl.int16) << 7).to(tl.float16, bitcast=True).to(tl.float32)  # 2^-8 of their value
         least, third = opaque(tl.fma(scales, 0.5 * 2**8, 0.0)), opaque(tl.fma(scales, 1.5 * 2**8, 0.0))
         halves = picked(least.to(tl.int32, bitcast=True), third.to(tl.int32, bitcast=True), "2367")

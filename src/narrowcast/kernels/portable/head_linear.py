@@ -34,7 +34,7 @@ def plan(call: HeadCall, entry: Entry, target: Target, tile: Tile) -> list[Launc
     if isinstance(weight, Parts):
         width, blocks = weight.format.codes_shape(weight.shape)[1], ceil_div(variant.rank, encoding.block_cols)
     options = {
-        "W": encoding,
+        "WEIGHT": encoding,
         "ORDERED": call.layout != CANONICAL,
         "FOR_FP8": call.layout == FP8_FRAGMENTS,
         "IS_KEYS": is_keys,
@@ -64,22 +64,22 @@ def _load_ordered(
     step: tl.tensor,
     COLS: tl.constexpr,
     RANK: tl.constexpr,
-    W: tl.constexpr,
+    WEIGHT: tl.constexpr,
     FOR_FP8: tl.constexpr,
 ) -> tl.tensor:
     """As `load_scaled_values`, from a fragment order. `rows` and `row_scales` are [rows, 1]."""
     CHUNKS: tl.constexpr = (RANK + 63) // 64
-    BYTES: tl.constexpr = COLS * W.bits // 8
-    COUNT: tl.constexpr = COLS // W.block_cols
+    BYTES: tl.constexpr = COLS * WEIGHT.bits // 8
+    COUNT: tl.constexpr = COLS // WEIGHT.block_cols
     at, block = step * BYTES + tl.arange(0, BYTES)[None, :], step * COUNT + tl.arange(0, COUNT)[None, :]
-    data = canonical_codes(codes, rows, at, at < CHUNKS * 8 * W.bits, CHUNKS, 8 * W.bits, FOR_FP8)
-    values = decode_bits(tl.interleave(data, data >> 4) if W.bits == 4 else data & 0xFF, W)
-    exists = block * W.block_cols < RANK
-    scale_codes = canonical_scales(scales, row_scales, rows, block, exists, CHUNKS, 64 // W.block_cols)
-    factors = decode_block_scales(tl.where(exists, scale_codes, 0), W)
-    if W.has_row_scale:
+    data = canonical_codes(codes, rows, at, at < CHUNKS * 8 * WEIGHT.bits, CHUNKS, 8 * WEIGHT.bits, FOR_FP8)
+    values = decode_bits(tl.interleave(data, data >> 4) if WEIGHT.bits == 4 else data & 0xFF, WEIGHT)
+    exists = block * WEIGHT.block_cols < RANK
+    scale_codes = canonical_scales(scales, row_scales, rows, block, exists, CHUNKS, 64 // WEIGHT.block_cols)
+    factors = decode_block_scales(tl.where(exists, scale_codes, 0), WEIGHT)
+    if WEIGHT.has_row_scale:
         factors *= tl.load(row_scales)
-    return (values.reshape(rows.shape[0], COUNT, W.block_cols) * factors[:, :, None]).reshape(rows.shape[0], COLS)
+    return (values.reshape(rows.shape[0], COUNT, WEIGHT.block_cols) * factors[:, :, None]).reshape(rows.shape[0], COLS)
 
 
 @triton.jit(do_not_specialize=["row_scale_stride", "tokens", "heads"], do_not_specialize_on_alignment=["row_scales"])
@@ -94,7 +94,7 @@ def head_linear(
     row_scale_stride: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
-    W: tl.constexpr,
+    WEIGHT: tl.constexpr,
     ORDERED: tl.constexpr,
     FOR_FP8: tl.constexpr,
     IS_KEYS: tl.constexpr,
@@ -122,14 +122,14 @@ def head_linear(
         rows, step = KEY_ROWS + tl.minimum(outputs, VALUE_ROWS - 1), 0
     rows += head * (KEY_ROWS + VALUE_ROWS)
     row_scales += rows * row_scale_stride
-    if W.element == "plain":
+    if WEIGHT.element == "plain":
         cols = step * COLS + tl.arange(0, COLS)[None, :]
         weight = tl.load(codes + rows[:, None] * RANK + cols, cols < RANK, 0.0)
     elif ORDERED:
-        weight = _load_ordered(codes, scales, row_scales[:, None], rows[:, None], step, COLS, RANK, W, FOR_FP8)
+        weight = _load_ordered(codes, scales, row_scales[:, None], rows[:, None], step, COLS, RANK, WEIGHT, FOR_FP8)
     else:
         weight = load_scaled_values(
-            operand_rows(codes, scales, 0, 0, rows, WIDTH, BLOCKS, W), row_scales, step, COLS, W
+            operand_rows(codes, scales, 0, 0, rows, WIDTH, BLOCKS, WEIGHT), row_scales, step, COLS, WEIGHT
         )
     weight = weight.to(out.dtype.element_ty)
     if not IS_KEYS:

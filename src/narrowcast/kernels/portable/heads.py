@@ -1,6 +1,6 @@
 """Device code that loads heads, norms them and rotates them, rounding as eager PyTorch does."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,15 +12,15 @@ from narrowcast.kernels.contract.step_operands import Norm, Rotary
 class Heads(NamedTuple):
     """A tensor [batch, heads, tokens, size] whose last stride is 1."""
 
-    data: Any
-    batch_stride: Any
-    head_stride: Any
-    token_stride: Any
+    data: tl.tensor
+    batch_stride: tl.tensor
+    head_stride: tl.tensor
+    token_stride: tl.tensor
 
 
 class NormArgs(NamedTuple):
-    weight: Any
-    eps: Any
+    weight: tl.tensor
+    eps: tl.tensor
 
 
 class Positioning(NamedTuple):
@@ -43,8 +43,10 @@ def norm_args(norm: Norm | None, stand_in: Tensor) -> NormArgs:
     return NormArgs(stand_in, 0.0) if norm is None else NormArgs(norm.weight.contiguous(), float(norm.eps))
 
 
-def rotary_args(rotary: Rotary | None, stand_in: Heads) -> tuple[Heads, ...]:
-    return (stand_in, stand_in) if rotary is None else tuple(heads_of(table.unsqueeze(1)) for table in rotary[:2])
+def rotary_args(rotary: Rotary | None, stand_in: Heads) -> tuple[Heads, Heads]:
+    if rotary is None:
+        return stand_in, stand_in
+    return heads_of(rotary.cos.unsqueeze(1)), heads_of(rotary.sin.unsqueeze(1))
 
 
 def positioning_of(size: int, padded: int, rotary: Rotary | None, norm: Norm | None) -> Positioning:
@@ -81,17 +83,17 @@ def head_start(x: Heads, row: tl.tensor, head: tl.tensor, token: tl.tensor) -> t
 
 
 @triton.jit
-def _pairs(at: tl.tensor, P: tl.constexpr) -> tl.tuple:
+def _pairs(at: tl.tensor, POSITIONING: tl.constexpr) -> tl.tuple:
     """For places in a result: where each one's value lies, its partner, its angle, and whether it leads its pair."""
-    if P.pairs == "neighbours":
+    if POSITIONING.pairs == "neighbours":
         return at, at ^ 1, at >> 1, at & 1 == 0
     else:
-        is_first = at < P.half
-        angle = tl.where(is_first, at, at - P.half)
-        if P.pairs == "halves":
-            return at, tl.where(is_first, at + P.half, at - P.half), angle, is_first
+        is_first = at < POSITIONING.half
+        angle = tl.where(is_first, at, at - POSITIONING.half)
+        if POSITIONING.pairs == "halves":
+            return at, tl.where(is_first, at + POSITIONING.half, at - POSITIONING.half), angle, is_first
         else:
-            source = tl.where(at < 2 * P.half, 2 * angle + tl.where(is_first, 0, 1), at)
+            source = tl.where(at < 2 * POSITIONING.half, 2 * angle + tl.where(is_first, 0, 1), at)
             return source, source ^ 1, angle, is_first
 
 
@@ -105,43 +107,45 @@ def load_heads(
     heads: tl.tensor,
     tokens: tl.tensor,
     exists: tl.tensor,
-    P: tl.constexpr,
+    POSITIONING: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> tl.tuple:
     """All that `positioned` needs, for `tokens` [rows, 1]. AT_ONCE keeps the compiler from putting the loads off."""
-    at = tl.arange(0, P.padded)[None, :]
+    at = tl.arange(0, POSITIONING.padded)[None, :]
     starts = head_start(x, row, heads, tokens)
-    own_at, partner_at, angle, _ = _pairs(at, P)
-    own = tl.load(starts + own_at, exists & (at < P.size), 0.0, volatile=AT_ONCE)
+    own_at, partner_at, angle, _ = _pairs(at, POSITIONING)
+    own = tl.load(starts + own_at, exists & (at < POSITIONING.size), 0.0, volatile=AT_ONCE)
     partner, cosines, sines, weight, partner_weight = own, own, own, own, own
-    if P.norm != "":
+    if POSITIONING.norm != "":
         weights = norm.weight + tokens * 0  # a copy for each row, which then lies as the heads do
-        weight = tl.load(weights + own_at, exists & (at < P.size), 0.0, volatile=AT_ONCE)
-    if P.half > 0:
-        turns = at < 2 * P.half
+        weight = tl.load(weights + own_at, exists & (at < POSITIONING.size), 0.0, volatile=AT_ONCE)
+    if POSITIONING.half > 0:
+        turns = at < 2 * POSITIONING.half
         partner = tl.load(starts + partner_at, exists & turns, 0.0, volatile=AT_ONCE)
         cosines = tl.load(head_start(cos, row, 0, tokens) + angle, exists & turns, 0.0, volatile=AT_ONCE)
         sines = tl.load(head_start(sin, row, 0, tokens) + angle, exists & turns, 0.0, volatile=AT_ONCE)
-        if P.norm != "":
+        if POSITIONING.norm != "":
             partner_weight = tl.load(weights + partner_at, exists & turns, 0.0, volatile=AT_ONCE)
     return own, partner, cosines, sines, weight, partner_weight
 
 
 @triton.jit
-def positioned(loaded: tl.tuple, norm: NormArgs, P: tl.constexpr) -> tl.tensor:
+def positioned(loaded: tl.tuple, norm: NormArgs, POSITIONING: tl.constexpr) -> tl.tensor:
     """[rows, padded] in the heads' own type, and zero past their size."""
     own, partner, cosines, sines, weight, partner_weight = loaded
     dtype: tl.constexpr = own.dtype
-    STYLE: tl.constexpr = P.norm
+    STYLE: tl.constexpr = POSITIONING.norm
     x, other = own.to(tl.float32), partner.to(tl.float32)
-    at = tl.arange(0, P.padded)[None, :]
-    if P.norm != "":
-        factor = inverse_rms(x, norm.eps, P.size)
+    at = tl.arange(0, POSITIONING.padded)[None, :]
+    if POSITIONING.norm != "":
+        factor = inverse_rms(x, norm.eps, POSITIONING.size)
         x = weighted(x * factor, weight, dtype, STYLE)
         other = weighted(other * factor, partner_weight, dtype, STYLE)
-        x = tl.where(at < P.size, x, 0.0)
-    if P.half > 0:
+        x = tl.where(at < POSITIONING.size, x, 0.0)
+    if POSITIONING.half > 0:
         across = rounded(other * sines.to(tl.float32), sines.dtype)
-        turned = rounded(x * cosines.to(tl.float32), cosines.dtype) + tl.where(_pairs(at, P)[3], -across, across)
-        x = tl.where(at < 2 * P.half, turned, x)
+        turned = rounded(x * cosines.to(tl.float32), cosines.dtype) + tl.where(
+            _pairs(at, POSITIONING)[3], -across, across
+        )
+        x = tl.where(at < 2 * POSITIONING.half, turned, x)
     return x.to(dtype)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import Parts
-from narrowcast.kernels.common.epilogue import activate, bias_or_stand_in, epilogue_constants
+from narrowcast.kernels.common.epilogue import activate, bias_or_stand_in, epilogue_of
 from narrowcast.kernels.common.groups import read_tile, tile_tables
 from narrowcast.kernels.contract.entry import Entry, Tile, only_tile
 from narrowcast.kernels.contract.launch import Launch
@@ -24,7 +24,7 @@ def plan(call: Int8Call, entry: Entry, target: Target, tile: Tile) -> list[Launc
         table, _, cutting = tile_tables(call.offsets, call.out, tile.m, target)
         launches, row_tiles = [cutting], len(table) - 1
     operands = (x.codes, x.scales, weight.codes, weight.scales, bias_or_stand_in(call), int(call.bias is not None))
-    args = (*operands, call.out, table, row_tiles, m, n, k, out_cols, epilogue_constants(call, target)[0], *tile[:3])
+    args = (*operands, call.out, table, row_tiles, m, n, k, out_cols, epilogue_of(call, target), *tile[:3])
     options = {"num_warps": tile.warps, "num_stages": tile.stages}
     return [*launches, Launch(int8_linear, row_tiles * ceil_div(n, tile.n), args, options)]
 
@@ -44,12 +44,12 @@ def int8_linear(
     n: tl.tensor,
     k: tl.tensor,  # a multiple of BK
     out_cols: tl.tensor,
-    E: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    SIDES: tl.constexpr = 2 if E.is_gated else 1  # gate and up rows alternate in the tile
+    SIDES: tl.constexpr = 2 if EPILOGUE.is_gated else 1  # gate and up rows alternate in the tile
     COLS: tl.constexpr = BN // SIDES
     group_tiles = _GROUP * tl.cdiv(out_cols, COLS)
     first, within = tl.program_id(0) // group_tiles * _GROUP, tl.program_id(0) % group_tiles
@@ -72,11 +72,11 @@ def int8_linear(
 
     values = sums.to(tl.float32) * tl.load(w_scales + w_rows)[None, :] * tl.load(x_scales + x_rows)[:, None]
     values += tl.load(bias + w_rows, mask=has_bias != 0, other=0.0).to(tl.float32)[None, :]
-    if E.is_gated:
+    if EPILOGUE.is_gated:
         gate, up = tl.split(values.reshape(BM, COLS, 2))
-        values = activate(gate, E) * up
+        values = activate(gate, EPILOGUE) * up
     else:
-        values = activate(values, E)
+        values = activate(values, EPILOGUE)
     cols = col + tl.arange(0, COLS)[None, :]
     at = out + rows[:, None].to(tl.int64) * out_cols + cols
     tl.store(at, values.to(out.dtype.element_ty), mask=(rows[:, None] < end_row) & (cols < out_cols))

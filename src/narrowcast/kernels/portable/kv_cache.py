@@ -42,7 +42,7 @@ class Cache(NamedTuple):
 
 
 class Storage(NamedTuple):
-    """A cache's compile-time constants, beside its Encoding and Rounding."""
+    """A cache's compile-time constants."""
 
     size: int  # of a head
     padded: int
@@ -54,15 +54,17 @@ class Storage(NamedTuple):
     by_token: bool = False  # whether that scale differs between tokens
     ptx: bool = False
     has_fp8: bool = False  # whether the chip converts it
+    format: Encoding = Encoding()
+    rounding: Rounding = Rounding(0.0, 0, 0, "")
 
 
-def cache_args(cache: Tensor | Parts, dtype: torch.dtype, target: Target) -> tuple[Cache, Storage, Encoding, Rounding]:
+def cache_args(cache: Tensor | Parts, dtype: torch.dtype, target: Target) -> tuple[Cache, Storage]:
     """`dtype` is the queries'."""
     size = cache.shape[3]
     if isinstance(cache, Tensor):
         data = heads_of(cache)
         storage = Storage(size, max(16, triton.next_power_of_2(size)), data.token_stride, triton_type(dtype))
-        return Cache(data, data, data), storage, Encoding(), Rounding(0.0, 0, 0, "")
+        return Cache(data, data, data), storage
     format, data, row_scales = cache.format, heads_of(cache.codes), cache.row_scales
     assert row_scales is not None
     if any(each % 2 for each in (data.data.storage_offset(), *data[1:])):
@@ -80,11 +82,13 @@ def cache_args(cache: Tensor | Parts, dtype: torch.dtype, target: Target) -> tup
         by_token=is_scaled_by_token(cache) or row_scales.stride(2) != 0,
         ptx=target.has("cuda") and format.element.specials != "fnuz",
         has_fp8=target.fp8 == "ocp",
+        format=encoding_of(format, target),
+        rounding=rounding_of(format, None, ""),
     )
     token_scales = Heads(row_scales, *row_scales.stride()[:3])
     if cache.shape[1] == 1:  # attention may take it for several
         token_scales = token_scales._replace(head_stride=0)
-    return Cache(data, block_scales, token_scales), storage, encoding_of(format, target), rounding_of(format, None, "")
+    return Cache(data, block_scales, token_scales), storage
 
 
 @triton.constexpr_function
@@ -109,60 +113,60 @@ def _planes_ptx(element: str, converts: bool) -> str:
 
 
 @triton.jit
-def _decode(words: tl.tensor, S: tl.constexpr, E: tl.constexpr) -> tl.tuple:
-    if S.ptx:
-        PTX: tl.constexpr = _planes_ptx(E.element, S.has_fp8)
-        if S.planes == 2:
+def _decode(words: tl.tensor, STORAGE: tl.constexpr) -> tl.tuple:
+    FORMAT: tl.constexpr = STORAGE.format
+    if STORAGE.ptx:
+        PTX: tl.constexpr = _planes_ptx(FORMAT.element, STORAGE.has_fp8)
+        if STORAGE.planes == 2:
             return tl.inline_asm_elementwise(PTX, "=r,=r,r", [words], (tl.float16, tl.float16), True, 2)
         else:
             return tl.inline_asm_elementwise(  # Triton 3.9 takes no constexpr for the types
                 PTX, "=r,=r,=r,=r,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), True, 2
             )
     else:
-        PLANES: tl.constexpr = S.planes
+        PLANES: tl.constexpr = STORAGE.planes
         planes: tl.tuple = ()
         for plane in tl.static_range(PLANES):
-            codes = words.to(tl.int32) >> plane * E.bits & 0xFF
-            planes += (decode_bits(codes, E).to(tl.float16),)
+            codes = words.to(tl.int32) >> plane * FORMAT.bits & 0xFF
+            planes += (decode_bits(codes, FORMAT).to(tl.float16),)
         return planes
 
 
 @triton.jit
-def _block_factors(codes: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    if S.ptx and S.has_fp8:
+def _block_factors(codes: tl.tensor, STORAGE: tl.constexpr) -> tl.tensor:
+    if STORAGE.ptx and STORAGE.has_fp8:
         return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
         return decode_bits(codes.to(tl.int32), e4m3_encoding()).to(tl.float16)
 
 
 @triton.jit
-def load_planes(
-    cache: Cache, places: Places, head: tl.tensor, inside: tl.tensor, S: tl.constexpr, E: tl.constexpr
-) -> tl.tuple:
+def load_planes(cache: Cache, places: Places, head: tl.tensor, inside: tl.tensor, STORAGE: tl.constexpr) -> tl.tuple:
     """The planes [tokens, padded / planes] of the tokens at `places`; zero where they are not `inside`."""
+    FORMAT: tl.constexpr = STORAGE.format
     COUNT: tl.constexpr = inside.shape[0]
-    WORDS: tl.constexpr = S.padded // S.planes
+    WORDS: tl.constexpr = STORAGE.padded // STORAGE.planes
     page, token, at = places.page[:, None], places.at[:, None].to(tl.int64), tl.arange(0, WORDS)[None, :]
-    starts = head_start(cache.data, page, head, 0) + token * S.stride
-    wanted = inside[:, None] & (at < S.size // S.planes)
-    if S.planes == 1:
+    starts = head_start(cache.data, page, head, 0) + token * STORAGE.stride
+    wanted = inside[:, None] & (at < STORAGE.size // STORAGE.planes)
+    if STORAGE.planes == 1:
         return (tl.load(starts + at, wanted, 0.0),)
     else:
         words = tl.load(starts.to(tl.pointer_type(tl.int16)) + at, wanted, 0)
-        codes = _decode(words, S, E)
-        if E.block_scale != "none":
-            BLOCKS: tl.constexpr = S.padded // E.block_cols
+        codes = _decode(words, STORAGE)
+        if FORMAT.block_scale != "none":
+            BLOCKS: tl.constexpr = STORAGE.padded // FORMAT.block_cols
             block = tl.arange(0, BLOCKS)[None, :]
-            scales = head_start(cache.block_scales, page, head, 0) + token * S.scale_stride
-            exists = inside[:, None] & (block < (S.size + E.block_cols - 1) // E.block_cols)
-            factors = _block_factors(tl.load(scales + block, exists, 0), S)
+            scales = head_start(cache.block_scales, page, head, 0) + token * STORAGE.scale_stride
+            exists = inside[:, None] & (block < (STORAGE.size + FORMAT.block_cols - 1) // FORMAT.block_cols)
+            factors = _block_factors(tl.load(scales + block, exists, 0), STORAGE)
             factors = tl.broadcast_to(factors[:, :, None], (COUNT, BLOCKS, WORDS // BLOCKS)).reshape(COUNT, WORDS)
         planes: tl.tuple = ()
         for plane in tl.static_range(len(codes)):
             values = codes[plane]
-            if E.block_scale != "none":
+            if FORMAT.block_scale != "none":
                 values *= factors
-            planes += (values.to(named_dtype(S.multiplies_as)),)
+            planes += (values.to(named_dtype(STORAGE.multiplies_as)),)
         return planes
 
 
@@ -174,17 +178,17 @@ def prefetch_tokens(
     head: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
-    S: tl.constexpr,
-    P: tl.constexpr,
+    STORAGE: tl.constexpr,
+    PAGING: tl.constexpr,
 ) -> None:
     """From two pages at most, and only of parts in which a head's tokens lie side by side."""
-    for _ in tl.static_range(2 if P.size > 0 else 1):
-        page, at = place_of(pages, row, first, P)
+    for _ in tl.static_range(2 if PAGING.size > 0 else 1):
+        page, at = place_of(pages, row, first, PAGING)
         taken = count
-        if P.size > 0:
-            taken = tl.minimum(count, P.size - at)
-        prefetch(head_start(cache.data, page, head, at), taken * S.stride, S.stride <= S.size)
-        if S.by_token:
+        if PAGING.size > 0:
+            taken = tl.minimum(count, PAGING.size - at)
+        prefetch(head_start(cache.data, page, head, at), taken * STORAGE.stride, STORAGE.stride <= STORAGE.size)
+        if STORAGE.by_token:
             scales = cache.token_scales
             prefetch(head_start(scales, page, head, at), tl.where(scales.token_stride == 1, taken, 0), True)
         first, count = first + taken, count - taken
@@ -220,34 +224,29 @@ def from_planes(planes: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def store_tokens(
-    cache: Cache,
-    places: Places,
-    head: tl.tensor,
-    exists: tl.tensor,
-    x: tl.tensor,
-    S: tl.constexpr,
-    E: tl.constexpr,
-    R: tl.constexpr,
+    cache: Cache, places: Places, head: tl.tensor, exists: tl.tensor, x: tl.tensor, STORAGE: tl.constexpr
 ) -> None:
     """Write `x`, [tokens, padded] and zero past the head's size, with the bytes that `quantize` gives it."""
-    if S.planes > 1:
+    FORMAT: tl.constexpr = STORAGE.format
+    ROUNDING: tl.constexpr = STORAGE.rounding
+    if STORAGE.planes > 1:
         x, token_scales = x.to(tl.float32), head_start(cache.token_scales, places.page, head, places.at)
-        if S.by_token:
+        if STORAGE.by_token:
             magnitudes = magnitude_bits(x)
-            if E.block_scale != "none":  # a NaN spoils its own block only
+            if FORMAT.block_scale != "none":  # a NaN spoils its own block only
                 magnitudes = tl.where(magnitudes < INF_BITS, magnitudes, 0)
-            scale = scale_of(tl.max(magnitudes, 1, keep_dims=True), E, R)
+            scale = scale_of(tl.max(magnitudes, 1, keep_dims=True), FORMAT, ROUNDING)
             tl.store(token_scales, scale, exists)
         else:
             scale = tl.load(token_scales, exists, 1.0)
-        if E.block_scale == "none":
+        if FORMAT.block_scale == "none":
             x = divide(inf_to_nan(x), scale)
         else:
-            x, scales = scale_blocks(x, scale, E, R)
+            x, scales = scale_blocks(x, scale, FORMAT, ROUNDING)
             block = tl.arange(0, scales.shape[1])[None, :]
-            is_used = exists & (block * E.block_cols < S.size)
+            is_used = exists & (block * FORMAT.block_cols < STORAGE.size)
             tl.store(head_start(cache.block_scales, places.page, head, places.at) + block, scales, is_used)
-        x = to_bytes(x, E, R)
+        x = to_bytes(x, FORMAT, ROUNDING)
     at = tl.arange(0, x.shape[1])[None, :]
     starts = head_start(cache.data, places.page, head, places.at)
-    tl.store(starts + at, x, exists & (at < S.size * x.shape[1] // S.padded))
+    tl.store(starts + at, x, exists & (at < STORAGE.size * x.shape[1] // STORAGE.padded))

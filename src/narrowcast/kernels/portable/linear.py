@@ -5,13 +5,13 @@ import torch
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common.encoding import Encoding, encoding_of, operand_args
-from narrowcast.kernels.common.epilogue import bias_or_stand_in, destination_args, epilogue_constants
+from narrowcast.kernels.common.epilogue import bias_or_stand_in, destination_of, epilogue_of
 from narrowcast.kernels.common.groups import tile_tables
 from narrowcast.kernels.contract.entry import Entry, Tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.linear import LinearCall
 from narrowcast.kernels.portable.fp4 import GFX950_LIBRARY
-from narrowcast.kernels.portable.linear_kernel import Method, linear
+from narrowcast.kernels.portable.linear_kernel import Method, Problem, Split, linear
 from narrowcast.kernels.portable.widening import decoding_of, reads_words
 from narrowcast.targets import Target
 
@@ -54,18 +54,21 @@ def plan(call: LinearCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
         if _may_split(call, tile)
         else None
     )
-    x_data, *x_rest = operand_args(_without_padding(x, k) if isinstance(x, Parts) else x)[:-1]
-    w_data, w_scales, *w_rest = operand_args(weight)
+    x_matrix, w_matrix = operand_args(_without_padding(x, k) if isinstance(x, Parts) else x), operand_args(weight)
+    w_scales = _in_pairs(w_matrix.scales, w_encoding, method, tile, target)
     operands = (
-        *(_in_words(x_data, method.x_decoding, target), *x_rest),
-        *(_in_words(w_data, method.w_decoding, target), _in_pairs(w_scales, w_encoding, method, tile, target), *w_rest),
-        *destination_args(call).values(),
-        *(bias_or_stand_in(call), int(bias is not None), table, row_tiles, m, n, k, out_cols, room, tiles),
+        x_matrix._replace(data=_in_words(x_matrix.data, method.x_decoding, target), expert_scale_stride=None),
+        w_matrix._replace(data=_in_words(w_matrix.data, method.w_decoding, target), scales=w_scales),
+        destination_of(call),
+        *(bias_or_stand_in(call), int(bias is not None)),
+        Problem(table, row_tiles, m, n, k, out_cols),
     )
-    constants = (x_encoding, w_encoding, *epilogue_constants(call, target), method, tile.m, tile.n)
+    constants = (x_encoding, w_encoding, epilogue_of(call, target), method, tile.m, tile.n)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **_amd_options(method, target)}
-    multiplying = Launch(linear, parts * tiles, (*operands, share, 0, *constants), options)
-    adding = [Launch(linear, tiles, (*operands, 0, parts, *constants), options)] if parts > 1 else []
+    multiplying = Launch(linear, parts * tiles, (*operands, Split(room, tiles, share, 0), *constants), options)
+    adding = (
+        [Launch(linear, tiles, (*operands, Split(room, tiles, 0, parts), *constants), options)] if parts > 1 else []
+    )
     return [*before, multiplying, *adding]
 
 

@@ -13,9 +13,11 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
+from narrowcast.compat.triton_internals import specialized_by_field
 from narrowcast.kernels.common.decode import Operand, named_dtype, operand_rows
 from narrowcast.kernels.common.encode import store_bytes
-from narrowcast.kernels.common.epilogue import Destination, activate, copy_scale, destination, quantize_tile
+from narrowcast.kernels.common.encoding import Matrix
+from narrowcast.kernels.common.epilogue import Destination, activate, copy_scale, quantize_tile
 from narrowcast.kernels.common.groups import read_tile
 from narrowcast.kernels.portable.widening import Codes, as_fp8, load_data, shortfall, widened
 
@@ -37,54 +39,65 @@ class Method(NamedTuple):
     takes_two_steps: bool  # in a turn of the loop
 
 
+class Problem(NamedTuple):
+    table: tl.tensor  # of groups.py, or None
+    row_tiles: tl.tensor
+    m: tl.tensor
+    n: tl.tensor
+    k: tl.tensor
+    out_cols: tl.tensor
+
+
+class Split(NamedTuple):
+    parts: tl.tensor  # room for each block's sums, or None if this tile never splits K
+    tiles: tl.tensor
+    share: tl.tensor  # a block's steps along K
+    parts_to_add: tl.tensor
+
+
 @triton.jit
 def _operand(
-    data: tl.tensor,
-    scales: tl.tensor,
-    matrix: tl.tensor,
-    height: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    blocks: tl.tensor,
-    E: tl.constexpr,
-    M: tl.constexpr,
+    stored: Matrix, matrix: tl.tensor, height: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr, METHOD: tl.constexpr
 ) -> Operand:
+    data, scales, width, blocks = stored.data, stored.scales, stored.width, stored.blocks
     if data.dtype.element_ty == tl.int32:
         width = width // 16 * 4  # from bytes to words, so that Triton sees that loads of four are aligned
     if scales.dtype.element_ty == tl.uint16:
         blocks //= 2
-    found = operand_rows(data, scales, matrix, height, rows, width, blocks, E)
-    if M.has_whole_steps:  # no index reaches this bound, so the compiler drops the masks
+    found = operand_rows(data, scales, matrix, height, rows, width, blocks, FORMAT)
+    if METHOD.has_whole_steps:  # no index reaches this bound, so the compiler drops the masks
         width = tl.full([], 1 << 32, tl.int64)
         blocks = width
     return Operand(found.data, found.scales, width, blocks)
 
 
 @triton.jit
-def _advanced(operand: Operand, steps: tl.tensor, E: tl.constexpr, M: tl.constexpr) -> Operand:
+def _advanced(operand: Operand, steps: tl.tensor, FORMAT: tl.constexpr, METHOD: tl.constexpr) -> Operand:
     """The same rows, from so many steps further on."""
     DATA: tl.constexpr = operand.data.dtype.element_ty.primitive_bitwidth
     SCALE: tl.constexpr = 2 if operand.scales.dtype.element_ty == tl.uint16 else 1
-    first = steps * (M.step if E.element == "plain" else M.step * E.bits // DATA)
-    if M.step >= E.block_cols:  # Triton then sees which loads are aligned
-        first_block = steps * (M.step // E.block_cols // SCALE)
+    first = steps * (METHOD.step if FORMAT.element == "plain" else METHOD.step * FORMAT.bits // DATA)
+    if METHOD.step >= FORMAT.block_cols:  # Triton then sees which loads are aligned
+        first_block = steps * (METHOD.step // FORMAT.block_cols // SCALE)
     else:
-        first_block = steps * M.step // E.block_cols
+        first_block = steps * METHOD.step // FORMAT.block_cols
     return Operand(
         operand.data + first, operand.scales + first_block, operand.width - first, operand.blocks - first_block
     )
 
 
 @triton.jit
-def _load(operand: Operand, steps: tl.tensor, E: tl.constexpr, DECODING: tl.constexpr, M: tl.constexpr) -> Codes:
-    operand = _advanced(operand, steps, E, M)
-    data = load_data(operand, M.step, E, DECODING)
-    if E.block_scale == "none":
+def _load(
+    operand: Operand, steps: tl.tensor, FORMAT: tl.constexpr, DECODING: tl.constexpr, METHOD: tl.constexpr
+) -> Codes:
+    operand = _advanced(operand, steps, FORMAT, METHOD)
+    data = load_data(operand, METHOD.step, FORMAT, DECODING)
+    if FORMAT.block_scale == "none":
         scales = tl.zeros([], tl.uint8)
-    elif E.block_scale == "float32":
+    elif FORMAT.block_scale == "float32":
         scales = tl.load(operand.scales, operand.blocks > 0, 0.0)
     else:
-        at = tl.arange(0, M.step // E.block_cols // (operand.scales.dtype.element_ty.primitive_bitwidth // 8))
+        at = tl.arange(0, METHOD.step // FORMAT.block_cols // (operand.scales.dtype.element_ty.primitive_bitwidth // 8))
         if is_hip() and DECODING != "native":  # a lane then loads those of its own codes
             at = tl.max_contiguous(at, 1)
         scales = tl.load(operand.scales[:, None] + at[None, :], at[None, :] < operand.blocks, 0)
@@ -92,8 +105,12 @@ def _load(operand: Operand, steps: tl.tensor, E: tl.constexpr, DECODING: tl.cons
 
 
 @triton.jit
-def _load_both(w: Operand, x: Operand, step: tl.tensor, W: tl.constexpr, X: tl.constexpr, M: tl.constexpr) -> tl.tuple:
-    return _load(w, step, W, tl.constexpr(M.w_decoding), M), _load(x, step, X, tl.constexpr(M.x_decoding), M)
+def _load_both(
+    w: Operand, x: Operand, step: tl.tensor, WEIGHT: tl.constexpr, INPUT: tl.constexpr, METHOD: tl.constexpr
+) -> tl.tuple:
+    return _load(w, step, WEIGHT, tl.constexpr(METHOD.w_decoding), METHOD), _load(
+        x, step, INPUT, tl.constexpr(METHOD.x_decoding), METHOD
+    )
 
 
 @triton.jit
@@ -109,54 +126,68 @@ def _widened_dot(w: tl.tensor, x: tl.tensor, acc: tl.tensor, TYPE: tl.constexpr,
 
 
 @triton.jit
-def _dot(w: Codes, x: Codes, acc: tl.tensor, W: tl.constexpr, X: tl.constexpr, M: tl.constexpr) -> tl.tensor:
-    DOT: tl.constexpr = M.dot
+def _dot(
+    w: Codes, x: Codes, acc: tl.tensor, WEIGHT: tl.constexpr, INPUT: tl.constexpr, METHOD: tl.constexpr
+) -> tl.tensor:
+    DOT: tl.constexpr = METHOD.dot
     if DOT == "fp8":
-        return tl.dot(as_fp8(w.data, W), as_fp8(x.data, X).T, acc)
+        return tl.dot(as_fp8(w.data, WEIGHT), as_fp8(x.data, INPUT).T, acc)
     elif DOT == "scaled":
         w_scales, x_scales = w.scales, x.scales
-        if W.block_scale == "e4m3":
+        if WEIGHT.block_scale == "e4m3":
             w_scales = w_scales.to(tl.float8e4nv, bitcast=True)
             x_scales = x_scales.to(tl.float8e4nv, bitcast=True)
-        W_TYPE: tl.constexpr = W.element
-        X_TYPE: tl.constexpr = X.element
+        W_TYPE: tl.constexpr = WEIGHT.element
+        X_TYPE: tl.constexpr = INPUT.element
         return tl.dot_scaled(w.data, w_scales, W_TYPE, x.data.T, x_scales, X_TYPE, acc)
     else:
         TYPE: tl.constexpr = named_dtype(DOT)
-        w_values = widened(w, W, tl.constexpr(M.w_decoding), TYPE)
-        return _widened_dot(w_values, widened(x, X, tl.constexpr(M.x_decoding), TYPE), acc, TYPE, M.pieces)
+        w_values = widened(w, WEIGHT, tl.constexpr(METHOD.w_decoding), TYPE)
+        return _widened_dot(
+            w_values, widened(x, INPUT, tl.constexpr(METHOD.x_decoding), TYPE), acc, TYPE, METHOD.pieces
+        )
 
 
 @triton.jit
-def _accumulate(both: tl.tuple, acc: tl.tensor, W: tl.constexpr, X: tl.constexpr, M: tl.constexpr) -> tl.tensor:
+def _accumulate(
+    both: tl.tuple, acc: tl.tensor, WEIGHT: tl.constexpr, INPUT: tl.constexpr, METHOD: tl.constexpr
+) -> tl.tensor:
     w, x = both
-    if M.promotes:
-        part = _dot(w, x, tl.zeros_like(acc), W, X, M)
-        if W.block_scale == "float32":
+    if METHOD.promotes:
+        part = _dot(w, x, tl.zeros_like(acc), WEIGHT, INPUT, METHOD)
+        if WEIGHT.block_scale == "float32":
             part *= w.scales[:, None]
-        if X.block_scale == "float32":
+        if INPUT.block_scale == "float32":
             part *= x.scales[None, :]
         return tl.fma(part, 1.0, acc)  # Triton would fold a plain addition back into the dot
     else:
-        return _dot(w, x, acc, W, X, M)
+        return _dot(w, x, acc, WEIGHT, INPUT, METHOD)
 
 
 @triton.jit
 def _sums(
-    w: Operand, x: Operand, start: tl.tensor, end: tl.tensor, W: tl.constexpr, X: tl.constexpr, M: tl.constexpr
+    w: Operand,
+    x: Operand,
+    start: tl.tensor,
+    end: tl.tensor,
+    WEIGHT: tl.constexpr,
+    INPUT: tl.constexpr,
+    METHOD: tl.constexpr,
 ) -> tl.tensor:
     acc = tl.zeros([w.data.shape[0], x.data.shape[0]], tl.float32)
-    if not M.takes_two_steps:
+    if not METHOD.takes_two_steps:
         for step in range(start, end):
-            acc = _accumulate(_load_both(w, x, step, W, X, M), acc, W, X, M)
+            acc = _accumulate(_load_both(w, x, step, WEIGHT, INPUT, METHOD), acc, WEIGHT, INPUT, METHOD)
     elif start < end:
         # Each step is loaded while the other is multiplied. Triton's own pipeline would copy every register of codes.
-        even = _load_both(w, x, start, W, X, M)
+        even = _load_both(w, x, start, WEIGHT, INPUT, METHOD)
         for step in range(start, end, 2):
-            odd = _load_both(w, x, step + 1, W, X, M)
-            acc = _accumulate(even, acc, W, X, M)
-            even = _load_both(w, x, tl.minimum(step + 2, end - 1), W, X, M)  # which the last turn does not use
-            acc = _accumulate(odd, acc, W, X, M)
+            odd = _load_both(w, x, step + 1, WEIGHT, INPUT, METHOD)
+            acc = _accumulate(even, acc, WEIGHT, INPUT, METHOD)
+            even = _load_both(
+                w, x, tl.minimum(step + 2, end - 1), WEIGHT, INPUT, METHOD
+            )  # which the last turn does not use
+            acc = _accumulate(odd, acc, WEIGHT, INPUT, METHOD)
     return acc
 
 
@@ -168,95 +199,72 @@ def _store(
     end_row: tl.tensor,
     col: tl.tensor,
     out_cols: tl.tensor,
-    OUT: tl.constexpr,
-    R: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
+    OUTPUT: tl.constexpr = EPILOGUE.format
     rows, cols = rows[:, None].to(tl.int64), col + tl.arange(0, values.shape[1])[None, :]
-    if OUT.element == "plain":
+    if OUTPUT.element == "plain":
         tl.store(out.data + rows * out_cols + cols, values, mask=(rows < end_row) & (cols < out_cols))
     else:
-        data, scales = quantize_tile(tl.where(cols < out_cols, values, 0.0), out, OUT, R)
-        store_bytes(out.data + rows * out.width, col, out.width, rows < end_row, data, OUT)
-        if OUT.block_scale != "none":
-            at = col // OUT.block_cols + tl.arange(0, scales.shape[1])[None, :]
+        data, scales = quantize_tile(tl.where(cols < out_cols, values, 0.0), out, EPILOGUE)
+        store_bytes(out.data + rows * out.width, col, out.width, rows < end_row, data, OUTPUT)
+        if OUTPUT.block_scale != "none":
+            at = col // OUTPUT.block_cols + tl.arange(0, scales.shape[1])[None, :]
             tl.store(out.scales + rows * out.blocks + at, scales, mask=(rows < end_row) & (at < out.blocks))
 
 
+@specialized_by_field
 @triton.jit(
     do_not_specialize=[
-        *("m", "row_tiles", "x_row_scale_stride", "w_row_scale_stride", "w_expert_scale_stride", "has_bias"),
-        *("tiles", "share", "parts_to_add"),
+        *("x.row_scale_stride", "weight.row_scale_stride", "weight.expert_scale_stride", "has_bias"),
+        *("problem.m", "problem.row_tiles", "split.tiles", "split.share", "split.parts_to_add"),
     ],
-    do_not_specialize_on_alignment=["x_row_scales", "w_row_scales", "bias", "out_scale"],
+    do_not_specialize_on_alignment=["x.row_scales", "weight.row_scales", "out.given_scale", "bias"],
 )
 def linear(
-    x_data: tl.tensor,
-    x_scales: tl.tensor,
-    x_row_scales: tl.tensor,
-    x_width: tl.tensor,
-    x_blocks: tl.tensor,
-    x_row_scale_stride: tl.tensor,
-    w_data: tl.tensor,
-    w_scales: tl.tensor,
-    w_row_scales: tl.tensor,
-    w_width: tl.tensor,
-    w_blocks: tl.tensor,
-    w_row_scale_stride: tl.tensor,
-    w_expert_scale_stride: tl.tensor,
-    out_data: tl.tensor,
-    out_scales: tl.tensor,
-    out_width: tl.tensor,
-    out_blocks: tl.tensor,
-    out_scale: tl.tensor,
-    out_scale_copy: tl.tensor,
+    x: Matrix,
+    weight: Matrix,
+    out: Destination,
     bias: tl.tensor,
     has_bias: tl.tensor,
-    table: tl.tensor,  # of groups.py, or None
-    row_tiles: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    out_cols: tl.tensor,
-    parts: tl.tensor,  # room for each block's sums, or None if this tile never splits K
-    tiles: tl.tensor,
-    share: tl.tensor,  # a block's steps along K
-    parts_to_add: tl.tensor,
-    X: tl.constexpr,
-    W: tl.constexpr,
-    E: tl.constexpr,
-    OUT: tl.constexpr,
-    R: tl.constexpr,
-    M: tl.constexpr,
+    problem: Problem,
+    split: Split,
+    INPUT: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    METHOD: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    copy_scale(out_scale, out_scale_copy)
-    SIDES: tl.constexpr = 2 if E.is_gated else 1  # gate and up rows alternate in the tile
+    row_tiles, m, n, k, out_cols = problem.row_tiles, problem.m, problem.n, problem.k, problem.out_cols
+    tiles, share, parts_to_add = split.tiles, split.share, split.parts_to_add
+    copy_scale(out)
+    SIDES: tl.constexpr = 2 if EPILOGUE.is_gated else 1  # gate and up rows alternate in the tile
     COLS: tl.constexpr = BN // SIDES
     group_tiles = GROUP * tl.cdiv(out_cols, COLS)
-    tile = tl.program_id(0) if parts is None else tl.program_id(0) % tiles
+    tile = tl.program_id(0) if split.parts is None else tl.program_id(0) % tiles
     first = tile // group_tiles * GROUP
     height = tl.minimum(row_tiles - first, GROUP)
     within = tile % group_tiles
     row_tile, col = first + within % height, within // height * COLS
     expert, first_row, end_row = 0, row_tile * BM, m
-    if table is not None:
-        if row_tile >= tl.load(table):
+    if problem.table is not None:
+        if row_tile >= tl.load(problem.table):
             return
-        expert, first_row, end_row = read_tile(table, row_tile)
+        expert, first_row, end_row = read_tile(problem.table, row_tile)
     rows, place = first_row + tl.arange(0, BM), tl.arange(0, BN)
     # Rows past the end repeat the last one, so that the loop needs no row masks.
     x_rows = tl.minimum(rows, end_row - 1)
     w_rows = tl.minimum(col + place // SIDES, out_cols - 1) + place % SIDES * out_cols
-    x = _operand(x_data, x_scales, 0, m, x_rows, x_width, x_blocks, X, M)
-    if X.element == "plain" and BM <= 16 and not is_hip():  # but one row, loaded 16 times by every block, costs 6%
-        x = Operand(x.data, x.scales, tl.where(rows[:, None] < end_row, x_width, 0), x.blocks)
-    w = _operand(w_data, w_scales, expert, n, w_rows, w_width, w_blocks, W, M)
-    start = 0 if parts is None else tl.program_id(0) // tiles * share
-    acc = _sums(w, x, start, tl.minimum(start + share, tl.cdiv(k, M.step)), W, X, M)
+    x_tile = _operand(x, 0, m, x_rows, INPUT, METHOD)
+    if INPUT.element == "plain" and BM <= 16 and not is_hip():  # but one row, loaded 16 times by every block, costs 6%
+        x_tile = Operand(x_tile.data, x_tile.scales, tl.where(rows[:, None] < end_row, x.width, 0), x_tile.blocks)
+    w_tile = _operand(weight, expert, n, w_rows, WEIGHT, METHOD)
+    start = 0 if split.parts is None else tl.program_id(0) // tiles * share
+    acc = _sums(w_tile, x_tile, start, tl.minimum(start + share, tl.cdiv(k, METHOD.step)), WEIGHT, INPUT, METHOD)
 
-    if parts is not None:
-        room = parts + (place[:, None] * BM + tl.arange(0, BM)[None, :])
+    if split.parts is not None:
+        room = split.parts + (place[:, None] * BM + tl.arange(0, BM)[None, :])
         if tl.num_programs(0) > tiles:
             tl.store(room + tl.program_id(0) * (BN * BM), acc)
             return
@@ -264,17 +272,19 @@ def linear(
             for i in tl.static_range(_PARTS_IN_FLIGHT):
                 acc += tl.load(room + ((batch + i) * tiles + tile) * (BN * BM), batch + i < parts_to_add, 0.0)
 
-    acc *= shortfall(M.w_decoding, W.block_scale, M.dot) * shortfall(M.x_decoding, X.block_scale, M.dot)
-    if W.has_row_scale:
-        acc *= tl.load(w_row_scales + expert * w_expert_scale_stride + w_rows * w_row_scale_stride)[:, None]
-    if X.has_row_scale:
-        acc *= tl.load(x_row_scales + x_rows * x_row_scale_stride)[None, :]
+    acc *= shortfall(METHOD.w_decoding, WEIGHT.block_scale, METHOD.dot) * shortfall(
+        METHOD.x_decoding, INPUT.block_scale, METHOD.dot
+    )
+    if WEIGHT.has_row_scale:
+        row_scales = weight.row_scales + expert * weight.expert_scale_stride
+        acc *= tl.load(row_scales + w_rows * weight.row_scale_stride)[:, None]
+    if INPUT.has_row_scale:
+        acc *= tl.load(x.row_scales + x_rows * x.row_scale_stride)[None, :]
     acc += tl.load(bias + expert * n + w_rows, mask=has_bias != 0, other=0.0).to(tl.float32)[:, None]
-    if E.is_gated:
+    if EPILOGUE.is_gated:
         gate, up = tl.split(acc.T.reshape(BM, COLS, 2))
-        values = activate(gate, E) * up
+        values = activate(gate, EPILOGUE) * up
     else:
-        values = activate(acc.T, E)
-    TYPE: tl.constexpr = E.rounds_to
-    out = destination(out_data, out_scales, out_width, out_blocks, out_scale)
-    _store(values.to(named_dtype(TYPE)), out, rows, end_row, col, out_cols, OUT, R)
+        values = activate(acc.T, EPILOGUE)
+    TYPE: tl.constexpr = EPILOGUE.rounds_to
+    _store(values.to(named_dtype(TYPE)), out, rows, end_row, col, out_cols, EPILOGUE)

@@ -46,12 +46,12 @@ def ragged_tiles(queries: int, rows: int, size: int) -> int:
 
 
 @triton.jit
-def _entry(pages: Pages, row: tl.tensor, position: tl.tensor, P: tl.constexpr) -> tl.tuple:
-    index, page = tl.minimum(tl.maximum(position, 0), pages.capacity - 1) // P.size, -1
+def _entry(pages: Pages, row: tl.tensor, position: tl.tensor, PAGING: tl.constexpr) -> tl.tuple:
+    index, page = tl.minimum(tl.maximum(position, 0), pages.capacity - 1) // PAGING.size, -1
     for known in tl.static_range(len(pages.known)):
         page = tl.where(index == pages.known[known][0], pages.known[known][1], page)
-    entry = pages.table + row * (pages.capacity // P.size) + index
-    if P.ptx:  # a load that Triton could see would get half of a loop's stages, and leave the cache the other half
+    entry = pages.table + row * (pages.capacity // PAGING.size) + index
+    if PAGING.ptx:  # a load that Triton could see would get half of a loop's stages, and leave the cache the other half
         PTX: tl.constexpr = "{ .reg .pred p; setp.lt.s32 p, $2, 0; mov.s32 $0, $2; @p ld.global.s32 $0, [$1]; }"
         return index, tl.inline_asm_elementwise(PTX, "=r,l,r", [entry, tl.cast(page, tl.int32)], tl.int32, True, 1)
     else:
@@ -59,37 +59,39 @@ def _entry(pages: Pages, row: tl.tensor, position: tl.tensor, P: tl.constexpr) -
 
 
 @triton.jit
-def _page(pages: Pages, row: tl.tensor, position: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    return _entry(pages, row, position, P)[1]
+def _page(pages: Pages, row: tl.tensor, position: tl.tensor, PAGING: tl.constexpr) -> tl.tensor:
+    return _entry(pages, row, position, PAGING)[1]
 
 
 @triton.jit
-def knowing(pages: Pages, row: tl.tensor, first: tl.tensor, last: tl.tensor, P: tl.constexpr) -> Pages:
+def knowing(pages: Pages, row: tl.tensor, first: tl.tensor, last: tl.tensor, PAGING: tl.constexpr) -> Pages:
     """With the pages of two positions read ahead. A short stretch has no others, and so waits for no table."""
-    return Pages(pages.table, pages.capacity, (_entry(pages, row, first, P), _entry(pages, row, last, P)))
+    return Pages(pages.table, pages.capacity, (_entry(pages, row, first, PAGING), _entry(pages, row, last, PAGING)))
 
 
 @triton.jit
-def place_of(pages: Pages, row: tl.tensor, position: tl.tensor, P: tl.constexpr) -> Places:
-    if P.size == 0:
+def place_of(pages: Pages, row: tl.tensor, position: tl.tensor, PAGING: tl.constexpr) -> Places:
+    if PAGING.size == 0:
         return Places(row, position)
     else:
-        return Places(_page(pages, row, position, P), position & P.size - 1)
+        return Places(_page(pages, row, position, PAGING), position & PAGING.size - 1)
 
 
 @triton.jit
 def places_from(
-    pages: Pages, row: tl.tensor, first: tl.tensor, end: tl.tensor, COUNT: tl.constexpr, P: tl.constexpr
+    pages: Pages, row: tl.tensor, first: tl.tensor, end: tl.tensor, COUNT: tl.constexpr, PAGING: tl.constexpr
 ) -> Places:
     """Of COUNT positions, as far as they precede `end`. No page is smaller, so they lie in two at most."""
-    if P.size == 0:
+    if PAGING.size == 0:
         return Places(tl.full([COUNT], 0, tl.int32) + row, first + tl.arange(0, COUNT))
     else:
-        at = (first & P.size - 1) + tl.arange(0, COUNT)
+        at = (first & PAGING.size - 1) + tl.arange(0, COUNT)
         page = tl.where(
-            at < P.size, _page(pages, row, first, P), _page(pages, row, tl.minimum(first + COUNT, end) - 1, P)
+            at < PAGING.size,
+            _page(pages, row, first, PAGING),
+            _page(pages, row, tl.minimum(first + COUNT, end) - 1, PAGING),
         )
-        return Places(page, at & P.size - 1)
+        return Places(page, at & PAGING.size - 1)
 
 
 @triton.jit

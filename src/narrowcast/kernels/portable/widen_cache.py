@@ -27,26 +27,28 @@ def launch(call: AttentionCall, target: Target) -> tuple[Launch, list[Tensor]]:
     rows, heads, capacity = len(call.lengths), call.keys.shape[1], call.capacity
     stored = (call.keys, call.values)
     wide = [cache if isinstance(cache, Tensor) else call.q.new_empty(cache.shape) for cache in stored]
-    (keys, K, KE, _), (values, V, VE, _) = (cache_args(cache, call.q.dtype, target) for cache in stored)
+    (keys, of_keys), (values, of_values) = (cache_args(cache, call.q.dtype, target) for cache in stored)
     starts = call.lengths if call.starts is None else call.starts
     table, pages = (
         starts if call.paging is None else call.paging.table,
         page_kind(call.paging, call.keys.shape[2], target),
     )
-    step = min(_VALUES_A_STEP // max(K.padded, V.padded), pages.size or _VALUES_A_STEP)
+    step = min(_VALUES_A_STEP // max(of_keys.padded, of_values.padded), pages.size or _VALUES_A_STEP)
     reach = min((call.window or capacity) + call.rows - 1, capacity)
     args = (keys, values, *map(heads_of, wide), call.lengths.contiguous(), starts.contiguous(), table)
     sizes = (int(call.starts is not None), rows, capacity, reach)
-    options = {"K": K, "KE": KE, "V": V, "VE": VE, "P": pages, "HEADS": heads, "STEP": step}
+    options = {"KEYS": of_keys, "VALUES": of_values, "PAGING": pages, "HEADS": heads, "STEP": step}
     options |= {"OVERLAPS": target.overlaps_launches, "num_warps": 4} | overlap_options(target)
     parts = max(ceil_div(target.processors * _BLOCKS_A_PROCESSOR, rows * heads), _LEAST_PARTS)
     return Launch(widen_cache, rows * heads * parts, args + sizes, options), wide
 
 
 @triton.jit
-def _store(wide: Heads, places: Places, head: tl.tensor, inside: tl.tensor, x: tl.tensor, S: tl.constexpr) -> None:
-    starts, at = head_start(wide, places.page[:, None], head, places.at[:, None]), tl.arange(0, S.padded)[None, :]
-    tl.store(starts + at, x, inside[:, None] & (at < S.size))
+def _store(
+    wide: Heads, places: Places, head: tl.tensor, inside: tl.tensor, x: tl.tensor, STORAGE: tl.constexpr
+) -> None:
+    starts, at = head_start(wide, places.page[:, None], head, places.at[:, None]), tl.arange(0, STORAGE.padded)[None, :]
+    tl.store(starts + at, x, inside[:, None] & (at < STORAGE.size))
 
 
 @triton.jit(
@@ -65,11 +67,9 @@ def widen_cache(
     rows: tl.tensor,
     capacity: tl.tensor,
     reach: tl.tensor,
-    K: tl.constexpr,
-    KE: tl.constexpr,
-    V: tl.constexpr,
-    VE: tl.constexpr,
-    P: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    PAGING: tl.constexpr,
     HEADS: tl.constexpr,
     STEP: tl.constexpr,
     OVERLAPS: tl.constexpr,
@@ -82,13 +82,13 @@ def widen_cache(
     row, end = share.row, share.length
     for first in tl.range(tl.maximum(share.start, end - reach) + share.index * STEP, end, parts * STEP, num_stages=1):
         places, inside = (
-            places_from(Pages(table, capacity, ()), row, first, end, STEP, P),
+            places_from(Pages(table, capacity, ()), row, first, end, STEP, PAGING),
             first + tl.arange(0, STEP) < end,
         )
-        if K.planes > 1:
-            codes = from_planes(load_planes(keys, places, head, inside, K, KE))
-            _store(wide_keys, places, head, inside, codes.to(tl.float32), K)
-        if V.planes > 1:
-            codes = from_planes(load_planes(values, places, head, inside, V, VE))
+        if KEYS.planes > 1:
+            codes = from_planes(load_planes(keys, places, head, inside, KEYS))
+            _store(wide_keys, places, head, inside, codes.to(tl.float32), KEYS)
+        if VALUES.planes > 1:
+            codes = from_planes(load_planes(values, places, head, inside, VALUES))
             scales = tl.load(head_start(values.token_scales, places.page, head, places.at), inside, 0.0)
-            _store(wide_values, places, head, inside, codes.to(tl.float32) * scales[:, None], V)
+            _store(wide_values, places, head, inside, codes.to(tl.float32) * scales[:, None], VALUES)

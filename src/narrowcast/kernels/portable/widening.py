@@ -37,21 +37,21 @@ class Codes(NamedTuple):
     scales: tl.tensor
 
 
-def decoding_of(E: Encoding, dot: str, layout: str = CANONICAL) -> str:
+def decoding_of(encoding: Encoding, dot: str, layout: str = CANONICAL) -> str:
     """How an operand gets to the type that is multiplied."""
-    if E.element == "plain":
+    if encoding.element == "plain":
         return "plain"
-    if (E.as_fnuz and dot == "fp8") or E.as_fnuz == _HALVED:
+    if (encoding.as_fnuz and dot == "fp8") or encoding.as_fnuz == _HALVED:
         return "fnuz"
     if dot in ("fp8", "scaled"):
         return "native"
     if layout == WORD_ORDER:
-        return "fp4 by tables" if E.bits == 4 else "placed for fp16"
-    if E.bits == 4:
+        return "fp4 by tables" if encoding.bits == 4 else "placed for fp16"
+    if encoding.bits == 4:
         return "fp4"
-    if E.hardware_converts:
+    if encoding.hardware_converts:
         return "convert"
-    return "through fp16" if E.bits == 8 and E.specials != "fnuz" else "through float32"
+    return "through fp16" if encoding.bits == 8 and encoding.specials != "fnuz" else "through float32"
 
 
 def reads_words(decoding: str, target: Target) -> bool:
@@ -66,15 +66,15 @@ def shortfall(decoding: str, block_scale: str, dot: str) -> float:
 
 
 @triton.jit
-def load_data(operand: Operand, BK: tl.constexpr, E: tl.constexpr, DECODING: tl.constexpr) -> tl.tensor:
+def load_data(operand: Operand, BK: tl.constexpr, FORMAT: tl.constexpr, DECODING: tl.constexpr) -> tl.tensor:
     """Words where they are decoded whole. An operand with aligned rows already points to those."""
     if DECODING == "plain" or operand.data.dtype.element_ty == tl.int32:
-        at = tl.arange(0, BK if DECODING == "plain" else BK * E.bits // 32)[None, :]
+        at = tl.arange(0, BK if DECODING == "plain" else BK * FORMAT.bits // 32)[None, :]
         return tl.load(operand.data + at, at < operand.width, 0)
     elif DECODING == "through float32":
-        return load_elements(operand.data, 0, operand.width, BK, E)
+        return load_elements(operand.data, 0, operand.width, BK, FORMAT)
     else:
-        data = load_bytes(operand.data, 0, operand.width, BK, E.bits)
+        data = load_bytes(operand.data, 0, operand.width, BK, FORMAT.bits)
         if DECODING != "native" and DECODING != "convert":
             even, odd = tl.split(data.to(tl.int32).reshape(data.shape[0], data.shape[1] // 4, 2, 2))
             low, high = tl.split(even | odd << 8)
@@ -83,9 +83,9 @@ def load_data(operand: Operand, BK: tl.constexpr, E: tl.constexpr, DECODING: tl.
 
 
 @triton.jit
-def _with_nan(words: tl.tensor, magnitudes: tl.tensor, E: tl.constexpr, NAN: tl.constexpr) -> tl.tensor:
+def _with_nan(words: tl.tensor, magnitudes: tl.tensor, FORMAT: tl.constexpr, NAN: tl.constexpr) -> tl.tensor:
     """Put a NaN in each four words whose OCP FP8 codes are not all finite. Wherever it is, it spoils the same sums."""
-    overflows = magnitudes + _ONES * (1 if E.specials == "fn" else 4)
+    overflows = magnitudes + _ONES * (1 if FORMAT.specials == "fn" else 4)
     even, odd = tl.split(overflows.reshape(words.shape[0], words.shape[1] // 4, 2, 2))
     first, second = tl.split(even | odd)
     is_replaced = ((first | second) & SIGNS != 0)[:, :, None] & (tl.arange(0, 4) == 0)
@@ -93,33 +93,33 @@ def _with_nan(words: tl.tensor, magnitudes: tl.tensor, E: tl.constexpr, NAN: tl.
 
 
 @triton.jit
-def fnuz_words(words: tl.tensor, E: tl.constexpr) -> tl.tensor:
+def fnuz_words(words: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """OCP FP8 codes as FNUZ ones of half their value, as in formats/fnuz.py. -0 would be NaN there."""
     magnitudes = opaque(words & ~SIGNS)
-    return _with_nan((magnitudes + ~SIGNS) & words | magnitudes, magnitudes, E, _FNUZ_NAN)
+    return _with_nan((magnitudes + ~SIGNS) & words | magnitudes, magnitudes, FORMAT, _FNUZ_NAN)
 
 
 @triton.jit
-def as_fp8(data: tl.tensor, E: tl.constexpr) -> tl.tensor:
+def as_fp8(data: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """In the chip's own type."""
-    if E.as_fnuz != "":
-        return as_8_bits(fnuz_words(data, E), named_dtype(E.as_fnuz))
+    if FORMAT.as_fnuz != "":
+        return as_8_bits(fnuz_words(data, FORMAT), named_dtype(FORMAT.as_fnuz))
     elif data.dtype == tl.int32:
-        return as_8_bits(data, named_dtype(E.hardware_type))
+        return as_8_bits(data, named_dtype(FORMAT.hardware_type))
     else:
-        return data.to(named_dtype(E.hardware_type), bitcast=True)
+        return data.to(named_dtype(FORMAT.hardware_type), bitcast=True)
 
 
 @triton.jit
-def _fp8_in_fp16(words: tl.tensor, E: tl.constexpr, IN_WORD_ORDER: tl.constexpr) -> tl.tensor:
+def _fp8_in_fp16(words: tl.tensor, FORMAT: tl.constexpr, IN_WORD_ORDER: tl.constexpr) -> tl.tensor:
     """e5m2 is the high byte of an fp16. e4m3 lies one bit lower, where it reads as 2^-8 of its value."""
-    if E.element == "e5m2":
+    if FORMAT.element == "e5m2":
         return as_16_bits(zipped(tl.zeros_like(words), words), tl.float16)
     elif IN_WORD_ORDER:
         PLACES: tl.constexpr = 0xBF80BF80 - (1 << 32)
         return as_16_bits(opaque(tl.interleave(words, rotated_right(mirrored(words), 2)) & PLACES), tl.float16)
     else:
-        high = _with_nan(words & SIGNS | words >> 1 & 0x3F3F3F3F, words & ~SIGNS, E, _FP16_NAN)
+        high = _with_nan(words & SIGNS | words >> 1 & 0x3F3F3F3F, words & ~SIGNS, FORMAT, _FP16_NAN)
         return as_16_bits(zipped(words << 7 & SIGNS, high), tl.float16)
 
 
@@ -133,25 +133,25 @@ def _narrowed(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _decoded(codes: Codes, E: tl.constexpr, DECODING: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+def _decoded(codes: Codes, FORMAT: tl.constexpr, DECODING: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
     scales = codes.scales
     if scales.dtype == tl.uint16:
         scales = tl.interleave(scales, scales >> 8).to(tl.uint8)
     if DECODING == "fp4":
-        return fp4_values(codes.data, scales, E, TYPE)
+        return fp4_values(codes.data, scales, FORMAT, TYPE)
     elif DECODING == "fp4 by tables":
-        return fp4_by_tables(codes.data, scales, E)
+        return fp4_by_tables(codes.data, scales, FORMAT)
     elif DECODING == "through fp16" or DECODING == "placed for fp16":
-        GAIN: tl.constexpr = 2.0**8 if E.element == "e4m3" else 1.0
-        values = _fp8_in_fp16(codes.data, E, DECODING == "placed for fp16")
-        if E.block_scale == "e8m0":  # these scales times the gain might overflow
-            return _narrowed(values * GAIN * spread(decode_block_scales(scales, E), values.shape[1]), TYPE)
+        GAIN: tl.constexpr = 2.0**8 if FORMAT.element == "e4m3" else 1.0
+        values = _fp8_in_fp16(codes.data, FORMAT, DECODING == "placed for fp16")
+        if FORMAT.block_scale == "e8m0":  # these scales times the gain might overflow
+            return _narrowed(values * GAIN * spread(decode_block_scales(scales, FORMAT), values.shape[1]), TYPE)
         else:
             return scaled_fp16(values, tl.full([values.shape[0], 1], GAIN, tl.float32), TYPE)
     else:
-        values = codes.data if DECODING == "through float32" else as_fp8(codes.data, E)
-        if E.block_scale == "e8m0":
-            return _narrowed(values.to(tl.float32) * spread(decode_block_scales(scales, E), values.shape[1]), TYPE)
+        values = codes.data if DECODING == "through float32" else as_fp8(codes.data, FORMAT)
+        if FORMAT.block_scale == "e8m0":
+            return _narrowed(values.to(tl.float32) * spread(decode_block_scales(scales, FORMAT), values.shape[1]), TYPE)
         elif is_hip_cdna4() and DECODING == "convert":  # straight to 16 bits
             return values.to(TYPE)
         else:
@@ -159,9 +159,9 @@ def _decoded(codes: Codes, E: tl.constexpr, DECODING: tl.constexpr, TYPE: tl.con
 
 
 @triton.jit
-def widened(codes: Codes, E: tl.constexpr, DECODING: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+def widened(codes: Codes, FORMAT: tl.constexpr, DECODING: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
     """Elements times their one-byte block scales. Those products are exact in bf16, and NVFP4's in fp16."""
-    values = codes.data if DECODING == "plain" else _decoded(codes, E, DECODING, TYPE)
+    values = codes.data if DECODING == "plain" else _decoded(codes, FORMAT, DECODING, TYPE)
     if is_hip() and DECODING != "plain":
         # No instruction. Without a side effect, Triton would decode behind shared memory, and so in every wave.
         values = tl.inline_asm_elementwise("", "=v,0", [values], values.dtype, is_pure=False, pack=2)

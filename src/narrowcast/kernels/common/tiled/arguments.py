@@ -1,7 +1,5 @@
 """The arguments that both tuned matmuls take, by name."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,10 +7,11 @@ from narrowcast.formats.catalog import Format, ceil_div
 from narrowcast.formats.parts import Parts
 from narrowcast.kernels.common import dequantize
 from narrowcast.kernels.common.encoding import encoding_of, row_scale_args
-from narrowcast.kernels.common.epilogue import bias_or_stand_in, destination_args, epilogue_constants
+from narrowcast.kernels.common.epilogue import bias_or_stand_in, destination_of, epilogue_of
+from narrowcast.kernels.common.tiled.factors import Factors
 from narrowcast.kernels.common.tiled.schedule import Schedule
 from narrowcast.kernels.common.tiled.spec import Spec
-from narrowcast.kernels.common.tiled.stream_k import COUNTER_WORDS
+from narrowcast.kernels.common.tiled.stream_k import COUNTER_WORDS, Split
 from narrowcast.kernels.contract.entry import Tile
 from narrowcast.kernels.contract.launch import Launch
 from narrowcast.kernels.contract.specs.linear import LinearCall
@@ -24,51 +23,36 @@ FRAGMENT_GAINS = {"nvfp4": 2.0**7, "mxfp4": 0.5, "mxfp8": 2.0**-7}
 _MOST_PARTS = 4  # that a grouped matmul's last tiles are split into
 
 # Triton would compile anew for each of these that is 1 or a multiple of 16.
-ANY_VALUE = (
-    *("row_length", "row_words", "row_scale_stride", "expert_scale_stride", "has_row_scales", "x_scale_stride"),
-    *("has_bias", "m", "n", "row_tiles", "tiles", "steps", "split_tiles", "share", "span", "most_parts"),
-)
-ANY_ALIGNMENT = ("row_scales", "x_scales", "bias", "out_scale")
+ANY_VALUE = ("factors", "split", "out.given_scale", "problem.m", "problem.n", "problem.row_tiles")
 
 
-def shared_arguments(call: LinearCall, target: Target, spec: Spec, schedule: Schedule) -> dict[str, Any]:
-    weight, (m, out_cols) = call.weight, call.out.shape
+def shared_arguments(call: LinearCall, target: Target, spec: Spec, schedule: Schedule) -> dict[str, object]:
+    weight = call.weight
     most_parts = _MOST_PARTS if spec.is_grouped and not call.batch_invariant else 1
     if schedule.split_tiles or most_parts > 1:
         words = COUNTER_WORDS.value + 2 * schedule.blocks * spec.BM * spec.BN
         scratch = weight.codes.new_empty(words, dtype=torch.float32)
     else:  # it is never touched, and an allocation takes microseconds
         scratch = weight.codes.view(torch.float32)
-    row_scales, row_stride, expert_stride = (scratch, 0, 0) if weight.row_scales is None else row_scale_args(weight)
     x_scales = call.x.row_scales if isinstance(call.x, Parts) else None
-    epilogue, out_encoding, rounding = epilogue_constants(call, target)
-    return dict(
-        destination_args(call),
-        row_words=ceil_div(weight.shape[-1], word_cols(weight.format) or 1),
-        row_scales=row_scales,
-        row_scale_stride=row_stride,
-        expert_scale_stride=expert_stride,
-        has_row_scales=int(weight.row_scales is not None),
-        x_scales=scratch if x_scales is None else x_scales,
-        x_scale_stride=0 if x_scales is None else x_scales.stride(0),
-        bias=bias_or_stand_in(call),
-        has_bias=int(call.bias is not None),
-        scratch=scratch,
-        m=m,
-        n=weight.shape[-2],
-        out_cols=out_cols,
-        tiles=schedule.tiles,
-        steps=schedule.steps,
-        split_tiles=schedule.split_tiles,
-        share=schedule.share,
-        span=schedule.span,
-        most_parts=most_parts,
-        SPEC=spec,
-        WEIGHT=encoding_of(weight.format, target),
-        EPILOGUE=epilogue,
-        OUTPUT=out_encoding,
-        ROUNDING=rounding,
-    )
+    return {
+        "factors": Factors(
+            *((scratch, 0, 0, 0) if weight.row_scales is None else (*row_scale_args(weight), 1)),
+            *((scratch, 0) if x_scales is None else (x_scales, x_scales.stride(0))),
+            *(bias_or_stand_in(call), int(call.bias is not None)),
+        ),
+        "out": destination_of(call),
+        "scratch": scratch,
+        "split": Split(schedule.tiles, schedule.steps, schedule.split_tiles, schedule.share, schedule.span, most_parts),
+        "SPEC": spec,
+        "WEIGHT": encoding_of(weight.format, target),
+        "EPILOGUE": epilogue_of(call, target),
+    }
+
+
+def row_words(weight: Parts) -> int:
+    """Of canonical block scales."""
+    return ceil_div(weight.shape[-1], word_cols(weight.format) or 1)
 
 
 def word_cols(format: Format) -> int:

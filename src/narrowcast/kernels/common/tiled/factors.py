@@ -10,6 +10,8 @@ from narrowcast.kernels.common.tiled.spec import sums_layout
 
 
 class Factors(NamedTuple):
+    """What a call lacks has a stand-in, which is never read."""
+
     row_scales: gl.tensor
     row_scale_stride: gl.tensor
     expert_scale_stride: gl.tensor

@@ -51,70 +51,43 @@ def _sides(sums: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _store_tile(
-    sums: gl.tensor,
-    out: Destination,
-    problem: Problem,
-    place: Place,
-    SPEC: gl.constexpr,
-    EPILOGUE: gl.constexpr,
-    OUTPUT: gl.constexpr,
-    ROUNDING: gl.constexpr,
+    sums: gl.tensor, out: Destination, problem: Problem, place: Place, SPEC: gl.constexpr, EPILOGUE: gl.constexpr
 ) -> None:
     """A few rows of x at a time, which saves shared memory and registers, and lets the first stores start early."""
     HALF: gl.constexpr = sums.shape[1] // 2
     if HALF >= 32 and not SPEC.is_swapped:
         first, second = _halves(sums)
-        _store_tile(first, out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING)
+        _store_tile(first, out, problem, place, SPEC, EPILOGUE)
         _store_tile(
-            second,
-            out,
-            problem,
-            Place(place.expert, place.row + HALF, place.end_row, place.col),
-            SPEC,
-            EPILOGUE,
-            OUTPUT,
-            ROUNDING,
+            second, out, problem, Place(place.expert, place.row + HALF, place.end_row, place.col), SPEC, EPILOGUE
         )
     elif EPILOGUE.is_gated:
         gate, up = _sides(sums)
-        _store_values(activate(gate, EPILOGUE) * up, out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING)
+        _store_values(activate(gate, EPILOGUE) * up, out, problem, place, SPEC, EPILOGUE)
     else:
-        _store_values(activate(sums, EPILOGUE).permute(1, 0), out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING)
+        _store_values(activate(sums, EPILOGUE).permute(1, 0), out, problem, place, SPEC, EPILOGUE)
 
 
 @gluon.jit
 def _store_tile_or_folded(
-    sums: gl.tensor,
-    out: Destination,
-    problem: Problem,
-    place: Place,
-    SPEC: gl.constexpr,
-    EPILOGUE: gl.constexpr,
-    OUTPUT: gl.constexpr,
-    ROUNDING: gl.constexpr,
+    sums: gl.tensor, out: Destination, problem: Problem, place: Place, SPEC: gl.constexpr, EPILOGUE: gl.constexpr
 ) -> None:
     if problem.fold != 0:
         first, second = _halves(sums)
         is_first = gl.arange(0, 128, gl.SliceLayout(1, first.type.layout))[:, None] < 64
         left, right = _sides(gl.where(is_first, first, second))
         unfolded = Place(place.expert, place.row, place.end_row, place.col // 2)
-        _store_values(activate(left + right, EPILOGUE), out, problem, unfolded, SPEC, EPILOGUE, OUTPUT, ROUNDING)
+        _store_values(activate(left + right, EPILOGUE), out, problem, unfolded, SPEC, EPILOGUE)
     else:
-        _store_tile(sums, out, problem, place, SPEC, EPILOGUE, OUTPUT, ROUNDING)
+        _store_tile(sums, out, problem, place, SPEC, EPILOGUE)
 
 
 @gluon.jit
 def _store_values(
-    values: gl.tensor,
-    out: Destination,
-    problem: Problem,
-    place: Place,
-    SPEC: gl.constexpr,
-    EPILOGUE: gl.constexpr,
-    OUTPUT: gl.constexpr,
-    ROUNDING: gl.constexpr,
+    values: gl.tensor, out: Destination, problem: Problem, place: Place, SPEC: gl.constexpr, EPILOGUE: gl.constexpr
 ) -> None:
     COLS: gl.constexpr = values.shape[1]
+    OUTPUT: gl.constexpr = EPILOGUE.format
     TYPE: gl.constexpr = EPILOGUE.rounds_to
     # A thread holds 16 bytes of plain output, or if there are enough a block of values to quantize.
     RUN: gl.constexpr = (4 if TYPE == "fp32" and COLS <= 128 else 8) if OUTPUT.element == "plain" else COLS // 8
@@ -125,7 +98,7 @@ def _store_values(
         _store_rows(out.data, problem.out_cols, values, first, problem, place, SPEC)
     else:
         cols = first + gl.arange(0, COLS, gl.SliceLayout(0, ROWWISE))[None, :]
-        data, scales = quantize_tile(gl.where(cols < problem.out_cols, values, 0.0), out, OUTPUT, ROUNDING)
+        data, scales = quantize_tile(gl.where(cols < problem.out_cols, values, 0.0), out, EPILOGUE)
         _store_rows(out.data, out.width, data, first // COLS * data.shape[1], problem, place, SPEC)
         if OUTPUT.block_scale != "none":
             _store_rows(out.scales, out.blocks, scales, first // OUTPUT.block_cols, problem, place, SPEC)
@@ -144,8 +117,6 @@ def finish_tile(
     place: Place,
     SPEC: gl.constexpr,
     EPILOGUE: gl.constexpr,
-    OUTPUT: gl.constexpr,
-    ROUNDING: gl.constexpr,
 ) -> None:
     """Scale and store a tile's sums; or, if other blocks are still adding to it, leave them for the last of those."""
     is_complete = steps_done == partition.steps
@@ -156,6 +127,6 @@ def finish_tile(
             values = apply_factors(sums[i].permute(1, 0) if SPEC.is_swapped else sums[i], factors, i, SPEC)
             part = Place(place.expert, place.row + i * SPEC.head, place.end_row, place.col)
             if SPEC.may_fold:
-                _store_tile_or_folded(values, out, problem, part, SPEC, EPILOGUE, OUTPUT, ROUNDING)
+                _store_tile_or_folded(values, out, problem, part, SPEC, EPILOGUE)
             else:
-                _store_tile(values, out, problem, part, SPEC, EPILOGUE, OUTPUT, ROUNDING)
+                _store_tile(values, out, problem, part, SPEC, EPILOGUE)

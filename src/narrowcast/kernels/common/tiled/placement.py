@@ -17,12 +17,12 @@ GROUP_ROWS = gl.constexpr(1024)
 
 
 class Problem(NamedTuple):
+    table: gl.tensor  # of common/groups.py, or None
     m: gl.tensor
     n: gl.tensor
     out_cols: gl.tensor
     first_row: gl.tensor  # another launch does those before it
     row_tiles: gl.tensor
-    table: gl.tensor  # of common/groups.py; read only if there are groups
     fold: gl.tensor  # K / 2 if it is folded, and n then counts each strip twice; else 0
 
 
@@ -31,6 +31,11 @@ class Place(NamedTuple):
     row: gl.tensor
     end_row: gl.tensor
     col: gl.tensor  # of the output
+
+
+@gluon.jit
+def with_row_tiles(problem: Problem, row_tiles: gl.tensor) -> Problem:
+    return Problem(problem.table, problem.m, problem.n, problem.out_cols, problem.first_row, row_tiles, problem.fold)
 
 
 @gluon.jit

@@ -22,6 +22,15 @@ COUNTER_TAG = gl.constexpr(0x6B1D_93E5_C7A9)
 COUNTER_WORDS = gl.constexpr(2 * MOST_BLOCKS)  # they are int64, and the parts follow them
 
 
+class Split(NamedTuple):
+    tiles: gl.tensor
+    steps: gl.tensor
+    split_tiles: gl.tensor
+    share: gl.tensor
+    span: gl.tensor
+    most_parts: gl.tensor  # of a tile, where only the device knows how many tiles there are
+
+
 class Partition(NamedTuple):
     tiles: gl.tensor
     steps: gl.tensor
@@ -32,9 +41,8 @@ class Partition(NamedTuple):
 
 
 @gluon.jit
-def partition_of(
-    tiles: gl.tensor, steps: gl.tensor, split_tiles: gl.tensor, share: gl.tensor, span: gl.tensor
-) -> Partition:
+def partition_of(split: Split) -> Partition:
+    tiles, steps, split_tiles, share, span, _ = split
     start = gl.program_id(0) * share
     split_steps = gl.maximum(gl.minimum(split_tiles * span - start, share), 0)
     if span != steps:
@@ -43,12 +51,12 @@ def partition_of(
 
 
 @gluon.jit
-def partition_for(tiles: gl.tensor, steps: gl.tensor, most_parts: gl.tensor) -> Partition:
+def partition_for(tiles: gl.tensor, split: Split) -> Partition:
     """Split the last round's tiles evenly among the blocks that it would leave idle."""
-    leftover = tiles % gl.num_programs(0)
+    steps, most_parts, leftover = split.steps, split.most_parts, tiles % gl.num_programs(0)
     share = gl.cdiv(steps, gl.minimum(gl.num_programs(0) // gl.maximum(leftover, 1), most_parts))
     split_tiles, span = gl.where(share < steps, leftover, 0), gl.cdiv(steps, share) * share
-    return partition_of(tiles, steps, split_tiles, share, span)  # type: ignore[no-any-return]
+    return partition_of(Split(tiles, steps, split_tiles, share, span, most_parts))  # type: ignore[no-any-return]
 
 
 @gluon.jit
