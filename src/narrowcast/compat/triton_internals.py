@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import triton
@@ -62,22 +63,24 @@ def specialized_by_field(kernel: JITFunction) -> JITFunction:
         return kernel
 
     lists = kernel.do_not_specialize, kernel.do_not_specialize_on_alignment
-    groups = {}  # for each field of a tuple, whether its value and its alignment count
+    groups = {}  # for each tuple that they name: which fields' values count, and which fields' alignments
     for at, name in enumerate(kernel.arg_names):
-        names = getattr(kernel.fn.__annotations__[name], "_fields", ())
-        fields = [[{name, f"{name}.{field}"}.isdisjoint(each) for each in lists] for field in names]
-        if not all(map(all, fields)):
-            groups[at, name] = fields
+        fields = getattr(kernel.fn.__annotations__[name], "_fields", ())
+        counted = [[name not in each and f"{name}.{field}" not in each for field in fields] for each in lists]
+        if not all(map(all, counted)):
+            groups[name] = at, counted
 
     def create_binder() -> tuple[object, ...]:
         *caches, backend, bind = kernel.create_binder()
 
         def bind_by_field(*args: object, **kwargs: object) -> tuple[object, ...]:
-            values, specialization, options = bind(*args, **kwargs)
-            for (at, name), fields in groups.items():
-                group = values[name]
-                pairs = [native_specialize_impl(backend, x, False, *on) for x, on in zip(group, fields, strict=True)]
-                specialization[at] = tuple(map(group._make, zip(*pairs, strict=True)))
+            given = dict(zip(kernel.arg_names, args, strict=False), **kwargs)
+            values, specialization, options = bind(**given | dict.fromkeys(groups))
+            for name, (at, counted) in groups.items():
+                group = values[name] = given[name]
+                pairs = map(native_specialize_impl, repeat(backend), group, repeat(False), *counted)
+                kinds, hints = zip(*pairs, strict=True)
+                specialization[at] = group._make(kinds), hints
             return values, specialization, options
 
         return *caches, backend, bind_by_field
