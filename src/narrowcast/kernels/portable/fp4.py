@@ -42,10 +42,17 @@ def fp4_values(words: tl.tensor, scale_codes: tl.tensor, FORMAT: tl.constexpr, T
     elif tl.bfloat16 == TYPE and is_hip_cdna4():
         return as_16_bits(_by_converts(words, scale_codes, FORMAT), TYPE)
     else:
-        scales = (
-            _e4m3_scales(scale_codes, 1.0) if FORMAT.block_scale == "e4m3" else decode_block_scales(scale_codes, FORMAT)
-        )
-        return scaled_fp16(as_16_bits(_in_fp16(words), tl.float16), scales, TYPE)
+        return scaled_fp16(as_16_bits(_in_fp16(words), tl.float16), _scales(scale_codes, FORMAT), TYPE)
+
+
+@triton.jit
+def _scales(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT.block_scale != "e4m3":
+        return decode_block_scales(codes, FORMAT)
+    elif is_hip_cdna4():
+        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:
+        return _e4m3_scales(codes, 1.0)
 
 
 @triton.jit
@@ -68,6 +75,11 @@ def _in_fp16(words: tl.tensor) -> tl.tensor:
         magnitudes = tl.interleave(words & 0x77777777, (words & 0x77777777) >> 16)
         signs = zipped(words << 4, words) & SIGNS
         return zipped(tl.zeros_like(signs), _high_bytes(magnitudes) | signs)
+    elif is_hip_cdna4():
+        NAME: tl.constexpr = "gfx950_fp4_in_fp16"
+        return in_turn(
+            amd_call(NAME, words, 0), amd_call(NAME, words, 1), amd_call(NAME, words, 2), amd_call(NAME, words, 3)
+        )
     else:
         even = _high_bytes(words & _MAGNITUDES) | words << 4 & SIGNS
         odd = _high_bytes(words >> 4 & _MAGNITUDES) | words & SIGNS
@@ -98,10 +110,8 @@ def _by_bf16_multiplies(words: tl.tensor, scale_codes: tl.tensor, FORMAT: tl.con
     if FORMAT.block_scale == "e4m3":  # these scales have room for most of that
         scales = _e4m3_scales(scale_codes, 2.0**126 / fp4_shortfall("e4m3", "bf16"))
     else:
-        pairs, scales = (
-            _times(pairs, tl.full(pairs.shape, 2.0**126, tl.float32)),
-            decode_block_scales(scale_codes, FORMAT),
-        )
+        pairs = _times(pairs, tl.full(pairs.shape, 2.0**126, tl.float32))
+        scales = decode_block_scales(scale_codes, FORMAT)
     return _times(pairs, spread(scales, pairs.shape[1]))
 
 
@@ -109,7 +119,7 @@ def _by_bf16_multiplies(words: tl.tensor, scale_codes: tl.tensor, FORMAT: tl.con
 def _by_converts(words: tl.tensor, scale_codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     NAME: tl.constexpr = "gfx950_fp4_times" if FORMAT.block_scale == "e4m3" else "gfx950_fp4_times_power"
     if FORMAT.block_scale == "e4m3":
-        scales = scale_codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+        scales = _scales(scale_codes, FORMAT)
     else:
         scales = (scale_codes.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     scales = spread(scales, words.shape[1])
