@@ -14,7 +14,7 @@ from narrowcast.targets import TARGETS
 _MODULE = "portable.linear"
 _STEPS_A_TURN = 2  # of the loop
 _FP8 = "fp8_e4m3:row"
-# With bf16 inputs: the most vector instructions a weight in any tile, with any Triton.
+# The most vector instructions a weight in any tile, with any Triton. The inputs are bf16, but in the last line.
 _BUDGETS: dict[tuple[str, str, Variant], float] = {
     (chip, layout, LinearVariant("linear", ("bf16", weight))): most
     for (chip, layout), by_weight in {
@@ -25,7 +25,7 @@ _BUDGETS: dict[tuple[str, str, Variant], float] = {
         ("gfx1100", CANONICAL): {"nvfp4": 3.9, _FP8: 4.4},
     }.items()
     for weight, most in by_weight.items()
-}
+} | {("gfx950", CANONICAL, LinearVariant("linear", ("fp16", "nvfp4"))): 1.4}
 
 
 def counted_jobs() -> list[Job]:

@@ -138,8 +138,7 @@ def head_linear(
     begin, inputs = tl.program_id(0) // (pieces * heads) * TOKENS, tl.arange(0, weight.shape[0])[None, :]
     for first in tl.range(begin, tl.minimum(begin + TOKENS, tokens), STEP, num_stages=1):
         token = (first + tl.arange(0, STEP)[:, None]).to(tl.int64)
-        given = tl.load(
-            x + token * token_stride + head.to(tl.int64) * head_stride + inputs, (token < tokens) & (inputs < INPUTS), 0.0
-        )
+        starts = x + token * token_stride + head.to(tl.int64) * head_stride
+        given = tl.load(starts + inputs, (token < tokens) & (inputs < INPUTS), 0.0)
         product, is_wanted = tl.dot(given, weight, input_precision="ieee"), outputs[None, :] < OUTPUTS
         tl.store(out + (token * heads + head) * OUTPUTS + outputs[None, :], product, (token < tokens) & is_wanted)

@@ -127,7 +127,7 @@ def expand(
     END1: tl.constexpr = END0 + (N1 + COLS - 1) // COLS
     TILES: tl.constexpr = END0 if GATED else END1 + (N2 + COLS - 1) // COLS
     first, tile = tl.program_id(0) // TILES * share, tl.program_id(0) % TILES
-    # Triton 3.9 for AMD aborts if it has to find out for itself that the layer is always the first.
+    # For AMD, Triton 3.8 and 3.9 abort if they have to find out for themselves that the layer is always the first.
     layer = 0 if TILES == END0 else (tile >= END0).to(tl.int32) + (tile >= END1).to(tl.int32)
     y, stride = _of_layer(layer, y0, y1, y2), _of_layer(layer, stride0, stride1, stride2)
     b, scaling = _of_layer(layer, b0, b1, b2), _of_layer(layer, scaling0, scaling1, scaling2)
