@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -60,7 +60,7 @@ def model_variants(model: nn.Module, format: str | None) -> list[Variant]:
     return list(dict.fromkeys(variants))
 
 
-def _weight_variants(name: str, layer: Any, weight_name: str, format: str) -> list[LinearVariant | CastVariant]:
+def _weight_variants(name: str, layer: nn.Module, weight_name: str, format: str) -> list[LinearVariant | CastVariant]:
     weight = layer.get_parameter(weight_name)
     *experts, n, k = weight.shape
     if input_dim(layer) == -2 or getattr(layer, "is_transposed", False):

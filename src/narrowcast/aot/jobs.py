@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -92,8 +93,8 @@ def compile_jobs(
 def _in_own_process(batch: list[Job], cache: Path | None) -> dict[Job, MachineCode]:
     """A process serves one target: Triton 3.6's LLVM can abort when it goes from one AMD chip to the next."""
     # An entry's predicates cannot be pickled, and compiling does not need them.
-    stripped: dict[str, Any] = {"accepts": any_formats, "fits": any_variant, "fit_tile": as_listed, "defects": ()}
-    portable = [job._replace(entry=replace(job.entry, chips=having(), **stripped)) for job in batch]
+    stripped = partial(replace, chips=having(), accepts=any_formats, fits=any_variant, fit_tile=as_listed, defects=())
+    portable = [job._replace(entry=stripped(job.entry)) for job in batch]
     with ProcessPoolExecutor(1, multiprocessing.get_context(_START_METHOD)) as process:
         try:
             return dict(zip(batch, process.submit(_compile_batch, portable, cache).result(), strict=True))

@@ -54,7 +54,7 @@ def measure(case: str, rows: int, cols: int, dtype: torch.dtype, device: torch.d
     results, expected = ours(*inputs[0]), formula(*inputs[0])
     _check(case, results[0], expected[0])
     # Negation stands for a copy, since a graph gives a real one to the copy engine, which is a fifth slower.
-    functions: dict[str, Callable[..., Any]] = {OURS: ours, COMPILED: formula, COPY: lambda x, *_: x.neg()}
+    functions: dict[str, Callable[..., object]] = {OURS: ours, COMPILED: formula, COPY: lambda x, *_: x.neg()}
     times = time_side_by_side({key: [partial(each, *xs) for xs in inputs] for key, each in functions.items()}, device)
     moved = sum(tensor.nbytes for tensor in (*inputs[0], *results))
     return CastCell(case, rows, cols, times, moved / times[OURS] / (2 * inputs[0][0].nbytes / times[COPY]))

@@ -3,12 +3,16 @@
 import io
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from narrowcast import extras
 from narrowcast.bench.cell import Cell, at_m, by_case, mean_speedup, peers_of, speedups, values_of_m
 from narrowcast.bench.report import Report, write_whole
 from narrowcast.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _KINDS = ("svg", "png")
 _INK, _FAINT = "#1f2328", "#59636e"
@@ -45,7 +49,7 @@ def _kind(path: Path) -> str:
     return path.suffix.lower().removeprefix(".")
 
 
-def _figure(cells: list[Cell], environment: dict[str, str]) -> Any:
+def _figure(cells: list[Cell], environment: dict[str, str]) -> "Figure":
     from matplotlib.figure import Figure
 
     groups, columns = by_case(cells), values_of_m(cells)
@@ -75,7 +79,7 @@ def _over(peers: list[str]) -> str:
     return f"over {peers[0]}" if len(peers) == 1 else f"over the faster of\n{' and '.join(peers)}"
 
 
-def _tile(axes: Any, left: float, top: float, cells: list[Cell]) -> None:
+def _tile(axes: "Axes", left: float, top: float, cells: list[Cell]) -> None:
     from matplotlib.colors import LinearSegmentedColormap
     from matplotlib.patches import Rectangle
 
@@ -91,5 +95,5 @@ def _tile(axes: Any, left: float, top: float, cells: list[Cell]) -> None:
         _write(axes, centre, top + _ROW * 0.76, f"{min(ratios):.2f} to {max(ratios):.2f}", 6.5, ha="center")
 
 
-def _write(axes: Any, x: float, y: float, text: str, size: float, colour: str = _INK, **style: str) -> None:
-    axes.text(x, y, text, size=size, color=colour, va="center", parse_math=False, **style)
+def _write(axes: "Axes", x: float, y: float, text: str, size: float, colour: str = _INK, **style: str) -> None:
+    axes.text(x, y, text, None, size=size, color=colour, va="center", parse_math=False, **style)

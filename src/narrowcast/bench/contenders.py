@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -54,8 +54,11 @@ def activations_for(case: Case, x: Tensor) -> Activations:
     return Activations(x, x, quantize(x, case.activations).dequantize(torch.float32))
 
 
-def rotation(weight: Tensor) -> list[Any]:
-    return [weight, *(weight.clone() for _ in range(copies_for(weight.nbytes) - 1))]
+_Weight = TypeVar("_Weight", bound=Tensor)
+
+
+def rotation(weight: _Weight) -> list[_Weight]:
+    return [weight, *(cast(_Weight, weight.clone()) for _ in range(copies_for(weight.nbytes) - 1))]
 
 
 def our_weights(case: Case, settings: Settings, w: QTensor) -> list[QTensor]:

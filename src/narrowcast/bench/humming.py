@@ -6,7 +6,7 @@ import importlib.util
 import json
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,14 +15,14 @@ from narrowcast.targets import Target, target_of
 from narrowcast.tensor import QTensor
 
 HUMMING = "Humming"
-WEIGHT_CONFIGS: dict[str, dict[str, Any]] = {
+WEIGHT_CONFIGS: dict[str, dict[str, object]] = {
     "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
     "mxfp8": {"dtype": "float8e4m3", "group_size": 32, "scale_dtype": "float8e8m0"},
     "fp8_e4m3:row": {"dtype": "float8e4m3"},
     "fp8_e4m3:128x128": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
 }
-INPUT_CONFIGS: dict[str | None, dict[str, Any]] = {
+INPUT_CONFIGS: dict[str | None, dict[str, object]] = {
     None: {},
     "fp8_e4m3:row": {"dtype": "float8e4m3"},
     "fp8_e4m3:1x128": {"dtype": "float8e4m3", "group_size": 128},
@@ -60,7 +60,11 @@ def layers(w: QTensor, activations: str | None, rows: Iterable[int], count: int)
     return [partial(copy.deepcopy(layer), **options) for _ in range(count)]
 
 
-def call_options(layer_config: Any, rows: Iterable[int], target: Target) -> dict[str, str]:
+class _LayerConfig(Protocol):
+    num_experts: int
+
+
+def call_options(layer_config: _LayerConfig, rows: Iterable[int], target: Target) -> dict[str, str]:
     """Humming's own choice of kernel for each number of rows.
 
     Left alone, a layer's first call compiles the kernels for every M, which are about thirty.
@@ -76,7 +80,7 @@ def call_options(layer_config: Any, rows: Iterable[int], target: Target) -> dict
     return options | {"compute_config": json.dumps({"gemm_type": gemm_type})} if layer_config.num_experts else options
 
 
-def _mma_config(target: Target, layer_config: Any, m: int, gemm_type: str) -> dict[str, Any]:
+def _mma_config(target: Target, layer_config: _LayerConfig, m: int, gemm_type: str) -> dict[str, object]:
     """What Humming would choose on the chip that this one stands in for."""
     tune = importlib.import_module("humming.tune")
     heuristics, kind = tune.heuristics_map[int(target.name.removeprefix("sm_"))], tune.GemmType(gemm_type)

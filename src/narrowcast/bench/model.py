@@ -23,7 +23,7 @@ _SAMPLES = 5
 _ORDINARY_TOKENS = 9  # its steps are slow, and all alike
 
 
-def _shape(model_type: str, *sizes: int, **more: Any) -> dict[str, Any]:
+def _shape(model_type: str, *sizes: int, **more: object) -> dict[str, Any]:
     names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
     heads = ("num_attention_heads", "num_key_value_heads", "head_dim")
     return {"model_type": model_type, **dict(zip(names + heads, sizes, strict=True)), **more}
@@ -163,7 +163,7 @@ def random_model(run: Run, format: str | None, device: torch.device) -> Any:
         if format is not None and any(weight.ndim > 1 for weight in module.parameters()):
             quantize_model(module, format, progress=lambda *_: None)
 
-    mlps: dict[str, Any] = {}
+    mlps: dict[str, nn.Module] = {}
     for layer in base.layers:
         layer.to_empty(device=device, recurse=False)
         for buffer in layer.buffers(recurse=False):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from narrowcast.bench.cell import OURS, Cell, at_m, by_case, mean_speedup, rivals_of, values_of_m
 from narrowcast.bench.limits import Limits
@@ -19,7 +19,7 @@ class Report(NamedTuple):
     cells: list[Cell]
     finished: bool = True
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {
             "environment": self.environment,
             "finished": self.finished,
@@ -30,7 +30,7 @@ class Report(NamedTuple):
         }
 
 
-def _mean(group: list[Cell]) -> dict[str, Any]:
+def _mean(group: list[Cell]) -> dict[str, object]:
     over = {name: mean_speedup(group, name) for name in rivals_of(group)}
     return {"case": group[0].case, "m": group[0].m, "speedup": mean_speedup(group), "over": over}
 

@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import torch
 import typer
@@ -14,8 +14,11 @@ from safetensors.torch import save_file
 from narrowcast import extras
 from narrowcast.bench.model import RUNS
 
+if TYPE_CHECKING:
+    from vllm import LLMEngine
+
 # The plugin's options, or None for vLLM alone.
-CONTENDERS: dict[str, dict[str, Any] | None] = {
+CONTENDERS: dict[str, dict[str, object] | None] = {
     "bf16": None,
     "nvfp4": {"format": "nvfp4"},
     "nvfp4, fp8 head": {"format": "nvfp4", "formats": {"lm_head": "fp8_e4m3:row"}},
@@ -47,7 +50,7 @@ def main(
             _compare(engines, requests, rounds)
 
 
-def _compare(engines: dict[str, Any], requests: int, rounds: int) -> None:
+def _compare(engines: dict[str, "LLMEngine"], requests: int, rounds: int) -> None:
     """The engines take turns at every step, so that whatever else loads the machine slows them alike."""
     _step_times(engines, requests, 3)  # to warm up
     runs = [_step_times(engines, requests, NEW_TOKENS) for _ in range(rounds)]
@@ -61,7 +64,7 @@ def _compare(engines: dict[str, Any], requests: int, rounds: int) -> None:
             )
 
 
-def _step_times(engines: dict[str, Any], requests: int, tokens: int) -> dict[str, list[float]]:
+def _step_times(engines: dict[str, "LLMEngine"], requests: int, tokens: int) -> dict[str, list[float]]:
     """Seconds for each token of all the requests. The first includes their prompts."""
     from vllm import SamplingParams
 
@@ -97,7 +100,7 @@ def _write_model(folder: Path) -> None:
     save_file(tensors, folder / "model.safetensors")
 
 
-def _engine(folder: str, options: dict[str, Any] | None, compile: bool) -> Any:
+def _engine(folder: str, options: dict[str, object] | None, compile: bool) -> "LLMEngine":
     from vllm import LLM
 
     plugin = {} if options is None else {"quantization": "narrowcast", "additional_config": {"narrowcast": options}}

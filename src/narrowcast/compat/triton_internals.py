@@ -74,7 +74,7 @@ def specialized_by_field(kernel: JITFunction) -> JITFunction:
         *caches, backend, bind = kernel.create_binder()
 
         def bind_by_field(*args: object, **kwargs: object) -> tuple[object, ...]:
-            given = dict(zip(kernel.arg_names, args, strict=False), **kwargs)
+            given: dict[str, Any] = dict(zip(kernel.arg_names, args, strict=False), **kwargs)
             values, specialization, options = bind(**given | dict.fromkeys(groups))
             for name, (at, counted) in groups.items():
                 group = values[name] = given[name]

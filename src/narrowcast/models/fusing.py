@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Collection
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -66,10 +66,11 @@ def unfuse(module: nn.Module) -> None:
         mix_out(module)
 
 
-def _make_parent(module: Any, names: tuple[str, ...]) -> None:
+def _make_parent(module: nn.Module, names: tuple[str, ...]) -> None:
     if not isinstance(module, FusedParent):
         mix_in(module, FusedMLP if _is_gated_mlp(type(module).forward) else FusedParent)
         module.register_load_state_dict_post_hook(rejoin)
+    assert isinstance(module, FusedParent)
     module.members, module.joined = tuple(getattr(module, name) for name in names), None
     rejoin(module)
 
@@ -103,7 +104,7 @@ class FusedParent(nn.Module):
     joined_bias: Tensor | None = None
     bias_addresses: tuple[int, ...] = ()
 
-    def forward(self, *args: object, **kwargs: object) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> object:
         x = args[0] if args else kwargs.get("hidden_states")
         if not isinstance(x, Tensor) or not self.is_joined() or x.shape[-1] != self.members[0].in_features:
             return super().forward(*args, **kwargs)
@@ -150,7 +151,7 @@ class FusedParent(nn.Module):
 
     def _bias(self) -> Tensor:
         """Joining the biases at each call costs a launch, so they are views of one, for as long as they stay so."""
-        biases: list[Any] = [layer.bias for layer in self.members]
+        biases = _biases(self.members)
         is_plain_call = not torch.is_grad_enabled() and not torch.compiler.is_compiling()
         if is_plain_call and self.joined_bias is not None and _addresses(biases) == self.bias_addresses:
             return self.joined_bias
@@ -161,11 +162,11 @@ class FusedParent(nn.Module):
         rejoin(self)
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A copy of the views shares nothing with a copy of the whole."""
         return super().__getstate__() | {"joined": None, "member_codes": (), "joined_bias": None}  # type: ignore[no-any-return]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         rejoin(self)
 
@@ -173,15 +174,15 @@ class FusedParent(nn.Module):
 class FusedMLP(FusedParent):
     """Applies SiLU-mul inside the matmul, unless an adapter or a hook needs to see gate and up."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        children: Any = self
-        is_watched = any(map(_is_watched, (*self.members, children.act_fn)))
-        is_wrapped = children.gate_proj is not self.members[0] or children.up_proj is not self.members[1]
-        is_changed = is_watched or is_wrapped or _is_patched(type(self), type(children.act_fn))
-        is_usual = len(args) == 1 and not kwargs and not _trains(args[0])
-        if not is_usual or is_changed or not is_silu(children.act_fn) or not self.is_joined():
+    def forward(self, *args: object, **kwargs: object) -> object:
+        gate, up, activation, down = (getattr(self, name) for name in (*_GATED, "act_fn", "down_proj"))
+        is_watched = any(map(_is_watched, (*self.members, activation)))
+        is_wrapped = gate is not self.members[0] or up is not self.members[1]
+        is_changed = is_watched or is_wrapped or _is_patched(type(self), type(activation))
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if not isinstance(x, Tensor) or _trains(x) or is_changed or not is_silu(activation) or not self.is_joined():
             return super().forward(*args, **kwargs)
-        return children.down_proj(self.multiply(args[0], "silu_mul"))
+        return down(self.multiply(x, "silu_mul"))
 
 
 def _trains(x: Tensor) -> bool:
@@ -201,7 +202,7 @@ def _is_watched(module: nn.Module) -> bool:
     return bool(has_hooks or module._backward_pre_hooks) or "forward" in module.__dict__
 
 
-def rejoin(parent: FusedParent, _loading_report: Any = None) -> None:
+def rejoin(parent: FusedParent, _loading_report: object = None) -> None:
     if not _are_alike(parent.members):
         parent.joined, parent.member_codes, parent.member_scales = None, (), ()
         return
@@ -209,11 +210,15 @@ def rejoin(parent: FusedParent, _loading_report: Any = None) -> None:
         parent.joined = _join(parent.members)
         parent.member_codes = tuple(layer.weight._codes for layer in parent.members)
     parent.member_scales = tuple(map(_versioned_scale, parent.members))
-    _join_biases(parent, [layer.bias for layer in parent.members])
+    _join_biases(parent, _biases(parent.members))
 
 
-def _join_biases(parent: FusedParent, biases: list[Any]) -> None:
-    if biases[0] is None or len({bias.dtype for bias in biases}) > 1:
+def _biases(layers: tuple[QuantizedLinear, ...]) -> list[Tensor]:
+    return [layer.bias for layer in layers if layer.bias is not None]
+
+
+def _join_biases(parent: FusedParent, biases: list[Tensor]) -> None:
+    if len({bias.dtype for bias in biases}) != 1:
         parent.joined_bias = None
     elif parent.joined_bias is None or _addresses(biases) != parent.bias_addresses:
         with torch.inference_mode(False):
@@ -241,7 +246,7 @@ def _are_alike(layers: tuple[QuantizedLinear, ...]) -> bool:
     if not all(isinstance(layer.weight, QTensor) and not layer.weight.is_meta for layer in layers):
         return False
 
-    def traits(layer: QuantizedLinear) -> tuple[Any, ...]:
+    def traits(layer: QuantizedLinear) -> tuple[object, ...]:
         weight, scale = layer.weight, layer.activation_scale
         inputs = (layer.in_features, layer.activations, None if scale is None else scale.tolist())
         return by_row_format(FORMATS[weight.format]), weight.dtype, weight.device, layer.bias is None, inputs

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, cast
+from typing import NamedTuple, Self, cast
 
 from torch import Tensor, nn
 
@@ -65,7 +65,9 @@ class PackedModule(nn.Module):
             self._buffers[name] = moved.float() if scale.is_meta else scale.to(moved.device)
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *args: object, **kwargs: object
+    ) -> None:
         before = self.packed_weights()
         for name, own in self.named_parameters(recurse=False):
             if name not in before and holds_packed(own) and not holds_packed(state_dict.get(prefix + name, own)):

@@ -6,7 +6,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import greenlet
 import torch
@@ -90,7 +90,7 @@ class Engines:
         drafting: Mapping[str, Any] | None = None,
         speculates: bool = True,
     ) -> None:
-        self._model: Any = next(each for each in model.modules() if isinstance(each, Optimized))
+        self._model = cast(Any, next(each for each in model.modules() if isinstance(each, Optimized)))
         self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
         self.ordinary, self.fast = OrdinaryEngine(model), None
         self._drafting, path = contextlib.ExitStack(), fast_path_of(model)

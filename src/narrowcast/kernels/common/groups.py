@@ -6,8 +6,6 @@ expert, its first row and its group's end row. A matmul that follows only the ta
 Groups that end in a few rows may leave those to a second table, for a kernel with a smaller tile.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -38,7 +36,7 @@ def tile_tables(
     table = offsets.new_empty((1 + most_tiles(rows, experts, tile_rows), 4), dtype=torch.int32)
     leftovers = table.new_empty((1 + experts, 4)) if leftover_rows else table
     data = out.codes if isinstance(out, Parts) else out
-    scales: tuple[Any, ...] = (None, 0, 0)
+    scales: tuple[Tensor | None, int, int] = (None, 0, 0)
     if isinstance(out, Parts) and out.format.reach == "block":
         scales = (out.scales, out.scales.shape[1], _NVFP4_SCALE_OF_ZEROS if out.format.has_global_scale else 0)
     padded = max(_FEW_EXPERTS, triton.next_power_of_2(experts))

@@ -6,11 +6,11 @@ import struct
 import sys
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypedDict
 
 from torch import Tensor
 
-from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.contract.launch import Binary, Launch, Metadata
 from narrowcast.kernels.contract.observation import Launcher
 
 _SCALARS = {"i1": "b", "u1": "B", "i32": "i", "u32": "I", "i64": "q", "u64": "Q", "fp32": "f"}
@@ -59,12 +59,27 @@ def _check(result: int) -> None:
         raise RuntimeError(f"CUDA driver error {result}: {(text.value or b'').decode()}")
 
 
+class _Descriptor(Protocol):
+    """Triton's, of a tensor that TMA loads."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+
+
+class _Lowered(TypedDict):
+    """What the compiler has decided about it."""
+
+    elem_size: int
+    block_size: list[int]
+    swizzle: int
+
+
 class _TensorMaps(dict[int, int]):
     """For the address of a tensor, the address of a TMA descriptor of it."""
 
-    def __init__(self, descriptor: Any, lowered: dict[str, Any]) -> None:
+    def __init__(self, descriptor: _Descriptor, lowered: _Lowered) -> None:
         rank, size = len(descriptor.shape), lowered["elem_size"]
-        self.kept: list[Any] = []
+        self.kept: list[ctypes.Array[ctypes.c_char]] = []
         self.kind = (_UNSIGNED_TYPE_OF_SIZE[size], rank)
         self.layout = (  # innermost dimension first
             (c_uint64 * rank)(*descriptor.shape[::-1]),
@@ -96,11 +111,11 @@ class _Parameter(NamedTuple):
     maps: _TensorMaps | None = None
 
 
-def _parameters(launch: Launch, binary: Any) -> Iterator[_Parameter]:
+def _parameters(launch: Launch, binary: Binary) -> Iterator[_Parameter]:
     """As Triton's own launcher lays them out."""
     from narrowcast.compat.triton_internals import typed_arguments
 
-    values = dict(zip(launch.kernel.arg_names, launch.args, strict=False)) | launch.options
+    values = dict(zip(launch.kernel.arg_names, launch.args, strict=False), **launch.options)
     lowered = iter(getattr(binary.metadata, "tensordesc_meta", None) or ())
     for kind, value in typed_arguments(binary, values):
         if isinstance(value, Tensor):
@@ -123,7 +138,7 @@ def _sizes_in_binary(function: c_void_p) -> list[int]:
     return sizes
 
 
-def _config(blocks: int, metadata: Any) -> _Config:
+def _config(blocks: int, metadata: Metadata) -> _Config:
     """As Triton's own launcher fills it. With num_ctas, each of the kernel's blocks is a cluster of that many."""
     asked = [
         (metadata.launch_pdl, _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,))),
@@ -136,7 +151,7 @@ def _config(blocks: int, metadata: Any) -> _Config:
     return _Config(grid, block, metadata.shared, None, (_Attribute * len(asked))(*attributes), len(attributes))
 
 
-def launcher(launch: Launch, binary: Any, index_of: dict[int, int]) -> Launcher | None:
+def launcher(launch: Launch, binary: Binary, index_of: dict[int, int]) -> Launcher | None:
     """A function of a list of addresses and a stream, for one thread's use.
 
     `index_of` says where in that list the address of each of this launch's tensors will stand.

@@ -3,18 +3,28 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, Cache
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, Cache, GenerationMixin, PreTrainedModel
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from narrowcast.engine.model import Batch
+from narrowcast.integrations.transformers.generation.states import CacheLayer
 from narrowcast.ops.latent import Expand
 
 IMPLEMENTATION = "narrowcast"
 # transformers renamed this argument between the versions that we support.
 CACHE_ARGUMENT = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
+
+
+if TYPE_CHECKING:
+
+    class CausalLM(PreTrainedModel, GenerationMixin):
+        """A model that can generate. transformers has no class for both."""
+
+else:
+    CausalLM = PreTrainedModel
 
 
 class Mask(NamedTuple):
@@ -30,7 +40,7 @@ class Pass(Cache):
     wanted: Tensor | None = None  # the tokens for which the head has yet to give logits; None for all
     horizon, rows = 0, 1
 
-    def __init__(self, states: list[Any]) -> None:
+    def __init__(self, states: list[CacheLayer]) -> None:
         super().__init__(layers=states)
         self.updates: list[tuple[int, Tensor, Tensor]] = []
         self.latents: dict[int, tuple[Expand, tuple[Tensor, ...]]] = {}  # by layer, with the function that expands them
@@ -44,7 +54,7 @@ class Pass(Cache):
         finally:
             current_pass.reset(outer)
 
-    def run(self, model: Any, **inputs: object) -> Tensor:
+    def run(self, model: nn.Module, **inputs: object) -> Tensor:
         """The model's logits."""
         with self.running():
             logits: Tensor = model(**inputs, **{CACHE_ARGUMENT: self}, use_cache=True, return_dict=True).logits
@@ -82,7 +92,9 @@ class Pass(Cache):
         """It need not be the last one updated: in Gemma 3n, late layers read the keys of earlier ones."""
         return next((index for index, k, v in reversed(self.updates) if k is keys and v is values), None)
 
-    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, object]) -> Tensor:
+    def attend(
+        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, object]
+    ) -> Tensor:
         raise NotImplementedError
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
@@ -92,7 +104,7 @@ class Pass(Cache):
 class CachedPass(Pass):
     """Over the engine's cache. `length` tells a model that asks how many tokens came before."""
 
-    def __init__(self, batch: Batch, states: list[Any], length: Callable[[Batch], Tensor | int]) -> None:
+    def __init__(self, batch: Batch, states: list[CacheLayer], length: Callable[[Batch], Tensor | int]) -> None:
         super().__init__(states)
         self.batch, self._length, self.wanted, self.horizon = batch, length, batch.wanted, batch.horizon
         self.rows = batch.rows
@@ -108,7 +120,9 @@ class CachedPass(Pass):
         )
         return keys, values
 
-    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, object]) -> Tensor:
+    def attend(
+        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, object]
+    ) -> Tensor:
         index = self.layer_of(k, v)
         assert index is not None
         operands = {name: _flat(each) for name, each in self.operands(index, q, k, v).items()}
@@ -121,7 +135,7 @@ def _flat(x: Tensor) -> Tensor:
     return x if len(x) == 1 else x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None]
 
 
-current_pass: ContextVar[Any] = ContextVar("current_pass")
+current_pass: ContextVar[Pass] = ContextVar("current_pass")
 
 
 def attention_options(mask: Mask, options: dict[str, object]) -> dict[str, Any]:
@@ -130,11 +144,15 @@ def attention_options(mask: Mask, options: dict[str, object]) -> dict[str, Any]:
     return {"scale": scale, "window": mask.window, "sinks": sinks, "softcap": softcap}
 
 
-def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask, **options: object) -> Any:
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Mask, **options: object
+) -> tuple[Tensor, None]:
     return current_pass.get().attend(module, query, key, value, attention_mask, options), None
 
 
-def _mask(mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: object) -> Mask:
+def _mask(
+    mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: object
+) -> Mask:
     return Mask(local_size, None if use_vmap else mask_function)
 
 

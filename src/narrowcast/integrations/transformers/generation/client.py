@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 from array import array
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from narrowcast.engine.sampler import Choice, Sampler, side_stream, to_device, t
 from narrowcast.engine.sequence import Chunk, Sampling, Sequence
 from narrowcast.integrations.transformers.generation import dynamic_cache
 from narrowcast.integrations.transformers.generation.plan import Plan
-from narrowcast.integrations.transformers.generation.request import Request
+from narrowcast.integrations.transformers.generation.request import Generated, Request
 from narrowcast.ops.step import NO_TOKEN, Rule, sample
 from narrowcast.runtime.graph import capture_lock
 
@@ -28,7 +27,7 @@ _TOKENS_RESERVED = 1024  # of an answer that may be longer; more room is found w
 _MOST_LEAD = 24  # tokens of a sampled row over the slowest; the whole batch's noise is kept for each
 
 
-def generate(request: Request, plan: Plan, engine: Engine, sequences: list[Sequence]) -> Any:
+def generate(request: Request, plan: Plan, engine: Engine, sequences: list[Sequence]) -> Generated:
     prompt, columns = request.prompt, _Columns(request)
     keeps_all = request.is_cache_kept and not dynamic_cache.keeps_only_windows(prompt.cache, plan.model.layers)
     reserved = min(request.most_new_tokens, _TOKENS_RESERVED)

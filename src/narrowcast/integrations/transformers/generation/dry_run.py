@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from narrowcast.compat.torch_internals import tree_leaves
+from narrowcast.compat.torch_internals import Op, tree_leaves
 from narrowcast.engine.fusing.capture import BATCH, attend, leaf, leaves_opened
 from narrowcast.formats.catalog import PLAIN_FORMATS
 from narrowcast.integrations.transformers.generation import OrdinaryPath
 from narrowcast.integrations.transformers.generation.attention import Mask, Pass, attention_options
+from narrowcast.integrations.transformers.generation.states import CacheLayer
 from narrowcast.runtime.trace import TorchOp, tracing
 from narrowcast.targets import target_of
 
@@ -29,7 +30,7 @@ Fields = dict[str, object]
 class Attended(NamedTuple):
     """One call of the attention function."""
 
-    module: Any
+    module: nn.Module
     layer: int
     keys: Tensor
     values: Tensor
@@ -40,7 +41,7 @@ class Attended(NamedTuple):
 class DryRun(Pass):
     """Its attention only takes notes."""
 
-    def __init__(self, states: list[Any], device: torch.device) -> None:
+    def __init__(self, states: list[CacheLayer], device: torch.device) -> None:
         super().__init__(states)
         self.calls: list[Attended] = []
         self.why_no_graph: str | None = None
@@ -115,7 +116,9 @@ class _HostReads(TorchFunctionMode):
 
     called: str | None = None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: tuple[object, ...] = (), kwargs: Fields | None = None
+    ) -> object:
         if func in (Tensor.tolist, Tensor.numpy) and not sys._getframe(1).f_globals["__name__"].startswith(
             "narrowcast."
         ):
@@ -152,7 +155,7 @@ def _restore(fields: list[Fields], compared: list[Fields], restored: list[Fields
     return bool(changed)
 
 
-def _waits_for_the_gpu(func: Any, tensors: list[Tensor]) -> bool:
+def _waits_for_the_gpu(func: Op, tensors: list[Tensor]) -> bool:
     name = func._schema.name
     if name in _INDEXING and not any(each.dtype == torch.bool for each in tensors):
         return len({each.device for each in tensors}) > 1

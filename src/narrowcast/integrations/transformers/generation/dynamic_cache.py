@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class PackedLayer(DynamicLayer):
         self.packed, self.length = packed, length
         self.is_initialized, self.dtype, self.device = True, packed[0].dtype, packed[0].device
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name not in ("keys", "values") or "packed" not in vars(self):
             raise AttributeError(name)
         for each, packed in zip(("keys", "values"), vars(self).pop("packed"), strict=True):
@@ -50,7 +50,7 @@ class PackedLayer(DynamicLayer):
             super().crop(tokens_to_remove)
 
 
-def check_cache(cache: Any) -> None:
+def check_cache(cache: object) -> None:
     if type(cache) is not DynamicCache:
         raise OrdinaryPath(f"its cache is a {type(cache).__name__}")
     if cache.offloading:
@@ -63,7 +63,7 @@ def check_cache(cache: Any) -> None:
             raise OrdinaryPath("its cache records its past")
 
 
-def check_layers(cache: Any, plan: Plan) -> None:
+def check_layers(cache: DynamicCache, plan: Plan) -> None:
     """After an image, for one, Llama 3.2 Vision has keys in layers that a text alone does not reach."""
     filled = _keys_by_layer(cache).keys()
     has_our_states = layers_with_states(cache.layers) == layers_with_states(plan.state_layers)
@@ -71,17 +71,17 @@ def check_layers(cache: Any, plan: Plan) -> None:
         raise OrdinaryPath("the cache's layers are not those that the model uses for text")
 
 
-def batch_of(cache: Any) -> int | None:
+def batch_of(cache: DynamicCache) -> int | None:
     """None if it holds no keys."""
     return next(map(len, _keys_by_layer(cache).values()), None)
 
 
-def _keys_by_layer(cache: Any) -> dict[int, Tensor]:
+def _keys_by_layer(cache: DynamicCache) -> dict[int, Tensor]:
     keys = (each.packed[0] if _is_packed(each) else getattr(each, "keys", None) for each in cache.layers)
     return {index: each for index, each in enumerate(keys) if each is not None and each.numel()}
 
 
-def keeps_only_windows(theirs: Any, layers: Mapping[int, Layer]) -> bool:
+def keeps_only_windows(theirs: DynamicCache, layers: Mapping[int, Layer]) -> bool:
     """Whether it wants none of the tokens that lie behind our layers' windows. A PackedLayer takes them all."""
     kept = {index: getattr(layer, "sliding_window", math.inf) for index, layer in enumerate(theirs.layers)}
     windowed = {index: layer for index, layer in layers.items() if layer.window}
@@ -147,5 +147,5 @@ def _is_like(packed: Tensor, buffer: Tensor) -> bool:
     return isinstance(packed, QTensor) and isinstance(buffer, QTensor) and packed.format == buffer.format
 
 
-def _is_packed(layer: Any) -> bool:
+def _is_packed(layer: object) -> TypeGuard[PackedLayer]:
     return isinstance(layer, PackedLayer) and layer.is_packed

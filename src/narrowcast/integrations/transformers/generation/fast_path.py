@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from narrowcast.engine.assistant import Assistant
 from narrowcast.engine.drafts import LONGEST_DRAFT, Drafter
@@ -19,9 +19,10 @@ from narrowcast.engine.loop import Engine
 from narrowcast.engine.sampler import Sampler
 from narrowcast.errors import ArgumentError
 from narrowcast.integrations.transformers.generation import OrdinaryPath, client, heads
+from narrowcast.integrations.transformers.generation.attention import CausalLM
 from narrowcast.integrations.transformers.generation.optimize import Optimized, fast_path_of
 from narrowcast.integrations.transformers.generation.plan import BEFORE_THE_HEAD, Plan, make_plan
-from narrowcast.integrations.transformers.generation.request import read_request
+from narrowcast.integrations.transformers.generation.request import Generated, read_request
 from narrowcast.integrations.transformers.generation.snapshot import Snapshot
 
 _ORDINARY_DRAFTS = ("assistant_early_exit", "assistant_ensemble_weight")
@@ -43,7 +44,7 @@ class FastPath:
         self._of_head: tuple[FastPath, Plan] | None = None
         self._of_assistants = weakref.WeakKeyDictionary[nn.Module, FastPath]()
 
-    def generate(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, model: CausalLM, *args: Any, **kwargs: Any) -> Generated | None:
         """None if the call must take the ordinary path."""
         with contextlib.ExitStack() as stack:
             try:
@@ -62,7 +63,9 @@ class FastPath:
         self.tokens_a_pass = sum(len(each.answer) for each in sequences) / sum(each.passes for each in sequences)
         return result
 
-    def plan(self, model: Any, config: GenerationConfig | None = None, assistant: Any = None) -> Plan:
+    def plan(
+        self, model: CausalLM, config: GenerationConfig | None = None, assistant: PreTrainedModel | None = None
+    ) -> Plan:
         """Made again whenever the model has changed, or a drafter reads other layers. Raises OrdinaryPath for none."""
         taps: tuple[int, ...] = (BEFORE_THE_HEAD,) if getattr(config, "use_mtp", None) else ()
         if assistant is not None and getattr(config, "speculation_type", None) == "dflash" and not taps:
@@ -87,7 +90,9 @@ class FastPath:
         return plan
 
     @contextlib.contextmanager
-    def drafter(self, model: Any, plan: Plan, config: GenerationConfig, assistant: Any) -> Iterator[Drafter | None]:
+    def drafter(
+        self, model: CausalLM, plan: Plan, config: GenerationConfig, assistant: PreTrainedModel | None
+    ) -> Iterator[Drafter | None]:
         """The one that transformers' arguments name, or else the text itself."""
         for name in _ORDINARY_DRAFTS:
             if getattr(config, name, None):
@@ -114,7 +119,7 @@ class FastPath:
             with own._engine(its_plan) as engine:
                 yield Assistant(engine, _bytes_of(assistant) / _bytes_of(model), int(most))
 
-    def _path_of_head(self, model: nn.Module) -> tuple["FastPath", Plan]:
+    def _path_of_head(self, model: CausalLM) -> tuple["FastPath", Plan]:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             if self._of_head is None:
                 own = FastPath()

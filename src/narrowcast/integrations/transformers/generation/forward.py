@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from narrowcast.engine.fusing.capture import BATCH, TOKEN_COUNTS, Traced, Untrac
 from narrowcast.engine.fusing.program import VIEWS, Program
 from narrowcast.engine.model import Batch, Output
 from narrowcast.integrations.transformers.generation import states
-from narrowcast.integrations.transformers.generation.attention import CachedPass, Pass
+from narrowcast.integrations.transformers.generation.attention import CachedPass, CausalLM, Pass
 from narrowcast.integrations.transformers.generation.dry_run import DryRun
 from narrowcast.runtime.trace import tracing
 
@@ -24,9 +24,9 @@ _log = logging.getLogger("narrowcast")
 
 @dataclass
 class Forward:
-    replica: Any  # runs on the engine's cache
+    replica: CausalLM  # runs on the engine's cache
     traced: nn.Module  # has leaves, and only takes notes
-    state_layers: list[Any]
+    state_layers: list[states.CacheLayer]
     length: Callable[[Batch], Tensor | int]
     reads_length: bool
     is_flat: bool  # whether the model's own forward gets the tokens of all rows as one

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, cache_utils
+from transformers import AutoModelForCausalLM, PreTrainedModel, cache_utils
 
 from narrowcast.checkpoints.dialects import load_tensors
 from narrowcast.engine.heads import Reader
@@ -16,7 +16,7 @@ from narrowcast.engine.model import Batch, Output
 from narrowcast.engine.sequence import Sequence
 from narrowcast.errors import ArgumentError
 from narrowcast.integrations.transformers.generation import OrdinaryPath
-from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT
+from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, CausalLM
 from narrowcast.integrations.transformers.generation.plan import BEFORE_THE_HEAD, Plan, make_plan
 from narrowcast.tensor import QTensor
 from narrowcast.weights.quantize_model import quantize_model
@@ -32,7 +32,7 @@ _LAYOUTS = (
 _SHARED = ("embed_tokens.", "shared_head.head.")  # copies of the model's own
 
 
-def plan_of_head(model: Any) -> Plan:
+def plan_of_head(model: CausalLM) -> Plan:
     """The head is a model of the same kind with one layer, whose embeddings are made of a token and a hidden state."""
     config = model.config.get_text_config()
     carried = vars(model).get("carried_tensors")
@@ -62,13 +62,13 @@ def plan_of_head(model: Any) -> Plan:
     return plan._replace(model=dataclasses.replace(plan.model, forward=forward))
 
 
-def _dense(tensor: Tensor, model: Any) -> Tensor:
+def _dense(tensor: Tensor, model: CausalLM) -> Tensor:
     if isinstance(tensor, QTensor):
         return tensor.dequantize(model.dtype)
     return tensor.to(model.dtype) if tensor.is_floating_point() and tensor.ndim > 1 else tensor
 
 
-def _one_layer(model: Any, weights: dict[str, Tensor]) -> Any:
+def _one_layer(model: CausalLM, weights: dict[str, Tensor]) -> Any:
     """In the model's own format. Its rounding can only change which drafts are accepted."""
     config = copy.deepcopy(model.config.get_text_config())
     vars(config).pop("quantization_config", None)
@@ -106,7 +106,7 @@ class _Join(nn.Module):
         return F.linear(torch.cat([self.token_norm(self.embedding(tokens)), self.state_norm(hidden)], -1), self.weight)
 
 
-def dflash_taps(model: Any, drafter: Any) -> tuple[int, ...]:
+def dflash_taps(model: CausalLM, drafter: PreTrainedModel) -> tuple[int, ...]:
     """The layers whose outputs it reads."""
     own = model.config.get_text_config()
     theirs: Any = getattr(drafter, "config", None)
@@ -129,7 +129,7 @@ class DFlash(Reader):
 
     cost = 0.0  # the same for any length
 
-    def __init__(self, model: Any, drafter: Any) -> None:
+    def __init__(self, model: Any, drafter: PreTrainedModel) -> None:
         super().__init__(drafter.config.block_size - 1)
         self.name: Hashable = id(drafter)
         self._embedding, self._head, self._drafter = (
@@ -137,7 +137,7 @@ class DFlash(Reader):
             model.get_output_embeddings(),
             drafter,
         )
-        self._caches: dict[Sequence, Any] = {}
+        self._caches: dict[Sequence, cache_utils.DFlashCache] = {}
 
     def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         drafts = {each: self._head(self._block(each)[1 : 1 + length]).argmax(-1) for each, length in lengths.items()}

@@ -1,7 +1,7 @@
 """narrowcast.optimize"""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from torch import Tensor, nn
 
@@ -12,6 +12,9 @@ from narrowcast.models.fusing import fuse_layers
 from narrowcast.models.packed import mix_in
 
 if TYPE_CHECKING:
+    from transformers.generation.configuration_utils import GenerationMode
+
+    from narrowcast.integrations.transformers.generation.attention import CausalLM
     from narrowcast.integrations.transformers.generation.fast_path import FastPath
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -67,16 +70,16 @@ class Optimized(nn.Module):
     # transformers' loops for greedy search and sampling, without drafts and with them. Its public hook,
     # `custom_generate`, is given neither the streamer nor the tokenizer that `stop_strings` needs.
 
-    def _sample(self, *args: object, **kwargs: object) -> Any:
-        result = fast_path_of(self).generate(self, *args, **kwargs)
+    def _sample(self, *args: object, **kwargs: object) -> object:
+        result = fast_path_of(self).generate(cast("CausalLM", self), *args, **kwargs)
         return super()._sample(*args, **kwargs) if result is None else result  # type: ignore[misc]
 
-    def _assisted_decoding(self, *args: object, inputs_tensor: Tensor | None = None, **kwargs: object) -> Any:
-        result = fast_path_of(self).generate(self, *args, **kwargs)
+    def _assisted_decoding(self, *args: object, inputs_tensor: Tensor | None = None, **kwargs: object) -> object:
+        result = fast_path_of(self).generate(cast("CausalLM", self), *args, **kwargs)
         ordinary = super()._assisted_decoding  # type: ignore[misc]
         return ordinary(*args, inputs_tensor=inputs_tensor, **kwargs) if result is None else result
 
-    def _validate_generation_mode(self, mode: Any, *args: object, **kwargs: object) -> None:
+    def _validate_generation_mode(self, mode: "GenerationMode", *args: object, **kwargs: object) -> None:
         super()._validate_generation_mode(mode, *args, **kwargs)  # type: ignore[misc]
         if mode not in ("greedy_search", "sample", "assisted_generation"):
             fast_path_of(self).warn_of_ordinary_path(self, f"the call asks for {mode.value.replace('_', ' ')}")
@@ -85,10 +88,10 @@ class Optimized(nn.Module):
         self._fast_path = None  # so that model.cpu() frees the GPU
         return super()._apply(fn, recurse)  # type: ignore[no-any-return]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_fast_path": None}  # type: ignore[no-any-return]
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         type(self).__module__ = type(self).__bases__[-1].__module__
 

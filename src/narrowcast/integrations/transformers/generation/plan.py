@@ -7,7 +7,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from narrowcast.engine.model import Batch, Heads, Layer, Model
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.integrations.transformers.generation import OrdinaryPath, states
-from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, Mask, current_pass
+from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, CausalLM, Mask, current_pass
 from narrowcast.integrations.transformers.generation.dry_run import MASK_LENGTH, DryRun, no_state_in_modules
 from narrowcast.integrations.transformers.generation.forward import Forward
 from narrowcast.integrations.transformers.generation.latents import expansion_of
@@ -43,14 +43,14 @@ BEFORE_THE_HEAD = -1  # as a tap
 
 class Plan(NamedTuple):
     model: Model  # as the engine takes it
-    state_layers: list[Any]  # transformers' cache layers after a pass, if any has a state
+    state_layers: list[states.CacheLayer]  # transformers' cache layers after a pass, if any has a state
     longest: float  # past this many tokens, transformers' cache drops some that the model's mask would allow
     fused: Counter[str]  # how many of each pattern
     why_no_graph: str | None
     taps: tuple[int, ...]
 
 
-def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tuple[int, ...] = ()) -> Plan:
+def make_plan(model: CausalLM, kv_format: str | None, may_join: bool = True, taps: tuple[int, ...] = ()) -> Plan:
     """Raises OrdinaryPath if there is none. Its passes also give the outputs of the layers that `taps` number."""
     _check_generate(model)
     _check_modules(model)
@@ -111,15 +111,15 @@ def make_plan(model: Any, kv_format: str | None, may_join: bool = True, taps: tu
     )
 
 
-def _replica(model: nn.Module, stand_in: StandIn, taps: tuple[int, ...], is_apart: bool) -> nn.Module:
-    replica: nn.Module = replica_of(model, stand_in, {}, is_apart=is_apart)
+def _replica(model: CausalLM, stand_in: StandIn, taps: tuple[int, ...], is_apart: bool) -> CausalLM:
+    replica = replica_of(model, stand_in, {}, is_apart=is_apart)
     vars(replica)["_fast_path"] = None  # a cycle would keep a deleted model's memory
     for tap in taps:
         _tap(replica, tap)
     return replica
 
 
-def _tap(replica: Any, index: int) -> None:
+def _tap(replica: CausalLM, index: int) -> None:
     def note(hidden: Tensor | tuple[Tensor, ...]) -> None:
         current_pass.get().tapped[index] = hidden[0] if isinstance(hidden, tuple) else hidden
 
@@ -141,7 +141,7 @@ def _length(use: str | None, is_flat: bool, why_no_graph: str | None, batch: Bat
     return int(batch.offsets[0]) if why_no_graph else batch.offsets[0]
 
 
-def _resumes(replica: nn.Module, layers: list[Any], zero: Tensor) -> bool:
+def _resumes(replica: nn.Module, layers: list[states.CacheLayer], zero: Tensor) -> bool:
     """Some layers forget their state when given several tokens. With NaN in it, their logits would be finite."""
     two, tensors = zero.repeat(1, 2), states.tensors_of(layers)
     for shape in {each.shape for each in tensors if each.is_floating_point()}:
@@ -166,14 +166,16 @@ def _scales_all_tokens_alike(module: nn.Module) -> bool:
     return not has_static_scale and any(each.reach == "tensor" or each.has_global_scale for each in formats)
 
 
-def attention_functions(model: nn.Module) -> list[Callable[[], Any]]:
+def attention_functions(model: nn.Module) -> list[Callable[[], Callable[..., object] | None]]:
     """Each looks up one of the functions that ours would replace."""
     configs = [
         vars(each)["config"] for each in model.modules() if isinstance(vars(each).get("config"), PreTrainedConfig)
     ]
     names = dict.fromkeys(config._attn_implementation for config in configs)
     tables = (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS)
-    lookups: list[Callable[[], Any]] = [functools.partial(table.get, name) for table in tables for name in names]
+    lookups: list[Callable[[], Callable[..., object] | None]] = [
+        functools.partial(table.get, name) for table in tables for name in names
+    ]
     if "eager" in names:  # each model has its own
         sources = {sys.modules.get(own_class(module).__module__) for module in model.modules()}
         lookups += (functools.partial(getattr, source, "eager_attention_forward", None) for source in sources)
@@ -186,7 +188,7 @@ def _check_attention(model: nn.Module) -> None:
             raise OrdinaryPath("its attention function or mask is not transformers' own")
 
 
-def _check_generate(model: Any) -> None:
+def _check_generate(model: CausalLM) -> None:
     if model.config.is_encoder_decoder:
         raise OrdinaryPath("it has an encoder")
     if not any(getattr(model, flag, False) for flag in _ATTENTION_FLAGS):
@@ -210,7 +212,7 @@ def _check_modules(model: nn.Module) -> None:
             raise OrdinaryPath(f"the forward of {name or 'the model'} has been replaced or compiled")
 
 
-def _is_chunked(mask: Mask, model: Any) -> bool:
+def _is_chunked(mask: Mask, model: CausalLM) -> bool:
     """If not, it is causal within its window. Raises OrdinaryPath if it is neither."""
     assert mask.allows is not None
     query = min(2 * (mask.window or 4), MASK_LENGTH - 3)
@@ -224,7 +226,7 @@ def _is_chunked(mask: Mask, model: Any) -> bool:
     raise OrdinaryPath("its attention mask is not simply causal")
 
 
-def _cut_offs(model: Any, dry_run: DryRun) -> Iterator[int]:
+def _cut_offs(model: CausalLM, dry_run: DryRun) -> Iterator[int]:
     """transformers' cache drops tokens behind the config's window, even where the model's mask would allow them."""
     layers = DynamicCache(config=model.config).layers
     for call in dry_run.calls:
@@ -242,7 +244,7 @@ def _horizon(limits: dict[int, str], position: int) -> int:
     return max(passed, default=0)
 
 
-def _drops_its_cache(model: Any, limit: int) -> bool:
+def _drops_its_cache(model: CausalLM, limit: int) -> bool:
     """Phi-3 does as its text passes the limit, and reads it all again."""
     cache, ids = DynamicCache(), torch.zeros((1, limit + 1), dtype=torch.long, device=model.device)
     cache.update(*torch.zeros((2, 1, 1, 1, 1), device=model.device), 0)

@@ -104,7 +104,7 @@ def read_prompt(model: Any, ids: Tensor, config: GenerationConfig, inputs: dict[
     is_one_text = given == length or (given == count and embeddings is None)
     if not (is_one_text and 0 < count <= positions.shape[1] and is_token.any(1).all()):
         raise OrdinaryPath("the tokens, the mask and the cache do not add up to one text for each row")
-    if cached and dynamic_cache.batch_of(cache) != len(ids):
+    if cache is not None and cached and dynamic_cache.batch_of(cache) != len(ids):
         raise OrdinaryPath("the cache is of another batch")
     known = torch.zeros_like(is_token, dtype=torch.long)
     if ids.shape[1] == given:

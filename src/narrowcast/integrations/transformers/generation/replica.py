@@ -8,7 +8,7 @@ import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,19 +19,21 @@ from narrowcast.integrations.transformers.generation.attention import IMPLEMENTA
 from narrowcast.models.fusing import FusedParent
 from narrowcast.models.packed import mix_out
 from narrowcast.models.patches import is_shipped
+from narrowcast.ops.latent import Expand
 from narrowcast.ops.plain_linear import is_faster_on_cpu, plain_linear
 
+Module = TypeVar("Module", bound=nn.Module)
 # Of a module and its parent: a forward to run in its place, or None.
-StandIn = Callable[[nn.Module, nn.Module | None], Callable[..., Any] | None]
+StandIn = Callable[[nn.Module, nn.Module | None], Callable[..., object] | None]
 
 
 def replica_of(
-    module: nn.Module,
+    module: Module,
     stand_in: StandIn,
-    configs: dict[int, Any],
+    configs: dict[int, PreTrainedConfig],
     parent: nn.Module | None = None,
     is_apart: bool = False,
-) -> Any:
+) -> Module:
     """Modules that have nothing of ours in them are shared, not copied. `configs` gets the copies of configs.
 
     With `is_apart`, layers that are joined are called one by one.
@@ -63,27 +65,27 @@ def replica_of(
                 configs[id(config)] = copy.deepcopy(config)
                 configs[id(config)]._attn_implementation = IMPLEMENTATION
             vars(replica)[name] = configs[id(config)]
-    if hasattr(module, "expand_kv"):
-        replica.expand_kv = functools.partial(_expanded, module.expand_kv)
+    if expand := getattr(module, "expand_kv", None):
+        vars(replica)["expand_kv"] = functools.partial(_expanded, expand)
     if hasattr(module, "warn_if_padding_and_no_attention_mask"):  # our attention knows the padding without a mask
-        replica.warn_if_padding_and_no_attention_mask = lambda *_: None
+        vars(replica)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
     return replica
 
 
-def stand_in_of(head: nn.Module | None, module: nn.Module, parent: nn.Module | None) -> Callable[..., Any] | None:
+def stand_in_of(head: nn.Module | None, module: nn.Module, parent: nn.Module | None) -> Callable[..., object] | None:
     """For the modules that must know more of a pass than transformers tells them."""
     if module is head or rotary_limits(module):
         return functools.partial(_wanted_logits if module is head else _rotary_tables, module)
     return None
 
 
-def _wanted_logits(head: Any, x: Tensor) -> Tensor:
+def _wanted_logits(head: nn.Module, x: Tensor) -> Tensor:
     this_pass = current_pass.get()
     if this_pass.wanted is not None:
         x, this_pass.wanted = x.flatten(0, 1).index_select(0, this_pass.wanted)[None], None
     # In a small FP4 model on a CPU, an unquantized head is half of the bytes that a token reads.
-    is_plain = type(head) is nn.Linear and type(head.weight) is nn.Parameter and is_shipped(nn.Linear.forward)
-    if is_plain and x.is_cpu and is_faster_on_cpu(x, head.weight):
+    is_plain = x.is_cpu and type(getattr(head, "weight", None)) is nn.Parameter and is_shipped(nn.Linear.forward)
+    if type(head) is nn.Linear and is_plain and is_faster_on_cpu(x, head.weight):
         return plain_linear(x, head.weight, head.bias)
     logits: Tensor = head(x)
     return logits
@@ -107,17 +109,17 @@ def _rotary_tables(rotary: nn.Module, x: Tensor, position_ids: Tensor, *args: ob
     return tree_map(lambda table: table[..., :-1, :], rotary(x, positions, *args, **kwargs))
 
 
-def _expanded(expand: Any, *latents: Tensor) -> Any:
+def _expanded(expand: Expand, *latents: Tensor) -> tuple[Tensor, Tensor]:
     return current_pass.get().expanded(expand, *latents)
 
 
-def shallow_copy(module: nn.Module) -> Any:
+def shallow_copy(module: Module) -> Module:
     """copy.copy would go through pickle's hooks, with which fused layers join their weights again."""
     copied = object.__new__(type(module))
     vars(copied).update(vars(module), _modules=dict(module._modules))
     return copied
 
 
-def own_class(module: nn.Module) -> Any:
+def own_class(module: Module) -> type[Module]:
     """Its class without what we have mixed into it. That bears the same name."""
     return [each for each in type(module).__mro__ if each.__name__ == type(module).__name__][-1]

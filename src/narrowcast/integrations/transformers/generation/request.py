@@ -1,8 +1,9 @@
 """One call of `generate`, after transformers has turned its arguments into rules for sampling and stopping."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import torch
 import transformers
 from torch import Tensor
 from torch.nn.modules import module as torch_module
@@ -11,11 +12,12 @@ from transformers.generation.streamers import BaseStreamer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from narrowcast.integrations.transformers.generation import OrdinaryPath
-from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT
+from narrowcast.integrations.transformers.generation.attention import CACHE_ARGUMENT, CausalLM
 from narrowcast.integrations.transformers.generation.prompt import Prompt, read_prompt
 from narrowcast.models.patches import is_shipped
 from narrowcast.ops.step import Rule
 
+Generated = Tensor | GenerateDecoderOnlyOutput
 # The processors that our sampler can stand in for, from the last that transformers applies, with their settings.
 _RULES = (
     (transformers.MinPLogitsWarper, "min_p", "min_p"),
@@ -88,11 +90,11 @@ class Request(NamedTuple):
         ignored = getattr(self.processors[0], "prompt_ignore_length", None)
         return self.ids[row, ignored[row] if isinstance(ignored, Tensor) else ignored :].tolist()
 
-    def result(self, ids: Any, scores: Any, logits: Any) -> Any:
+    def result(self, ids: Tensor, scores: Any, logits: Any) -> Generated:
         if not self.config.return_dict_in_generate:
             return ids
         cache = {CACHE_ARGUMENT: self.prompt.cache}
-        return GenerateDecoderOnlyOutput(sequences=ids, scores=scores, logits=logits, **cache)
+        return GenerateDecoderOnlyOutput(sequences=cast(torch.LongTensor, ids), scores=scores, logits=logits, **cache)
 
 
 def _is_plain(rule: object, kind: type) -> bool:
@@ -106,7 +108,7 @@ def _filters_plainly(processor: object) -> bool:
 
 
 def read_request(
-    model: Any,
+    model: CausalLM,
     /,
     input_ids: Tensor,
     logits_processor: LogitsProcessorList,

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from itertools import chain
 from operator import attrgetter, call
 
@@ -36,7 +36,7 @@ class Snapshot:
         self._dicts: list[dict[object, object]] = []
         self._filled: list[Collection[object]] = []  # with tensors, which neither a copy nor `==` may meet
         self._empty: list[Collection[object]] = []  # mostly for hooks
-        self._lookups: list[Callable[[], object]] = attention_functions(model)
+        self._lookups: Sequence[Callable[[], object]] = attention_functions(model)
         self._lookups += (functools.partial(getattr, *binding, None) for binding in bindings_of(model))
         for value in _attributes(model):
             self._add(value)

@@ -7,6 +7,7 @@ import copy
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.cache_utils import (
     DynamicCache,
     LinearAttentionAndFullAttentionLayer,
@@ -25,7 +26,7 @@ CacheLayer = Any  # transformers' cache layers have no common base
 _FIELDS = tuple(vars(LinearAttentionLayer()))
 
 
-def empty_states(config: Any) -> list[CacheLayer]:
+def empty_states(config: PreTrainedConfig) -> list[CacheLayer]:
     """A cache layer for each of the model's layers, or none if no layer has a state."""
     layers: list[CacheLayer] = DynamicCache(config=config).layers
     return layers if layers_with_states(layers) else []
@@ -68,5 +69,5 @@ def hand_over(targets: list[CacheLayer], sources: list[CacheLayer], length: int)
                 target.cumulative_length_linear = target.cumulative_length_linear.new_tensor(length)
 
 
-def _fields(layer: CacheLayer) -> dict[str, Any]:
+def _fields(layer: CacheLayer) -> dict[str, object]:
     return {name: vars(layer)[name] for name in _FIELDS}
