@@ -108,7 +108,7 @@ def with_inputs(weights, recipes, factors=None):
     tensors = {f"{index:02}.weight": weight for index, weight in enumerate(weights)}
     named = dict(zip(tensors, recipes, strict=True))
     tensors |= {f"{index:02}.pre_quant_scale": each for index, each in enumerate(factors or [])}
-    return [weight for _, weight in checkpoint.stream(Contents(tensors, named))]
+    return [weight for _, weight in checkpoint.named_weights(Contents(tensors, named))]
 
 
 def routing(tokens, device="cpu", seed=0):

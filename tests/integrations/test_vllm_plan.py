@@ -83,7 +83,7 @@ def test_options_must_be_a_mapping():
 @pytest.mark.parametrize("name", ["ct_fp8_static_kv", "modelopt_nvfp4", "ct_nvfp4_qwen3moe"])
 def test_every_tensor_is_fed_and_keeps_its_recipe_through_views(name):
     contents = dialects.read(CHECKPOINTS / name)
-    streamed = dict(checkpoint.stream(contents))
+    streamed = dict(checkpoint.named_weights(contents))
     assert streamed.keys() == contents.tensors.keys() | contents.kv_scales.keys()
     assert contents.recipes
     for key, recipe in contents.recipes.items():
@@ -98,7 +98,7 @@ def test_rows_that_a_model_reorders_keep_their_values_and_recipe(name):
         ] in key else matrix
 
     contents = dialects.read(CHECKPOINTS / name)
-    streamed = dict(checkpoint.stream(contents))
+    streamed = dict(checkpoint.named_weights(contents))
     q, k = (f"{layer}.weight" for layer in QKV[:2])
     _, moved = checkpoint.with_rows_moved(interleave_q, q, streamed[q])
     assert_equal(exact_values(moved), interleave_q(q, exact_values(streamed[q]))[1])
@@ -108,10 +108,10 @@ def test_rows_that_a_model_reorders_keep_their_values_and_recipe(name):
 
 def test_stacks_are_fed_one_matrix_at_a_time():
     stack = operand("nvfp4", 2, 64, 32)
-    streamed = dict(checkpoint.stream(Contents({f"{EXPERTS}.gate_up_proj": stack})))
+    streamed = dict(checkpoint.named_weights(Contents({f"{EXPERTS}.gate_up_proj": stack})))
     assert list(streamed) == [f"{EXPERTS}.{index}.{part}_proj.weight" for index in range(2) for part in ("gate", "up")]
     assert_equal(torch.cat([*map(exact_values, streamed.values())]), exact_values(stack).flatten(0, 1))
-    gpt_oss = dict(checkpoint.stream(dialects.read(CHECKPOINTS / "gptoss_mxfp4")))
+    gpt_oss = dict(checkpoint.named_weights(dialects.read(CHECKPOINTS / "gptoss_mxfp4")))
     assert (gpt_oss[f"{EXPERTS}.3.w13_weight"].shape, gpt_oss[f"{EXPERTS}.3.w2_bias"].shape) == ((192, 64), (64,))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -48,6 +48,11 @@ empty_on_gpu: Allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ig
 def local_tensor(tensor: Tensor) -> Tensor:
     """A DTensor's shard itself, without importing DTensor; any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Callable[..., object]], ...]:
+    """Its tables of those before and after `forward`. A copied or unpickled module has no handles for them."""
+    return module._forward_pre_hooks, module._forward_hooks
 
 
 def version_of(tensor: Tensor) -> int | None:

@@ -18,7 +18,7 @@ from narrowcast.errors import ArgumentError, CheckpointError, MissingExtraError
 from narrowcast.formats.catalog import get_format
 from narrowcast.formats.scale_rules import check_rule
 from narrowcast.ops.compute import checked_compute
-from narrowcast.weights.planning import DEFAULT_SKIP, Formats, checked_formats
+from narrowcast.weights.planning import DEFAULT_SKIP, Formats, checked_formats, checked_patterns
 from narrowcast.weights.progress import Progress
 from narrowcast.weights.recipes import RECIPE_MODES
 
@@ -57,7 +57,7 @@ class QuantizationConfig:
         own["format"] = None if self.format is None else get_format(self.format).name
         own["compute"] = checked_compute(self.compute)
         own["formats"] = checked_formats(self.formats) or None
-        own["skip"] = (self.skip,) if isinstance(self.skip, str) else tuple(self.skip or ())
+        own["skip"] = checked_patterns("skip", self.skip)
         if not self.format and not self.formats:
             if self.activations not in RECIPE_MODES:
                 raise ArgumentError(

@@ -47,7 +47,7 @@ def dequantize_model(model: ModuleT) -> ModuleT:
         unfuse(module)
     for _, module, name, weight in packed:
         setattr(module, name, dense[id(weight)])
-        rotation, bias = rotations_of(module, name)[1], module._parameters.get(beside(name, "bias"))
+        rotation, bias = rotations_of(module, name)[1], getattr(module, beside(name, "bias"), None)
         if rotation is not None and bias is not None:
             bias.copy_(rotations.rotate(bias, rotation))
     for module in {module for _, module, _, _ in packed}:
@@ -58,7 +58,7 @@ def dequantize_model(model: ModuleT) -> ModuleT:
 
 def _values(module: nn.Module, name: str, weight: QTensor) -> Tensor:
     """A checkpoint's factors and rotations for a layer go into the weight, since a dense layer has no such things."""
-    factors, rotated = module._buffers.get(INPUT_FACTORS[1:]), rotations_of(module, name)
+    factors, rotated = getattr(module, INPUT_FACTORS[1:], None), rotations_of(module, name)
     if all(each is None for each in (factors, *rotated)):
         return weight.dequantize().contiguous()
     dim = weight_dims(module)[name]

@@ -7,7 +7,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from narrowcast.checkpoints.contents import INPUT_FACTORS, OUTPUT_ROTATION, TRANSFORMS
-from narrowcast.compat.torch_internals import is_fake
+from narrowcast.compat.torch_internals import forward_hooks, is_fake
 from narrowcast.kernels.contract.calls import aligned
 from narrowcast.models.experts import QuantizedExperts, expert_weights, pack_experts, scale_buffer
 from narrowcast.models.linear import QuantizedLinear, input_dim, scale_input
@@ -26,6 +26,7 @@ from narrowcast.models.weights import weight_dims
 from narrowcast.tensor import QTensor, stored_parts, wrap
 
 _PLAIN_LINEARS = (nn.Linear, QuantizedLinear, TrainingLinear)
+_HOOKS = (scale_input, rotate_input, rotate_output, clamp_input)
 
 
 def pack_weight(
@@ -68,18 +69,17 @@ def attach_transforms(layer: nn.Module, transforms: Mapping[str, Tensor]) -> Non
 
 def attach_bound(layer: nn.Module) -> None:
     """Make a linear layer clamp its input as its recipe says. Experts look that up themselves."""
-    if isinstance(layer, QuantizedLinear) and clamp_input not in layer._forward_pre_hooks.values():
+    if isinstance(layer, QuantizedLinear) and not any(clamp_input in each.values() for each in forward_hooks(layer)):
         layer.register_forward_pre_hook(clamp_input)
 
 
 def detach_transforms(layer: nn.Module) -> None:
-    for hooks in (layer._forward_pre_hooks, layer._forward_hooks):
-        for key in [
-            key for key, hook in hooks.items() if hook in (scale_input, rotate_input, rotate_output, clamp_input)
-        ]:
+    for hooks in forward_hooks(layer):
+        for key in [key for key, hook in hooks.items() if hook in _HOOKS]:
             del hooks[key]
-    for name in [name for name in layer._buffers if name.endswith(tuple(suffix[1:] for suffix in TRANSFORMS))]:
-        del layer._buffers[name]
+    for name, _ in list(layer.named_buffers(recurse=False, remove_duplicate=False)):
+        if name.endswith(tuple(suffix[1:] for suffix in TRANSFORMS)):
+            delattr(layer, name)
 
 
 def _aligned(weight: QTensor) -> QTensor:

@@ -35,12 +35,10 @@ def planned_formats(
         planned = dict.fromkeys(chosen_layers(model, skip).values(), get_format(format).name)
     routers = _routers(model)
     for pattern, own in checked_formats(formats).items():
-        # Embeddings and routers are quantized only when named themselves, not with a block that holds them.
         matches = [
             layer
             for name, layer in layers.items()
-            if fnmatchcase(f".{name}", f"*.{pattern}")
-            or (is_inside(name, pattern) and not isinstance(layer, nn.Embedding) and layer not in routers)
+            if is_named(name, pattern, only_itself=isinstance(layer, nn.Embedding) or layer in routers)
         ]
         if not matches:
             raise ArgumentError(f"formats entry {pattern!r} matches no linear layer, embedding or set of experts")
@@ -69,6 +67,13 @@ def checked_formats(formats: Formats | None) -> dict[str, str | None]:
     return {pattern: None if own is None else get_format(own).name for pattern, own in (formats or {}).items()}
 
 
+def checked_patterns(option: str, given: object) -> tuple[str, ...]:
+    patterns = (given,) if isinstance(given, str) else tuple(given) if isinstance(given, Iterable) else (given,)
+    if given is not None and not all(isinstance(pattern, str) for pattern in patterns):
+        raise ArgumentTypeError(f"{option} must be a list of layer names, not {given!r}")
+    return () if given is None else patterns
+
+
 def planned_roundings(model: nn.Module, formats: dict[str, str], rule: str | None) -> dict[str, Rounding]:
     """By each weight's key. The scale rule goes to the formats that have it, which must be at least one."""
     refusals = {format: _refusal(format, rule) for format in formats.values()}
@@ -95,8 +100,8 @@ def chosen_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, nn.
     """The linear layers and sets of experts that are neither skipped nor routers."""
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _routers(model)
-    for pattern in [skip] if isinstance(skip, str) else skip or ():
-        matches = {module for name, module in modules.items() if is_inside(name, pattern)}
+    for pattern in checked_patterns("skip", skip):
+        matches = {module for name, module in modules.items() if is_named(name, pattern)}
         if not matches and pattern not in DEFAULT_SKIP:
             warnings.warn(f"skip entry {pattern!r} matches no module", stacklevel=4)
         skipped |= matches
@@ -112,8 +117,9 @@ def chosen_layers(model: nn.Module, skip: Iterable[str] | None) -> dict[str, nn.
     }
 
 
-def is_inside(name: str, pattern: str) -> bool:
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+def is_named(name: str, pattern: str, only_itself: bool = False) -> bool:
+    """A pattern names a module and all inside it. Embeddings and routers are quantized only if named themselves."""
+    return fnmatchcase(f".{name}", f"*.{pattern}") or (not only_itself and fnmatchcase(f".{name}.", f"*.{pattern}.*"))
 
 
 def _routers(model: nn.Module) -> set[nn.Module]:

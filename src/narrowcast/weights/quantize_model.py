@@ -20,7 +20,7 @@ from narrowcast.weights.packing import warn_of_plain_inputs
 from narrowcast.weights.planning import DEFAULT_SKIP, Formats, planned_formats, planned_roundings
 from narrowcast.weights.progress import Progress, progress_bar
 from narrowcast.weights.recipes import RecipeChooser
-from narrowcast.weights.sources import Source, tie_roots, with_ties
+from narrowcast.weights.sources import own_sources, tie_roots, with_ties
 from narrowcast.weights.stream import Place, Weight, install, stream
 
 
@@ -79,7 +79,7 @@ def _staged(
 ) -> list[tuple[Weight, torch.device]]:
     """Every quantized weight and the device that it is for, made before the model changes."""
     own = Contents({key: model.get_parameter(key) for key in roundings})
-    sources = with_ties({key: Source(model, key, own, [key]) for key in roundings}, tie_roots(own.tensors))
+    sources = with_ties(own_sources(own, model), tie_roots(own.tensors))
     last_keys = set({key.rpartition(".")[0]: key for key in roundings}.values())  # of each layer
     staged, done = [], 0
     for weight in stream(sources, roundings, lambda key: Place(device)):
@@ -94,7 +94,7 @@ def _staged(
 
 def _check_weight(model: nn.Module, key: str, format: str) -> None:
     (layer, weight_name), name = owner_of(model, key), key.rpartition(".")[0] or "the model"
-    weight = layer._parameters.get(weight_name)
+    weight = dict(layer.named_parameters(recurse=False, remove_duplicate=False)).get(weight_name)
     if weight is None or isinstance(weight, nn.UninitializedParameter):
         raise ArgumentError(f"{name} has a computed or uninitialized weight; make it a plain parameter, or skip it")
     if isinstance(weight, QTensor) and weight.format not in (format, by_row_format(get_format(format)).name):

@@ -25,10 +25,10 @@ from narrowcast.weights.recipes import joined_recipe
 class Source:
     """Where the parameter `key` comes from: one tensor, a matrix for each expert, or what `convert` makes of several.
 
-    Nothing is read until `dense` or `packed` is called.
+    Nothing is read until `dense` or `packed` is called. Without a `model`, it comes as it is stored.
     """
 
-    model: nn.Module
+    model: nn.Module | None
     key: str
     contents: Contents
     names: list[str]
@@ -44,10 +44,13 @@ class Source:
         return formats[self.names[0]]
 
     @functools.cached_property
+    def owner(self) -> tuple[nn.Module, str]:
+        return (nn.Module(), self.key) if self.model is None else owner_of(self.model, self.key)
+
+    @functools.cached_property
     def dim(self) -> int | None:
         """The dimension that the parameter's blocks run along; None if it cannot be quantized."""
-        module, name = owner_of(self.model, self.key)
-        return weight_dims(module).get(name)
+        return weight_dims(self.owner[0]).get(self.owner[1])
 
     @functools.cached_property
     def by_expert(self) -> dict[int, list[str]]:
@@ -101,7 +104,7 @@ class Source:
 
     def transforms(self) -> dict[str, Tensor]:
         """What the checkpoint has for the layer to apply to its input or output, by the name of the layer's buffer."""
-        (module, leaf), found = owner_of(self.model, self.key), {}
+        (module, leaf), found = self.owner, {}
         for suffix in TRANSFORMS:
             first, *others = tensors = [self.contents.tensors.get(beside(name, suffix[1:])) for name in self.names]
             if all(each is None for each in tensors):
@@ -133,7 +136,7 @@ class Source:
             weight = stack([_joined(tensors[name] for name in own) for own in self.by_expert.values()])
         else:
             weight = tensors[self.names[0]] if self.convert is None else self._rearranged(tensors, self.convert)
-        if not stored_parts(weight).codes.is_contiguous():  # a transposed stack, which kernels read slowly
+        if self.dim and not stored_parts(weight).codes.is_contiguous():  # kernels read a transposed stack slowly
             weight = wrap(stored_parts(weight).map(Tensor.contiguous), weight.block_dim, weight.dtype)
         return cast(QTensor, self._as_parameter(weight))
 
@@ -146,7 +149,7 @@ class Source:
         """In a class that we do not know, the two stacks' shapes tell."""
         if self.dim is not None:
             return self.dim == -2
-        shapes = {name: list(each.shape[1:]) for name, each in owner_of(self.model, self.key)[0].named_parameters()}
+        shapes = {name: list(each.shape[1:]) for name, each in self.owner[0].named_parameters()}
         down = shapes.get("down_proj", [])
         return len(down) == 2 and shapes.get("gate_up_proj") == [down[1], 2 * down[0]]
 
@@ -180,6 +183,11 @@ def sources_of(
             in_order = sorted(matrices, key=lambda matrix: not matrix.endswith(".gate_proj.weight"))
             add_source(sources, Source(model, key, contents, in_order, are_experts=True))
     return sources
+
+
+def own_sources(contents: Contents, model: nn.Module | None = None) -> dict[str, Source]:
+    """For tensors whose names are their keys already."""
+    return {name: Source(model, name, contents, [name]) for name in contents.tensors}
 
 
 def add_source(sources: dict[str, Source], source: Source) -> None:

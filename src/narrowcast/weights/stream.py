@@ -1,7 +1,7 @@
 """The one way from a checkpoint, or a dense model, to packed weights: read one, round it, hand it on, drop it.
 
-`quantize_model`, `load_into`, `load`, `from_pretrained` and `convert` each say where the parameters come from
-(sources.py) and which are to be rounded (planning.py). They then install the stream in a model, or write it to files.
+`quantize_model`, `load_into`, `load`, `from_pretrained`, `convert` and vLLM's plugin each say where the weights come
+from (sources.py) and which are to be rounded (planning.py). They then install them, or write them to files.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -40,8 +40,12 @@ def stream(
     roundings: Mapping[str, Rounding],
     place_of: Callable[[str], Place] = lambda key: Place(),
     with_recipes: bool = False,
+    are_fused: bool = False,
 ) -> Iterator[Weight]:
-    """In the order of `sources`. Keys with one source, rounding and device come as one weight."""
+    """In the order of `sources`. Keys with one source, rounding and device come as one weight.
+
+    Weights that `are_fused` into one matrix share NVFP4's global scale; otherwise their keys tell which do.
+    """
     alike: dict[tuple[Source, Rounding | None, torch.device | None], list[str]] = {}
     for key, source in sources.items():
         alike.setdefault((source, roundings.get(key), place_of(key).device), []).append(key)
@@ -52,7 +56,7 @@ def stream(
         return sources[key].dense(running_device or device, dtype)
 
     to_round = {key: roundings[key] for key in tied if key in roundings and not sources[key].format}
-    rounded = quantized_weights(to_round, read)
+    rounded = quantized_weights(to_round, read, are_fused)
     for key, keys in tied.items():
         source, (device, dtype, _) = sources[key], place_of(key)
         tensor: Tensor

@@ -4,18 +4,24 @@ vLLM hands them only to what it calls a modular kernel, and puts a method of its
 shows a kernel that takes the adapters and then gives the layer its method back, which a reload also needs.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
+from vllm.config import LoRAConfig
 from vllm.lora.utils import is_in_target_modules
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel, FusedMoEKernelModularImpl
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
 
 from narrowcast.errors import UnsupportedError
 from narrowcast.integrations.vllm.adapters import Adapters, Factors
+from narrowcast.integrations.vllm.experts import ExpertsMethod
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
 
 
-def adapter_hook(layer: Any, method: Any, lora_config: Any) -> FusedMoEKernel | None:
+def adapter_hook(layer: RoutedExperts, method: ExpertsMethod, lora_config: LoRAConfig | None) -> FusedMoEKernel | None:
     """The method's `moe_kernel`, if its experts may get adapters."""
     if lora_config is None:
         return None
@@ -39,13 +45,13 @@ def adapter_hook(layer: Any, method: Any, lora_config: Any) -> FusedMoEKernel | 
 class _Receiver(LoRAExpertsMixin):
     consumes_expert_mask = False
 
-    def __init__(self, layer: Any, method: Any) -> None:
+    def __init__(self, layer: RoutedExperts, method: ExpertsMethod) -> None:
         self.layer, self.method, self.moe_config = layer, method, layer.moe_config
 
     def router_weight_application(self) -> None:
         """From vLLM 0.36 a kernel notes this, for a run that ours never makes."""
 
-    def set_lora_context(self, context: Any) -> None:
+    def set_lora_context(self, context: "MoELoRAContext") -> None:
         first = list(map(Factors, context.w13_lora_a_stacked, context.w13_lora_b_stacked))
         second = list(map(Factors, context.w2_lora_a_stacked, context.w2_lora_b_stacked))
         # The public view of these indices has the length of one batch, and a CUDA graph would keep that.

@@ -1,6 +1,7 @@
-"""A checkpoint as the stream of named tensors that vLLM's models load. Quantized weights travel as QTensors."""
+"""The stream of a checkpoint's weights, as the named tensors that vLLM's models load. Packed ones are QTensors."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,9 +9,12 @@ from torch import Tensor
 
 from narrowcast.checkpoints import stacks
 from narrowcast.checkpoints.contents import INPUT_FACTORS, Contents, Recipe
+from narrowcast.checkpoints.reading import layer_of
 from narrowcast.errors import CheckpointError
 from narrowcast.formats.surgery import take_rows
 from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
+from narrowcast.weights.sources import own_sources
+from narrowcast.weights.stream import stream
 
 # The names under which vLLM's gpt-oss takes one expert at a time.
 _GPT_OSS = {
@@ -41,14 +45,15 @@ def _memory(weight: QTensor) -> torch.UntypedStorage:
     return stored_parts(weight).codes.untyped_storage()
 
 
-def stream(contents: Contents) -> Iterator[tuple[str, Tensor]]:
-    tensors = dict(contents.tensors)
-    for name, weight in contents.packed.items():
-        factors = tensors.pop(name.removesuffix(".weight") + INPUT_FACTORS, None)
-        _attach(weight, Inputs(contents.recipes.get(name), factors))
+def named_weights(contents: Contents) -> Iterator[tuple[str, Tensor]]:
+    # vLLM's layers hold all the tensors at once, too many to map each one's file anew.
+    contents = replace(contents, tensors=contents.tensors | contents.kv_scales, file_of={})
+    factors = {name: contents.tensors.pop(layer_of(name) + INPUT_FACTORS, None) for name in contents.packed}
     is_gpt_oss = contents.config.get("model_type") == "gpt_oss"
     # In order, since vLLM holds back a layer that it reloads until all its tensors have come.
-    for name, tensor in sorted((tensors | contents.kv_scales).items()):
+    for (name,), tensor, recipe, _ in stream(dict(sorted(own_sources(contents).items())), {}, with_recipes=True):
+        if isinstance(tensor, QTensor):
+            _attach(tensor, Inputs(recipe, factors[name]))
         experts, _, part = name.rpartition(".")
         if is_gpt_oss and experts.endswith(".experts") and part in _GPT_OSS:
             yield from ((f"{experts}.{index}.{_GPT_OSS[part]}", each) for index, each in enumerate(tensor.unbind()))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from narrowcast.formats.parts import Parts
 from narrowcast.formats.surgery import with_axis
 from narrowcast.integrations.vllm.adapters import AdaptedRows, Adapters
 from narrowcast.integrations.vllm.checkpoint import inputs_of
-from narrowcast.integrations.vllm.method import Method, Olds
+from narrowcast.integrations.vllm.method import Olds, QuantMethod
 from narrowcast.integrations.vllm.parameters import add_placeholder
 from narrowcast.integrations.vllm.weights import PackedWeight, RunningWeight
 from narrowcast.kernels.reference.experts import own_experts
@@ -24,6 +24,9 @@ from narrowcast.ops import step
 from narrowcast.tensor import QTensor
 from narrowcast.weights.recipes import joined_recipe
 
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
 Received = dict[tuple[int, str], tuple[Tensor, Recipe | None]]  # by this rank's number of the expert, and the matrix
 
 # vLLM's names for an expert's matrices: gate, up and down. gpt-oss has gate and up in one, with their rows in turns.
@@ -32,7 +35,7 @@ _GPT_OSS = {"gpt_oss_w13": _GATE, "gpt_oss_w2": _DOWN}
 
 
 @dataclass(eq=False)
-class ExpertsMethod(Method):
+class ExpertsMethod(QuantMethod):
     """Its weights are two stacks: gate and up, then down."""
 
     activation: Callable[[Tensor], Tensor] | None = None  # between the two; None is SiLU of the gate times up
@@ -40,12 +43,12 @@ class ExpertsMethod(Method):
 
     def create_weights(
         self,
-        layer: Any,
+        layer: "RoutedExperts",
         num_experts: int,
         hidden_size: int,
         intermediate_size_per_partition: int,
         params_dtype: torch.dtype,
-        **attributes: Any,
+        **attributes: object,
     ) -> None:
         config = layer.moe_config
         self.count, self.rank, self.ranks = num_experts, config.tp_rank, config.tp_size
@@ -60,7 +63,7 @@ class ExpertsMethod(Method):
                 vars(bias)["weight_loader"] = layer.weight_loader
             layer.register_parameter(f"{stem}_bias", bias)
 
-    def receive(self, layer: Any, param: Tensor, weight: Tensor, shard_id: str, expert_id: int) -> bool:
+    def receive(self, layer: "RoutedExperts", param: Tensor, weight: Tensor, shard_id: str, expert_id: int) -> bool:
         """Whether the expert is this rank's. Llama 4 hands over all of this rank's at once."""
         if weight.ndim == 3:
             for each, matrix in enumerate(weight.unbind(), expert_id):
@@ -86,13 +89,15 @@ class ExpertsMethod(Method):
             self.received[local, part] = weight, recipe
         return True
 
-    def build(self, layer: Any, olds: Olds) -> list[RunningWeight] | None:
+    def build(self, layer: "RoutedExperts", olds: Olds) -> list[RunningWeight] | None:
         received, self.received = self.received, {}
         if self.weights and not received:
             return None
         return [self._stack(received, parts, layer.w2_weight, next(olds)) for parts in ([_GATE, _UP], [_DOWN])]
 
-    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def apply(
+        self, layer: "RoutedExperts", x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: object, **kwargs: object
+    ) -> Tensor:
         """Padding and other ranks' experts get rows past every offset, where the products are zero."""
         is_traced = torch.compiler.is_compiling()  # only on a CPU; elsewhere vLLM keeps this call from its compiler
         if is_traced:
@@ -158,7 +163,7 @@ def _by_row(values: Tensor, routing: step.Routing) -> Tensor:
 
 
 def _receive(
-    layer: Any,
+    layer: "RoutedExperts",
     param: Tensor,
     loaded_weight: Tensor,
     weight_name: str,

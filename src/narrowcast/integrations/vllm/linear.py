@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +13,14 @@ from torch import Tensor, nn
 from narrowcast.errors import CheckpointError
 from narrowcast.formats.surgery import padded
 from narrowcast.integrations.vllm.checkpoint import inputs_of
-from narrowcast.integrations.vllm.method import Method, Olds
+from narrowcast.integrations.vllm.method import Olds, QuantMethod
 from narrowcast.integrations.vllm.parameters import add_placeholder, register_decoded
 from narrowcast.integrations.vllm.weights import PackedWeight, RunningWeight
 from narrowcast.tensor import QTensor
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 
 class Piece(NamedTuple):
@@ -28,7 +32,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(eq=False)
-class LinearMethod(Method):
+class LinearMethod(QuantMethod):
     """It has one weight, unless q, k and v, say, differ in format or in input."""
 
     decodes: bool = False  # whether it keeps the values as a plain matrix, where vLLM's own code can read them
@@ -42,23 +46,23 @@ class LinearMethod(Method):
         input_size: int,
         output_size: int,
         params_dtype: torch.dtype,
-        **attributes: Any,
+        **attributes: object,
     ) -> None:
         self.rows, self.columns, self.all_columns = sum(output_partition_sizes), input_size_per_partition, input_size
         self.pieces: list[Piece] = []
         add_placeholder(layer, self.name, "weight", params_dtype, _receive, self.rows)
 
-    def adopt_loader(self, layer: Any) -> None:
+    def adopt_loader(self, layer: "LinearBase") -> None:
         """A model has replaced our loader by one that only picks and places rows. It gets their numbers from now on."""
         self.place_rows, layer.weight.weight_loader = layer.weight.weight_loader, MethodType(_receive, layer)
 
-    def tie_weights(self, layer: nn.Module, embed_tokens: Any) -> Any:
+    def tie_weights(self, layer: nn.Module, embed_tokens: "VocabParallelEmbedding") -> nn.Module:
         """The head gets a packed copy of whatever the embedding is given."""
         vars(embed_tokens)["tied_head"] = layer  # not as a submodule
         embed_tokens.weight.weight_loader = MethodType(_receive_for_both, embed_tokens)
         return layer
 
-    def receive(self, layer: Any, param: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> None:
+    def receive(self, layer: "LinearBase", param: Tensor, weight: Tensor, *args: object, **kwargs: object) -> None:
         """The layer knows which rows are this rank's, and where they go. It shows us, by loading their numbers."""
         if weight.ndim != 2 or weight.shape[1] != self.all_columns:
             raise CheckpointError(f"{self.name} has {self.all_columns} inputs, but its weight is {tuple(weight.shape)}")
@@ -77,7 +81,7 @@ class LinearMethod(Method):
         if len(self.weights) == 1 and not isinstance(self.weights[0], PackedWeight):
             register_decoded(layer)
 
-    def build(self, layer: Any, olds: Olds) -> list[RunningWeight] | None:
+    def build(self, layer: "LinearBase", olds: Olds) -> list[RunningWeight] | None:
         pieces, self.pieces = sorted(self.pieces, key=lambda piece: piece.at), []
         if self.weights and not pieces:
             return None
@@ -107,7 +111,9 @@ class LinearMethod(Method):
             return False
         return bool((x.diagonal() == 1).all()) and int(x.count_nonzero()) == self.columns
 
-    def _weight(self, layer: Any, pieces: list[Piece], padding: int, old: RunningWeight | None) -> RunningWeight:
+    def _weight(
+        self, layer: "LinearBase", pieces: list[Piece], padding: int, old: RunningWeight | None
+    ) -> RunningWeight:
         like, ranks = layer.weight, self.all_columns // self.columns
         rank = layer.tp_rank if ranks > 1 else 0
         columns = slice(rank * self.columns, (rank + 1) * self.columns)
@@ -121,11 +127,11 @@ class LinearMethod(Method):
         return PackedWeight(parts, like.dtype, self.chooser, recipe, factors, old)
 
 
-def _receive(layer: Any, param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> None:
+def _receive(layer: "LinearBase", param: Tensor, loaded_weight: Tensor, *args: object, **kwargs: object) -> None:
     layer.quant_method.receive(layer, param, loaded_weight, *args, **kwargs)
 
 
-def _receive_for_both(embedding: Any, param: Tensor, loaded_weight: Tensor) -> None:
+def _receive_for_both(embedding: "VocabParallelEmbedding", param: Tensor, loaded_weight: Tensor) -> None:
     embedding.weight_loader(param, loaded_weight)
     if not param.is_meta:
         receiver = embedding.tied_head.weight
@@ -143,7 +149,7 @@ def _runs(sources: Tensor) -> list[tuple[int, slice]]:
     return [(int(filled[start]), slice(int(rows[start]), int(rows[stop - 1]) + 1)) for start, stop in bounds]
 
 
-def _kind(piece: Piece) -> tuple[Any, ...]:
+def _kind(piece: Piece) -> tuple[object, ...]:
     """Equal for pieces that can be multiplied as one."""
     recipe, factors = inputs_of(piece.source)
     values = (None if each is None else each.tolist() for each in (recipe and recipe.scale, factors))

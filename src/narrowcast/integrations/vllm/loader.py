@@ -4,10 +4,11 @@ import hashlib
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import cast
 
 from torch import Tensor, nn
 from vllm import envs
+from vllm.config import ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
@@ -17,7 +18,7 @@ from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import UnsupportedError
 from narrowcast.integrations.vllm import checkpoint
 from narrowcast.integrations.vllm.linear import LinearMethod
-from narrowcast.integrations.vllm.method import Method
+from narrowcast.integrations.vllm.method import QuantMethod
 from narrowcast.integrations.vllm.plan import LayerPlan
 
 NAME = "narrowcast"
@@ -25,9 +26,9 @@ logger = init_logger(f"vllm.{NAME}")
 
 
 class NarrowcastLoader(DefaultModelLoader):
-    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+    def load_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
         if model_config.quantization != NAME:
-            return super().load_model(vllm_config, model_config, prefix)
+            return cast(nn.Module, super().load_model(vllm_config, model_config, prefix))
         check_settings(vllm_config)
         if model_config is vllm_config.model_config:  # and not a draft model
             headers = self._read(model_config, headers_only=True)
@@ -42,10 +43,10 @@ class NarrowcastLoader(DefaultModelLoader):
                     config.tie_word_embeddings = False
         if self.enable_weights_track is None:  # vLLM lets a quantized checkpoint lack tensors
             self.enable_weights_track: bool | None = True
-        model = super().load_model(vllm_config, model_config, prefix)
+        model: nn.Module = super().load_model(vllm_config, model_config, prefix)
 
         methods = [getattr(module, "quant_method", None) for module in model.modules()]
-        ours = [method for method in methods if isinstance(method, Method)]
+        ours = [method for method in methods if isinstance(method, QuantMethod)]
         formats = sorted({weight.format for method in ours for weight in method.weights})
         logger.info("narrowcast runs %d layers, in %s", len(ours), ", ".join(formats) or "no format")
         # A compiled graph holds each weight's format and order, and vLLM's cache of graphs knows only its settings.
@@ -53,23 +54,23 @@ class NarrowcastLoader(DefaultModelLoader):
         vllm_config.additional_config.setdefault(f"{NAME}_weights", {})[model_config.model] = digest
         return model
 
-    def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        model = super().create_model(vllm_config, model_config, prefix)
+    def create_model(self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = "") -> nn.Module:
+        model: nn.Module = super().create_model(vllm_config, model_config, prefix)
         if model_config.quantization != NAME:
             return model
         for module in model.modules():
             if move := getattr(module, "permute_qk_weight_for_rotary", None):  # Llama 4
-                module.permute_qk_weight_for_rotary = partial(checkpoint.with_rows_moved, move)
+                vars(module)["permute_qk_weight_for_rotary"] = partial(checkpoint.with_rows_moved, move)
         adopt_loaders(model)
         if model_config is vllm_config.model_config:
             for name, module in model.named_modules():
                 method = getattr(module, "quant_method", None)
-                is_vllms = method is not None and not isinstance(method, Method)
+                is_vllms = method is not None and not isinstance(method, QuantMethod)
                 if is_vllms and vllm_config.quant_config.plan.names_itself(name):
                     raise UnsupportedError(f"formats names {name}, but in vLLM that layer stays unquantized")
         return model
 
-    def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    def get_all_weights(self, model_config: ModelConfig, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         """Not a generator: a reload calls this before it changes anything, and the checks must run then."""
         if model_config.quantization != NAME:
             return super().get_all_weights(model_config, model)  # type: ignore[no-any-return]
@@ -79,7 +80,7 @@ class NarrowcastLoader(DefaultModelLoader):
         outline = checkpoint.outline(contents)
         checkpoint.check_can_replace(vars(model).setdefault(f"{NAME}_outline", outline), outline)
         self.counter_before_loading_weights = time.perf_counter()
-        return checkpoint.stream(contents)
+        return checkpoint.named_weights(contents)
 
     def track_weights_loading(
         self, model: nn.Module, loaded_weights: set[str] | None, *args: object, **kwargs: object
@@ -91,7 +92,7 @@ class NarrowcastLoader(DefaultModelLoader):
             loaded_weights |= {name for name, parameter in parameters.items() if id(parameter) in loaded}
         super().track_weights_loading(model, loaded_weights, *args, **kwargs)
 
-    def _read(self, model_config: Any, headers_only: bool = False) -> Contents:
+    def _read(self, model_config: ModelConfig, headers_only: bool = False) -> Contents:
         source = model_config.model
         revision = model_config.revision if files.is_hub_id(source) else None
         folder = files.locate(source, revision=revision, cache_dir=self.load_config.download_dir)
@@ -108,7 +109,7 @@ def adopt_loaders(model: nn.Module) -> None:
                 record_metadata_for_reloading(layer)
 
 
-def check_settings(vllm_config: Any) -> None:
+def check_settings(vllm_config: VllmConfig) -> None:
     """Refuse the options of vLLM that would otherwise be ignored, or fail far from their cause."""
     offload = vllm_config.offload_config
     # Newer versions of vLLM may update weights by copying straight into parameters, past their loaders.

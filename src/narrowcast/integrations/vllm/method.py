@@ -6,25 +6,27 @@ Dense ones are rounded here and not as they are read, since a trainer sends its 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from narrowcast.checkpoints.contents import Contents
 from narrowcast.errors import ArgumentError, UnsupportedError
 from narrowcast.formats.parts import Parts
 from narrowcast.formats.surgery import cut, has_exact_columns, join, scaled_by_row
 from narrowcast.integrations.vllm.parameters import register_packed
 from narrowcast.integrations.vllm.weights import Options, RunningWeight
-from narrowcast.models.weights import Rounding, quantized_weights
+from narrowcast.models.weights import Rounding
 from narrowcast.tensor import QTensor, canonical_parts
 from narrowcast.weights.recipes import RecipeChooser
+from narrowcast.weights.sources import own_sources
+from narrowcast.weights.stream import Place, stream
 
 Olds = Iterator[RunningWeight | None]
 
 
 @dataclass(eq=False)
-class Method:
+class QuantMethod:
     """Serves one layer. vLLM calls `create_weights`, the placeholders' loaders, `process_weights_after_loading`."""
 
     name: str
@@ -35,11 +37,11 @@ class Method:
     def __post_init__(self) -> None:
         self.weights: list[RunningWeight] = []
 
-    def build(self, layer: Any, olds: Olds) -> list[RunningWeight] | None:
+    def build(self, layer: nn.Module, olds: Olds) -> list[RunningWeight] | None:
         """From what has been received, each to replace the next of `olds`. None if a reload brought nothing."""
         raise NotImplementedError
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
         built = self.build(layer, chain(self.weights, repeat(None)))
         if built and self.weights:
             self._overwrite(built)
@@ -62,10 +64,12 @@ class Method:
         """Whole, so that every rank gets the values of `narrowcast.load`. They share NVFP4's global scale."""
         if self.format is None:
             return list(matrices)
-        dense = {str(id(each)): each for each in matrices if not isinstance(each, QTensor)}
-        roundings = dict.fromkeys(dense, Rounding(self.format, -1))
-        rounded = dict(quantized_weights(roundings, lambda key: dense[key].to(like), are_fused=len(dense) > 1))
-        return [rounded.get(str(id(each)), each) for each in matrices]
+        own = {str(id(each)): each for each in matrices}
+        roundings, place = dict.fromkeys(own, Rounding(self.format, -1)), Place(like.device, like.dtype)
+        dense = own_sources(Contents({key: each for key, each in own.items() if not isinstance(each, QTensor)}))
+        for (key,), tensor, _, _ in stream(dense, roundings, lambda _: place, are_fused=len(dense) > 1):
+            own[key] = tensor
+        return [own[str(id(each))] for each in matrices]
 
     def share(self, weight: Tensor, rows: slice, rank: int, ranks: int) -> Parts:
         """These rows of a quantized matrix, and of its columns the share of one among `ranks`."""

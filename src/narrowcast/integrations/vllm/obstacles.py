@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from narrowcast.checkpoints.contents import Scheme
+from narrowcast.checkpoints.contents import Scheme, Settings
 from narrowcast.checkpoints.fused_groups import fused_groups
 from narrowcast.checkpoints.reading import layer_of
 from narrowcast.checkpoints.writing import Encoder, ModelFacts, fills_blocks
@@ -16,7 +15,7 @@ _STACKED = "few of its models read quantized stacks of experts, and gpt-oss need
 _REARRANGED = "it expects this model's weights joined or transposed as they were in the source"
 
 
-def vllm_obstacles(encoder: Encoder, config: dict[str, Any], facts: ModelFacts) -> list[str]:
+def vllm_obstacles(encoder: Encoder, config: Settings, facts: ModelFacts) -> list[str]:
     """One sentence for each kind, with the first layer that has it."""
     rules = _RULES.get(encoder.dialect.name)
     if rules is None or "model_type" not in config:

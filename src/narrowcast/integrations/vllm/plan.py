@@ -1,14 +1,20 @@
 """Which of vLLM's layers run on our kernels, and the format of those that are quantized as they load."""
 
 from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
-from typing import Any
 
 from narrowcast.checkpoints.contents import ROTATIONS, Contents
+from narrowcast.checkpoints.reading import layer_of
 from narrowcast.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from narrowcast.formats.catalog import get_format
 from narrowcast.ops.compute import checked_compute
-from narrowcast.weights.planning import DEFAULT_SKIP, ROUTERS, checked_formats, format_to_apply, is_inside
+from narrowcast.weights.planning import (
+    DEFAULT_SKIP,
+    ROUTERS,
+    checked_formats,
+    checked_patterns,
+    format_to_apply,
+    is_named,
+)
 from narrowcast.weights.recipes import RecipeChooser
 
 DEFAULT_FORMAT = "nvfp4"
@@ -23,7 +29,7 @@ class LayerPlan:
     Without `contents`, every layer takes what it is given, quantized or not, and nothing is rounded.
     """
 
-    def __init__(self, contents: Contents | None, options: Any) -> None:
+    def __init__(self, contents: Contents | None, options: object) -> None:
         if not isinstance(options, Mapping):
             raise ArgumentTypeError(f'the narrowcast options must be like {{"format": "mxfp4"}}, not {options!r}')
         if unknown := [key for key in options if key not in _OPTIONS]:
@@ -43,15 +49,14 @@ class LayerPlan:
         format = get_format(DEFAULT_FORMAT if asked is None else asked).name
         format_to_apply({weight.format for weight in packed.values()}, asked and format, "the checkpoint")
         self._format = None if self._may_be_packed else format
-        self._formats, self._skip = checked_formats(options.get("formats")), _patterns("skip", options.get("skip"))
-        self._decode = _patterns("decode", options.get("decode"))
+        self._formats = checked_formats(options.get("formats"))
+        self._skip = checked_patterns("skip", options.get("skip", DEFAULT_SKIP))
+        self._decode = checked_patterns("decode", options.get("decode"))
         for pattern in (*self._formats, *self._skip):
-            if not any(is_inside(name, pattern) for name in (*contents.tensors, *DEFAULT_SKIP)):
+            if not any(is_named(name, pattern) for name in (*contents.tensors, *DEFAULT_SKIP)):
                 raise ArgumentError(f"{pattern!r}, in skip or formats, matches no layer of the checkpoint")
-        if "skip" not in options:
-            self._skip = DEFAULT_SKIP
         for name, weight in packed.items():
-            if (own := self._named_format(name, weight.format)) != weight.format:
+            if (own := self._named_format(layer_of(name), weight.format)) != weight.format:
                 raise ArgumentError(f"{name} is already {weight.format}, so formats cannot make it {own}")
 
     def rename(self, mapper: Callable[[list[str]], Iterable[str]]) -> None:
@@ -83,28 +88,21 @@ class LayerPlan:
 
     def decodes(self, names: list[str]) -> bool:
         """Whether a linear layer, which goes by any of these names, is kept as a plain matrix."""
-        is_asked = any(is_inside(name, pattern) for name in names for pattern in self._decode)
+        is_asked = any(is_named(name, pattern) for name in names for pattern in self._decode)
         return is_asked or any(name.rpartition(".")[2] in _READ_BY_VLLM for name in names)
 
     def names_itself(self, layer: str) -> bool:
         """Whether `formats` gives a format to this very layer, and not only to a block that holds it."""
-        return any(own and fnmatchcase(f".{layer}", f"*.{pattern}") for pattern, own in self._formats.items())
+        return self._named_format(layer, None, only_itself=True) is not None
 
     def _format_of(self, layer: str) -> str | None:
-        if layer.rpartition(".")[2] in ROUTERS and not self.names_itself(layer):
-            return None
-        is_skipped = any(is_inside(layer, pattern) for pattern in self._skip)
-        return self._named_format(layer, None if is_skipped else self._format)
+        is_router = layer.rpartition(".")[2] in ROUTERS
+        is_skipped = is_router or any(is_named(layer, pattern) for pattern in self._skip)
+        return self._named_format(layer, None if is_skipped else self._format, only_itself=is_router)
 
-    def _named_format(self, layer: str, default: str | None) -> str | None:
-        return next((own for pattern, own in reversed(self._formats.items()) if is_inside(layer, pattern)), default)
-
-
-def _patterns(option: str, given: object) -> tuple[str, ...]:
-    patterns = [given] if isinstance(given, str) else [] if given is None else given
-    if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise ArgumentTypeError(f"{option} must be a list of layer names, not {given!r}")
-    return tuple(patterns)
+    def _named_format(self, layer: str, default: str | None, only_itself: bool = False) -> str | None:
+        entries = reversed(self._formats.items())
+        return next((own for pattern, own in entries if is_named(layer, pattern, only_itself)), default)
 
 
 def _owners(names: set[str]) -> set[str]:
