@@ -1,7 +1,9 @@
 """Files that torchao, AutoRound and ModelOpt wrote themselves, and files in which two writers' work is mixed."""
 
+import itertools
 import json
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from checkpoint_helpers import (
     edit_tensors,
     logits,
     packed,
+    tiny,
     write_checkpoint,
 )
 from helpers import GOLDEN, assert_equal, assert_same_parts, randn, relative_error
@@ -20,13 +23,20 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import narrowcast as nc
-from narrowcast.checkpoints import dialects, rotations
+from narrowcast.checkpoints import dialects, rotations, shards
+from narrowcast.checkpoints.contents import Contents
 from narrowcast.checkpoints.dialects.auto_round_rotations import look_rotated, look_trained
+from narrowcast.checkpoints.writing import Encoder, ModelFacts, dialect_to_write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 WRITTEN = GOLDEN / "writers"
 NAMES = sorted(path.parent.name for path in WRITTEN.glob("*/expected.st"))
 NORM = "model.layers.0.input_layernorm.weight"
+GPT_OSS_MATRICES = [
+    ("gate_proj", "gate_up_proj", slice(0, None, 2)),
+    ("up_proj", "gate_up_proj", slice(1, None, 2)),
+    ("down_proj", "down_proj", slice(None)),
+]
 HALF = torch.tensor(0.5)
 INPLACE_ROTATION = {"hadamard_type": "hadamard", "block_size": 32, "backend": "inplace"}
 
@@ -65,6 +75,36 @@ def test_autorounds_rotation_gives_back_the_model_that_it_was_made_from():
     # Two roundings to e4m3, of about 0.03 each. Without the rotation the error is over 1.
     for name, weight in nc.dequantize_model(rotated).named_parameters():
         assert relative_error(weight, nc.dequantize_model(plain).get_parameter(name)) < 0.06
+
+
+def gpt_oss_by_expert(folder, format):
+    """As AutoRound writes it, and the dense model of the same values. The second layer's experts stay dense."""
+    model = tiny("gpt_oss", num_local_experts=3, num_experts_per_tok=2, num_hidden_layers=2)
+    files = {key: each for key, each in model.state_dict().items() if ".experts." not in key}
+    for at, expert in itertools.product(range(2), range(3)):
+        experts = model.model.layers[at].mlp.experts.requires_grad_(False)
+        for name, stack, rows in GPT_OSS_MATRICES:
+            weight, bias = getattr(experts, stack)[expert].T[rows], getattr(experts, f"{stack}_bias")[expert][rows]
+            layer = f"model.layers.{at}.mlp.experts.{expert}.{name}"
+            files |= {f"{layer}.weight": weight if at else nc.quantize(weight, format), f"{layer}.bias": bias}
+            weight.copy_(weight if at else files[f"{layer}.weight"].dequantize())
+    folder.mkdir()
+    encoder = Encoder(dialect_to_write("compressed-tensors"))
+    with warnings.catch_warnings(action="ignore"):  # of what vLLM alone would make of it
+        shards.write(folder, encoder, Contents({}, config=model.config.to_dict()), files.items(), ModelFacts())
+    return model
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8_e4m3:tensor", "fp8_e4m3:128x128"])
+def test_gpt_oss_with_three_linear_layers_an_expert(format, tmp_path):
+    dense = gpt_oss_by_expert(folder := tmp_path / "by expert", format)
+    model = nc.load(folder, "cpu", torch.float32)
+    assert isinstance(model.model.layers[0].mlp.experts.gate_up_proj, nc.QTensor)
+    assert relative_error(logits(model), logits(dense)) < 1e-5
+    assert len(dialects.read(folder, headers_only=True).packed) == 2
+    edit_tensors(folder, lambda tensors: tensors.pop("model.layers.1.mlp.experts.1.up_proj.weight"))
+    with pytest.raises(nc.CheckpointError, match=r"experts\.1\.up_proj\.weight"):
+        nc.load(folder)
 
 
 def like_trained(seed):

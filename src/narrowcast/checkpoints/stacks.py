@@ -1,6 +1,7 @@
 """Experts lie in files stacked, stacked and transposed, or one matrix each. Go between these without rounding."""
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import cast
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.checkpoints.contents import Contents, Recipe
+from narrowcast.errors import UnsupportedError
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.surgery import scaled_by_row
 from narrowcast.tensor import QTensor, canonical_parts, wrap
@@ -61,6 +63,19 @@ def separate_experts(names: Iterable[str]) -> dict[str, list[str]]:
         if stack := stack_of(name):
             members.setdefault(stack, []).append(name)
     return members
+
+
+def joined_recipe(key: str, by_expert: list[list[Recipe | None]]) -> Recipe | None:
+    """One recipe, with a scale for each expert, from those of every expert's gate and up."""
+    recipes = [recipe for parts in by_expert for recipe in parts]
+    if len({recipe and (recipe.format, recipe.scale is None) for recipe in recipes}) > 1:
+        raise UnsupportedError(f"the experts of {key} quantize their inputs in different ways; use activations=None")
+    if recipes[0] is None or recipes[0].scale is None:
+        return recipes[0]
+    scales = torch.stack([each.scale for each in recipes if each and each.scale is not None]).view(len(by_expert), -1)
+    if not scales.is_meta and (scales != scales[:, :1]).any():
+        warnings.warn(f"gate and up of {key} share an input but not its scale; the larger is used", stacklevel=2)
+    return recipes[0]._replace(scale=scales.amax(1))
 
 
 def as_stored(

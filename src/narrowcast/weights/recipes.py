@@ -1,12 +1,11 @@
 """Which of a checkpoint's activation recipes a model runs."""
 
 import logging
-import warnings
 
 import torch
 
 from narrowcast.checkpoints.contents import Recipe
-from narrowcast.errors import ArgumentError, UnsupportedError
+from narrowcast.errors import ArgumentError
 from narrowcast.formats.catalog import get_format
 from narrowcast.ops.supports import supports
 
@@ -36,16 +35,3 @@ class RecipeChooser:
             choice = "is native: activations are quantized" if is_native else "is not native: running weights only"
             logger.info("%s of %s x %s on %s %s", *key, choice)
         return (recipe.format, recipe.scale) if self._mode == "checkpoint" or self._is_native[key] else (None, None)
-
-
-def joined_recipe(key: str, by_expert: list[list[Recipe | None]]) -> Recipe | None:
-    """One recipe, with a scale for each expert, from those of every expert's gate and up."""
-    recipes = [recipe for parts in by_expert for recipe in parts]
-    if len({recipe and (recipe.format, recipe.scale is None) for recipe in recipes}) > 1:
-        raise UnsupportedError(f"the experts of {key} quantize their inputs in different ways; use activations=None")
-    if recipes[0] is None or recipes[0].scale is None:
-        return recipes[0]
-    scales = torch.stack([each.scale for each in recipes if each and each.scale is not None]).view(len(by_expert), -1)
-    if (scales != scales[:, :1]).any():
-        warnings.warn(f"gate and up of {key} share an input but not its scale; the larger is used", stacklevel=2)
-    return recipes[0]._replace(scale=scales.amax(1))

@@ -18,7 +18,6 @@ from narrowcast.models.experts import expert_weights, stack
 from narrowcast.models.linear import input_dim
 from narrowcast.models.weights import owner_of, weight_dims
 from narrowcast.tensor import QTensor, canonical_parts, stored_parts, wrap
-from narrowcast.weights.recipes import joined_recipe
 
 
 @dataclass(eq=False)
@@ -97,7 +96,7 @@ class Source:
         if self.is_one_tensor:
             return recipes.get(self.names[0])
         parts = self.by_expert.values() if self.are_experts else [self.names]
-        joined = joined_recipe(self.key, [list(map(recipes.get, names)) for names in parts])
+        joined = stacks.joined_recipe(self.key, [list(map(recipes.get, names)) for names in parts])
         if self.are_experts or joined is None or joined.scale is None:
             return joined
         return joined._replace(scale=joined.scale[0])

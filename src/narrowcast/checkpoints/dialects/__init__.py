@@ -149,6 +149,8 @@ def interpret(
             fine_grained_fp8.read_what_is_left(settings, contents)
         reading.take_bounds(contents, bounds)
         auto_round_rotations.check_all_are_named(stated, contents)
+        if config.get("model_type") == gpt_oss.MODEL_TYPE:
+            gpt_oss.stack_experts(contents)
     for name, tensor in contents.tensors.items():
         if dialect is None or not name.endswith(dialect.transforms):
             check_is_explained(name, tensor)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from narrowcast.checkpoints.contents import Recipe
+from narrowcast.checkpoints.stacks import joined_recipe
 from narrowcast.errors import CheckpointError, UnsupportedError
 from narrowcast.formats.parts import Parts
 from narrowcast.formats.surgery import with_axis
@@ -22,7 +23,6 @@ from narrowcast.kernels.reference.linear import EPILOGUES
 from narrowcast.models.experts import deal, through_experts, weighted_sum
 from narrowcast.ops import step
 from narrowcast.tensor import QTensor
-from narrowcast.weights.recipes import joined_recipe
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe import RoutedExperts
