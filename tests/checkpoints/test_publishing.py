@@ -149,6 +149,15 @@ def test_the_card_of_a_local_model_names_no_path(card, cli, tmp_path):
     assert not (tmp_path / "out" / "readme.md").exists()
 
 
+@pytest.mark.parametrize(
+    ("card", "message"), [(b"---\nlicense: [mit\n---\n", "with any licence"), (b"caf\xe9", "not all UTF-8")]
+)
+def test_what_a_card_loses_is_named(card, message, cli, tmp_path):
+    source = copy_of("base_bf16", tmp_path)
+    (source / "README.md").write_bytes(card)
+    assert message in cli("convert", source, tmp_path / "out", "--format", "mxfp4").err
+
+
 def test_the_card_of_a_cached_model_names_its_hub_id(cli, tmp_path):
     source = copy_of("base_bf16", tmp_path / "models--an-owner--base-1.5/snapshots")
     assert cli("convert", source, tmp_path / "out", "--format", "mxfp4").code == 0

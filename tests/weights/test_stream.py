@@ -82,3 +82,11 @@ def test_a_layer_under_two_names_is_packed_under_both():
     other = nn.Linear(32, 32)
     for each in (model, nc.load_into(nn.Sequential(other, other), model.state_dict())):
         assert_same_parts(each[1].weight, expected)
+
+
+@pytest.mark.parametrize("skip", [3, [1], b"lm_head"])
+def test_a_skip_that_is_no_list_of_names_is_refused(skip):
+    with pytest.raises(TypeError, match="skip must be a list"):
+        nc.quantize_model(tied_layers(), "mxfp4", skip=skip)
+    with pytest.raises(TypeError, match="skip must be a list"):
+        nc.QuantizationConfig("mxfp4", skip=skip)

@@ -1,7 +1,6 @@
 """The README.md of a converted model, as the Hugging Face hub reads it."""
 
 import collections
-import contextlib
 import importlib.util
 import os
 import re
@@ -49,10 +48,14 @@ def write(folder: Path, provenance: Provenance, encoders: Sequence[Encoder], vll
         return
     hub = extras.require("huggingface_hub", "transformers")
     text, data = earlier.read_text("utf-8-sig", "replace") if earlier else "", {}
+    if "\ufffd" in text:
+        warn(f"the source's {_NAME} is not all UTF-8, so characters of it are lost in the new one")
     if text.lstrip().startswith("---"):
-        with contextlib.suppress(Exception):  # of whatever YAML parser it uses; then it all stays text
+        try:
             card = hub.ModelCard(text, ignore_metadata_errors=True)
             text, data = card.text, card.data.to_dict()
+        except Exception as error:  # of whatever YAML parser it uses
+            warn(f"the header of the source's {_NAME}, with any licence, stays mere text in the new one: {error}")
     tags = [tag for tag in data.get("tags") or () if isinstance(tag, str) and tag.lower() not in _OTHER_RUNTIMES]
     base = _hub_id(provenance.source)
     name, how = base or Path(provenance.source).resolve().name, provenance.recipe
