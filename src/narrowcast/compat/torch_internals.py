@@ -22,6 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 functional_collectives = torch.ops._c10d_functional
+foreach_copy = torch._foreach_copy_
 int_mm = torch._int_mm
 scaled_mm = torch._scaled_mm
 unsafe_view = torch.ops.aten._unsafe_view
