@@ -58,8 +58,8 @@ def test_answers_go_on_while_a_long_prompt_is_read(device, monkeypatch):
 
 
 @pytest.mark.parametrize("kv_cache", [None, "fp8_e4m3"])
-def test_a_turn_reuses_the_tokens_that_its_template_left_alone(kv_cache):
-    model = nc.optimize(random_model("gemma3_text"), kv_cache)
+def test_a_turn_reuses_the_tokens_that_its_template_left_alone(kv_cache, device):
+    model = nc.optimize(random_model("gemma3_text", device=device), kv_cache)
     worker, prompt = ServedModel(model, TOKENIZER, is_shared=False).worker, list(range(3, 11))
     prompt += answered(worker, Job(prompt, 4))[0][0] + prompt[:2]
     rewritten = [*prompt[:6], 1, 2]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrowcast.compat.torch_internals import foreach_copy
 from narrowcast.engine.model import Model
 from narrowcast.formats.catalog import ceil_div
 from narrowcast.ops.step import cache_tensors
@@ -52,9 +53,9 @@ class Pool:
                 self.free.append(place)
 
     def copy_of(self, place: int) -> int:
-        new = self.take()
-        for tensor in (each for buffer in self.buffers for each in cache_tensors(buffer)):
-            tensor[new] = tensor[place]
+        new, tensors = self.take(), [each for buffer in self.buffers for each in cache_tensors(buffer)]
+        # In one launch, since nearly every chat shares the start of a page with an earlier one.
+        foreach_copy([each[new] for each in tensors], [each[place] for each in tensors])
         self.release([place])
         return new
 
