@@ -24,6 +24,9 @@ MOST_SCHEMA_BYTES, DEEPEST_SCHEMA = 100_000, 64  # the first is for all that one
 MOST_PROPERTIES = 1000  # of one object; the time to compile them grows with the square
 # With free whitespace, a weak model may write nothing else.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# A mask takes all of a slice's tokens at once if it can. llguidance's own are too coarse for a string with a maxLength.
+_PLAIN = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_PLAIN}{{1,{most}}}" for most in (4, 6, 8, 10, 15, 20, 30)), f"{_PLAIN}+"]
 _END = "<|end of the grammar|>"
 _GRAMMARS_KEPT, _MOST_ORIGINALS, _MOST_THREADS = 16, 32, 16
 # llguidance follows $ref by recursion. A chain of those within our limits would overflow a usual stack.
@@ -41,7 +44,7 @@ class Grammars:
         self.end_tokens, self._size = end_tokens, max(size, len(tokenizer))
         self._tokenizer: llguidance.LLTokenizer | str
         try:
-            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, self._size, [*end_tokens])
+            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, self._size, [*end_tokens], _SLICES)
         except ValueError as error:
             self._tokenizer = f"no grammar can be enforced with this model's tokenizer: {error}"
             return
