@@ -66,6 +66,7 @@ def test_rotations_are_applied_saved_and_folded(groups, tmp_path, device):
     expected = rotated_by_the_peer(tmp_path / "theirs", groups, dense=("lm_head", "1.mlp.down_proj", "k_proj"))
     model = nc.load(tmp_path / "theirs", device, torch.float32)
     assert relative_error(logits(model), expected) < 1e-5
+    assert all(buffer.is_contiguous() for buffer in model.buffers())
     nc.save(model, tmp_path / "ours")
     assert_equal(logits(nc.load(tmp_path / "ours", device, torch.float32)), logits(model))
     assert "transformers_misreads" in str(settings_of(tmp_path / "ours"))

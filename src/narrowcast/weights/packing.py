@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from narrowcast.checkpoints.contents import INPUT_FACTORS, OUTPUT_ROTATION, TRANSFORMS
@@ -64,7 +65,9 @@ def attach_transforms(layer: nn.Module, transforms: Mapping[str, Tensor]) -> Non
                 layer.register_forward_pre_hook(
                     scale_input if name == INPUT_FACTORS[1:] else rotate_input, prepend=True
                 )
-        layer.register_buffer(name, tensor.to(tensor.device if weight.is_meta else weight.device, copy=True))
+        # Contiguous, as it will be once saved and loaded: a GPU sums a transposed matrix's product in another order.
+        device = tensor.device if weight.is_meta else weight.device
+        layer.register_buffer(name, tensor.to(device, copy=True, memory_format=torch.contiguous_format))
 
 
 def attach_bound(layer: nn.Module) -> None:
