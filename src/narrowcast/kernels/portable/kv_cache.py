@@ -92,44 +92,33 @@ def cache_args(cache: Tensor | Parts, dtype: torch.dtype, target: Target) -> tup
 
 
 @triton.constexpr_function
-def _planes_ptx(element: str, converts: bool) -> str:
-    """Two words, in the last operand, to a pair of fp16 values for each plane."""
+def _plane_ptx(element: str, converts: bool, plane: int) -> str:
+    """Two words to one plane's pair of fp16 values. The assembler shares what the planes have in common."""
     if element == "e5m2":  # the upper half of an fp16
-        return "{ .reg .b32 w; mov.b32 w, $2; prmt.b32 $0, w, 0, 0x2404; prmt.b32 $1, w, 0, 0x3414; }"
+        return f"prmt.b32 $0, $1, 0, {(0x2404, 0x3414)[plane]};"
     if element == "e4m3" and converts:
         return (
-            "{ .reg .b32 w; .reg .b16 a, b; prmt.b32 w, $2, 0, 0x3120; mov.b32 {a, b}, w;"
-            "cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
+            "{ .reg .b32 w; .reg .b16 h<2>; prmt.b32 w, $1, 0, 0x3120; mov.b32 {h0, h1}, w;"
+            f"cvt.rn.f16x2.e4m3x2 $0, h{plane}; }}"
         )
     # With its sign at the top and its exponent at the bottom of fp16's, a code reads as value * 2^(bias - 15).
     bits, gap, magnitude, unit = (8, 1, 0x3F803F80, 0x5C005C00) if element == "e4m3" else (4, 3, 0x0E000E00, 0x74007400)
-    steps = f"mov.b32 w, ${16 // bits}; mov.b32 unit, {unit};"
-    for plane in range(16 // bits):
-        steps += f"shl.b32 s, w, {16 - bits * (plane + 1)}; shr.u32 m, s, {gap}; and.b32 m, m, {magnitude};"
-        if element == "e4m3":  # NaN's code, all ones, carries into the exponent's top bit
-            steps += "add.u32 n, m, 0x00800080; lop3.b32 m, n, 0x40004000, m, 0xEA;"
-        steps += f"lop3.b32 m, s, 0x80008000, m, 0xEA; mul.rn.f16x2 ${plane}, m, unit;"
-    return f"{{ .reg .b32 w, s, m, n, unit; {steps} }}"
+    steps = f"shl.b32 s, $1, {16 - bits * (plane + 1)}; shr.u32 m, s, {gap}; and.b32 m, m, {magnitude};"
+    if element == "e4m3":  # NaN's code, all ones, carries into the exponent's top bit
+        steps += "add.u32 n, m, 0x00800080; lop3.b32 m, n, 0x40004000, m, 0xEA;"
+    steps += f"lop3.b32 m, s, 0x80008000, m, 0xEA; mov.b32 unit, {unit}; mul.rn.f16x2 $0, m, unit;"
+    return f"{{ .reg .b32 s, m, n, unit; {steps} }}"
 
 
 @triton.jit
-def _decode(words: tl.tensor, STORAGE: tl.constexpr) -> tl.tuple:
+def _decode(words: tl.tensor, PLANE: tl.constexpr, STORAGE: tl.constexpr) -> tl.tensor:
+    """One plane. Of assembly with several results, Triton 3.8 would take all but the first through shared memory."""
     FORMAT: tl.constexpr = STORAGE.format
     if STORAGE.ptx:
-        PTX: tl.constexpr = _planes_ptx(FORMAT.element, STORAGE.has_fp8)
-        if STORAGE.planes == 2:
-            return tl.inline_asm_elementwise(PTX, "=r,=r,r", [words], (tl.float16, tl.float16), True, 2)
-        else:
-            return tl.inline_asm_elementwise(  # Triton 3.9 takes no constexpr for the types
-                PTX, "=r,=r,=r,=r,r", [words], (tl.float16, tl.float16, tl.float16, tl.float16), True, 2
-            )
+        PTX: tl.constexpr = _plane_ptx(FORMAT.element, STORAGE.has_fp8, PLANE)
+        return tl.inline_asm_elementwise(PTX, "=r,r", [words], tl.float16, True, 2)
     else:
-        PLANES: tl.constexpr = STORAGE.planes
-        planes: tl.tuple = ()
-        for plane in tl.static_range(PLANES):
-            codes = words.to(tl.int32) >> plane * FORMAT.bits & 0xFF
-            planes += (decode_bits(codes, FORMAT).to(tl.float16),)
-        return planes
+        return decode_bits(words.to(tl.int32) >> PLANE * FORMAT.bits & 0xFF, FORMAT).to(tl.float16)
 
 
 @triton.jit
@@ -153,7 +142,7 @@ def load_planes(cache: Cache, places: Places, head: tl.tensor, inside: tl.tensor
         return (tl.load(starts + at, wanted, 0.0),)
     else:
         words = tl.load(starts.to(tl.pointer_type(tl.int16)) + at, wanted, 0)
-        codes = _decode(words, STORAGE)
+        PLANES: tl.constexpr = STORAGE.planes
         if FORMAT.block_scale != "none":
             BLOCKS: tl.constexpr = STORAGE.padded // FORMAT.block_cols
             block = tl.arange(0, BLOCKS)[None, :]
@@ -162,8 +151,8 @@ def load_planes(cache: Cache, places: Places, head: tl.tensor, inside: tl.tensor
             factors = _block_factors(tl.load(scales + block, exists, 0), STORAGE)
             factors = tl.broadcast_to(factors[:, :, None], (COUNT, BLOCKS, WORDS // BLOCKS)).reshape(COUNT, WORDS)
         planes: tl.tuple = ()
-        for plane in tl.static_range(len(codes)):
-            values = codes[plane]
+        for plane in tl.static_range(PLANES):
+            values = _decode(words, plane, STORAGE)
             if FORMAT.block_scale != "none":
                 values *= factors
             planes += (values.to(named_dtype(STORAGE.multiplies_as)),)
