@@ -33,6 +33,8 @@ from narrowcast.tensor import stored_parts
         ("gfx942 gfx1100", 129, {}, "widened_mm"),
         ("gfx942", 4096, {"out_dtype": torch.float32}, "widened_dot"),
         ("gfx942", 4096, {"batch_invariant": True}, "widened_dot"),
+        ("gfx942", 4096, {"n": 333}, "widened_dot"),
+        ("sm_100", 4096, {"k": 1001}, "mma_fp4"),
         ("sm_80 sm_120", 4096, {}, "mma_fp4"),
     ],
 )
@@ -67,7 +69,7 @@ def test_a_weight_that_is_prepared_for_amd_keeps_its_values(chips, formats, layo
 @needs_hopper
 @pytest.mark.parametrize("entry", [FRAGMENT_SLABS, CANONICAL_SLABS], ids=lambda entry: entry.layout)
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
-@pytest.mark.parametrize(("n", "k", "has_bias"), [(256, 512, False), (333, 1001, True)])
+@pytest.mark.parametrize(("n", "k", "has_bias"), [(256, 512, False), (328, 1000, True)])
 def test_slabs_give_the_product(entry, format, n, k, has_bias, monkeypatch):
     monkeypatch.setattr(slabs, "GPU_SLAB_BYTES", 1 << 18)
     x, w = randn(515, k, device="cuda"), operand(format, n, k, device="cuda", seed=1)

@@ -33,9 +33,10 @@ def _mixed_widths(x: str, w: str) -> bool:
 
 
 def _is_one_bf16_product(variant: LinearVariant) -> bool:
+    """Of rows on 16-byte boundaries. For others cuBLAS rounds once more, which takes the error past our bound."""
     has_options = variant.experts or variant.epilogue or variant.out_format or variant.batch_invariant
     is_bf16 = {variant.out_dtype, variant.bias_dtype} <= {None, torch.bfloat16}
-    return is_bf16 and not has_options and has_narrow_indices(variant)
+    return is_bf16 and not has_options and variant.n % 8 == variant.k % 8 == 0 and has_narrow_indices(variant)
 
 
 def _on_amd(tiles: tuple[Tile, ...]) -> tuple[Tile, ...]:
