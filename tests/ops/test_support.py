@@ -344,5 +344,5 @@ def test_supports_names_the_kernel_that_runs():
         with dispatch.record_kernels() as used:
             nc.linear(x, w, activations=x_format)
         assert [entry.name for entry in used if entry.op == "linear"] == [
-            nc.supports("linear", x_format or "bf16", format).kernel
+            nc.supports("linear", x_format or "bf16", format, rows=len(x)).kernel
         ]

@@ -79,7 +79,7 @@ def test_kernels_are_counted_when_they_are_captured():
 
 @needs_hopper
 def test_a_captured_matmul_keeps_its_blocks_apart_unless_it_follows_itself(fresh_stores, monkeypatch):
-    x, w = randn(1, 64, device="cuda"), nc.prepare(operand("nvfp4", 64, 64, device="cuda"))
+    x, w = randn(8, 64, device="cuda"), nc.prepare(operand("nvfp4", 64, 64, device="cuda"))
     launch, shared_bytes = direct._driver().cuLaunchKernelEx, []
     monkeypatch.setattr(
         direct._driver(),
