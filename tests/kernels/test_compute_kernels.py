@@ -4,7 +4,16 @@ import math
 
 import pytest
 import torch
-from helpers import ALL_FORMATS, INTERPRETED, KERNEL_DEVICE, assert_close, assert_equal, operand, runs_kernels
+from helpers import (
+    ALL_FORMATS,
+    INTERPRETED,
+    KERNEL_DEVICE,
+    assert_close,
+    assert_equal,
+    needs_gpu,
+    operand,
+    runs_kernels,
+)
 
 from narrowcast.formats.layouts import in_layout
 from narrowcast.formats.parts import Parts
@@ -25,7 +34,7 @@ FP8 = "fp8_e4m3:row"
 def finished(call):
     """The call after each tile of each kernel."""
     chip = TARGETS["sm_80"] if INTERPRETED else target_of(torch.device("cuda"))
-    entries = [entry for entry in entries_for(call.op, call.formats, chip) if entry.tiles]
+    entries = [entry for entry in entries_for(call.op, call.formats, chip) if entry.tiles and entry.fits(call.variant)]
     assert entries
     for entry in entries:
         ordered = call.reordered(lambda parts, layout=entry.layout: in_layout(parts, layout))
@@ -71,6 +80,19 @@ def test_a_weight_is_recast(format, to):
         assert_recast_as_the_twin(weight, to, (range(7, 8), range(63, n)))
     if not INTERPRETED:
         assert_recast_as_the_twin(weight.expert(0), to)
+
+
+@needs_gpu
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("k", [16, 4096, 14336])
+def test_every_fp4_code_and_scale_is_recast_to_fp8(format, k):
+    """Rows differ in their largest scale, so that products reach ties and e4m3's subnormals."""
+    weight, generator = stored_parts(operand(format, 300, k)), torch.Generator().manual_seed(0)
+    least, most = (0, 126) if format == "nvfp4" else (110, 134)
+    tops = torch.linspace(least, most, 300)[:, None]
+    weight.codes.random_(generator=generator)
+    weight.scales.copy_((least + torch.rand(weight.scales.shape, generator=generator) * (tops - least)).round())
+    assert_recast_as_the_twin(weight, FP8)
 
 
 @pytest.mark.parametrize("to", ["int8", FP8][: 1 if INTERPRETED else 2])

@@ -13,6 +13,7 @@ from narrowcast.targets import Target, any_gpu, having
 _VALUES_A_THREAD = 32
 # A step, for rows that are too long for one. Few rows and long steps were the fastest on Hopper.
 _STEP_VALUES = 8192
+_LONGEST_PAIR = Tile(2, 1, 32768, 16, 1)  # of rows that stay packed in registers
 
 
 def _fit_whole_row(tile: Tile, variant: RecastVariant, target: Target) -> Tile:
@@ -21,6 +22,11 @@ def _fit_whole_row(tile: Tile, variant: RecastVariant, target: Target) -> Tile:
     cols = cols if cols <= tile.k else _STEP_VALUES // tile.m
     threads = min(32 * tile.warps, tile.m * cols // _VALUES_A_THREAD)
     return tile._replace(k=cols, warps=max(1, threads // target.warp_size))
+
+
+def _fit_pair(tile: Tile, variant: RecastVariant, target: Target) -> Tile:
+    cols = max(1024, 1 << (variant.k - 1).bit_length())
+    return tile._replace(k=cols, warps=max(1, tile.warps * cols // tile.k))
 
 
 _recast = partial(
@@ -51,6 +57,15 @@ _NVIDIA_TILES = (Tile(128, 128, 128, 4, 3),)
 _AMD_TILES = (Tile(128, 128, 64, 8, 2),)
 
 COMPUTE = (
+    _recast(
+        accepts=lambda source, to: source in ("nvfp4", "mxfp4") and to == "fp8_e4m3:row",
+        chips=having("cuda", "cvt fp8"),
+        layout=FRAGMENTS,
+        method="bf16x2",
+        fits=lambda variant: variant.k % 16 == 0 and variant.k <= _LONGEST_PAIR.k,
+        fit_tile=_fit_pair,
+        tiles=(_LONGEST_PAIR,),
+    ),
     _recast(
         accepts=lambda source, to: source in ("nvfp4", "mxfp4", "mxfp8"),
         chips=having("mma.sync"),

@@ -22,6 +22,7 @@ from narrowcast.kernels.contract.launch import Launch, overlap_options
 from narrowcast.kernels.contract.specs.recast import INT8, INT8_HADAMARD, LEAST_INT8_AMAX, RecastCall
 from narrowcast.kernels.portable.hadamard import butterflies
 from narrowcast.kernels.portable.prologue import Input, load_rows, load_through, prologue_args, prologue_steps
+from narrowcast.kernels.portable.recast_fragments import Band, load_fragments, measure_fp4, store_e4m3
 from narrowcast.targets import Target
 
 choose_tile = only_tile
@@ -41,6 +42,7 @@ class Form(NamedTuple):
     rows: int
     cols: int
     is_one_step: bool
+    threads: int  # if it takes the short way from FP4 to e4m3, else 0
 
 
 def plan(call: RecastCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
@@ -57,6 +59,7 @@ def plan(call: RecastCall, entry: Entry, target: Target, tile: Tile) -> list[Lau
         rows=tile.m,
         cols=tile.k,
         is_one_step=out_cols <= tile.k,
+        threads=tile.warps * target.warp_size if entry.method == "bf16x2" else 0,
     )
     results = (out, None) if isinstance(out, Tensor) else (out.codes, out.scales)
     constants = (
@@ -89,17 +92,6 @@ def _out_constants(out: Tensor | Parts, target: Target) -> tuple[Encoding, Round
     return encoding_of(out.format, target), rounding._replace(carry=scale_rules.mx_carry("rceil", out.format.element))
 
 
-class Band(NamedTuple):
-    data: tl.tensor
-    scales: tl.tensor
-    width: tl.tensor
-    blocks: tl.tensor
-    matrix: tl.tensor
-    band: tl.tensor  # which of the matrix's tiles of rows
-    n: tl.tensor
-    k: tl.tensor
-
-
 @triton.jit
 def _rows_of(band: tl.tensor, F: tl.constexpr) -> tl.tensor:
     at = tl.arange(0, F.rows)
@@ -111,55 +103,11 @@ def _rows_of(band: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _placed(words: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    """[..., row + 8, column + 8] or for FP8 [..., row + 8]: pairs of codes where bf16 has their bits."""
-    if E.bits == 8:
-        return tl.join(words & 0x87F087F0, words << 4 & 0x80F080F0 | words >> 4 & 0x07000700)
-    else:
-        last = (words >> 7 & 0x00D800D8) * 0x821
-        return tl.join(tl.join(words, words << 3), tl.join(words << 6, last)) & 0x81C081C0
-
-
-@triton.jit
-def _load_fragments(source: Band, step: tl.tensor, F: tl.constexpr, E: tl.constexpr) -> tl.tensor:
-    """A thread takes the words of all four lanes, and so has a run of adjacent columns of two rows."""
-    PAIRS: tl.constexpr = F.rows // 2
-    RUN: tl.constexpr = 64 // E.bits
-    RUNS: tl.constexpr = F.cols // RUN
-    place = tl.arange(0, PAIRS * RUNS)  # in one dimension, so that all the loads get one layout
-    pair, run = source.band * PAIRS + place // RUNS, step * RUNS + place % RUNS
-    chunks, quad = tl.cdiv(source.k, 64), pair % 32
-    first_chunk, inside = (source.matrix * tl.cdiv(source.n, 64) + pair // 32) * chunks, run < chunks * (64 // RUN)
-    at = (source.data + first_chunk * (128 * E.bits) + (run // 4 * 512 + quad * 16 + run % 4)).to(
-        tl.pointer_type(tl.uint32)
-    )
-    even = tl.join(_placed(tl.load(at, inside, 0), E), _placed(tl.load(at + 8, inside, 0), E))
-    odd = tl.join(_placed(tl.load(at + 4, inside, 0), E), _placed(tl.load(at + 12, inside, 0), E))
-    both = tl.join(even, odd)
-    values = tl.join(both << 16, both & 0xFFFF0000).to(tl.float32, bitcast=True).reshape(PAIRS * RUNS, 2, RUN)
-
-    BLOCKS: tl.constexpr = 64 // E.block_cols  # in a chunk
-    block = run // (E.block_cols // RUN)
-    words = (
-        source.scales
-        + first_chunk * (16 * BLOCKS)
-        + ((block // BLOCKS * 32 + quad) * (BLOCKS // 2) + block % BLOCKS // 2)
-    )
-    word = tl.load(words, inside, 0) >> 8 * (block % 2)
-    recoded = tl.join(word, word >> 16) & 0xFF
-    if E.block_scale == "e4m3":
-        factors = (recoded << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * (2.0**119 / F.shortfall)
-    else:  # relative to the row's largest, which is 254
-        factors = (tl.maximum(recoded - (7 if E.bits == 8 else 1), 0) << 23).to(tl.float32, bitcast=True)
-    return (values * factors[:, :, None]).permute(1, 0, 2).reshape(F.rows, F.cols)
-
-
-@triton.jit
 def _load(source: Band, step: tl.tensor, F: tl.constexpr, E: tl.constexpr, OUT: tl.constexpr) -> tl.tensor:
     """Float32 values without their row's scale, ready to be rounded. Past the last column they are zeros."""
     rows = _rows_of(source.band, F)
     if F.in_fragments:
-        values = _load_fragments(source, step, F, E)
+        values = load_fragments(source, step, F, E)
     elif E.element == "plain":
         values = load_rows(Input(source.data, source.k, source.n, source.k), rows, step * F.cols, F.cols).to(tl.float32)
     else:
@@ -255,6 +203,12 @@ def recast(
     if F.has_row_scales:
         shared = tl.load(row_scales + matrix * expert_scale_stride + rows * row_scale_stride, ours, 1.0)
     steps = tl.cdiv(out_cols, F.cols)
+    if F.threads > 0:
+        runs, largest = measure_fp4(source, F, E)
+        own, factors = _scales(largest, F, OUT, R)
+        tl.store(out_scales + places, own * shared, ours)
+        store_e4m3(runs, factors, out + places * out_cols, ours, out_cols)
+        return
     if out_scales is None:
         factors = shared * F.shortfall
     else:
