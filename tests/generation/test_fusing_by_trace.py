@@ -57,7 +57,7 @@ def test_patterns_are_found_in_any_architecture(model_type, device, monkeypatch)
 )
 def test_a_norm_casts_for_the_only_layers_that_read_it(model_type, recipe, found, device, monkeypatch):
     monkeypatch.setattr(model_sweep, "SMALL", model_sweep.SMALL | {"hidden_size": 128, "intermediate_size": 128})
-    monkeypatch.setattr(compute, "least_rows", lambda target: 8)
+    monkeypatch.setattr(compute, "least_rows", lambda *_: 8)
     model = nc.quantize_model(build(model_type).to(device), "nvfp4", **recipe)
     fused, apart = (nc.optimize(each, speculate=False) for each in (model, copy.deepcopy(model)))
     inputs = prompt(9, device=device) | {"eos_token_id": None, "max_new_tokens": 3}

@@ -30,7 +30,7 @@ each_arithmetic = pytest.mark.parametrize("compute", ["fp8", "int8"])
 
 @pytest.fixture
 def many(device):
-    return least_rows(target_of(device))
+    return least_rows(target_of(device), "int8")
 
 
 def rounded(x, compute):
@@ -124,7 +124,15 @@ def test_nan_and_infinity_spoil_their_own_rows_only(compute, device, many):
     assert not y[:, 3].nan_to_num().any()
 
 
-def test_8bit_runs_what_supports_says(device, many):
+def test_on_amx_8bit_waits_for_more_rows():
+    def is_exact(compute, rows):
+        return "stays exact" in nc.supports("linear", "nvfp4", target="amx", rows=rows, compute=compute).reason
+
+    assert [is_exact("8bit", 256), is_exact("8bit", 768), is_exact("int8", 256)] == [True, False, False]
+
+
+def test_8bit_runs_what_supports_says(device):
+    many = least_rows(target_of(device), "8bit")
     x, w = randn(many, 128, device=device), nc.prepare(operand("nvfp4", 64, 128, device=device))
     found = nc.supports("linear", "bf16", "nvfp4", compute="8bit", target=device)
     with record_kernels() as used:

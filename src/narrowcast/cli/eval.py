@@ -70,7 +70,8 @@ def evaluate_command(
     if formats and len(models) > 1:
         raise ArgumentError("--format quantizes one MODEL; give either several formats or several models")
     where, precision = usable_device(device), None if dtype is None else plain_dtype(dtype)
-    least = least_rows(target_of(where)) if any(computes) else 0  # shorter rows would be multiplied exactly
+    # Shorter rows would be multiplied exactly.
+    least = max((least_rows(target_of(where), each) for each in computes if each), default=0)
     if length is not None and length < least:
         raise ArgumentError(f"--compute takes effect from {least} tokens a row here, but --length is {length}")
     _check_files(text, json_path, chart_path)

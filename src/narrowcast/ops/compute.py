@@ -32,6 +32,7 @@ Compute = Literal["8bit", "fp8", "int8"]
 COMPUTES: tuple[Compute, ...] = ("8bit", "fp8", "int8")
 # For each matrix of the weight. With fewer, recasting it takes about as long as 8 bits save.
 _LEAST_ROWS_WITH_FP8, _LEAST_GPU_ROWS, _LEAST_CPU_ROWS = 1024, 512, 128
+_LEAST_AMX_ROWS = 768  # its exact product is so fast that INT8 has only 0.8 of that speed at 256 rows
 
 
 class Choice(NamedTuple):
@@ -47,7 +48,9 @@ def checked_compute(compute: str | None) -> Compute | None:
     return found
 
 
-def least_rows(target: Target) -> int:
+def least_rows(target: Target, compute: str) -> int:
+    if compute == "8bit" and target.has("amx"):
+        return _LEAST_AMX_ROWS
     return _LEAST_ROWS_WITH_FP8 if target.fp8 else _LEAST_GPU_ROWS if target.is_gpu else _LEAST_CPU_ROWS
 
 
@@ -59,8 +62,8 @@ def choose(
     def serving(variant: Variant) -> Entry:
         return first_fitting(usable_entries(variant.op, variant.formats, target, assumed=assumed), variant, rows)
 
-    if rows < least_rows(target) * max(1, exact.experts):
-        return Choice(None, f"8 bits pay from {least_rows(target)} rows {'an expert ' * bool(exact.experts)}on")
+    if rows < (least := least_rows(target, compute)) * max(1, exact.experts):
+        return Choice(None, f"8 bits pay from {least} rows {'an expert ' * bool(exact.experts)}on")
     in_fp8 = exact._replace(formats=_fp8_formats(exact.formats, target, layout), out_format=None)
     padded_k = ceil_div(exact.k, INT8_ROW_MULTIPLE) * INT8_ROW_MULTIPLE
     in_int8 = exact._replace(op=int8_linear.OP, formats=(INT8.name, INT8.name), k=padded_k, out_format=None)
@@ -90,13 +93,13 @@ def _fp8_formats(formats: tuple[str, ...], target: Target, layout: str) -> tuple
 @remembered
 def input_format(compute: str, exact: LinearVariant, target: Target, layout: str) -> str | None:
     """What a plain x of many rows is rounded to, if anything."""
-    product = choose(compute, exact, least_rows(target), target, layout).product
+    product = choose(compute, exact, least_rows(target, compute), target, layout).product
     return None if product is None else product.formats[0]
 
 
 def variants_for(compute: str, exact: LinearVariant, target: Target, layout: str) -> list[Variant]:
     """What `run` calls for many rows, if they are rounded: the casts, and then the product."""
-    product = choose(compute, exact, least_rows(target) * max(1, exact.experts), target, layout).product
+    product = choose(compute, exact, least_rows(target, compute) * max(1, exact.experts), target, layout).product
     if product is None or product.formats == exact.formats:
         return []
     casts: list[Variant] = [

@@ -127,7 +127,7 @@ class Arguments(NamedTuple):
         if self.cast_to is not None or self.compute is None or self.x_format is not None or self.offsets is not None:
             return self.cast_to
         target, (n, k) = target_of(x.device), map(int, self.w_shape)
-        if 0 in (n, k) or math.prod(x.shape[:-1]) < compute.least_rows(target):
+        if 0 in (n, k) or math.prod(x.shape[:-1]) < compute.least_rows(target, self.compute):
             return None
         formats = (PLAIN_FORMATS[x.dtype], self.w_format)
         exact = LinearVariant(

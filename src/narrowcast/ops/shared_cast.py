@@ -98,7 +98,7 @@ def _new_cast(
 ) -> _Cast | None:
     if activations is not None:
         return _Cast(get_format(activations).name, replayed(_quantized, x, w, activations, scale))
-    if x.shape[:-1].numel() < least_rows(target_of(x.device)):
+    if compute is None or x.shape[:-1].numel() < least_rows(target_of(x.device), compute):
         return None
     format = arguments_of(x, w, bias, None, compute).first_cast(x)
     return None if format is None else _Cast(format, replayed(QUANTIZE, x, format, None, None, False))

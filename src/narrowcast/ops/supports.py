@@ -62,7 +62,7 @@ def supports(
     exact = SPEC_OF[op].typical(op, names)
     if not isinstance(exact, LinearVariant):
         return Support("unsupported", f"`compute` is for matmuls, not for {op}")
-    rows = least_rows(chip) * max(1, exact.experts) if rows is None else rows
+    rows = least_rows(chip, compute) * max(1, exact.experts) if rows is None else rows
     product, why_exact = choose(compute, exact, rows, chip, assumed=assumed)
     if product is None or product.formats == names:
         found = answer(op, names, chip, assumed, rows)
