@@ -2,6 +2,7 @@ import itertools
 import json
 import tracemalloc
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -185,3 +186,13 @@ def test_the_commands_take_conversations_through_the_chat_template(cli, folder, 
     options = ("--reference", folder, "--no-speed", "--worst", 0, "--device", "cpu", "--json", tmp_path / "report.json")
     assert cli("eval", tmp_path / "out", "--text", data, *options).code == 0
     assert json.loads((tmp_path / "report.json").read_text())["models"][1]["kl_p99"] == score.kl_p99
+
+
+def test_a_data_frame_gives_its_records_and_not_its_columns_names(tokenizer):
+    class Frame(list):
+        itertuples = None
+
+        def to_dict(self, orient):
+            return {"records": [{"messages": np.array([USER, ASSISTANT])}]}[orient]
+
+    assert rows(Frame(["w5 w6"]), tokenizer) == [CHAT]

@@ -60,6 +60,8 @@ def _records_of(samples: object) -> Iterable[object]:
         raise ArgumentTypeError(
             f"samples must be token ids, texts, conversations or a file's Path, not {type(samples).__name__}"
         )
+    if hasattr(samples, "itertuples"):  # iterating a pandas DataFrame gives its columns' names
+        return list(cast(Any, samples).to_dict("records"))
     if not isinstance(samples, Mapping):
         return samples
     if any(map(is_corpus, samples.values())):
@@ -113,6 +115,7 @@ def _content(record: object) -> tuple[str | list[Message] | Tensor, Any]:
 
 
 def _joined(values: list[Any]) -> str | list[Message] | Tensor:
+    values = [list(each) if getattr(each, "dtype", None) == "object" else each for each in values]  # numpy's lists
     if all(isinstance(value, str) for value in values):
         return "".join(values)
     if all(isinstance(value, list | tuple) and all(isinstance(each, Mapping) for each in value) for value in values):
