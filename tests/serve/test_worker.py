@@ -16,6 +16,7 @@ from PIL import Image
 from serve_helpers import CITY, SIZE, byte_tokenizer, greedy, random_model, running, user
 
 import narrowcast as nc
+from narrowcast.engine.model import Heads, Layer, Model
 from narrowcast.integrations.transformers import serving
 from narrowcast.serve import images
 from narrowcast.serve import worker as workers
@@ -227,3 +228,11 @@ def test_images_come_as_data_urls_and_in_no_other_way(tmp_path, monkeypatch):
         ):
             with pytest.raises(openai.BadRequestError, match=cause):
                 server.chat(with_images("a", *urls))
+
+
+@pytest.mark.parametrize(("format", "bytes_a_token"), [(None, 4 * 512), ("fp8_e4m3", 4 * 264 + 512)])
+def test_the_cache_leaves_room_for_a_prompt_to_widen_one_layer(format, bytes_a_token, monkeypatch):
+    layer = Layer((Heads(1, 128, torch.bfloat16, format),) * 2)
+    model = Model(None, torch.device("cuda"), dict.fromkeys(range(4), layer))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 30, 1 << 30))
+    assert serving._cache_tokens(model, 1, 1.0, None) == int(0.7 * 2**30 / bytes_a_token)

@@ -172,7 +172,8 @@ def _cache_tokens(model: Model, rows: int, share: float, asked: int | None) -> i
     if model.device.type == "cuda":
         torch.cuda.empty_cache()
         states = 4 * rows * sum(each.nbytes for each in model.states)
-        tokens = int((torch.cuda.mem_get_info(model.device)[0] * _SHARE_OF_A_GPU * share - states) / _size(model))
+        room = torch.cuda.mem_get_info(model.device)[0] * _SHARE_OF_A_GPU * share - states
+        tokens = int(room / (_size(model) + _widened_size(model)))
     else:  # memory is taken only as it is written, so there can be room for one whole text
         tokens = max(_tokens_on_a_cpu(model, share), model.context if model.context < sys.maxsize else 0)
     return max(min(tokens, 2 * rows * max(model.context, PAGE_SIZE)), PAGE_SIZE)
@@ -184,6 +185,12 @@ def _tokens_on_a_cpu(model: Model, share: float) -> int:
 
 def _size(model: Model) -> int:
     return max(bytes_a_token(model), 1)
+
+
+def _widened_size(model: Model) -> int:
+    """On a GPU, a prompt's attention takes room for all pages of one packed layer in the queries' type."""
+    packed = ([each for each in layer.heads if each.format] for layer in model.layers.values())
+    return max((sum(each.number * each.size * each.dtype.itemsize for each in heads) for heads in packed), default=0)
 
 
 def _inputs(model: Any, tokens: list[int], images: Images | None) -> dict[str, Tensor]:
