@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from narrowcast.kernels.common.tiled.compat import barrier
+from narrowcast.kernels.common.tiled.compat import barrier, wait_for_product
 from narrowcast.kernels.common.tiled.placement import Place, Problem
 from narrowcast.kernels.common.tiled.spec import sums_layout
 from narrowcast.kernels.hopper.multiply import in_place, is_first_warpgroup
@@ -120,7 +120,7 @@ def multiply_blocks(
                 release_previous(ring, slot, step > 0)  # Triton puts a barrier before it
             else:
                 barrier()
-            added += (in_place(sums[part] + hopper.warpgroup_mma_wait(0, [started]) * scales),)
+            added += (in_place(sums[part] + wait_for_product(0, started) * scales),)
         sums = added
         slot, phase = advance(ring, slot, phase)
     if not is_behind:

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from narrowcast.kernels.common.tiled.compat import barrier
+from narrowcast.kernels.common.tiled.compat import barrier, wait_for_product
 from narrowcast.kernels.common.tiled.spec import sums_layout
 from narrowcast.kernels.hopper.operand import as_operand, decode, load_words
 from narrowcast.kernels.hopper.overlap import thread_index
@@ -48,12 +48,12 @@ def _in_one_sum(
                 decoded = decode(words, 0 if SPEC.in_fragments else i * CHUNKS + chunk, ring.head.dtype, SPEC, WEIGHT)
                 if chunk + 1 < CHUNKS:
                     words = load_words(ring, slot, chunk + 1, SPEC)
-                sums = hopper.warpgroup_mma_wait(1, [_start(decoded, ring.head.index(slot), chunk, sums, SPEC)])
+                sums = wait_for_product(1, _start(decoded, ring.head.index(slot), chunk, sums, SPEC))
                 if chunk == 0:  # the previous slot's last product has now finished
                     release_previous(ring, slot, step + i > 0)
                     barrier()  # Triton puts one before the release, and would put another amid the work that follows
             slot, phase = advance(ring, slot, phase)
-    return (hopper.warpgroup_mma_wait(0, [sums]),), slot, phase
+    return (wait_for_product(0, sums),), slot, phase
 
 
 @gluon.jit
@@ -87,7 +87,7 @@ def _promote(
 ) -> gl.tensor:
     """Wait for the product of 128 columns, and add it in float32, times its scales."""
     MMA: gl.constexpr = sums.type.layout
-    part = hopper.warpgroup_mma_wait(0, [started])
+    part = wait_for_product(0, started)
     scales = gl.full([1, 1], 1.0, gl.float32, MMA)
     if SPEC.word_cols:
         scales = ring.scales.index(slot).slice(BLOCK, 1, dim=1).load(MMA).to(gl.float32, bitcast=True)
@@ -166,7 +166,7 @@ def _in_turns(
         left_words = load_words(ring, following, 0, SPEC)
         started = _start(right, x, 1, started, SPEC)
         barrier()
-        unfinished = hopper.warpgroup_mma_wait(1, [started])  # which frees the registers of `left`
+        unfinished = wait_for_product(1, started)  # which frees the registers of `left`
         left, right_words = decode(left_words, 0, ring.head.dtype, SPEC, WEIGHT), load_words(ring, following, 1, SPEC)
         tail = _promote(tail, unfinished, ring, slot, 0, SPEC.head, SPEC)
         slot = following
