@@ -155,7 +155,7 @@ def test_a_fused_layer_does_not_go_stale(change):
 
 
 def test_threads_do_not_see_each_others_results():
-    model, both_inside = llama(), threading.Barrier(2)
+    model, both_inside = llama().requires_grad_(False), threading.Barrier(2)
     inputs = [torch.arange(8)[None], torch.arange(8, 16)[None]]
     expected = [model(ids).logits for ids in inputs]
     layer, handed_back = model.model.layers[0].self_attn.k_proj, []

@@ -106,12 +106,16 @@ class FusedParent(nn.Module):
 
     def forward(self, *args: object, **kwargs: object) -> object:
         x = args[0] if args else kwargs.get("hidden_states")
-        if not isinstance(x, Tensor) or not self.is_joined() or x.shape[-1] != self.members[0].in_features:
+        if (
+            not isinstance(x, Tensor)
+            or _trains(x)
+            or not self.is_joined()
+            or x.shape[-1] != self.members[0].in_features
+        ):
             return super().forward(*args, **kwargs)
-        outputs = list(self.multiply(x).split([layer.out_features for layer in self.members], -1))
+        widths = [layer.out_features for layer in self.members]
+        outputs = [y.contiguous() for y in self.multiply(x).split(widths, -1)]  # some models call .view on them
         x = x.view_as(x)  # this call's own, which no other thread sees
-        if not (isinstance(self, FusedMLP) and _trains(x)):  # other models call .view on them
-            outputs = [y.contiguous() for y in outputs]
         setattr(x, KNOWN_OUTPUTS, tuple(zip(self.members, outputs, strict=True)))
         args, kwargs = ((x, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": x})
         if is_guarded := can_be_sealed(x):
@@ -186,7 +190,7 @@ class FusedMLP(FusedParent):
 
 
 def _trains(x: Tensor) -> bool:
-    """The gate's gradient then needs gate and up, and at training's sizes a copy of those costs time."""
+    """At training's sizes, parting the outputs and joining their gradients costs more than one product saves."""
     return torch.is_grad_enabled() and x.requires_grad
 
 
