@@ -1,4 +1,4 @@
-"""The experts' weight gradient and the adapters' kernels against their twins: interpreted, or on a GPU."""
+"""The experts' gradients and the adapters' kernels against their twins: interpreted, or on a GPU."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from helpers import INTERPRETED, KERNEL_DEVICE, assert_close, needs_gpu, runs_ke
 from test_portable import loops_to_run_time_bounds  # noqa: F401
 
 from narrowcast.kernels.contract.specs import sample_call
+from narrowcast.kernels.contract.specs.gated import GateVariant
 from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.contract.specs.lora import LoraVariant
 from narrowcast.kernels.reference.entries import run_twin
@@ -18,7 +19,7 @@ pytestmark = runs_kernels
 HALF = "fp16" if INTERPRETED else "bf16"  # the interpreter's bf16 arithmetic is wrong
 
 
-def ours_and_twin(variant, rows, chip=None, change=lambda call: None):
+def ours_and_twin(variant, rows, chip=None, change=lambda call: None, result=0):
     call, twin = (sample_call(variant, rows, torch.device(name)) for name in (KERNEL_DEVICE, "cpu"))
     change(call), change(twin)
     target = TARGETS["sm_80"] if INTERPRETED else target_of(call.device)
@@ -29,7 +30,7 @@ def ours_and_twin(variant, rows, chip=None, change=lambda call: None):
         args = ("fp32" if INTERPRETED and isinstance(each, str) and each == "bf16" else each for each in launch.args)
         launch._replace(args=tuple(args)).run()
     run_twin(twin)
-    return call.out.cpu(), twin.out
+    return call.results[result].cpu(), twin.results[result]
 
 
 def gradient_variant(recipe):
@@ -47,7 +48,7 @@ def test_weight_gradient(recipe, chip):
 
 
 @needs_gpu
-@pytest.mark.parametrize("recipe", ["fp8_hybrid", "fp8_row"])
+@pytest.mark.parametrize("recipe", ["fp8_hybrid", "fp8_row", "fp8_block"])
 @pytest.mark.parametrize(("n", "k", "experts", "dtype"), [(320, 136, 3, torch.float32), (1024, 1160, 11, None)])
 def test_weight_gradient_of_many_tiles(recipe, n, k, experts, dtype):
     ours, twin = ours_and_twin(gradient_variant(recipe)._replace(n=n, k=k, experts=experts, out_dtype=dtype), 600)
@@ -60,6 +61,12 @@ def test_offsets_out_of_bounds_are_clamped():
         call.offsets.copy_(torch.tensor([-400, 140, 2**31 - 1]))
 
     assert_close(*ours_and_twin(gradient_variant("fp8_row")._replace(k=40), 20, change=change), 1e-3)
+
+
+@pytest.mark.parametrize(("format", "size"), [(HALF, 70), ("fp32", 1100)])
+@pytest.mark.parametrize("result", [0, 1])
+def test_gate_gradient(format, size, result):
+    assert_close(*ours_and_twin(GateVariant("gate_gradient", (format,), size, "silu"), 5, result=result))
 
 
 @pytest.mark.parametrize(

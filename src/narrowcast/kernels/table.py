@@ -14,7 +14,7 @@ from narrowcast.kernels.portable.entries import (
     WIDENED_LINEAR,
 )
 from narrowcast.kernels.portable.step_entries import STEP
-from narrowcast.kernels.portable.tuning_entries import LORA, WEIGHT_GRADIENT
+from narrowcast.kernels.portable.tuning_entries import GATE_GRADIENT, LORA, WEIGHT_GRADIENT
 from narrowcast.kernels.reference.entries import REFERENCE
 from narrowcast.kernels.vendor.entries import VENDOR, VENDOR_STEP
 
@@ -30,6 +30,7 @@ TABLE = (
     *UNPACK,
     *INPUT_GRADIENT,
     *WEIGHT_GRADIENT,
+    GATE_GRADIENT,
     LORA,
     *CASTS,
     *COMPUTE,

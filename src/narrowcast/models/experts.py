@@ -145,7 +145,8 @@ def expert_rows(
     gate: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """Through the experts of one of transformers' modules. `gate` is a faster form of the module's own."""
-    up, activation = ("gate_up_proj", gate or module._apply_gate) if module.has_gate else ("up_proj", module.act_fn)
+    up, own = ("gate_up_proj", module._apply_gate) if module.has_gate else ("up_proj", module.act_fn)
+    activation = own if gate is None else gate
     rows = through_experts(
         routing, partial(project, up), None if fuses_gate else activation, partial(project, "down_proj")
     )
@@ -154,8 +155,9 @@ def expert_rows(
 
 
 def has_silu_gate(module: Any) -> bool:
-    has_usual_gate = module.has_gate and module._apply_gate.__name__ == "_default_apply_gate"
-    return has_usual_gate and is_silu(getattr(module, "act_fn", None))
+    # Of the class: torch 2.11's compiler finds a bound method's name unequal to any string.
+    is_default = "_apply_gate" not in module.__dict__ and type(module)._apply_gate.__name__ == "_default_apply_gate"
+    return module.has_gate and is_default and is_silu(getattr(module, "act_fn", None))
 
 
 def scale_buffer(weight_name: str) -> str:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from narrowcast.kernels.contract.specs.prologue import Gather
 from narrowcast.kernels.contract.specs.weight_gradient import GROUP_MULTIPLE
 from narrowcast.kernels.contract.step_operands import Routing
-from narrowcast.models.experts import expert_rows
+from narrowcast.models.experts import expert_rows, has_silu_gate
+from narrowcast.ops.weighted_gate import WeightedGate
 
 
 class TrainingLinear(nn.Linear):
@@ -45,22 +46,25 @@ def experts_forward(
     every_row = torch.arange(choices.shape[0], dtype=torch.int32, device=choices.device)
     experts = torch.searchsorted(offsets, every_row, right=True).clamp(max=count - 1)
     tokens, slots = (choices // top_k_index.shape[1]).int(), places.view(top_k_index.shape)
-    # If only a matmul is left after the activation, a row's share is applied there, where rows are narrowest.
-    ends_in_matmul = not (module.has_bias or getattr(module, "has_post_expert_norm", False))
+    # If only a matmul is left after the gate, a row's share is applied there, where rows are narrowest.
+    weighs_gate = module.has_gate and not (module.has_bias or getattr(module, "has_post_expert_norm", False))
+
+    def weighted_gate(gate_up: Tensor) -> Tensor:
+        shares = _Gather.apply(top_k_weights.reshape(-1, 1).to(gate_up.dtype), choices, places)
+        rows: Tensor = (
+            WeightedGate.apply(gate_up, shares) if has_silu_gate(module) else module._apply_gate(gate_up) * shares
+        )
+        return rows
 
     def project(name: str, rows: Tensor, experts: Tensor, offsets: Tensor) -> Tensor:
-        weight, groups = getattr(module, name), Groups(offsets)
-        if name != "down_proj":
-            groups = Groups(offsets, tokens, slots, "input")
-        elif ends_in_matmul:
-            shares = _Gather.apply(top_k_weights.reshape(-1, 1), choices, places)
-            rows, groups = (rows * shares).to(rows.dtype), Groups(offsets, tokens, slots, "output")
-        weight = weight.mT if module.is_transposed else weight
-        sums = training_linear(rows, weight, None, recipe, fast_accumulation, groups)
+        by_token = "input" if name != "down_proj" else "output" if weighs_gate else None
+        weight = getattr(module, name).mT if module.is_transposed else getattr(module, name)
+        sums = training_linear(rows, weight, None, recipe, fast_accumulation, Groups(offsets, tokens, slots, by_token))
         return sums + getattr(module, f"{name}_bias")[experts].to(sums.dtype) if module.has_bias else sums
 
-    total = expert_rows(module, project, False, Routing(hidden_states, experts, offsets, slots, top_k_weights))
-    if not ends_in_matmul:
+    routing = Routing(hidden_states, experts, offsets, slots, top_k_weights)
+    total = expert_rows(module, project, False, routing, weighted_gate if weighs_gate else None)
+    if not weighs_gate:
         by_token = _Gather.apply(total, places, choices).view(*slots.shape, total.shape[1])
         total = (by_token * top_k_weights.unsqueeze(-1)).sum(1)
     return total.to(hidden_states.dtype)

@@ -1,7 +1,8 @@
 """A linear layer's three matmuls on narrow operands, cast afresh from a trainable weight at every call."""
 
+import functools
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ class Groups(NamedTuple):
     offsets: Tensor
     tokens: Tensor | None = None  # each row's; past the last token for a row of zeros
     slots: Tensor | None = None  # [tokens, top k]: each token's rows
-    by_token: Literal["input", "output"] | None = None  # a token's output is the sum of its rows
+    by_token: str | None = None  # "input", or "output", where a token's is the sum of its rows
 
 
 @assume_constant_result
@@ -139,6 +140,9 @@ class _NarrowMatmuls(torch.autograd.Function):
 
 def summed_rows(rows: Tensor, slots: Tensor) -> Tensor:
     """For each row of `slots`, the sum of the rows that it names."""
+    if torch.compiler.is_compiling():  # Inductor's reduction takes four times as long as this elementwise sum
+        total = functools.reduce(torch.add, [rows[each].float() for each in slots.unbind(1)])
+        return total.to(rows.dtype, copy=True)  # torch 2.11 gives no gradient to an output that is an earlier result
     return rows.index_select(0, slots.flatten()).view(*slots.shape, rows.shape[1]).sum(1, dtype=rows.dtype)
 
 
@@ -198,8 +202,8 @@ def _operand(cast: Cast, format: str, width: int, dtype: torch.dtype) -> QTensor
 
 
 def _measures_apart(x: Tensor, index: Tensor | None) -> bool:
-    """Whether torch finds the scale sooner than our cast, which would read all the gathered rows for it."""
-    return (torch.compiler.is_compiling() or index is not None) and x.is_cuda and x.numel() > 0
+    """Whether torch finds the scale sooner than our cast: in the kernel that writes x, or before rows are repeated."""
+    return (index is not None or (torch.compiler.is_compiling() and x.ndim == 2)) and x.is_cuda and x.numel() > 0
 
 
 def _tensor_scale(x: Tensor, format: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from narrowcast.formats.catalog import FORMATS
 from narrowcast.formats.layouts.fragments import FP8_FRAGMENTS, FRAGMENTS
 from narrowcast.kernels.common.tiled.conditions import (
     both_widen,
@@ -12,6 +13,7 @@ from narrowcast.kernels.common.tiled.conditions import (
     mxfp8_in_bf16,
 )
 from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, OCP_FP8, WGMMA_FP8, Entry, Tile, as_listed
+from narrowcast.kernels.contract.specs import weight_gradient
 from narrowcast.kernels.contract.specs.linear import LinearVariant
 from narrowcast.kernels.triton_backend import TRITON
 from narrowcast.targets import having
@@ -54,7 +56,26 @@ def _has_few_rows(variant: LinearVariant, rows: int) -> bool:
     return rows <= 4 and weights <= 80 << 20
 
 
+_weight_gradient = partial(
+    _hopper,
+    "hopper_fp8",
+    op=weight_gradient.OP,
+    module="hopper.weight_gradient",
+    how="the FP8 matrix instruction multiplies them",
+    instruction=WGMMA_FP8,
+    fits=lambda variant: variant.k % 8 == 0,  # TMA stores rows of whole 16 bytes
+    fit_tile=as_listed,
+)
+
 HOPPER = (
+    _weight_gradient(
+        accepts=lambda x, gradient: OCP_FP8(x, gradient) and FORMATS[x].has_row_scale,
+        tiles=(Tile(128, 128, 128, warps=4, stages=3),),
+    ),
+    # A step's product needs registers of its own, to be scaled.
+    _weight_gradient(
+        accepts=lambda x, gradient: x == gradient == "fp8_e4m3:1x128", tiles=(Tile(128, 64, 128, warps=4, stages=3),)
+    ),
     _hopper(
         "hopper_gemv",
         module="hopper.gemv",

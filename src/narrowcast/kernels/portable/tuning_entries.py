@@ -1,11 +1,11 @@
-"""The experts' weight gradient and LoRA adapters, on any GPU."""
+"""The experts' gradients and LoRA adapters, on any GPU."""
 
 from dataclasses import replace
 from functools import partial
 
 from narrowcast.formats.catalog import FORMATS
 from narrowcast.kernels.contract.entry import MOST_NARROW_INDEX, NO_SM_110, Entry, Tile, any_formats, both_in
-from narrowcast.kernels.contract.specs import lora, weight_gradient
+from narrowcast.kernels.contract.specs import gate_gradient, lora, weight_gradient
 from narrowcast.kernels.contract.specs.linear import has_narrow_indices
 from narrowcast.kernels.portable.entries import NATIVE_LINEAR
 from narrowcast.kernels.triton_backend import TRITON
@@ -42,6 +42,19 @@ WEIGHT_GRADIENT = (
     _widened(chips=having("mma.sync"), tiles=(Tile(128, 128, 64, 8, 3),), defects=(NO_SM_110,)),
     _widened(chips=having("hip"), tiles=(Tile(128, 128, 32, 8, 2),)),
     _widened(chips=having("cuda", without=("mma.sync",)), tiles=(Tile(64, 64, 32, 8, 2),)),
+)
+
+GATE_GRADIENT = Entry(
+    "gate_gradient",
+    gate_gradient.SPEC.name,
+    "portable.gate_gradient",
+    any_formats,
+    "our kernel finds both in one pass",
+    TRITON,
+    chips=any_gpu,
+    tiles=(Tile(1, 1, 1024, warps=4),),
+    max_rows=MOST_NARROW_INDEX,
+    defects=(NO_SM_110,),
 )
 
 LORA = Entry(

@@ -37,7 +37,7 @@ TORCH: Backend = _Torch()
 
 _OPS_BY_MODULE = {
     "linear": ("linear", "int8_linear", "head_linear", "plain_linear"),
-    "training": ("grouped_input_gradient", "grouped_weight_gradient", "lora"),
+    "training": ("grouped_input_gradient", "grouped_weight_gradient", "gate_gradient", "lora"),
     "casts": ("quantize", "dequantize", "unpack", "hadamard"),
     "recast": ("recast",),
     "attention": ("attention",),

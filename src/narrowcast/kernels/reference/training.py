@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from narrowcast.formats import codec
 from narrowcast.formats.surgery import cut
 from narrowcast.formats.windows import windows
+from narrowcast.kernels.contract.specs.gate_gradient import GateGradientCall
 from narrowcast.kernels.contract.specs.input_gradient import InputGradientCall
 from narrowcast.kernels.contract.specs.lora import LoraCall
 from narrowcast.kernels.contract.specs.weight_gradient import GROUP_MULTIPLE, WeightGradientCall
@@ -29,6 +30,13 @@ def grouped_weight_gradient(call: WeightGradientCall) -> None:
     for expert, start, end in rows_of_groups(call.offsets // GROUP_MULTIPLE * GROUP_MULTIPLE, call.rows):
         gradient, x = (codec.dequantize(cut(each, 1, start, end), torch.float32) for each in (call.gradient, call.x))
         call.out[expert] = gradient @ x.T
+
+
+def gate_gradient(call: GateGradientCall) -> None:
+    (gate, up), given = call.x.float().chunk(2, 1), call.gradient.float()
+    sigmoid, weighted = gate.sigmoid(), given * call.shares.unsqueeze(1)
+    call.for_x.copy_(torch.cat([weighted * up * sigmoid * (1 + gate * (1 - sigmoid)), weighted * gate * sigmoid], 1))
+    call.for_shares.copy_((given * gate * sigmoid * up).sum(1))
 
 
 def lora(call: LoraCall) -> None:

@@ -82,7 +82,7 @@ SPEC = Spec(
     why_emulated=why_emulated,
     covering=(
         _variant(("fp8_e4m3:tensor", "fp8_e5m2:tensor")),
-        _variant(("fp8_e4m3:row", "fp8_e4m3:row"), out_dtype=torch.float32),
+        _variant(("fp8_e4m3:row", "fp8_e4m3:row"), k=4100, out_dtype=torch.float32),
         _variant(("fp8_e4m3:1x128", "fp8_e4m3:1x128")),
         _variant(("fp8_e4m3fnuz:row", "fp8_e4m3fnuz:row")),
         _variant(("fp8_e4m3fnuz:tensor", "fp8_e5m2fnuz:tensor")),
