@@ -179,12 +179,13 @@ def _split(
     """Batches for rounding, for distillation, and to judge that. The first are some of the second."""
     if len(samples) < 2:
         raise ArgumentError("distillation holds some samples out, so it needs at least two")
-    stride = max(_HELD_OUT_SHARE, len(samples) // _MOST_HELD_OUT)
-    training = [each for at, each in enumerate(samples) if at % stride]
+    # The last ones, and not one in so many: neighbours are parts of one text, so learning one by heart helps the next.
+    end = len(samples) - min(math.ceil(len(samples) / _HELD_OUT_SHARE), _MOST_HELD_OUT)
+    training, held_out = samples[:end], samples[end:]
     counts = itertools.accumulate(len(each) if isinstance(each, Tensor) else TOKENS_A_BATCH for each in training)
     wanted = max(_TOKENS_FOR_ROUNDING, tokens_wanted(model, layers, "thorough", None))
     first = training[: 1 + sum(count < wanted for count in counts)]
-    return batches_of(model, first), batches_of(model, training), batches_of(model, samples[::stride])
+    return batches_of(model, first), batches_of(model, training), batches_of(model, held_out)
 
 
 def _planned_walk(
