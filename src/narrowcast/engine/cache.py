@@ -19,6 +19,7 @@ from narrowcast.ops.step import cache_tensors
 
 PAGE_SIZE = 256  # the longest step of the attention kernel
 _MOST_SLACK = 4  # a cache this many times too large is given up
+_MOST_VIEWED = 256  # places
 
 
 class Pool:
@@ -32,6 +33,7 @@ class Pool:
         self.buffers: list[Tensor] = []
         self.holders: list[int] = [0]
         self.free: list[int] = []
+        self._views: dict[int, list[Tensor]] = {}  # by place, the least recently used first
 
     @property
     def size(self) -> int:
@@ -53,15 +55,25 @@ class Pool:
                 self.free.append(place)
 
     def copy_of(self, place: int) -> int:
-        new, tensors = self.take(), [each for buffer in self.buffers for each in cache_tensors(buffer)]
+        new = self.take()
         # In one launch, since nearly every chat shares the start of a page with an earlier one.
-        foreach_copy([each[new] for each in tensors], [each[place] for each in tensors])
+        foreach_copy(self._views_of(new), self._views_of(place))
         self.release([place])
         return new
+
+    @torch.inference_mode(False)
+    def _views_of(self, place: int) -> list[Tensor]:
+        """Making them takes the host a good part of a GPU's pass, and the same places come up again and again."""
+        views = self._views.pop(place, None)
+        self._views[place] = views or [each[place] for buffer in self.buffers for each in cache_tensors(buffer)]
+        if len(self._views) > _MOST_VIEWED:
+            del self._views[next(iter(self._views))]
+        return self._views[place]
 
     @torch.inference_mode(False)  # a later call may be outside it, and could then not write them
     def resize(self, size: int) -> None:
         """Smaller only while it is unused. A buffer at a time, so that the old and the new are never all held."""
+        self._views.clear()
         if len(self.free) == self.size:
             self.buffers, self.holders, self.free = [], [0], []
         for index, make in enumerate(self._makers):
