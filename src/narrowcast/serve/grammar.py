@@ -50,6 +50,8 @@ class Grammars:
             return
         added = tokenizer.added_tokens_decoder.items()
         self._special = {each.content: token for token, each in added if self._tokenizer.is_special_token(token)}
+        words = self._tokenizer
+        self.is_word = functools.cache(lambda token: words.decode_bytes([token]).lstrip().isalpha())
         self._originals = functools.lru_cache(_GRAMMARS_KEPT)(lambda lark: deque[llguidance.LLMatcher]())
         self._finder = ThreadPoolExecutor(1)
         self._threads = llguidance.LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
@@ -203,14 +205,15 @@ class Constraint:
 
     def __init__(self, grammars: Grammars, matcher: llguidance.LLMatcher, param: str) -> None:
         self._grammars, self._matcher, self._param = grammars, matcher, param
+        self._is_in_word = False
 
     @classmethod
     def masks(cls, places: list[tuple[Self, int, list[int]]], rows: int) -> Future[np.ndarray]:
         return places[0][0]._grammars.masks([(each._matcher, row, draft) for each, row, draft in places], rows)
 
     def forced(self) -> list[int]:
-        """The next tokens, as far as the grammar leaves no choice."""
-        return self._matcher.compute_ff_tokens()
+        """The next tokens, as far as the grammar leaves no choice. Within a word, that is too rare to ask."""
+        return [] if self._is_in_word else self._matcher.compute_ff_tokens()
 
     def follow(self, tokens: list[int]) -> int | None:
         for count, token in enumerate(tokens, 1):
@@ -220,4 +223,5 @@ class Constraint:
                 raise RequestError(message, self._param, "invalid_json_schema")
             if is_end or self._matcher.is_stopped():
                 return count
+            self._is_in_word = self._grammars.is_word(token)
         return None
