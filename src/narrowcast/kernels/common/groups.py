@@ -18,7 +18,7 @@ from narrowcast.targets import Target
 
 _NVFP4_SCALE_OF_ZEROS = 0x08
 _FEW_EXPERTS = 512  # up to here they share one binary
-_VALUES_A_BLOCK, _MAX_BLOCKS = 1 << 17, 128
+_VALUES_A_BLOCK, _MAX_BLOCKS = 1 << 17, 512
 FILL = tl.constexpr(2048)
 
 
