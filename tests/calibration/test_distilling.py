@@ -21,7 +21,7 @@ class Twice(nn.Sequential):
 
 def network():
     torch.manual_seed(0)
-    return Twice(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2))
+    return Twice(nn.Linear(32, 64), nn.Tanh(), nn.RMSNorm(64), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2))
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +33,14 @@ def test_it_comes_closer_than_the_thorough_recipe(distilled):
     thorough = nc.calibrate(network(), "mxfp4", SAMPLES, recipe="thorough")
     before, after = ((each(HELD_OUT) - network()(HELD_OUT)).square().sum() for each in (thorough, distilled))
     assert after < 0.5 * before
+
+
+def test_norms_are_trained_but_not_written_to():
+    model = network()
+    before = model[2].weight.detach()
+    nc.calibrate(model, "mxfp4", SAMPLES, recipe="distill", steps=32)
+    assert (before == 1).all()
+    assert 0 < (model[2].weight - 1).abs().max() < 0.25
 
 
 def test_a_killed_run_resumes_to_the_same_bytes(distilled, tmp_path, monkeypatch):
@@ -49,6 +57,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(distilled, tmp_path, monkeypatch
     assert len(steps) == 64
     for key, weight in packed(distilled.state_dict()).items():
         assert_same_parts(model.get_parameter(key), weight)
+    assert_equal(model[2].weight, distilled[2].weight)
 
 
 def test_a_smoothed_mixture_of_experts_is_no_worse_for_a_few_wild_steps(device):

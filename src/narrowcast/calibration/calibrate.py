@@ -152,9 +152,10 @@ def calibrate(
             walk = _planned_walk(inner, layers, batches, job, device, journal, report)
             cache_scales = walk.run(inner, batches, device, kv_cache)
             _share_activation_scales(layers, walk.fits)
-            if steps:
-                distill(inner, walk, training, held_out, steps, work, walk.advance)
+            trained = distill(inner, walk, training, held_out, steps, work, walk.advance) if steps else {}
         _commit(inner, walk)
+        for key, tensor in trained.items():
+            inner.get_parameter(key).data = tensor.to(inner.get_parameter(key).device)
     for key, scale in cache_scales.items():
         attach_kv_scale(inner, key, scale)
     note_erasing_formats(inner, [])

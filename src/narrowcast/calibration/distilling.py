@@ -2,15 +2,17 @@
 
 Scales stay as calibration chose them. Each weight has a float32 position that starts at its code, and its code changes
 once the gradients have pushed that position half a step. It then starts again from the new code. So a code changes only
-for a gradient that persists, and does not swing back and forth.
+for a gradient that persists, and does not swing back and forth. The norms' weights, which are not rounded, train too.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from narrowcast.calibration.copies import sharing_copy
 from narrowcast.calibration.fitting import Fitted
@@ -30,6 +32,7 @@ _ROUNDS = 8  # after each, the held-out samples are scored and the state is writ
 # How far a gradient of pure noise moves a position over the whole run, in the format's widest steps. Each code that
 # noise changes adds a whole step's error. For SmolLM2 on unrepeated text, 0.035 took 2% off the KL; 0.055 added 35%.
 _WALK = 0.03
+_NORM_WALK = 0.02  # likewise, as a share of each of a norm's weights
 _BETAS = (0.8, 0.98)
 
 
@@ -40,12 +43,11 @@ class _Weight:
         self._activations, self._scale = activations, scale
         self.widest_step = 2.0 ** (self._element.max_exponent - self._element.mantissa_bits)
         elements = (fitted.dequantize(torch.float32) / self._scales).nan_to_num_(0)
-        self.positions = round_(elements, self._element).requires_grad_()
-        self.move_to(self.positions)
+        self.positions = round_(elements, self._element).contiguous().requires_grad_()
+        self.note_codes()
 
-    def move_to(self, positions: Tensor) -> None:
-        self.positions.copy_(positions)
-        self._elements = round_(positions.clone(), self._element).bfloat16()  # which holds them exactly
+    def note_codes(self) -> None:
+        self._elements = round_(self.positions.clone(), self._element).bfloat16()  # which holds them exactly
 
     def settle(self) -> None:
         """After a step."""
@@ -59,6 +61,17 @@ class _Weight:
         return Rounded(self.positions * self._scales, stored, self._activations, lambda _: self._scale)
 
 
+class _Norm:
+    """A norm's weight. Its values span orders of magnitude, so each changes by a share of itself."""
+
+    def __init__(self, start: Tensor) -> None:
+        self._start = self.best = start.detach()
+        self.changes = torch.zeros_like(start, dtype=torch.float32, requires_grad=True)
+
+    def changed(self) -> Tensor:
+        return (self._start * (1 + self.changes)).to(self._start.dtype)
+
+
 def distill(
     model: nn.Module,
     walk: Walk,
@@ -67,32 +80,40 @@ def distill(
     steps: int,
     device: torch.device,
     advance: Callable[[], None],
-) -> None:
-    """Replaces `walk.fits` by those that did best on `held_out`, which may be themselves. The model is not touched."""
+) -> dict[str, Tensor]:
+    """Replaces `walk.fits` by those that did best on `held_out`, which may be themselves.
+
+    Returns the norms' weights that go with them. The model is not touched.
+    """
     teacher = sharing_copy(model).to(device)
     for name, rescaling in walk.rescalings.items():
         rescaling.attach(rescaling.apply(teacher.get_submodule(name)))
     student = sharing_copy(teacher)
     weights = _make_aware(student, walk, device)
-    optimizer = torch.optim.Adam([{"params": [each.positions]} for each in weights.values()], betas=_BETAS, eps=1e-12)
+    vectors = {key: each for key, each in student.named_parameters() if each.ndim == 1 and each.is_floating_point()}
+    norms = {key: _Norm(each) for key, each in vectors.items() if key.endswith(".weight")}
+    by_walk = defaultdict(list, {_NORM_WALK: [each.changes for each in norms.values()]})
+    for weight in weights.values():
+        by_walk[_WALK * weight.widest_step].append(weight.positions)
+    optimizer = torch.optim.Adam([{"params": each} for each in by_walk.values()], betas=_BETAS, eps=1e-12, fused=True)
 
     def loss_of(batch: Batch) -> Tensor:
+        changed = {key: each.changed() for key, each in norms.items()}
         with widened_products(teacher):
-            return _distance(
-                student(**on_device(batch, device)), teacher(**on_device(batch, device)), padding_mask(batch)
-            )
+            found = functional_call(student, changed, kwargs=on_device(batch, device))
+            return _distance(found, teacher(**on_device(batch, device)), padding_mask(batch))
 
     def score() -> float:
         return sum(float(loss_of(batch)) for batch in held_out)
 
     stored = None if walk.journal is None else walk.journal.read("distilling")
-    start, least = (0, score()) if stored is None else _restore(weights, optimizer, *stored)
+    start, least = (0, score()) if stored is None else _restore(weights, norms, optimizer, *stored)
     for step in range(steps):
         if step >= start:
             epoch, at = divmod(step, len(batches))
             order = torch.randperm(len(batches), generator=torch.Generator().manual_seed(epoch))
-            for group, weight in zip(optimizer.param_groups, weights.values(), strict=True):
-                group["lr"] = _WALK * weight.widest_step * math.sqrt(3 / steps) * (1 - step / steps)
+            for group, distance in zip(optimizer.param_groups, by_walk, strict=True):
+                group["lr"] = distance * math.sqrt(3 / steps) * (1 - step / steps)
             with torch.enable_grad():
                 loss = loss_of(batches[int(order[at])])
                 if not loss.isfinite():
@@ -108,13 +129,16 @@ def distill(
                     least = now
                     for weight in weights.values():
                         weight.best = weight.rounded().stored
+                    for norm in norms.values():
+                        norm.best = norm.changed()
                 if walk.journal is not None:
-                    walk.journal.write("distilling", _state(weights, optimizer), (step + 1, least))
+                    walk.journal.write("distilling", _state(weights, norms, optimizer), (step + 1, least))
         advance()
     for key, weight in weights.items():
         layer, _, name = key.rpartition(".")
         home = walk.fits[layer][name]
         walk.fits[layer][name] = Fitted(on_device(weight.best, home.weight.device), home.activation_scale)
+    return {key: each.best for key, each in norms.items()}
 
 
 def _make_aware(student: nn.Module, walk: Walk, device: torch.device) -> dict[str, _Weight]:
@@ -150,31 +174,39 @@ def _distance(ours: Any, theirs: Any, mask: Tensor | None) -> Tensor:
     return (found - wanted)[real].square().sum() / wanted[real].square().sum().clamp(min=1e-30)
 
 
-def _state(weights: dict[str, _Weight], optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+def _state(weights: dict[str, _Weight], norms: dict[str, _Norm], optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    own = {key: (each.positions, each.best.codes) for key, each in weights.items()}
+    own |= {key: (each.changes, each.best) for key, each in norms.items()}
     return {
         f"{key}.{part}": tensor
-        for key, each in weights.items()
-        for part, tensor in (
-            {"positions": each.positions, "codes": each.best.codes} | optimizer.state[each.positions]
-        ).items()
+        for key, (trained, best) in own.items()
+        for part, tensor in ({"trained": trained, "best": best} | optimizer.state[trained]).items()
     }
 
 
 def _restore(
     weights: dict[str, _Weight],
+    norms: dict[str, _Norm],
     optimizer: torch.optim.Optimizer,
     tensors: dict[str, Tensor],
     notes: tuple[int, float],
 ) -> tuple[int, float]:
     """Returns the steps done, and the least loss on the held-out samples."""
-    for key, tensor in tensors.items():
+    trained = {key: each.positions for key, each in weights.items()} | {
+        key: each.changes for key, each in norms.items()
+    }
+    for key, stored in tensors.items():
         owner, _, part = key.rpartition(".")
-        weight = weights[owner]
-        if part == "positions":
-            weight.move_to(tensor.to(weight.positions.device))
-        elif part == "codes":
-            parts = canonical_parts(weight.best)._replace(codes=tensor.to(weight.positions.device))
-            weight.best = wrap(parts, weight.best.block_dim, weight.best.dtype)
+        tensor = stored.to(trained[owner].device)
+        if part == "trained":
+            trained[owner].copy_(tensor)
+        elif part != "best":
+            optimizer.state[trained[owner]][part] = tensor
+        elif owner in norms:
+            norms[owner].best = tensor
         else:
-            optimizer.state[weight.positions][part] = tensor if part == "step" else tensor.to(weight.positions.device)
+            best = weights[owner].best
+            weights[owner].best = wrap(canonical_parts(best)._replace(codes=tensor), best.block_dim, best.dtype)
+    for weight in weights.values():
+        weight.note_codes()
     return notes
