@@ -8,6 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from narrowcast.kernels.portable.overlap import prefetch
+
 # Four values and their multiplier, to four codes. The multiplier lacks 2^112, so a product is an fp16 but for a shift,
 # or else far too small for e4m3. Its own lowest bits stay behind, and can be set only where that moves no rounding.
 _TO_E4M3 = tl.constexpr(
@@ -66,6 +68,15 @@ def _load_runs(source: Band, pair: tl.tensor, run: tl.tensor, F: tl.constexpr, E
     else:  # relative to the row's largest, which is 254
         factors = (tl.maximum(recoded - (7 if E.bits == 8 else 1), 0) << 23).to(tl.float32, bitcast=True)
     return _placed(tl.join(even, odd), E), factors
+
+
+@triton.jit
+def prefetch_share(source: Band, pair: tl.tensor, E: tl.constexpr) -> None:
+    """A pair's own words are scattered over its strip. The 32 pairs bring that into L2 in one piece each."""
+    chunks, pairs = tl.cdiv(source.k, 64), tl.cdiv(source.n, 64) * 32
+    first_chunk, count = (source.matrix * pairs + pair) * chunks, tl.where(pair < pairs, chunks, 0)
+    prefetch(source.data + first_chunk * (4 * E.bits), count * (4 * E.bits), True)
+    prefetch(source.scales + first_chunk * (32 // E.block_cols), count * (32 // E.block_cols), True)
 
 
 @triton.jit
