@@ -32,7 +32,7 @@ _ROUNDS = 8  # after each, the held-out samples are scored and the state is writ
 # How far a gradient of pure noise moves a position over the whole run, in the format's widest steps. Each code that
 # noise changes adds a whole step's error. For SmolLM2 on unrepeated text, 0.035 took 2% off the KL; 0.055 added 35%.
 _WALK = 0.03
-_NORM_WALK = 0.02  # likewise, as a share of each of a norm's weights
+_NORM_WALK = 0.005  # likewise, as a share of each of a norm's weights. That took 2% off too; 0.05 added 3%.
 _BETAS = (0.8, 0.98)
 
 
