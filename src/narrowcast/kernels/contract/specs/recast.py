@@ -141,6 +141,7 @@ SPEC = Spec(
         RecastVariant(RecastCall.op, ("nvfp4", INT8.name), k=8192),
         RecastVariant(RecastCall.op, ("mxfp4", "fp8_e4m3:row"), k=16384),
         RecastVariant(RecastCall.op, ("nvfp4", "fp8_e4m3:row"), k=4104),
+        RecastVariant(RecastCall.op, ("nvfp4", "fp8_e4m3:row"), k=28672),
         RecastVariant(RecastCall.op, ("mxfp8", "bf16")),
     ),
 )
