@@ -35,6 +35,9 @@ def test_patterns_are_found_in_any_architecture(model_type, device, monkeypatch)
     sizes = {"vocab_size_per_layer_input": 80, "global_head_dim": 32, "intermediate_size": 128}
     monkeypatch.setattr(model_sweep, "SMALL", model_sweep.SMALL | sizes)
     ordinary = build(model_type).to(device, torch.bfloat16)
+    # Gemma 4 leaves the scores' scale to its weights. Without one, its own bf16 logits are 0.037 from float32's.
+    for layer in ordinary.model.layers if model_type == "gemma4_text" else ():
+        layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
     fast = nc.optimize(copy.deepcopy(ordinary))
     with on_the_fast_path():
         result = generated(fast, **prompt(9, device=device), eos_token_id=None, max_new_tokens=3)
