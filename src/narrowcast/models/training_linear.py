@@ -1,6 +1,6 @@
 """The trainable counterparts of nn.Linear and of a set of experts, with narrow matmuls."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -57,6 +57,7 @@ def experts_forward(
         return rows
 
     def project(name: str, rows: Tensor, experts: Tensor, offsets: Tensor) -> Tensor:
+        by_token: Literal["input", "output"] | None
         by_token = "input" if name != "down_proj" else "output" if weighs_gate else None
         weight = getattr(module, name).mT if module.is_transposed else getattr(module, name)
         sums = training_linear(rows, weight, None, recipe, fast_accumulation, Groups(offsets, tokens, slots, by_token))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,7 +52,7 @@ class Groups(NamedTuple):
     offsets: Tensor
     tokens: Tensor | None = None  # each row's; past the last token for a row of zeros
     slots: Tensor | None = None  # [tokens, top k]: each token's rows
-    by_token: str | None = None  # "input", or "output", where a token's is the sum of its rows
+    by_token: Literal["input", "output"] | None = None  # a token's output is the sum of its rows
 
 
 @assume_constant_result
