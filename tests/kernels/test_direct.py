@@ -1,14 +1,19 @@
 """The direct launcher's idea of a kernel's parameters, against the machine code of the installed Triton."""
 
 import ctypes
+import dataclasses
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from narrowcast.kernels.contract.launch import Launch
+from narrowcast.kernels.contract.specs import attention, sample_call
 from narrowcast.kernels.triton_backend import direct
+from narrowcast.runtime.selection import entries_for
+from narrowcast.targets import TARGETS
 
 SCRIPT = r"""
 import re, torch, triton
@@ -95,6 +100,24 @@ def test_a_launch_gets_the_shared_memory_that_it_asks_for(monkeypatch):
     for launcher in (spreading, spreading, plain, spreading):
         launcher([], 0)
     assert (asked, allowed) == ([1000, 64, 64, 1000], [1000])
+
+
+def attention_launch(format, kv_heads):
+    """For a batch of two rows, on an H100."""
+    variant = attention.typical("attention", ("bf16", format))._replace(batch=32, kv_heads=kv_heads)
+    hopper = dataclasses.replace(TARGETS["sm_90"], processors=132)
+    entry = next(each for each in entries_for(variant.op, variant.formats, hopper) if each.tiles)
+    call = sample_call(variant, 1, torch.device("meta"))
+    (launch,) = entry.load().plan(call, entry, hopper, entry.tiles_for(variant, hopper)[0])
+    return launch
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_e4m3:row", "nvfp4"])
+def test_attention_that_fits_in_one_round_keeps_to_two_blocks_a_processor(format):
+    # It has 228 KiB, and a block takes 1 KiB besides what it asks for.
+    least = attention_launch(format, 132).least_shared_bytes
+    assert {(228 << 10) // (least(follows_itself) + 1024) for follows_itself in (False, True)} == {2}
+    assert attention_launch(format, 133).least_shared_bytes is None
 
 
 @pytest.mark.parametrize(("version", "rows", "is_set"), [(13010, 255, False), (13010, 256, True), (13020, 255, True)])

@@ -155,4 +155,9 @@ def _launch(
         *(shape, positioning_of(size, writing.keys.padded, new.rotary, new.q_norm), *writing),
     )
     options = write_cache.write_options(target) | {"num_warps": tile.warps, "num_stages": tile.stages}
-    return Launch(attention, blocks, args, options)
+    launch = Launch(attention, blocks, args, options)
+    # Blocks that start early pile up wherever there is room. If a third fits beside the two that a batch counts on, as
+    # it does over an NVFP4 cache from Triton 3.7, that takes a third longer (H200). More rounds even themselves out.
+    if not (target.overlaps_launches and shape.batch and columns * batch <= resident * target.processors):
+        return launch
+    return launch._replace(least_shared_bytes=lambda _: (target.shared_kib << 10) // (resident + 1) + 1024)
