@@ -60,26 +60,39 @@ def _load_ordered(
     codes: tl.tensor,
     scales: tl.tensor,
     row_scales: tl.tensor,
-    rows: tl.tensor,
+    row_scale_stride: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
     step: tl.tensor,
+    ROWS: tl.constexpr,
     COLS: tl.constexpr,
     RANK: tl.constexpr,
     WEIGHT: tl.constexpr,
     FOR_FP8: tl.constexpr,
 ) -> tl.tensor:
-    """As `load_scaled_values`, from a fragment order. `rows` and `row_scales` are [rows, 1]."""
+    """As `load_scaled_values`, from a fragment order. Rows past `last` repeat it.
+
+    Flat loads leave the compiler no order to choose, and give each thread whole blocks with their scales.
+    """
     CHUNKS: tl.constexpr = (RANK + 63) // 64
-    BYTES: tl.constexpr = COLS * WEIGHT.bits // 8
+    BYTES: tl.constexpr = WEIGHT.block_cols * WEIGHT.bits // 8
     COUNT: tl.constexpr = COLS // WEIGHT.block_cols
-    at, block = step * BYTES + tl.arange(0, BYTES)[None, :], step * COUNT + tl.arange(0, COUNT)[None, :]
-    data = canonical_codes(codes, rows, at, at < CHUNKS * 8 * WEIGHT.bits, CHUNKS, 8 * WEIGHT.bits, FOR_FP8)
+    BLOCKS: tl.constexpr = ROWS * COUNT
+    at = tl.arange(0, BYTES * BLOCKS)
+    rows, block = tl.minimum(first + at // COUNT % ROWS, last), step * COUNT + at % COUNT
+    is_stored = block < CHUNKS * 64 // WEIGHT.block_cols
+    data = canonical_codes(codes, rows, block * BYTES + at // BLOCKS, is_stored, CHUNKS, 8 * WEIGHT.bits, FOR_FP8)
+    data = data.reshape(BYTES, BLOCKS).T
     values = decode_bits(tl.interleave(data, data >> 4) if WEIGHT.bits == 4 else data & 0xFF, WEIGHT)
-    exists = block * WEIGHT.block_cols < RANK
-    scale_codes = canonical_scales(scales, row_scales, rows, block, exists, CHUNKS, 64 // WEIGHT.block_cols)
+
+    at = tl.arange(0, BLOCKS)
+    rows, block = tl.minimum(first + at // COUNT, last), step * COUNT + at % COUNT
+    exists, tops = block * WEIGHT.block_cols < RANK, row_scales + rows * row_scale_stride
+    scale_codes = canonical_scales(scales, tops, rows, block, exists, CHUNKS, 64 // WEIGHT.block_cols)
     factors = decode_block_scales(tl.where(exists, scale_codes, 0), WEIGHT)
     if WEIGHT.has_row_scale:
-        factors *= tl.load(row_scales)
-    return (values.reshape(rows.shape[0], COUNT, WEIGHT.block_cols) * factors[:, :, None]).reshape(rows.shape[0], COLS)
+        factors *= tl.load(tops)
+    return (values * factors[:, None]).reshape(ROWS, COLS)
 
 
 @triton.jit(do_not_specialize=["row_scale_stride", "tokens", "heads"], do_not_specialize_on_alignment=["row_scales"])
@@ -116,21 +129,22 @@ def head_linear(
     pieces = tl.cdiv(OUTPUTS, PIECE)
     piece, head = tl.program_id(0) % pieces, tl.program_id(0) // pieces % heads
     outputs = piece * PIECE + tl.arange(0, PIECE)
+    top = head * (KEY_ROWS + VALUE_ROWS)
     if IS_KEYS:
-        rows, step = tl.minimum(tl.arange(0, ROWS), KEY_ROWS - 1), piece
+        last, step = top + KEY_ROWS - 1, piece
     else:
-        rows, step = KEY_ROWS + tl.minimum(outputs, VALUE_ROWS - 1), 0
-    rows += head * (KEY_ROWS + VALUE_ROWS)
-    row_scales += rows * row_scale_stride
+        top, last, step = top + KEY_ROWS + piece * PIECE, top + KEY_ROWS + VALUE_ROWS - 1, 0
+    rows = tl.minimum(top + tl.arange(0, ROWS), last)
     if WEIGHT.element == "plain":
         cols = step * COLS + tl.arange(0, COLS)[None, :]
         weight = tl.load(codes + rows[:, None] * RANK + cols, cols < RANK, 0.0)
     elif ORDERED:
-        weight = _load_ordered(codes, scales, row_scales[:, None], rows[:, None], step, COLS, RANK, WEIGHT, FOR_FP8)
-    else:
-        weight = load_scaled_values(
-            operand_rows(codes, scales, 0, 0, rows, WIDTH, BLOCKS, WEIGHT), row_scales, step, COLS, WEIGHT
+        weight = _load_ordered(
+            codes, scales, row_scales, row_scale_stride, top, last, step, ROWS, COLS, RANK, WEIGHT, FOR_FP8
         )
+    else:
+        operand = operand_rows(codes, scales, 0, 0, rows, WIDTH, BLOCKS, WEIGHT)
+        weight = load_scaled_values(operand, row_scales + rows * row_scale_stride, step, COLS, WEIGHT)
     weight = weight.to(out.dtype.element_ty)
     if not IS_KEYS:
         weight = weight.T
