@@ -53,11 +53,13 @@ def _load_columns(
     BLOCKS: tl.constexpr = BM // 32
     at = tl.arange(0, BM * BK)
     turn = at // BK  # threads take the rows in turn, so a thread's own come BLOCKS turns apart
-    rows, cols = top + turn % BLOCKS * 32 + turn // BLOCKS, tl.max_contiguous(left + at % BK, RUN)
-    if index is None:
-        values = load(source, rows, cols)
+    starts, cols = top + turn % BLOCKS * 32, tl.max_contiguous(left + at % BK, RUN)
+    if index is None:  # counted from a thread's first, its rows are constants, which makes their addresses cheap
+        rows, firsts = turn // BLOCKS, source.data + (starts.to(tl.int64) * source.row_stride + cols)
+        inside = (rows < source.m - starts) & (cols < source.k)
+        values = tl.load(firsts + rows.to(tl.int64) * source.row_stride, inside, 0.0)
     else:
-        whole, picked = gathered(source, rows, index, x_rows)
+        whole, picked = gathered(source, starts + turn // BLOCKS, index, x_rows)
         values = load(whole, picked, cols)
     return values.reshape(32, BLOCKS, BK).permute(2, 1, 0).reshape(BK, BM)
 
