@@ -11,19 +11,27 @@ _AVX512_BF16 = _AVX512 | {op: ("avx512_bf16", *_AVX512[op]) for op in _PRODUCTS}
 _AMX = _AVX512 | dict.fromkeys(_PRODUCTS[:2], ("amx", "avx512", "avx2")) | {"int8_linear": ("amx_int8", "vnni")}
 _ANY_CPU = {op: (*_AMX[op], *_AVX512_BF16[op], *_AVX2.get(op, ())) for op in _AMX}
 
+_SHARED: dict[str, tuple[str, ...]] = {  # by all GPUs
+    "attention": ("flash",),
+    **dict.fromkeys(("quantize", "dequantize"), ("cast",)),
+    **{op: (op,) for op in ("hadamard", "recast", "write_cache", "add_rms_norm", "plain_linear", "route", "gated")},
+    **{op: (op,) for op in ("sample", "short_conv", "recurrence", "gated_norm", "head_linear")},
+}
+_HOPPER_MATMULS = ("hopper_gemv", "hopper_fp8", "hopper_fp4_fp8", "hopper_fp4", "hopper_mxfp8", "hopper_widened")
+_HOPPER: dict[str, tuple[str, ...]] = {
+    "linear": (*_HOPPER_MATMULS, "fp8_dot", "widened_dot"),
+    "grouped_input_gradient": ("widened_dot",),
+    "grouped_weight_gradient": ("hopper_fp8", "fp8_dot", "widened_dot"),
+    "int8_linear": ("int8_dot",),
+    "unpack": ("unpack_fragments",),
+    **_SHARED,
+    **{op: (op,) for op in ("deal", "lora", "gate_gradient")},
+}
+
 # (chip, back end, its version): the entries' names, by op.
 RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
-    ("sm_90", "Triton", (3, 6)): {
-        "linear": ("hopper_gemv", "hopper_fp8", "hopper_fp4_fp8", "hopper_fp4", "hopper_mxfp8", "hopper_widened"),
-        "quantize": ("cast",),
-        "dequantize": ("cast",),
-        "unpack": ("unpack_fragments",),
-        "recast": ("recast",),
-        "int8_linear": ("int8_dot",),
-        "attention": ("flash",),
-        **{op: (op,) for op in ("write_cache", "add_rms_norm", "plain_linear", "route", "gated")},
-        **{op: (op,) for op in ("sample", "short_conv", "recurrence", "gated_norm", "head_linear")},
-    },
+    ("sm_90", "Triton", (3, 6)): _HOPPER,
+    ("sm_90", "Triton", (3, 7)): _HOPPER | {"quantize": ()},
     ("avx2", "llvmlite", (0, 50)): _AVX2,
     ("avx512", "llvmlite", (0, 50)): _AVX512,
     ("avx512_bf16", "llvmlite", (0, 50)): _AVX512_BF16,
@@ -37,10 +45,7 @@ _AMD: dict[str, tuple[str, ...]] = {
     "grouped_input_gradient": ("widened_dot",),
     "int8_linear": ("int8_dot",),
     "unpack": ("unpack_words",),
-    "attention": ("flash",),
-    **dict.fromkeys(("quantize", "dequantize"), ("cast",)),
-    **{op: (op,) for op in ("hadamard", "recast", "write_cache", "add_rms_norm", "plain_linear", "route", "gated")},
-    **{op: (op,) for op in ("sample", "short_conv", "recurrence", "gated_norm", "head_linear")},
+    **_SHARED,
 }
 _AMD_FP8 = _AMD | {"linear": (*_AMD["linear"], "fp8_dot")}
 _AMD_MX = _AMD | {"linear": (*_AMD_FP8["linear"], "scaled_dot"), "unpack": ()}
