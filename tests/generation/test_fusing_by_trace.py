@@ -63,14 +63,12 @@ def test_a_norm_casts_for_the_only_layers_that_read_it(model_type, recipe, found
     monkeypatch.setattr(compute, "least_rows", lambda *_: 8)
     model = nc.quantize_model(build(model_type).to(device), "nvfp4", **recipe)
     fused, apart = (nc.optimize(each, speculate=False) for each in (model, copy.deepcopy(model)))
-    prompts = [prompt(9, device=device, seed=seed) | {"eos_token_id": None, "max_new_tokens": 3} for seed in range(5)]
+    inputs = prompt(9, device=device) | {"eos_token_id": None, "max_new_tokens": 3}
     with on_the_fast_path():
-        results = [torch.stack(generated(fused, **each).logits) for each in prompts]
+        result = generated(fused, **inputs)
     assert plan_of(fused).fused["casts"] == found
     monkeypatch.delitem(fusing._REWRITES, "casts")
-    expected = [torch.stack(generated(apart, **each).logits) for each in prompts]
-    # Two kernels add a norm's squares in two orders. In one prompt of fifty, that last bit moves an 8-bit code.
-    assert sum(error < 1e-4 for error in map(relative_error, results, expected)) >= 4
+    assert relative_error(torch.stack(result.logits), torch.stack(generated(apart, **inputs).logits)) < 1e-4
 
 
 def mean_less_norm(self, x):

@@ -13,9 +13,7 @@ from helpers import needs_hopper, script_environment
 def test_no_bad_access_on_ragged_shapes(case):
     # Without the caching allocator, each tensor ends where its allocation does.
     environment = script_environment() | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    # Triton 3.9 tries a call that older drivers refuse, and goes on without it. Any other refusal raises.
-    command = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
-    command += [sys.executable, ragged_calls.__file__, str(case)]
+    command = ["compute-sanitizer", "--error-exitcode", "1", sys.executable, ragged_calls.__file__, str(case)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[:3000] + done.stderr[-3000:]
     assert "ERROR SUMMARY: 0 errors" in done.stdout
