@@ -137,6 +137,15 @@ def test_a_group_larger_than_a_tile():
     assert_attends(problem_of([30], heads=(19, 1)))
 
 
+@needs_gpu
+@pytest.mark.parametrize(
+    ("format", "size", "group"), [("nvfp4", 64, 8), ("nvfp4", 32, 19), ("nvfp4", 128, 7), ("fp8_e4m3:row", 32, 9)]
+)
+def test_tiles_of_eight_queries(format, size, group):
+    for lengths in ([5000], [3, 800, 0, 2700]):
+        assert_attends(problem_of(lengths, 1, format, size, (2 * group, 2)))
+
+
 @pytest.mark.parametrize("without", [(), ("fp8", "cvt fp8")])
 @pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2", "nvfp4"])
 def test_every_code_reads_right(format, without):

@@ -75,7 +75,12 @@ def _fitted(tile: Tile, variant: AttentionVariant, target: Target) -> Tile | Non
         return tile._replace(m=16, n=max(16, 32 // larger), warps=4, stages=1)
     if tile.role == "token":
         head_bytes = size * max(bits, 8) // 8
-        return tile._replace(n=max(16, min(tile.n, tile.n * 128 // head_bytes)))
+        tile = tile._replace(n=max(16, min(tile.n, tile.n * 128 // head_bytes)))
+        # With 16 queries and heads of no more than 16 words, Triton gives every warp the same work.
+        is_narrow = size * bits <= 16 * 16
+        if target.has("mma.sync") and (is_narrow or (bits == 4 and variant.group <= 8)):
+            return tile._replace(m=8, n=256, stages=3) if is_narrow and bits == 4 else tile._replace(m=8)
+        return tile
     if larger > 1:
         return tile._replace(
             m=max(16, min(tile.m, 128 // larger)),
