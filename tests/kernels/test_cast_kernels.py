@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 import narrowcast as nc
 from narrowcast.formats.catalog import FORMATS
-from narrowcast.formats.elements import decode
+from narrowcast.formats.elements import E2M1, E4M3, decode
 from narrowcast.formats.hadamard import rotated
 from narrowcast.kernels.contract.specs.cast import MAX_ROW_IN_REGISTERS, quantize_call
 from narrowcast.kernels.contract.specs.dequantize import DequantizeCall
@@ -253,6 +253,18 @@ def test_a_shared_reciprocal_divides_exactly():
     near = ((values[1:] + values[:-1]) / 2 * scales).view(torch.int32)
     x = torch.cat([near + step for step in (-1, 0, 1)], 1).view(torch.float32)
     assert_same_bytes("quantize", x, "fp8_e4m3:row", scales)
+
+
+@needs_gpu
+def test_nvfp4_divides_exactly():
+    """Block scales and values within two last bits of every tie, for thousands of global scales."""
+    scales = (2 ** torch.linspace(-121, 127.9, 4096, dtype=torch.float64)).float()[:, None]
+    factors, values = decode(torch.arange(8, 127).to(torch.uint8), E4M3), decode(torch.arange(8).to(torch.uint8), E2M1)
+    below, above, ties = factors[:-1, None], factors[1:, None], (values[1:] + values[:-1]) / 2
+    blocks = torch.cat([3 * (below + above), 0 * below, ties * below, ties * -above], 1)
+    near = (blocks.flatten() * scales).clamp(-3.4e38, 3.4e38).view(torch.int32)
+    steps = torch.randint(-2, 3, near.shape, dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    assert_same_bytes("quantize", (near + steps * (near != 0)).view(torch.float32), "nvfp4", scales)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_e4m3:row"])

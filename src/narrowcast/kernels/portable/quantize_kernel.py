@@ -154,6 +154,8 @@ def _store_block_scales(
 ) -> None:
     COUNT: tl.constexpr = scales.shape[1]
     cols = left // (COUNT * E.block_cols) * COUNT + tl.arange(0, COUNT)[None, :]
+    if scales.shape[0] == 1 and E.bits == 4:  # a thread stores those of its own 32 values, which needs no barrier
+        cols = tl.max_contiguous(cols, [1, 32 // E.block_cols])
     inside = (rows < result.height) & (cols < result.blocks)
     if SWIZZLE:
         bands, groups = tl.cdiv(result.height, 128), tl.cdiv(result.blocks, 4)
