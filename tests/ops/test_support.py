@@ -61,7 +61,7 @@ def test_every_request_has_an_answer_on_every_chip():
         assert found
         assert (found.level != "reference") == on_gpu
         assert name in found.reason
-        assert (found.evidence == "run") == (name == "sm_90" and triton in ("3.6", "3.7"))
+        assert (found.evidence == "run") == (name == "sm_90")
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,7 @@ _HOPPER: dict[str, tuple[str, ...]] = {
 
 # (chip, back end, its version): the entries' names, by op.
 RUNS: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] = {
-    ("sm_90", "Triton", (3, 6)): _HOPPER,
-    ("sm_90", "Triton", (3, 7)): _HOPPER | {"quantize": ()},  # few of its norms have run
+    **{("sm_90", "Triton", version): _HOPPER for version in [(3, 6), (3, 7), (3, 8), (3, 9)]},
     ("avx2", "llvmlite", (0, 50)): _AVX2,
     ("avx512", "llvmlite", (0, 50)): _AVX512,
     ("avx512_bf16", "llvmlite", (0, 50)): _AVX512_BF16,
