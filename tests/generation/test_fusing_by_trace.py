@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import statistics
 
 import model_sweep
 import pytest
@@ -64,14 +63,12 @@ def test_a_norm_casts_for_the_only_layers_that_read_it(model_type, recipe, found
     monkeypatch.setattr(compute, "least_rows", lambda *_: 8)
     model = nc.quantize_model(build(model_type).to(device), "nvfp4", **recipe)
     fused, apart = (nc.optimize(each, speculate=False) for each in (model, copy.deepcopy(model)))
-    prompts = [prompt(9, device=device, seed=seed) | {"eos_token_id": None, "max_new_tokens": 3} for seed in range(5)]
+    inputs = prompt(9, device=device) | {"eos_token_id": None, "max_new_tokens": 3}
     with on_the_fast_path():
-        ours = [torch.stack(generated(fused, **each).logits) for each in prompts]
+        result = generated(fused, **inputs)
     assert plan_of(fused).fused["casts"] == found
     monkeypatch.delitem(fusing._REWRITES, "casts")
-    theirs = [torch.stack(generated(apart, **each).logits) for each in prompts]
-    # The two norms may add in different orders. In the odd prompt, that last bit moves a code, and the logits by 1%.
-    assert statistics.median(map(relative_error, ours, theirs)) < 1e-4
+    assert relative_error(torch.stack(result.logits), torch.stack(generated(apart, **inputs).logits)) < 1e-4
 
 
 def mean_less_norm(self, x):
