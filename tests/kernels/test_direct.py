@@ -102,14 +102,13 @@ def test_a_launch_gets_the_shared_memory_that_it_asks_for(monkeypatch):
     assert (asked, allowed) == ([1000, 64, 64, 1000], [1000])
 
 
-def attention_launch(format, kv_heads):
-    """For a batch of two rows, on an H100."""
-    variant = attention.typical("attention", ("bf16", format))._replace(batch=32, kv_heads=kv_heads)
+def attention_launch(format, kv_heads, batch=32, role="token"):
+    """On an H100. The sample for a batch of 32 has two rows."""
+    variant = attention.typical("attention", ("bf16", format))._replace(batch=batch, kv_heads=kv_heads, role=role)
     hopper = dataclasses.replace(TARGETS["sm_90"], processors=132)
     entry = next(each for each in entries_for(variant.op, variant.formats, hopper) if each.tiles)
     call = sample_call(variant, 1, torch.device("meta"))
-    (launch,) = entry.load().plan(call, entry, hopper, entry.tiles_for(variant, hopper)[0])
-    return launch
+    return entry.load().plan(call, entry, hopper, entry.tiles_for(variant, hopper)[0])[-1]
 
 
 @pytest.mark.parametrize("format", ["bf16", "fp8_e4m3:row", "nvfp4"])
@@ -118,6 +117,11 @@ def test_attention_that_fits_in_one_round_keeps_to_two_blocks_a_processor(format
     least = attention_launch(format, 132).least_shared_bytes
     assert {(228 << 10) // (least(follows_itself) + 1024) for follows_itself in (False, True)} == {2}
     assert attention_launch(format, 133).least_shared_bytes is None
+
+
+@pytest.mark.parametrize(("format", "role"), [("nvfp4", "token"), ("fp8_e4m3:row", "prompt"), ("bf16", "prompt")])
+def test_a_lone_sequences_attention_keeps_to_two_blocks_a_processor(format, role):
+    assert (228 << 10) // (attention_launch(format, 8, 1, role).least_shared_bytes(True) + 1024) == 2
 
 
 @pytest.mark.parametrize(("version", "rows", "is_set"), [(13010, 255, False), (13010, 256, True), (13020, 255, True)])

@@ -146,6 +146,13 @@ def test_tiles_of_eight_queries(format, size, group):
         assert_attends(problem_of(lengths, 1, format, size, (2 * group, 2)))
 
 
+@needs_gpu
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("format", [None, "fp8_e4m3:row", "nvfp4"])
+def test_a_few_tokens_over_a_long_cache(format, size):
+    assert_attends(problem_of([5000, 5, 129, 2700], 5, format, size, (8, 2)))
+
+
 @pytest.mark.parametrize("without", [(), ("fp8", "cvt fp8")])
 @pytest.mark.parametrize("format", ["fp8_e4m3", "fp8_e5m2", "nvfp4"])
 def test_every_code_reads_right(format, without):

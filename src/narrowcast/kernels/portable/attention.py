@@ -25,6 +25,7 @@ from narrowcast.targets import Target
 _LONG_CONTEXT = 2048
 _FEW_QUERIES = 64  # for a KV head. With more, a prompt takes the second of its tiles, which reads a widened cache.
 _FEW_LATENT_QUERIES = 256
+_FEW_PLAIN_QUERIES = 16  # one small tile: four of them read a batch's plain cache in 1.7 times as long (H200)
 _UNSPLIT = 256  # positions that one block reads in less time than a merge takes (H100)
 _UNSPLIT_LATENTS = 64
 _LATENT_COLUMNS = 4
@@ -34,10 +35,20 @@ _MERGED_A_THREAD, _MOST_MERGED = 64, 16  # float32 values and parts in flight
 
 def choose_tile(call: AttentionCall, entry: Entry, target: Target) -> Tile:
     if call.rows > 1:
-        is_large = call.rows * call.variant.group > (_FEW_QUERIES if call.qv is None else _FEW_LATENT_QUERIES)
+        is_large = call.rows * call.variant.group > _few_queries(call)
     else:
         is_large = _reach(call) > _LONG_CONTEXT and (call.variant.batch == 1 or _fills_its_waves(call, target))
     return entry.tiles_for(call.variant, target)[-1 if is_large else 0]
+
+
+def _few_queries(call: AttentionCall) -> int:
+    if call.qv is not None:
+        return _FEW_LATENT_QUERIES
+    return _FEW_QUERIES if call.paging is not None or _is_packed(call) else _FEW_PLAIN_QUERIES
+
+
+def _is_packed(call: AttentionCall) -> bool:
+    return not (isinstance(call.keys, Tensor) and isinstance(call.values, Tensor))
 
 
 def _fills_its_waves(call: AttentionCall, target: Target) -> bool:
@@ -106,8 +117,7 @@ def _shape(call: AttentionCall, target: Target, tile: Tile, resident: int, value
 def plan(call: AttentionCall, entry: Entry, target: Target, tile: Tile) -> list[Launch]:
     launches = [write_cache.launch(call.write, target)] if call.write and call.rows > 1 else []
     resident = _blocks_a_processor(call, entry, target, tile)
-    is_packed = not (isinstance(call.keys, Tensor) and isinstance(call.values, Tensor))
-    if call.rows == 1 or not is_packed or tile not in entry.tiles_for(call.variant, target)[1:]:
+    if call.rows == 1 or not _is_packed(call) or tile not in entry.tiles_for(call.variant, target)[1:]:
         return [*launches, _launch(call, target, tile, resident)]
     widening, (keys, values) = widen_cache.launch(call, target)
     packed_keys = None if keys is call.keys else call.keys
@@ -156,8 +166,8 @@ def _launch(
     )
     options = write_cache.write_options(target) | {"num_warps": tile.warps, "num_stages": tile.stages}
     launch = Launch(attention, blocks, args, options)
-    # Blocks that start early pile up wherever there is room. If a third fits beside the two that a batch counts on, as
-    # it does over an NVFP4 cache from Triton 3.7, that takes a third longer (H200). More rounds even themselves out.
-    if not (target.overlaps_launches and shape.batch and columns * batch <= resident * target.processors):
+    # Blocks that start early pile up wherever there is room. If a third fits beside the two that the split counts on,
+    # the kernel takes a fifth to a half longer (H200). More rounds even themselves out.
+    if not (target.overlaps_launches and resident > 1 and columns * batch <= resident * target.processors):
         return launch
     return launch._replace(least_shared_bytes=lambda _: (target.shared_kib << 10) // (resident + 1) + 1024)

@@ -24,7 +24,7 @@ _prompt = partial(Tile, k=128, role="prompt")
 # Blocks that overlap another kernel's end pile up wherever there is room. So on Hopper, a token's usual tile takes
 # half of a processor's shared memory, and this one, for long contexts, more than half.
 _LONG_TOKEN = _token(n=128, warps=4, stages=6)
-# For a few tokens over a packed or paged cache. Where it is listed, the other tile for prompts widens a packed one.
+# For a few tokens. Where it is listed, the other tile for prompts widens a packed cache.
 _SHORT_PROMPT = _prompt(16, 64, warps=4, stages=3)
 
 
@@ -68,9 +68,11 @@ def _fitted(tile: Tile, variant: AttentionVariant, target: Target) -> Tile | Non
             return None
         if bits > 8:
             tile = tile._replace(n=2 * tile.n, warps=8, stages=3)
-    is_plain = {variant.keys.format, variant.values.format} <= set(PLAIN_DTYPES)
-    if tile == _SHORT_PROMPT and ((is_plain and not variant.page) or variant.formats[0] == "fp32"):
-        return None
+    if tile == _SHORT_PROMPT:
+        if variant.formats[0] == "fp32":
+            return None
+        if bits <= 8:  # 5 to 40% faster over a long cache (H200)
+            tile = tile._replace(n=2 * tile.n)
     if variant.formats[0] == "fp32":  # without matrix units, every product is an instruction of its own
         return tile._replace(m=16, n=max(16, 32 // larger), warps=4, stages=1)
     if tile.role == "token":
