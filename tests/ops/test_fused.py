@@ -16,6 +16,8 @@ from helpers import (
 )
 
 import narrowcast as nc
+from narrowcast.kernels.contract.step_operands import Norm
+from narrowcast.ops.step import add_rms_norm
 
 SOME_FORMATS = ["fp8_e4m3", "fp8_e4m3:row", "mxfp8", "nvfp4"]
 
@@ -89,6 +91,17 @@ def test_fused_equals_unfused(format, scale, device):
     q, summed = nc.rms_norm_quantize(x, weight, format, eps=0.5, residual=residual, **options)
     assert_equal(summed, x + residual)
     assert_as_unfused(q, llama_norm(x + residual, weight, 0.5), format, **options)
+
+
+@needs_gpu
+@pytest.mark.parametrize("format", ["fp8_e4m3:row", "nvfp4"])
+@pytest.mark.parametrize("k", [128, 1008, 5120])
+def test_in_float32_a_fused_norm_gives_the_bytes_of_a_steps_norm_and_a_cast(format, k):
+    x, residual = (randn(300, k, dtype=torch.float32, device="cuda", seed=seed) for seed in (0, 1))
+    weight = randn(k, dtype=torch.float32, device="cuda", seed=2)
+    normed, _ = add_rms_norm(x, residual, Norm(weight, 1e-6, "llama"))
+    fused, _ = nc.rms_norm_quantize(x, weight, format, eps=1e-6, residual=residual)
+    assert_same_parts(fused, nc.quantize(normed, format))
 
 
 def test_a_float32_norm_weight_keeps_the_product_in_float32(device):

@@ -75,10 +75,11 @@ def add_rms_norm(
             values += row.to(tl.float32) * tl.load(weights + token * TOP_K + choice).to(tl.float32)
         values = rounded(values, dtype)
     if FIRST != "":
-        values = weighted(values * inverse_rms(values, first.eps, SIZE), first_weight, dtype, FIRST)
+        values = weighted(values * inverse_rms(values, first.eps, SIZE, dtype), first_weight, dtype, FIRST)
     if residual is not None:
         values = rounded(values + added.to(tl.float32), dtype)
     if summed is not None:
         tl.store(summed + here, values, inside)
     if NORM != "":
-        tl.store(normed + here, weighted(values * inverse_rms(values, norm.eps, SIZE), weight, dtype, NORM), inside)
+        values = weighted(values * inverse_rms(values, norm.eps, SIZE, dtype), weight, dtype, NORM)
+        tl.store(normed + here, values, inside)

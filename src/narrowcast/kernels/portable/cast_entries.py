@@ -13,7 +13,7 @@ from narrowcast.targets import any_gpu, having
 _ROW_TILES = (Tile(1, 1, 2048, 4, 1), Tile(16, 1, 128, 4, 1))
 _CAST_TILES = (
     *(tile._replace(role="rows") for tile in _ROW_TILES),
-    Tile(32, 1, 64, 4, 1, role="columns"),
+    Tile(32, 1, 64, 2, 1, role="columns"),
     Tile(128, 1, 64, 4, 1, role="columns"),
     Tile(128, 1, 128, 8, 1, role="square"),
     # A shorter row takes a share of this one. The cap on registers lets two half-sized blocks share a processor.

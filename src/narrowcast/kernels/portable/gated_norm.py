@@ -52,5 +52,5 @@ def gated_norm(
     gates = tl.sigmoid(gates) if GATING == "sigmoid" else gates * tl.sigmoid(gates)
     if GATING == "before":
         values *= gates
-    values = rounded(weights * rounded(values * inverse_rms(values, eps, GROUP), dtype), dtype)
+    values = rounded(weights * rounded(values * inverse_rms(values, eps, GROUP, dtype), dtype), dtype)
     tl.store(out + token * SIZE + at, values if GATING == "before" else values * gates, mask)

@@ -29,7 +29,7 @@ def hadamard(
     if OVERLAPS:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-    tl.store(out + at, rotated(tl.load(x + at, inside, 0.0), SIZE), inside)
+    tl.store(out + at, rotated(tl.load(x + at, inside, 0.0), SIZE, x.dtype.element_ty), inside)
 
 
 @triton.constexpr_function
@@ -56,9 +56,9 @@ def butterflies(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rotated(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """A size of 0 leaves x as it is."""
+def rotated(x: tl.tensor, SIZE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Rounded to `dtype`. A size of 0 leaves x as it is."""
     if SIZE == 0:
         return x
     else:
-        return (butterflies(x.to(tl.float32), SIZE) * SIZE**-0.5).to(x.dtype)
+        return (butterflies(x.to(tl.float32), SIZE) * SIZE**-0.5).to(dtype)

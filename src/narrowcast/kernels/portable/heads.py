@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowcast.kernels.common.encode import divide
 from narrowcast.kernels.contract.step_operands import Norm, Rotary
 
 
@@ -60,9 +61,14 @@ def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def inverse_rms(x: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Of float32 rows [rows, padded] that are zero past SIZE."""
-    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + eps)
+def inverse_rms(x: tl.tensor, eps: tl.tensor, size: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Of float32 rows [rows, padded] that are zero past `size`, for a norm that rounds to `dtype`."""
+    if dtype == tl.float32:
+        # No rounding will hide the sum's last bit, so that must not depend on how a kernel deals a row to threads.
+        mean = divide(tl.sum((x * x).to(tl.float64), 1, keep_dims=True), size)
+    else:
+        mean = tl.sum(x * x, 1, keep_dims=True) / size
+    return tl.rsqrt(mean + eps)
 
 
 @triton.jit
@@ -138,7 +144,7 @@ def positioned(loaded: tl.tuple, norm: NormArgs, POSITIONING: tl.constexpr) -> t
     x, other = own.to(tl.float32), partner.to(tl.float32)
     at = tl.arange(0, POSITIONING.padded)[None, :]
     if POSITIONING.norm != "":
-        factor = inverse_rms(x, norm.eps, POSITIONING.size)
+        factor = inverse_rms(x, norm.eps, POSITIONING.size, dtype)
         x = weighted(x * factor, weight, dtype, STYLE)
         other = weighted(other * factor, partner_weight, dtype, STYLE)
         x = tl.where(at < POSITIONING.size, x, 0.0)

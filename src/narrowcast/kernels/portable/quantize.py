@@ -37,6 +37,8 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
     variant, format = call.variant, call.out.format
     if tile.role == "whole rows":
         tile = _fitted(tile, variant.k)
+    elif tile.role == "columns":  # a thread takes at least 32 values of a column
+        tile = tile._replace(warps=min(tile.warps, tile.m * tile.k // (32 * target.warp_size)))
     # Matrices need to stay apart only where blocks or padding run down their columns.
     keeps_apart = tile.role in ("square", "columns") or variant.swizzle
     # No tile holds both a whole row and whole blocks, and a prologue's operands are one matrix each.
@@ -69,8 +71,7 @@ def plan(call: QuantizeCall, entry: Entry, target: Target, tile: Tile) -> list[L
         "P": prologue_steps(call.prologue),
         "BM": tile.m,
         "BK": tile.k,
-        # With runs of one, Triton would no longer lay threads along the row.
-        "COLUMN_RUN": max(2, tile.m * tile.k // (32 * tile.warps * target.warp_size)),
+        "COLUMN_RUN": max(1, tile.m * tile.k // (32 * tile.warps * target.warp_size)),
         "KEEPS_APART": keeps_apart,
         "WIDE": needs_wide_indices(m, k),
         "OVERLAPS": target.overlaps_launches,

@@ -10,7 +10,6 @@ import triton.language as tl
 
 from narrowcast.kernels.common.encode import (
     INF_BITS,
-    divide,
     divide_by_shared,
     inf_to_nan,
     magnitude_bits,
@@ -23,6 +22,7 @@ from narrowcast.kernels.common.encode import (
 )
 from narrowcast.kernels.common.indices import block_and_sizes
 from narrowcast.kernels.portable.hadamard import rotated
+from narrowcast.kernels.portable.heads import inverse_rms
 from narrowcast.kernels.portable.prologue import Input, gathered, load, load_rows, load_through
 
 
@@ -39,6 +39,15 @@ class Result(NamedTuple):
 
 
 @triton.jit
+def _joined(rows: tl.tuple, FIRST: tl.constexpr = 0, STEP: tl.constexpr = 1) -> tl.tensor:
+    """In order along new last dimensions of 2. A join is within each thread."""
+    if len(rows) == STEP:
+        return rows[FIRST]
+    else:
+        return tl.join(_joined(rows, FIRST, 2 * STEP), _joined(rows, FIRST + STEP, 2 * STEP))
+
+
+@triton.jit
 def _load_columns(
     source: Input,
     index: tl.tensor,  # a gather's, as `x_rows` is
@@ -48,20 +57,23 @@ def _load_columns(
     BM: tl.constexpr,
     BK: tl.constexpr,
     RUN: tl.constexpr,
+    R: tl.constexpr,
 ) -> tl.tensor:
-    """The tile transposed, with 32 adjacent values of RUN columns in each thread, so that blocks need no shuffles."""
+    """The tile transposed, in float32. A thread has 32 adjacent values of RUN columns, so blocks need no shuffles."""
     BLOCKS: tl.constexpr = BM // 32
-    at = tl.arange(0, BM * BK)
-    turn = at // BK  # threads take the rows in turn, so a thread's own come BLOCKS turns apart
-    starts, cols = top + turn % BLOCKS * 32, tl.max_contiguous(left + at % BK, RUN)
-    if index is None:  # counted from a thread's first, its rows are constants, which makes their addresses cheap
-        rows, firsts = turn // BLOCKS, source.data + (starts.to(tl.int64) * source.row_stride + cols)
-        inside = (rows < source.m - starts) & (cols < source.k)
-        values = tl.load(firsts + rows.to(tl.int64) * source.row_stride, inside, 0.0)
-    else:
-        whole, picked = gathered(source, starts + turn // BLOCKS, index, x_rows)
-        values = load(whole, picked, cols)
-    return values.reshape(32, BLOCKS, BK).permute(2, 1, 0).reshape(BK, BM)
+    at = tl.arange(0, BLOCKS * BK)
+    starts, cols = top + at // BK * 32, tl.max_contiguous(left + at % BK, RUN)
+    pointers = source.data + (starts.to(tl.int64) * source.row_stride + cols)
+    rows: tl.tuple = ()
+    for row in tl.static_range(32):
+        if index is None:
+            values = tl.load(pointers, (row < source.m - starts) & (cols < source.k), 0.0)
+            pointers += source.row_stride  # one instruction; from Triton 3.7, a product for each row takes three
+        else:
+            whole, picked = gathered(source, starts + row, index, x_rows)
+            values = load(whole, picked, cols)
+        rows += (widen(values, R),)
+    return _joined(rows).reshape(BLOCKS, BK, 32).permute(1, 0, 2).reshape(BK, BM)
 
 
 @triton.jit
@@ -88,9 +100,7 @@ def _rms_norm(
     x: tl.tensor, weight: tl.tensor, k: tl.tensor, eps: tl.tensor, R: tl.constexpr, ROUNDS_FIRST: tl.constexpr
 ) -> tl.tensor:
     wide = widen(x, R)
-    squares = tl.sum(wide * wide, 1, keep_dims=True)
-    variance = divide(squares, k) + eps
-    normed = wide * divide(1.0, tl.sqrt_rn(variance))
+    normed = wide * inverse_rms(wide, eps, k, x.dtype)
     if not ROUNDS_FIRST:
         return (normed * weight.to(tl.float32)).to(x.dtype)
     elif weight.dtype == x.dtype:
@@ -270,7 +280,8 @@ def quantize(
     if OVERLAPS:
         tl.extra.cuda.gdc_wait()
     if t_codes is not None:
-        columns = rotated(_load_columns(source, first, group_rows, top, left, BM, BK, COLUMN_RUN), HADAMARD)
+        columns = _load_columns(source, first, group_rows, top, left, BM, BK, COLUMN_RUN, R)
+        columns = rotated(columns, HADAMARD, x.dtype.element_ty)
         transposed = Result(t_codes, t_scales, t_row_scales, t_given, t_width, t_blocks, k)
         _quantize(columns, transposed, matrix, left, top, E, R, SCALE, PER_ROW, SWIZZLE)
     if codes is not None:  # for both directions, this second load of the tile comes from the cache
@@ -290,7 +301,7 @@ def quantize(
             P,
             R,
         )
-        values = rotated(values, HADAMARD)
+        values = rotated(values, HADAMARD, values.dtype)
         if other is not None:
             others = load_rows(Input(other + matrix * other_matrix_stride, other_row_stride, m, k), rows, left, BK)
             if weight is None:

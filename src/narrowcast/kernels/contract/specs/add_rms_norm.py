@@ -92,5 +92,8 @@ SPEC = Spec(
     shrunk=lambda variant: variant,
     difference=rounding_difference,
     why_emulated=lambda formats, target: "it has no narrow operands",
-    covering=(NormVariant(NormCall.op, ("bf16",), 640, first="gemma", top_k=2),),
+    covering=(
+        NormVariant(NormCall.op, ("bf16",), 640, first="gemma", top_k=2),
+        NormVariant(NormCall.op, ("fp32",), 640),
+    ),
 )
