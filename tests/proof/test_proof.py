@@ -70,6 +70,7 @@ def test_the_proof_reaches_every_entry_tile_and_defect():
     [
         ({}, None),
         ({"reduces_scattered_lanes": True}, "lanes that are not adjacent"),
+        ({"releases_early": True}, "with no barrier"),
         ({"spilled_registers": 2}, "spills 2 registers"),
         ({"loop_instructions": 5 * 64}, "5.00 vector instructions a weight"),
         ({"loop_instructions": 0}, "0.00 vector instructions a weight"),
@@ -80,6 +81,19 @@ def test_what_is_read_from_a_kernel_can_fail_it(change, message):
     with mock.patch("narrowcast.proof.prove.compile_jobs", return_value={job: code}):
         failures = check([job]).failures
     assert [message in failure for failure in failures] == [True] * bool(message)
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_early"),
+    [
+        (["wgmma.wait_group.sync.aligned 0;", "bar.sync 0, 256;", "add.s32 %r1, %r2, 8;"], False),
+        (["bar.sync 0, 256;", "wgmma.wait_group.sync.aligned 0;"], True),
+        (["wgmma.wait_group.sync.aligned 0;", "bar.sync 0, 256;", "ld.shared.b32 %r3, [%r4];"], True),
+        (["wgmma.wait_group.sync.aligned 0;", "@%p2 bra $L__BB0_9;", "bar.sync 0, 256;", "$L__BB0_9:"], True),
+    ],
+)
+def test_a_release_must_follow_a_barrier_that_every_warp_passes(lines, is_early):
+    assert reading.releases_early("\n".join([*lines, "@%p1 mbarrier.arrive.shared::cta.b64 _, [%r1];"])) == is_early
 
 
 def test_the_main_loop_is_all_that_lies_on_its_cycles():

@@ -85,6 +85,8 @@ def _fault(job: Job, outcome: MachineCode, defect: Defect | None) -> str | None:
         return f"rounds twice, through {_TWO_ROUNDINGS}"
     if outcome.reduces_scattered_lanes:
         return "reduces over lanes that are not adjacent, which Triton before 3.8 shuffles wrongly"
+    if outcome.releases_early:
+        return "releases a slot of shared memory with no barrier, while other warps may still read it"
     return misfit(job, outcome) or main_loop.excess(job, outcome)
 
 

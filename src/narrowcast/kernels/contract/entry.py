@@ -89,6 +89,7 @@ class MachineCode(NamedTuple):
     shared_bytes: int = 0
     tensor_memory: int = 0  # columns
     reduces_scattered_lanes: bool = False  # some reduction runs over bits of the lane's number that are not adjacent
+    releases_early: bool = False  # one thread frees a slot of shared memory that other warps may still read
     # Known for AMD only.
     spilled_registers: int = 0
     loop_instructions: int = 0  # vector instructions in the loop that multiplies, but for those that do

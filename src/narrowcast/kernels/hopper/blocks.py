@@ -117,7 +117,7 @@ def multiply_blocks(
             started = hopper.warpgroup_mma(x.index(slot), weight, zeros, use_acc=False, is_async=True)
             scales = _scales(products, step, part, MMA, SPEC)
             if part == 0:
-                release_previous(ring, slot, step > 0)  # Triton puts a barrier before it
+                release_previous(ring, slot, step > 0)  # which has a barrier
             else:
                 barrier()
             added += (in_place(sums[part] + wait_for_product(0, started) * scales),)

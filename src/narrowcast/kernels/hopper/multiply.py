@@ -51,7 +51,7 @@ def _in_one_sum(
                 sums = wait_for_product(1, _start(decoded, ring.head.index(slot), chunk, sums, SPEC))
                 if chunk == 0:  # the previous slot's last product has now finished
                     release_previous(ring, slot, step + i > 0)
-                    barrier()  # Triton puts one before the release, and would put another amid the work that follows
+                    barrier()  # or Triton would put one amid the work that follows
             slot, phase = advance(ring, slot, phase)
     return (wait_for_product(0, sums),), slot, phase
 
@@ -156,7 +156,7 @@ def _in_turns(
         barrier()
         right = decode(right_words, 0, ring.head.dtype, SPEC, WEIGHT)
         started = _start_block(left, right, ring.head.index(slot), 0, SPEC)
-        release_previous(ring, slot, step > 0)  # Triton's barrier before it is the second of this step's four
+        release_previous(ring, slot, step > 0)  # its barrier is the second of this step's four
         head = _promote(head, started, ring, slot, 0, 0, SPEC)
         barrier()
         x = ring.tail.index(slot)

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from narrowcast.kernels.common.tiled import stream_k
-from narrowcast.kernels.common.tiled.compat import copy_async, tma_load
+from narrowcast.kernels.common.tiled.compat import ARRIVING_HAS_A_BARRIER, barrier, copy_async, tma_load
 from narrowcast.kernels.common.tiled.placement import Place, Problem, place_of, strip_row, weight_rows, x_rows
 from narrowcast.kernels.hopper.overlap import Pace, let_next_kernel_start, wait_for_previous_kernel
 
@@ -91,6 +91,9 @@ def advance(ring: Ring, slot: gl.tensor, phase: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def release_previous(ring: Ring, slot: gl.tensor, wanted: gl.tensor) -> None:
+    """One thread arrives for all, after exactly one barrier, since other warps' products may still read the slot."""
+    if not ARRIVING_HAS_A_BARRIER:
+        barrier()
     mbarrier.arrive(ring.emptied.index(gl.where(slot == 0, ring.depth, slot) - 1), pred=wanted)
 
 

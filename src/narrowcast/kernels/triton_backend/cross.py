@@ -40,6 +40,7 @@ def compile_for(target: Target, launches: list[Launch], cache: Path | None) -> M
         shared_bytes=max(binary.metadata.shared for binary in binaries),
         tensor_memory=max(getattr(binary.metadata, "tmem_size", None) or 0 for binary in binaries),
         reduces_scattered_lanes=any(reading.reduces_scattered_lanes(each.asm.get("ttgir", "")) for each in binaries),
+        releases_early=any(map(reading.releases_early, assemblies)),
         spilled_registers=max(map(reading.spilled_registers, assemblies)),
         loop_instructions=max(map(reading.loop_instructions, assemblies)),
     )

@@ -1,5 +1,6 @@
 """Facts that the proof reads from a compiled kernel: its PTX or AMD assembly, and its IR with layouts (TTGIR)."""
 
+import itertools
 import json
 import re
 
@@ -11,6 +12,8 @@ _AMD_VECTOR = re.compile(r"(?:^\s*|:: )v_(?!mfma|wmma)", re.M)  # a dual issue c
 _AMD_BRANCH = re.compile(r"s_c?branch\w* (\.LBB\w+)")
 _AMD_BLOCK_START = re.compile(r"^(?=\.LBB\w+:|; %bb\.)", re.M)
 _AMD_NO_RETURN = re.compile(r"\bs_(?:branch|endpgm)\b")
+_RELEASE = "mbarrier.arrive.shared"
+_AROUND_A_RELEASE = re.compile(rf"^\$L__BB\w+:|(?<![\w.])(?:bar\.sync|wgmma\.|ld\.shared|ldmatrix|{_RELEASE})", re.M)
 _LINEAR_LAYOUT = re.compile(r"^(#\w+) = #ttg\.linear<.*lane = (\[.*?\]), warp", re.M)
 _REDUCTION = re.compile(r'"tt\.reduce"\(.*?axis = (\d+).*?\}\) : \(tensor<(.*?)\) ->', re.S)
 
@@ -48,6 +51,12 @@ def main_loop(assembly: str) -> str:
 def loop_instructions(assembly: str) -> int:
     """The main loop's vector instructions, but for the matrix ones."""
     return len(_AMD_VECTOR.findall(main_loop(assembly)))
+
+
+def releases_early(ptx: str) -> bool:
+    """In a kernel with wgmma, each release must follow a barrier, with no read and no branch's target between."""
+    pairs = itertools.pairwise(_AROUND_A_RELEASE.findall(ptx))
+    return "wgmma." in ptx and any(second == _RELEASE and first != "bar.sync" for first, second in pairs)
 
 
 def reduces_scattered_lanes(ttgir: str) -> bool:
