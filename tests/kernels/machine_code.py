@@ -25,8 +25,10 @@ HOPPER = TARGETS["sm_90"]
 
 def digest(job):
     call = sample_call(job.variant, 2048, torch.device("meta"), job.entry.layout)
-    binary = job.entry.load().plan(call, job.entry, HOPPER, job.tile)[-1].compile()
-    return hashlib.sha256(binary.asm["sass"].encode()).hexdigest()[:16]
+    launches = job.entry.load().plan(call, job.entry, HOPPER, job.tile)
+    # The last launch may be for leftover rows, with another tile.
+    code = "".join(each.compile().asm["sass"] for each in launches if each.kernel is launches[-1].kernel)
+    return hashlib.sha256(code.encode()).hexdigest()[:16]
 
 
 def main(argument="1"):
