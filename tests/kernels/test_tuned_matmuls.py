@@ -213,6 +213,20 @@ def test_every_tile_in_groups(entry, tile, x_format, w_format):
 
 
 @each_tile_of(*ONE_OF_EACH)
+def test_every_tile_gives_the_same_bits_each_time(entry, tile, x_format, w_format):
+    """A race is rare, and likeliest between tiles: so each of a few blocks takes many, with loads that hit L2."""
+    sizes, rows, n, k, processors = (300, 0, 7, 129), 500, 2000, 2048, 7
+    x, w = operand(x_format, rows, k, device="cuda"), weight_for(entry, w_format, len(sizes), n, k)
+    bias, offsets = randn(len(sizes), n, device="cuda"), offsets_of(sizes, "cuda")
+    for schedule in schedules(work_for(entry, HERE, rows, n, k, len(sizes)), tile, processors):
+        calls = (linear_call(x, w, bias, torch.bfloat16, offsets) for _ in range(300))
+        results = (run(entry, tile, call, processors, schedule) for call in calls)
+        first = next(results)
+        assert_close(first, exact_grouped(x, w, offsets, bias))
+        assert sum(not torch.equal(first, other) for other in results) == 0
+
+
+@each_tile_of(*ONE_OF_EACH)
 def test_every_tile_with_float32_output(entry, tile, x_format, w_format):
     x, w = operand(x_format, 300, 512, device="cuda"), weight_for(entry, w_format, 200, 512)
     y = run(entry, tile, linear_call(x, w, None, torch.float32))
