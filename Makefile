@@ -18,8 +18,8 @@ test: .venv/.installed .venv/.triton
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not proof"
 	$(BIN)/pytest -q -m proof
 
-test-amd: .venv/.installed .venv/.triton
-	PYTHONPATH=tests $(BIN)/python -m amd_interpreter
+test-amd: .venv/.installed $(TRITON_VERSIONS:%=.venv/triton-%)
+	for version in $(TRITON_VERSIONS); do PYTHONPATH=.venv/triton-$$version:tests $(BIN)/python -m amd_interpreter || exit; done
 
 test-architectures: .venv/.installed
 	ALL_ARCHITECTURES=1 $(BIN)/pytest -q -rP tests/generation/test_architectures.py

@@ -1,4 +1,4 @@
-"""AMD's machine code in our interpreter. `make test-amd` runs every covering variant and tile."""
+"""AMD's machine code in our interpreter. `make test-amd` runs every covering variant and tile, on every Triton."""
 
 import pytest
 from amd_interpreter import planted, sweep
@@ -84,7 +84,7 @@ def test_every_record_names_an_entry_that_still_checks_itself():
 
 @pytest.mark.parametrize(
     ("chip", "triton", "evidence"),
-    [("gfx942", "3.7", "interpreted"), ("gfx942", "3.9", "compiled"), ("gfx1151", "3.7", "compiled")],
+    [("gfx942", "3.7", "interpreted"), ("gfx942", "3.9", "interpreted"), ("gfx1151", "3.7", "compiled")],
 )
 def test_supports_claims_only_what_was_executed(chip, triton, evidence):
     assert nc.supports("linear", "bf16", "nvfp4", target=chip, triton=triton).evidence == evidence

@@ -59,7 +59,7 @@ INTERPRETED: dict[tuple[str, str, Version | None], dict[str, tuple[str, ...]]] =
         "gfx1100": _AMD,
         "gfx1201": _AMD_FP8,
     }.items()
-    for version in [(3, 6), (3, 7)]
+    for version in [(3, 6), (3, 7), (3, 8), (3, 9)]
 }
 
 
