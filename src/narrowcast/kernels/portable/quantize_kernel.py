@@ -72,7 +72,8 @@ def _load_columns(
         else:
             whole, picked = gathered(source, starts + row, index, x_rows)
             values = load(whole, picked, cols)
-        rows += (widen(values, R),)
+        # `widen` takes pairs. Given lone values, the assembler waits for some before it has asked for the rest.
+        rows += (widen(values, R) if RUN > 1 else values.to(tl.float32),)
     return _joined(rows).reshape(BLOCKS, BK, 32).permute(1, 0, 2).reshape(BK, BM)
 
 
