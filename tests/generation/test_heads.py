@@ -94,6 +94,17 @@ def test_a_quantized_model_has_a_head_too_and_one_without_is_refused(drafts, tmp
         pair()[1].generate(**call, use_mtp=True)
 
 
+def test_neither_a_model_nor_its_head_asks_for_the_hubs_kernels(drafts, tmp_path, monkeypatch):
+    """They would be downloaded, and read packed weights as dense ones."""
+    save_with_head("glm4_moe", GLM, tmp_path)
+    asked = []
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, on, *args, **kw: asked.append(on))
+    fast = nc.optimize(nc.load(tmp_path, "cpu", torch.float32))
+    fast.generate(**prompt(7), max_new_tokens=5, eos_token_id=None, use_mtp=True)
+    assert drafts
+    assert asked == [False, False]
+
+
 def dflash(device="cpu", **changes):
     sizes = {
         "hidden_size": 64,

@@ -80,7 +80,7 @@ def _one_layer(model: CausalLM, weights: dict[str, Tensor]) -> Any:
     weights["model.embed_tokens.weight"] = torch.zeros(1, config.hidden_size, dtype=model.dtype)
     kind: Any = AutoModelForCausalLM._model_mapping[type(config)]
     head, report = kind.from_pretrained(
-        None, config=config, state_dict=weights, dtype=model.dtype, output_loading_info=True
+        None, config=config, state_dict=weights, dtype=model.dtype, output_loading_info=True, use_kernels=False
     )
     if lacking := report["missing_keys"]:
         raise ArgumentError(f"the head for multi-token prediction lacks {min(lacking).removeprefix('model.layers.0.')}")
